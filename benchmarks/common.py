@@ -1,0 +1,36 @@
+"""What the benchmarks share: where data and results live, and the machine's name."""
+
+import argparse
+import json
+import logging
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+RUNS = Path(__file__).resolve().parent / "runs"
+
+
+def arguments(description: str | None, parts: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help="the folder with the data sets; see docs/measurements.md")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("triptych").setLevel(logging.INFO)
+    (RUNS / "data").mkdir(parents=True, exist_ok=True)
+    return parser.parse_args()
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{name[1] if name else platform.processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def record(name: str, figures: dict[str, Any]) -> None:
+    """Prints a result, and keeps it beside the models."""
+    text = json.dumps({"benchmark": name, "machine": machine()} | figures, indent=2)
+    (RUNS / f"{name}.json").write_text(text + "\n")
+    print(text, flush=True)

@@ -1,0 +1,137 @@
+"""MIMIR with default settings on four public data sets, each beside a linear model on the same frozen encoder."""
+
+import csv
+import json
+import random
+import time
+from collections.abc import Callable
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from common import RUNS, arguments, record
+from scipy.stats import spearmanr
+from sentence_transformers import SentenceTransformer
+from sklearn.ensemble import GradientBoostingRegressor
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.metrics import f1_score, mean_absolute_error
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MultiLabelBinarizer, StandardScaler
+
+from triptych.decisions.building import SMALL_ENCODER
+from triptych.decisions.evaluation import evaluate
+from triptych.decisions.settings import Recipe, TableTask
+from triptych.decisions.training import train
+from triptych.options import FILE_DEFAULTS, FileOptions
+from triptych.table_reader import Table
+
+RIDGE_PENALTIES = np.logspace(-2, 5, 15)
+
+
+def ours(name: str, training: Path, test: Path, files: FileOptions = FILE_DEFAULTS, **settings: Any) -> dict[str, Any]:
+    """Trains unless the model is there already. The minutes cover reading, training, calibrating and saving."""
+    folder, timing = RUNS / name, RUNS / f"{name}.minutes"
+    if not (folder.exists() and timing.exists()):
+        started = time.monotonic()
+        train(training, folder, files=files, **settings)
+        timing.write_text(f"{(time.monotonic() - started) / 60:.1f}")
+    return {"minutes": float(timing.read_text())} | evaluate(folder, test, files=files, plots=RUNS / f"{name}-plots")
+
+
+def embed(*groups: list[str]) -> list[np.ndarray]:
+    encoder = SentenceTransformer(SMALL_ENCODER, model_kwargs={"dtype": "float32"})
+    return [encoder.encode(texts, normalize_embeddings=True) for texts in groups]
+
+
+def rows_of(path: Path, files: FileOptions = FILE_DEFAULTS) -> list[dict[str, str]]:
+    return [row for _, row in Table(path, (), files).rows()]
+
+
+def banking77(data: Path) -> dict[str, Any]:
+    paths = [data / "banking77" / f"{split}.csv" for split in ("train", "test")]
+    figures = ours("banking77", paths[0], paths[1], table=TableTask(label="category", text=("text",)))
+    splits = [rows_of(path) for path in paths]
+    seen, unseen = embed(*([row["text"] for row in rows] for rows in splits))
+    labels = [[row["category"] for row in rows] for rows in splits]
+    linear = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000)).fit(seen, labels[0])
+    return figures | {"linear_accuracy": linear.score(unseen, labels[1])}
+
+
+def nlupp_files(data: Path) -> dict[Path, list[dict[str, Any]]]:
+    """Folds 2 to 19 train, and folds 0 and 1 test."""
+    intents = json.loads((data / "nlupp/ontology.json").read_text())["intents"]
+    names = [name for name, intent in intents.items() if {"general", "banking"} & set(intent["domain"])]
+    options = {name: name.replace("_", " ") for name in names}
+    decision = {"type": "multi_choice", "question": "What is the message about?", "options": options}
+    files = {}
+    for split, folds in (("train", range(2, 20)), ("test", range(2))):
+        rows = [row for fold in folds for row in json.loads((data / f"nlupp/banking/fold{fold}.json").read_text())]
+        requests = [{"context": row["text"], "decision": decision, "label": row.get("intents", [])} for row in rows]
+        path = RUNS / f"data/nlupp_{split}.jsonl"
+        path.write_text("".join(json.dumps(request) + "\n" for request in requests))
+        files[path] = requests
+    return files
+
+
+def nlupp(data: Path) -> dict[str, Any]:
+    (training, training_rows), (test, test_rows) = nlupp_files(data).items()
+    figures = ours("nlupp", training, test)
+    seen, unseen = embed(*([row["context"] for row in rows] for rows in (training_rows, test_rows)))
+    binarizer = MultiLabelBinarizer(classes=list(training_rows[0]["decision"]["options"]))
+    labels = [binarizer.fit_transform(row["label"] for row in rows) for rows in (training_rows, test_rows)]
+    linear = make_pipeline(StandardScaler(), OneVsRestClassifier(LogisticRegression(max_iter=1000))).fit(seen, labels[0])
+    return figures | {"linear_micro_f1": f1_score(labels[1], linear.predict(unseen), average="micro")}
+
+
+def stsb(data: Path) -> dict[str, Any]:
+    files = FileOptions(columns=("first", "second", "similarity"))
+    paths = [data / f"stsb/stsb-en-{split}.csv" for split in ("train", "test")]
+    task = TableTask(label="similarity", text=("first", "second"), low=0, high=5)
+    figures = ours("stsb", paths[0], paths[1], files, table=task)
+    features, labels = [], []
+    for rows in (rows_of(path, files) for path in paths):
+        first, second = embed([row["first"] for row in rows], [row["second"] for row in rows])
+        features.append(np.hstack([first * second, np.abs(first - second)]))
+        labels.append([float(row["similarity"]) for row in rows])
+    linear = RidgeCV(RIDGE_PENALTIES).fit(features[0], labels[0])
+    return figures | {"linear_spearman": spearmanr(linear.predict(features[1]), labels[1]).statistic}
+
+
+def bike_files(data: Path) -> dict[Path, list[dict[str, str]]]:
+    """A random fifth of the days is the test."""
+    days = [{k: v for k, v in row.items() if k not in ("casual", "registered")} for row in rows_of(data / "bike_sharing/day.csv")]
+    random.Random(0).shuffle(days)
+    files = {RUNS / "data/bike_train.csv": days[len(days) // 5 :], RUNS / "data/bike_test.csv": days[: len(days) // 5]}
+    for path, rows in files.items():
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
+    return files
+
+
+def bike(data: Path) -> dict[str, Any]:
+    files = bike_files(data)
+    training, test = files
+    figures = ours("bike", training, test, table=TableTask(label="cnt"))
+    untyped = ours("bike-untyped", training, test, table=TableTask(label="cnt"), recipe=Recipe(typed_values=False))
+    counts = [[float(row.pop("cnt")) for row in rows] for rows in files.values()]
+    numbers = [
+        [[date.fromisoformat(v).toordinal() if k == "dteday" else float(v) for k, v in row.items()] for row in rows]
+        for rows in files.values()
+    ]
+    vectors = embed(*(["\n".join(f"{k}: {v}" for k, v in row.items()) for row in rows] for rows in files.values()))
+    predictions = {
+        "mean": np.full(len(counts[1]), np.mean(counts[0])),
+        "boosting": GradientBoostingRegressor(random_state=0).fit(numbers[0], counts[0]).predict(numbers[1]),
+        "linear": make_pipeline(StandardScaler(), RidgeCV(RIDGE_PENALTIES)).fit(vectors[0], counts[0]).predict(vectors[1]),
+    }
+    peers = {f"{name}_mae": mean_absolute_error(counts[1], values) for name, values in predictions.items()}
+    return figures | {"untyped_mae": untyped["mae"]} | peers
+
+
+if __name__ == "__main__":
+    benchmarks: dict[str, Callable[[Path], dict[str, Any]]] = {f.__name__: f for f in (banking77, nlupp, stsb, bike)}
+    given = arguments(__doc__, list(benchmarks))
+    for name in given.only:
+        record(f"mimir-{name}", benchmarks[name](given.data))

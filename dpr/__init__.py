@@ -1,0 +1,1 @@
+"""DPR, a dense retriever. This folder is the root of a Hub repository."""

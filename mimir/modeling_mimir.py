@@ -1,0 +1,162 @@
+"""MIMIR: a stock ModernBERT encoder and a decision head, under the release's tensor names.
+
+The network is stateless. `forward` checks its inputs and skips their padding; under `torch.export` it takes the
+plain path, `forward_padded`, which does neither.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import ModernBertModel, PreTrainedModel
+from transformers import initialization as init
+from transformers.utils import ModelOutput, logging
+
+from .configuration_mimir import DECISION_TYPES, MimirConfig
+from .distributions import checked_labels, negative_log_likelihood
+from .encoding import Encoded, encode_packed, encode_padded, gather_records
+from .head import DecisionHead, Reasoner, StateMemory
+from .inputs import INPUTS, Inputs, check_inputs
+from .layers import RMSNorm, ZeroLinear
+from .pipeline_mimir import DecisionPipeline  # save_pretrained copies only the files that this one imports
+from .typed_values import TypedValues
+
+__all__ = ["DECISION_TYPES", "INPUTS", "DecisionPipeline", "MimirConfig", "MimirModel", "MimirModelOutput"]
+
+logger = logging.get_logger("transformers.mimir")
+
+
+@dataclass
+class MimirModelOutput(ModelOutput):
+    """I steps, R records, K options, S keys. Always float32; entries for absent options mean nothing."""
+
+    loss: Tensor | None = None
+    utilities: Tensor | None = None  # I x R x K
+    thresholds: Tensor | None = None  # I x R x (K - 1)
+    abstain: Tensor | None = None  # I x R
+    ordinal_score: Tensor | None = None  # I x R
+    histogram_logits: Tensor | None = None  # I x R x bins
+    evidence: Tensor | None = None  # I x R x S
+    workspace: Tensor | None = None  # R x width, after the last step
+
+
+class MimirModel(PreTrainedModel):
+    config_class = MimirConfig
+    base_model_prefix = "encoder"
+    main_input_name = "chunk_ids"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _no_split_modules = ["ModernBertEncoderLayer", "DecisionHead"]
+    _keep_in_fp32_modules_strict = ["number_edges", "day_edges"]
+
+    def __init__(self, config: MimirConfig) -> None:
+        super().__init__(config)
+        config.check()
+        self.encoder = ModernBertModel(config)
+        self.head = DecisionHead(config)
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, ZeroLinear):
+            init.zeros_(module.weight)
+        elif isinstance(module, nn.Linear):
+            init.uniform_(module.weight, -(module.in_features**-0.5), module.in_features**-0.5)
+            if module.bias is not None:
+                init.zeros_(module.bias)
+        elif isinstance(module, nn.Embedding):
+            init.normal_(module.weight, std=self.config.initializer_range)
+        elif isinstance(module, RMSNorm):
+            init.ones_(module.weight)
+        elif isinstance(module, StateMemory | Reasoner):
+            rows = module.latents if isinstance(module, StateMemory) else module.slots
+            init.copy_(rows, nn.init.orthogonal_(torch.empty_like(rows, dtype=torch.float32)))
+        elif isinstance(module, TypedValues):
+            for name, edges in module.unfitted_edges(self.config.value_bins).items():
+                init.copy_(getattr(module, name), edges)
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        """As in transformers, but weights that don't match the config are an error, unless the whole head is absent."""
+        model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)
+        missing = set(info["missing_keys"])
+        if missing == {name for name in model.state_dict() if name.startswith("head.")}:
+            logger.warning("The checkpoint has no decision head. The new head is untrained: train it before use.")
+        elif missing:
+            raise ValueError(f"the checkpoint lacks {len(missing)} tensors: {', '.join(sorted(missing)[:5])}")
+        if unexpected := sorted(info["unexpected_keys"]):
+            raise ValueError(f"the config has no place for {len(unexpected)} tensors: {', '.join(unexpected[:5])}")
+        return (model, info) if output_loading_info else model
+
+    def freeze_lower_layers(self) -> None:
+        """Leaves the head, the final norm and the top `trained_layers` to be trained."""
+        self.encoder.embeddings.requires_grad_(False)
+        self.encoder.layers[: self.config.injection_layer].requires_grad_(False)
+
+    def encode(self, inputs: Inputs) -> Encoded:
+        return encode_packed(self.encoder, inputs, self.head.typed_values(inputs))
+
+    def reason(self, encoded: Encoded, inputs: Inputs, steps: int) -> MimirModelOutput:
+        question_positions = max(1, min(self.config.question_cap, int(inputs.question_length.max())))
+        rows = gather_records(encoded, inputs, question_positions)
+        return MimirModelOutput(None, *self.head(*rows, inputs.decision_type, steps))
+
+    def forward_padded(self, inputs: Inputs) -> MimirModelOutput:
+        encoded = encode_padded(self.encoder, inputs, self.head.typed_values(inputs))
+        rows = gather_records(encoded, inputs, self.config.question_cap)
+        return MimirModelOutput(None, *self.head(*rows, inputs.decision_type, self.config.iterations))
+
+    def forward(
+        self,
+        chunk_ids: Tensor,
+        chunk_mask: Tensor,
+        chunk_record: Tensor,
+        question_length: Tensor,
+        key_chunk: Tensor,
+        key_position: Tensor,
+        key_mask: Tensor,
+        candidate_ids: Tensor,
+        candidate_mask: Tensor,
+        candidate_text_mask: Tensor,
+        candidate_index: Tensor,
+        candidate_present: Tensor,
+        decision_type: Tensor,
+        typed_kind: Tensor,
+        typed_number: Tensor,
+        typed_year: Tensor,
+        typed_month: Tensor,
+        typed_day: Tensor,
+        typed_second: Tensor,
+        typed_chunk: Tensor,
+        typed_position: Tensor,
+        *,
+        option_labels: Tensor | None = None,
+        value_labels: Tensor | None = None,
+        value_smoothing: float = 0.0,
+        return_dict: bool | None = None,
+    ) -> MimirModelOutput | tuple[Tensor, ...]:
+        """With labels, the output starts with the negative log-likelihood, averaged over records and steps.
+
+        option_labels: R x K, true at the right options; a row with none means "none applies".
+        value_labels: R, where a continuous record's label lies between low (0) and high (1).
+        value_smoothing: spreads that label over the bins as a Gaussian of this width, on the same scale.
+        """
+        inputs = Inputs(
+            chunk_ids, chunk_mask, chunk_record, question_length, key_chunk, key_position, key_mask,
+            candidate_ids, candidate_mask, candidate_text_mask, candidate_index, candidate_present, decision_type,
+            typed_kind, typed_number, typed_year, typed_month, typed_day, typed_second, typed_chunk, typed_position,
+        ).with_bool_masks()  # fmt: skip
+        if torch.compiler.is_exporting():
+            output = self.forward_padded(inputs)
+        else:
+            check_inputs(inputs, self.config.vocab_size)
+            output = self.reason(self.encode(inputs), inputs, self.config.iterations)
+        if option_labels is not None or value_labels is not None:
+            present = inputs.candidate_present
+            labels = checked_labels(decision_type, present, option_labels, value_labels)
+            loss = negative_log_likelihood(output, decision_type, present, *labels, value_smoothing).mean()
+            output = MimirModelOutput(loss, *output.to_tuple())
+        return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+
+MimirModel.register_for_auto_class("AutoModel")

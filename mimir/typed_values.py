@@ -1,0 +1,89 @@
+"""Numbers and dates as vectors, which the encoder adds to the tokens that spell them."""
+
+import math
+from collections.abc import Callable
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .configuration_mimir import MimirConfig
+from .inputs import Inputs
+from .layers import ZeroLinear
+
+NUMBER, DATE = 0, 1
+CALENDAR_FEATURES = 8
+
+
+def signed_log(numbers: Tensor) -> Tensor:
+    finite = torch.nan_to_num(numbers.float(), nan=0.0, posinf=0.0, neginf=0.0)
+    return finite.sign() * finite.abs().log1p()
+
+
+def days_since_1970(year: Tensor, month: Tensor, day: Tensor) -> Tensor:
+    # Years are counted from March, which puts the leap day last.
+    year = year - (month <= 2).long()
+    day_of_year = (153 * ((month + 9) % 12) + 2) // 5 + day - 1
+    days_from_year_0_to_1970 = 719_468
+    return year * 365 + year // 4 - year // 100 + year // 400 + day_of_year - days_from_year_0_to_1970
+
+
+def bin_features(values: Tensor, edges: Tensor) -> Tensor:
+    """V x bins: how far each value has got through each bin. The outer bins extrapolate."""
+    lower, upper, values = edges[:-1], edges[1:], values[:, None]
+    widths = upper - lower
+    filled = (values - lower) / torch.where(widths > 0, widths, 1.0)
+    index = torch.arange(len(widths), device=edges.device)
+    filled = torch.where(index > 0, filled.clamp(min=0), filled)
+    filled = torch.where(index < len(widths) - 1, filled.clamp(max=1), filled)
+    return torch.where(widths > 0, filled, (values >= upper).float())
+
+
+class TypedValues(nn.Module):
+    number_edges: Tensor
+    day_edges: Tensor
+
+    def __init__(self, config: MimirConfig) -> None:
+        super().__init__()
+        for name, edges in self.unfitted_edges(config.value_bins).items():
+            self.register_buffer(name, edges)
+        self.hidden = nn.Linear(2 * config.value_bins + CALENDAR_FEATURES, config.width, bias=False)
+        self.output = ZeroLinear(config.width, config.hidden_size, bias=False)
+
+    @staticmethod
+    def unfitted_edges(bins: int) -> dict[str, Tensor]:
+        """Even bins over about -9e6 to 9e6, and 1970 to 2050."""
+        return {
+            "number_edges": torch.linspace(-16, 16, bins + 1, dtype=torch.float32),
+            "day_edges": torch.linspace(0, 29_220, bins + 1, dtype=torch.float32),
+        }
+
+    def fit_edges(self, numbers: Tensor, days: Tensor) -> None:
+        """Sets the edges to quantiles of the training values. A kind with no values keeps its edges."""
+        for edges, values in ((self.number_edges, signed_log(numbers)), (self.day_edges, days.float())):
+            if len(values):
+                ranks = torch.linspace(0, len(values) - 1, len(edges), dtype=torch.float64).round().long()
+                edges.copy_(values.sort().values[ranks])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # The edges follow the device but not the dtype: bfloat16 would round a date to 128 days.
+        exact = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, edges in exact.items():
+            if getattr(self, name).dtype != torch.float32:
+                setattr(self, name, edges.to(getattr(self, name).device, torch.float32))
+        return self
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        """V x E."""
+        month, day = inputs.typed_month, inputs.typed_day
+        days = days_since_1970(inputs.typed_year, month, day)
+        weekday = (days + 3) % 7  # 1970-01-01 was a Thursday
+        turns = torch.stack([(month - 1) / 12, (day - 1) / 31, weekday / 7, inputs.typed_second / 86_400], dim=-1)
+        angles = 2 * math.pi * turns.float()
+        number = bin_features(signed_log(inputs.typed_number), self.number_edges)
+        date = torch.cat([bin_features(days.float(), self.day_edges), angles.sin(), angles.cos()], dim=-1)
+        is_date = (inputs.typed_kind == DATE)[:, None]
+        features = torch.cat([torch.where(is_date, 0.0, number), torch.where(is_date, date, 0.0)], dim=-1)
+        return self.output(F.silu(self.hidden(features.to(self.hidden.weight.dtype))))

@@ -1,0 +1,1 @@
+"""Builds, checks, publishes, trains and evaluates the three models."""

@@ -1,0 +1,163 @@
+"""Measures a decision model on labelled rows."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.stats import spearmanr
+
+from triptych.decisions.examples import Example, read_examples
+from triptych.decisions.holdout import read_trained_rows
+from triptych.decisions.judging import is_covered, is_wrong
+from triptych.decisions.serving import load_pipeline
+from triptych.decisions.settings import REQUEST_TYPES
+from triptych.mimir.pipeline_mimir import DecisionPipeline
+from triptych.mimir.tasks import matching_task
+from triptych.options import FILE_DEFAULTS, FileOptions
+from triptych.text_files import PathLike
+
+CONFIDENCE_BINS = 15
+
+logger = logging.getLogger(__name__)
+
+Judged = tuple[Example, dict[str, Any], bool]  # an example, its result, and whether that is wrong
+
+
+def reliability(confidence: np.ndarray, wrong: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each equal-width bin of confidence that has rows: their share, mean confidence and accuracy."""
+    bins = np.minimum((confidence * CONFIDENCE_BINS).astype(int), CONFIDENCE_BINS - 1)
+    counts = np.bincount(bins)
+    used = counts > 0
+    means = (np.bincount(bins, values)[used] / counts[used] for values in (confidence, ~wrong))
+    return counts[used] / len(bins), next(means), next(means)
+
+
+def _f1(judged: Sequence[Judged], many: bool) -> dict[str, float]:
+    counts: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))  # twice the hits; answers plus labels
+    for example, result, _ in judged:
+        answers, labels = (set(value or ()) if many else {value} for value in (result["answer"], example.label))
+        for name in answers | labels:
+            counts[name] += (2 * (name in answers & labels), (name in answers) + (name in labels))
+    if not counts:
+        return {}
+    hits, totals = np.array(list(counts.values())).T
+    return ({"micro_f1": hits.sum() / totals.sum()} if many else {}) | {"macro_f1": (hits / totals).mean()}
+
+
+def _rank_metrics(judged: Sequence[Judged]) -> dict[str, float]:
+    reciprocal, gains = [], []
+    for example, result, _ in judged:
+        decision = example.record.decision
+        ranks = np.array([result["answer"].index(decision.ids[i]) + 1 for i in decision.label_indices(example.label)])
+        reciprocal.append(1 / ranks.min())
+        gains.append((1 / np.log2(ranks + 1)).sum() / (1 / np.log2(np.arange(len(ranks)) + 2)).sum())
+    return {"mrr": float(np.mean(reciprocal)), "ndcg": float(np.mean(gains))}
+
+
+def _distance_metrics(judged: Sequence[Judged], in_levels: bool) -> dict[str, float]:
+    pairs = [
+        [example.record.decision.ids.index(value) if in_levels else value for value in (result["answer"], example.label)]
+        for example, result, _ in judged
+    ]
+    answers, labels = np.array(pairs, dtype=float).T
+    metrics = {"mae": np.abs(answers - labels).mean(), "rmse": np.sqrt(((answers - labels) ** 2).mean())}
+    return metrics | ({"spearman": spearmanr(answers, labels).statistic} if np.ptp(answers) and np.ptp(labels) else {})
+
+
+def _confidences(judged: Sequence[Judged]) -> tuple[np.ndarray, np.ndarray]:
+    pairs = [(result["confidence"], wrong) for _, result, wrong in judged if result["confidence"] is not None]
+    return np.array([pair[0] for pair in pairs], dtype=float), np.array([pair[1] for pair in pairs], dtype=bool)
+
+
+def metrics_of(judged: Sequence[Judged]) -> dict[str, Any]:
+    metrics: dict[str, Any] = {"accuracy": np.mean([not wrong for *_, wrong in judged])}
+    kind, *other_kinds = {example.decision["type"] for example, *_ in judged}
+    if not other_kinds and kind == "rank":
+        metrics |= _rank_metrics(judged)
+    elif not other_kinds and kind in ("rate", "estimate"):
+        metrics |= _distance_metrics(judged, in_levels=kind == "rate")
+    elif not other_kinds:
+        metrics |= _f1(judged, many=kind == "multi_choice")
+    confidence, wrong = _confidences(judged)
+    shares, mean_confidence, accuracy = reliability(confidence, wrong)
+    metrics["calibration_error"] = shares @ np.abs(mean_confidence - accuracy) if len(confidence) else None
+
+    calibrated = [item for item in judged if item[1]["status"] != "uncalibrated"]
+    decided = [mistake for _, result, mistake in calibrated if result["status"] == "decided"]
+    covered = [is_covered(example.record.decision, result, example.label) for example, result, _ in calibrated]
+    metrics["coverage"] = len(decided) / len(judged) if calibrated else None
+    metrics["error_among_decided"] = np.mean(decided) if decided else None
+    metrics["set_coverage"] = np.mean(covered) if covered else None
+    counts = {
+        "rows": len(judged),
+        "uncalibrated_rows": len(judged) - len(calibrated),
+        "cut_questions": sum("question_tokens_cut" in result for _, result, _ in judged),
+    }
+    return counts | {name: None if value is None else float(value) for name, value in metrics.items()}
+
+
+def judge(pipeline: DecisionPipeline, examples: Sequence[Example]) -> list[Judged]:
+    tasks = pipeline.model.config.tasks or {}
+    resolved = [matching_task(example.decision, tasks, example.task) for example in examples]
+    results = pipeline.postprocess(pipeline._forward([(e.record, task) for e, task in zip(examples, resolved)]), 0)
+    tolerances = {name: (pipeline.calibration(name) or {}).get("tolerance") for name in tasks}
+    return [
+        (example, result, is_wrong(example.record.decision, result["answer"], example.label, tolerances.get(task)))
+        for example, result, task in zip(examples, results, resolved)
+    ]
+
+
+def report(judged: Sequence[Judged]) -> dict[str, Any]:
+    """Metrics over all rows; with several tasks or types, those of each under `tasks`."""
+    groups: dict[str, list[Judged]] = defaultdict(list)
+    for item in sorted(judged, key=lambda item: REQUEST_TYPES.index(item[0].decision["type"])):
+        groups[item[0].task or item[0].decision["type"]].append(item)
+    by_task = {"tasks": {name: metrics_of(group) for name, group in groups.items()}} if len(groups) > 1 else {}
+    return metrics_of(judged) | by_task
+
+
+def save_plots(judged: Sequence[Judged], folder: Path) -> None:
+    from matplotlib.figure import Figure  # slow to import, and rarely needed
+
+    confidence, wrong = _confidences(judged)
+    if not len(confidence):
+        raise ValueError("an estimate has no confidence to plot until it is calibrated")
+    folder.mkdir(parents=True, exist_ok=True)
+    _, mean_confidence, accuracy = reliability(confidence, wrong)
+    figure = Figure(figsize=(5, 4), layout="constrained")
+    axes = figure.add_subplot(title="Reliability", xlabel="confidence", ylabel="accuracy")
+    axes.plot([0, 1], [0, 1], "--", color="grey")
+    axes.plot(mean_confidence, accuracy, "o-")
+    figure.savefig(folder / "reliability.png", dpi=150)
+
+    kept = np.arange(1, len(wrong) + 1)
+    figure = Figure(figsize=(5, 4), layout="constrained")
+    axes = figure.add_subplot(title="Risk and coverage", xlabel="share decided", ylabel="error among decided")
+    axes.plot(kept / len(wrong), wrong[np.argsort(-confidence)].cumsum() / kept)
+    if decided := [mistake for _, result, mistake in judged if result["status"] == "decided"]:
+        axes.plot(len(decided) / len(wrong), np.mean(decided), "o", label="calibrated threshold")
+        axes.legend()
+    figure.savefig(folder / "risk_coverage.png", dpi=150)
+
+
+def evaluate(
+    model: PathLike,
+    data: PathLike,
+    *,
+    task: str | None = None,
+    label: str | None = None,
+    plots: PathLike | None = None,
+    files: FileOptions = FILE_DEFAULTS,
+) -> dict[str, Any]:
+    pipeline = load_pipeline(model)
+    examples = read_examples(data, pipeline.layout, task, files, label)
+    trained = read_trained_rows(Path(model)) or set()
+    if seen := sum(example.digest in trained for example in examples):
+        logger.warning("The model was trained on %d of these %d rows, which flatters it.", seen, len(examples))
+    judged = judge(pipeline, examples)
+    if plots is not None:
+        save_plots(judged, Path(plots))
+    return report(judged)

@@ -1,0 +1,54 @@
+"""Answers the requests in a file."""
+
+import logging
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from triptych import checkpoints
+from triptych.catalog import MIMIR
+from triptych.decisions.examples import Row, read_rows
+from triptych.mimir.pipeline_mimir import DecisionPipeline
+from triptych.options import FILE_DEFAULTS, FileOptions
+from triptych.text_files import STANDARD_INPUT, PathLike, place
+
+ROWS_AT_ONCE = 256
+
+logger = logging.getLogger(__name__)
+
+
+def load_pipeline(name: PathLike) -> DecisionPipeline:
+    model, tokenizer, _ = checkpoints.load(MIMIR, name)
+    return DecisionPipeline(model, tokenizer, device=model.device)
+
+
+def _prepare(pipeline: DecisionPipeline, row: Row, path: PathLike) -> Any:
+    if isinstance(row.request, ValueError):
+        return row.request
+    try:
+        return pipeline.preprocess(row.request)
+    except ValueError as error:
+        return ValueError(f"{place(path, row.line)}: {error}")
+
+
+def decide(
+    model: PathLike,
+    requests: PathLike,
+    *,
+    task: str | None = None,
+    max_evidence: int | None = 5,
+    files: FileOptions = FILE_DEFAULTS,
+) -> Iterator[dict[str, Any]]:
+    """One result a request, in order. A bad row gives `{"id", "line", "error"}`, and the rest go on."""
+    pipeline = load_pipeline(model)
+    tasks = pipeline.model.config.tasks or {}
+    if task is not None and task not in tasks:
+        raise ValueError(f"this model has no task {task!r}; it has {', '.join(tasks) or 'none'}")
+    rows = read_rows(requests, tasks, task, files, labelled=False)
+    # A program on the other end of a pipe may wait for each answer before it asks again.
+    while group := list(islice(rows, 1 if requests == STANDARD_INPUT else ROWS_AT_ONCE)):
+        prepared = [_prepare(pipeline, row, requests) for row in group]
+        good = [item for item in prepared if not isinstance(item, ValueError)]
+        answers = iter(pipeline.postprocess(pipeline._forward(good), max_evidence))
+        for row, item in zip(group, prepared):
+            yield {"id": row.id, "line": row.line} | ({"error": str(item)} if isinstance(item, ValueError) else next(answers))

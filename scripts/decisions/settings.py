@@ -1,0 +1,55 @@
+"""The settings of MIMIR's commands."""
+
+from dataclasses import dataclass
+
+from triptych.options import Options, option
+
+REQUEST_TYPES = ("choice", "multi_choice", "yes_no", "verify", "rank", "rate", "estimate")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableTask(Options):
+    """The task of a table."""
+
+    label: str | None = option(None, "the column to predict", metavar="COLUMN")
+    text: tuple[str, ...] = option((), "columns to read as passages", metavar="COLUMN")
+    ignore: tuple[str, ...] = option((), "columns to leave out; the others become typed fields", metavar="COLUMN")
+    as_text: tuple[str, ...] = option((), "field columns that are never numbers or dates", metavar="COLUMN")
+    type: str | None = option(None, "choice if left out, or estimate for measured numbers", choices=REQUEST_TYPES)
+    question: str | None = option(None, "what to ask of every row")
+    question_column: str | None = option(None, "the column with each row's question, or claim", metavar="COLUMN")
+    options: tuple[str, ...] = option((), "the options, or the levels from lowest; else the labels seen", metavar="ID")
+    label_separators: str = option("|;,", "the characters between several labels in a cell")
+    low: float | None = option(None, "an estimate's lower bound; else a little below the labels", type=float)
+    high: float | None = option(None, "an estimate's upper bound; else a little above the labels", type=float)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Options):
+    """Training a decision model."""
+
+    preset: str | None = option(None, "the head's sizes; small if left out", choices=("tiny", "small", "release"))
+    trained_layers: int | None = option(None, "how many top encoder layers to tune", type=int, above=0)
+    encoder_learning_rate: float = option(2e-4, "the encoder's peak rate; --learning-rate is the head's", above=0)
+    typed_values: bool = option(True, "give numbers and dates their own vectors")
+    holdout: float | None = option(
+        None, "the share of rows kept back for calibration; a tenth if left out", type=float, above=-1, below=1
+    )
+    group: str | None = option(None, "keep rows with the same value here on one side of that split", metavar="COLUMN")
+    time: str | None = option(None, "keep back the rows that come last in this column", metavar="COLUMN")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guarantee(Options):
+    """Calibration."""
+
+    risk: float = option(0.05, "the highest error rate among decided answers, held with 95% confidence", above=0, below=1)
+    coverage: float = option(0.9, "how often a prediction set or interval holds the label", above=0, below=1)
+    tolerance: float | None = option(
+        None, "how far off an estimate may be and count as right; else a tenth of its range", type=float, above=0
+    )
+
+
+TABLE_DEFAULTS = TableTask()
+RECIPE_DEFAULTS = Recipe()
+GUARANTEE_DEFAULTS = Guarantee()

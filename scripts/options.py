@@ -1,0 +1,92 @@
+"""Settings that are both a Python dataclass and a set of command-line flags, so each default is written once.
+
+Nothing here imports torch: `triptych --help` has to answer at once.
+"""
+
+import argparse
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def option(default: Any, description: str, *, above: float | None = None, below: float | None = None, **flag: Any) -> Any:
+    """`above` and `below` are exclusive bounds; `flag` goes to `add_argument`."""
+    return field(default=default, metadata={"help": description, "bounds": (above, below), "flag": flag})
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            value, flag = getattr(self, item.name), flag_of(item.name)
+            (above, below), choices = item.metadata["bounds"], item.metadata["flag"].get("choices")
+            if value is None:
+                continue
+            if isinstance(value, str) and isinstance(item.default, tuple):
+                object.__setattr__(self, item.name, (value,))
+            if isinstance(value, float) and not math.isfinite(value):
+                raise ValueError(f"{flag} must be a finite number")
+            if above is not None and value <= above:
+                bound = "zero or more" if above == -1 and value < 0 else f"above {above}"
+                raise ValueError(f"{flag} must be {bound}, not {value}")
+            if below is not None and value >= below:
+                raise ValueError(f"{flag} must be below {below}, not {value}")
+            if choices and value not in choices:
+                raise ValueError(f"{flag} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def add_options(parser: argparse.ArgumentParser, *groups: type[Options]) -> None:
+    for options in groups:
+        group = parser.add_argument_group((options.__doc__ or "").rstrip(".").lower())
+        for item in fields(options):
+            default, description, flag = item.default, item.metadata["help"], dict(item.metadata["flag"])
+            if isinstance(default, bool):
+                flag["action"] = argparse.BooleanOptionalAction if default else "store_true"
+            elif isinstance(default, tuple):
+                flag |= {"action": "extend", "nargs": "+"}
+            elif default is not None:
+                flag.setdefault("type", type(default))
+                description += f" (default: {default})"
+            group.add_argument(flag_of(item.name), default=None, help=description.replace("%", "%%"), **flag)
+
+
+def read_options(arguments: argparse.Namespace, options: type[T]) -> T:
+    given = {item.name: getattr(arguments, item.name) for item in fields(options)}  # type: ignore[arg-type]
+    return options(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None})
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileOptions(Options):
+    """Reading files."""
+
+    encoding: str = option("utf-8", "the files' text encoding")
+    delimiter: str | None = option(None, "a table's separator, or 'tab'; found from its header if left out")
+    columns: tuple[str, ...] = option((), "the column names of a table that has no header", metavar="NAME")
+    decimal: str | None = option(None, "the decimal mark, where a table leaves it open", choices=(".", ","), metavar="MARK")
+    date_order: str | None = option(None, "settles dates such as 04/03/2026", choices=("dmy", "mdy"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
+    """Any training run."""
+
+    epochs: float | None = option(None, "passes over the data", type=float, above=0)
+    max_steps: int | None = option(None, "optimiser steps, in place of --epochs", type=int, above=0)
+    max_minutes: float | None = option(None, "end by this time, with the schedule fitted to it", type=float, above=0)
+    batch_size: int | None = option(None, "examples a step and process", type=int, above=0)
+    learning_rate: float | None = option(None, "the peak learning rate", type=float, above=0)
+    seed: int = option(0, "seeds new weights, splits and the order of the data", above=-1, below=2**32)
+    mixed_precision: bool = option(True, "compute in bfloat16 where the hardware has it")
+    gradient_checkpointing: bool = option(False, "recompute activations, to save memory")
+    checkpoint_minutes: float = option(3.0, "how often to save the state that a rerun resumes from", above=0)
+    overwrite: bool = option(False, "replace a folder that this command did not make, or an unfinished other run")
+
+
+FILE_DEFAULTS = FileOptions()
+RUN_DEFAULTS = RunOptions()

@@ -1,0 +1,1 @@
+"""Training, indexing, search and evaluation of DPR."""

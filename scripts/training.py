@@ -1,0 +1,267 @@
+"""What the three trainers share, on top of transformers' Trainer: the clock, the schedule, checkpoints and resuming.
+
+A batch is a function of the step number, so a resumed run is at the same place in the data without replaying it.
+"""
+
+import hashlib
+import json
+import logging
+import math
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from triptych.options import RunOptions
+from triptych.outputs import check_output, write_json
+from triptych.text_files import PathLike, read_json
+
+RUN_VERSION = 1
+CLOCK_FILE = "clock.json"  # written last, so a checkpoint that has it is whole
+LOG_SECONDS = 15
+UNLIMITED_STEPS = 10**9
+
+logger = logging.getLogger(__name__)
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bfloat16 itself. Emulated, it is several times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def planned_steps(run: RunOptions, examples: int, batch_size: int, default_epochs: float) -> int:
+    return run.max_steps or math.ceil((run.epochs or default_epochs) * examples / (batch_size * world_size()))
+
+
+@lru_cache(maxsize=2)
+def _shuffled(examples: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(examples)
+
+
+def batch_indices(examples: int, batch_size: int, seed: int, step: int) -> list[int]:
+    """This process's share of a step, out of an endless run of shuffled passes."""
+    first = (step * world_size() + rank()) * batch_size
+    places = (divmod(position, examples) for position in range(first, first + batch_size))
+    return [int(_shuffled(examples, seed, epoch)[offset]) for epoch, offset in places]
+
+
+def adamw(groups: list[tuple[Iterator[torch.nn.Parameter], float]], weight_decay: float, **settings: Any) -> Any:
+    """Each group is some parameters and their rate. Only matrices decay."""
+    split = []
+    for parameters, rate in groups:
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        split.append({"params": [p for p in trained if p.dim() > 1], "lr": rate, "weight_decay": weight_decay})
+        split.append({"params": [p for p in trained if p.dim() <= 1], "lr": rate, "weight_decay": 0.0})
+    return torch.optim.AdamW([group for group in split if group["params"]], fused=True, **settings)
+
+
+@dataclass
+class Clock:
+    """A run is as far along as its steps or its time say, whichever is further."""
+
+    steps: int
+    seconds: float
+    step: int = 0
+    elapsed: float = 0.0
+
+    @property
+    def progress(self) -> float:
+        return min(1.0, max(self.step / self.steps, self.elapsed / self.seconds))
+
+
+class Workspace:
+    """`OUT.unfinished`, where a run keeps its checkpoints until its result is saved."""
+
+    def __init__(self, out: PathLike, command: str, run: RunOptions) -> None:
+        check_output(out, command, run.overwrite)
+        self.name = Path(out).resolve().name
+        self.path = Path(out).resolve().with_name(f"{self.name}.unfinished")
+        self._run = run
+
+    def checkpoints(self) -> list[Path]:
+        whole = [path.parent for path in self.path.glob(f"checkpoint-*/{CLOCK_FILE}")]
+        return sorted(whole, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+
+    def open(self, identity: Any) -> None:
+        """`identity` is the data and settings; only a run with the same ones may resume."""
+        settings = asdict(self._run) | {"overwrite": None, "checkpoint_minutes": None, "processes": world_size()}
+        digest = hashlib.sha256(json.dumps([identity, settings], default=str).encode()).hexdigest()
+        record, description = self.path / "run.json", {"version": RUN_VERSION, "run": digest}
+        if record.exists() and read_json(record) == description:
+            return
+        if self.checkpoints() and not self._run.overwrite:
+            raise ValueError(
+                f"{self.path} holds an unfinished run with other data or settings; "
+                "repeat that command to resume it, or pass --overwrite to start again"
+            )
+        self._remove_checkpoints()
+        write_json(record, description)
+
+    def _remove_checkpoints(self, keep: Path | None = None) -> None:
+        for path in self.path.glob("checkpoint-*"):
+            if path != keep:
+                (path / CLOCK_FILE).unlink(missing_ok=True)
+                shutil.rmtree(path)
+
+    def seal(self, clock: Clock) -> None:
+        checkpoint = self.path / f"checkpoint-{clock.step}"
+        write_json(checkpoint / CLOCK_FILE, {"step": clock.step, "elapsed": clock.elapsed})
+        self._remove_checkpoints(keep=checkpoint)
+
+    def close(self) -> None:
+        self._remove_checkpoints()
+        (self.path / "run.json").unlink(missing_ok=True)
+        if not any(self.path.iterdir()):
+            self.path.rmdir()
+
+
+class _Steps(IterableDataset):
+    def __init__(self, batch: Callable[[], Any]) -> None:
+        self.batch = batch
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield self.batch()
+
+
+class _Pacer(TrainerCallback):
+    """Sets the rate, and decides when to log, save and stop, all by the first process's clock."""
+
+    def __init__(self, trainer: "ClockedTrainer") -> None:
+        self.trainer, self.clock = trainer, trainer.clock
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.started = time.monotonic() - self.clock.elapsed
+        self.logged = self.saved = self.clock.elapsed
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        for group in self.trainer.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * self.trainer.rate_factor()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        now = torch.tensor(time.monotonic() - self.started, device=args.device)
+        if dist.is_initialized():
+            dist.broadcast(now, 0)
+        clock = self.clock
+        clock.step, clock.elapsed = state.global_step, now.item()
+        out_of_time = clock.elapsed * (1 + 1 / clock.step) > clock.seconds  # the next step would overrun
+        done = control.should_training_stop = clock.step >= clock.steps or out_of_time
+        control.should_log = done or clock.elapsed - self.logged >= LOG_SECONDS
+        control.should_save = not done and clock.elapsed - self.saved >= 60 * self.trainer.run.checkpoint_minutes
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        self.saved = self.clock.elapsed
+        self.trainer.accelerator.wait_for_everyone()
+        if rank() == 0:
+            self.trainer.workspace.seal(self.clock)
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        clock = self.clock
+        self.logged = clock.elapsed
+        if "loss" not in logs:
+            return
+        if not math.isfinite(logs["loss"]):
+            raise ValueError(f"the loss is no longer finite at step {clock.step}; try a lower --learning-rate")
+        left = min(clock.seconds - clock.elapsed, clock.elapsed / clock.step * (clock.steps - clock.step))
+        minutes, seconds = divmod(max(0, round(left)), 60)
+        details = f"loss {logs['loss']:.4f}{self.trainer.log_details()}"
+        if rank() == 0:
+            logger.info("step %d  %3.0f%%  %s  %d:%02d left", clock.step, 100 * clock.progress, details, minutes, seconds)
+
+
+class ClockedTrainer(Trainer):
+    """A subclass gives `next_batch` and `create_optimizer`. `steps=None` trains for all of `max_minutes`."""
+
+    warmup = 0.06  # share of the run over which the rate rises; it then falls in a line to zero
+    unused_parameters = True  # whether some batches leave parameters without a gradient
+
+    def __init__(self, model: Any, run: RunOptions, workspace: Workspace, steps: int | None, identity: Any) -> None:
+        self.run, self.workspace = run, workspace
+        self.clock = Clock(steps or UNLIMITED_STEPS, 60 * (run.max_minutes or math.inf))
+        on_cpu = not torch.accelerator.is_available()
+        if rank() == 0:
+            workspace.open(identity)
+        if run.gradient_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        arguments = TrainingArguments(
+            output_dir=str(workspace.path),
+            max_steps=self.clock.steps,
+            per_device_train_batch_size=1,  # batches come ready-made
+            lr_scheduler_type="constant",
+            logging_strategy="no",
+            logging_nan_inf_filter=False,
+            save_strategy="no",
+            ignore_data_skip=True,
+            disable_tqdm=True,
+            report_to=[],
+            seed=run.seed,
+            use_cpu=on_cpu,
+            use_cache=getattr(model.config, "use_cache", False),  # Trainer writes this into the config
+            ddp_backend="gloo" if on_cpu and world_size() > 1 else None,
+            ddp_find_unused_parameters=self.unused_parameters,
+            ddp_broadcast_buffers=False,
+        )
+        arguments._n_gpu = min(1, arguments.n_gpu)  # DataParallel would split our batches along the wrong axes
+        super().__init__(model=model, args=arguments)
+        self.model_accepts_loss_kwargs = False
+        self.remove_callback(PrinterCallback)
+        self.add_callback(_Pacer(self))
+
+    def next_batch(self) -> dict[str, Any]:
+        """This process's batch for `self.clock.step`."""
+        raise NotImplementedError
+
+    def log_details(self) -> str:
+        return ""
+
+    def rate_factor(self) -> float:
+        progress = self.clock.progress
+        return min((progress + 1 / self.clock.steps) / self.warmup, (1 - progress) / (1 - self.warmup), 1.0)
+
+    def autocast(self) -> torch.autocast:
+        device = self.args.device
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.run.mixed_precision and has_bfloat16(device))
+
+    def get_train_dataloader(self) -> DataLoader:
+        # With a generator of its own, starting the loader doesn't disturb dropout's random state on resuming.
+        return DataLoader(_Steps(self.next_batch), batch_size=None, collate_fn=dict, generator=torch.Generator())
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> torch.Tensor:
+        with self.autocast():
+            return model(**inputs).loss
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return 0  # Trainer would count the parameters at every step, for a figure that we don't report
+
+    def fit(self) -> None:
+        """Trains to the end, from the last whole checkpoint if there is one."""
+        self.accelerator.wait_for_everyone()
+        checkpoints = self.workspace.checkpoints()
+        if checkpoints:
+            vars(self.clock).update(read_json(checkpoints[-1] / CLOCK_FILE))
+            logger.info("Resuming at step %d, %.1f minutes in.", self.clock.step, self.clock.elapsed / 60)
+        self.train(resume_from_checkpoint=str(checkpoints[-1]) if checkpoints else None)
+        self.model.eval()
+
+    def summary(self) -> str:
+        return f"{self.clock.step:,} steps in {self.clock.elapsed / 60:.1f} minutes"
