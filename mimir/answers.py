@@ -85,7 +85,11 @@ def conformal_fields(decision: Decision, probabilities: np.ndarray, cutoff: floa
 def _evidence(record: Record, weights: Tensor, most: int | None) -> list[dict[str, Any]]:
     relevance = np.bincount(record.key_segments, weights.numpy(), len(record.segments) + 1)[:-1]
     return [
-        {"source": record.segments[index].source, "text": record.segments[index].text, "relevance": float(relevance[index])}
+        {
+            "source": record.segments[index].source,
+            "text": record.segments[index].text,
+            "relevance": float(relevance[index]),
+        }
         for index in np.argsort(-relevance, kind="stable")[:most]
     ]
 

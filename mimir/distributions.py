@@ -16,7 +16,9 @@ IMPOSSIBLE = -1e30  # finite, so that a masked entry gives a zero gradient and n
 
 def choice_log_probs(utilities: Tensor, abstain: Tensor, present: Tensor, temperature: float = 1.0) -> Tensor:
     """K + 1 entries; the last is "none applies"."""
-    logits = torch.cat([(utilities / temperature).masked_fill(~present, IMPOSSIBLE), abstain[..., None] / temperature], -1)
+    logits = torch.cat(
+        [(utilities / temperature).masked_fill(~present, IMPOSSIBLE), abstain[..., None] / temperature], -1
+    )
     return logits.log_softmax(-1)
 
 

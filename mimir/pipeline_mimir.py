@@ -76,7 +76,9 @@ class DecisionPipeline(Pipeline):
     def _forward(self, prepared: Sequence[Prepared]) -> list[tuple[Prepared, Scores]]:
         return list(zip(prepared, self.score([record for record, _ in prepared])))
 
-    def postprocess(self, scored: list[tuple[Prepared, Scores]], max_evidence: int | None = None) -> list[dict[str, Any]]:
+    def postprocess(
+        self, scored: list[tuple[Prepared, Scores]], max_evidence: int | None = None
+    ) -> list[dict[str, Any]]:
         calibrations = {task: self.calibration(task) for task in {task for (_, task), _ in scored}}
         return [answer(record, scores, calibrations[task], max_evidence) for (record, task), scores in scored]
 
@@ -101,7 +103,9 @@ class DecisionPipeline(Pipeline):
             raise ValueError(f"the calibration of {task!r} is of a newer version than this code reads; upgrade it")
         changed = [name for name, value in self.conditions().items() if calibration["fitted_on"][name] != value]
         if changed:
-            logger.warning_once(f"Answers to {task!r} are uncalibrated: {', '.join(changed)} changed since calibration.")
+            logger.warning_once(
+                f"Answers to {task!r} are uncalibrated: {', '.join(changed)} changed since calibration."
+            )
         return None if changed else calibration
 
     def score(self, records: Sequence[Record]) -> list[Scores]:

@@ -80,7 +80,9 @@ class MimirProcessor(PushToHubMixin):
         question_length = len(prefix) - 2
         room = self.chunk_tokens - 3 - question_length
         if room < 1:
-            raise ValueError(f"a question of {question_length} tokens leaves no room in chunk_tokens={self.chunk_tokens}")
+            raise ValueError(
+                f"a question of {question_length} tokens leaves no room in chunk_tokens={self.chunk_tokens}"
+            )
         encodings = self._tokenize_within([segment.text for segment in segments], "max_context_tokens", "the context")
         ids = [encoding.ids for encoding in encodings]
         layout = fill_chunks([len(tokens) for tokens in ids], [segment.head for segment in segments], room)

@@ -125,7 +125,9 @@ def _cell(cell: Any, where: str) -> tuple[str, list[Value]]:
     if isinstance(cell, Mapping):
         _object(cell, where, ("text",), ("number", "date"))
         readers = {"number": finite_number, "date": _moment}
-        values: list[Any] = [read(cell[key], f"{where}.{key}") for key, read in readers.items() if cell.get(key) is not None]
+        values: list[Any] = [
+            read(cell[key], f"{where}.{key}") for key, read in readers.items() if cell.get(key) is not None
+        ]
         return _text(cell["text"], f"{where}.text"), values
     number = finite_number(cell, where)
     return str(cell) if isinstance(cell, Integral | Decimal) else write_number(number), [number]

@@ -1,0 +1,98 @@
+"""The nested byte model's configuration. Lists have one entry a level, fine first. The defaults are the release's."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+FORMAT_VERSION = 1
+LEVELS = 3
+BYTE_OFFSET = 4  # byte b has the id b + 4, after PAD, BOS, EOS and UNK
+_POSITIVE_FIELDS = (
+    "hidden_size", "d_state", "headdim", "d_conv", "expand", "ffn_expand", "decoder_expand", "context_conv_width",
+    "position_period", "quota_window", "chunk_size",
+)  # fmt: skip
+
+
+class ByteMambaConfig(PreTrainedConfig):
+    model_type = "byte_mamba"
+    keys_to_ignore_at_inference = ["cache", "closes"]
+
+    vocab_size: int = 256 + BYTE_OFFSET
+    pad_token_id: int | None = 0
+    bos_token_id: int | None = 1
+    eos_token_id: int | None = 2
+
+    hidden_size: int = 2000  # D
+    blocks: Sequence[int] = (6, 20, 30)
+    d_state: int = 64  # N
+    headdim: int = 100  # P
+    d_conv: int = 4
+    expand: int = 2
+    ffn_expand: int = 2
+    decoder_expand: int = 4
+    context_conv_width: int = 4
+    position_period: int = 8192
+    norm_eps: float = 1e-5
+
+    min_pool: Sequence[int] = (1, 4, 2)
+    max_pool: Sequence[int] = (96, 16, 16)
+    close_threshold: float = 0.98
+    midpoint_weight: float = 0.05
+    quota_window: int = 6000  # any this many fine pools in a row hold at most
+    quota_limit: int = 3000  # this many that are
+    quota_length: int = 6  # shorter than this
+    controller_gain: float = 1.0
+    close_rates: Sequence[float] = (0.22, 0.25, 0.3)  # the share of items after which the close loss asks for a close
+
+    chunk_size: int = 32  # of the scan; changes speed, not results
+    use_cache: bool = True
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        for name in ("blocks", "min_pool", "max_pool", "close_rates"):
+            value = getattr(self, name)
+            if not isinstance(value, list | tuple) or len(value) != LEVELS:
+                raise ValueError(f"{name} must list {LEVELS} values, one a level, not {value!r}")
+            setattr(self, name, list(value))
+        super().__post_init__(**kwargs)
+        self.check()
+        model = "modeling_byte_mamba.ByteMambaForCausalLM"
+        self.auto_map = {
+            "AutoConfig": "configuration_byte_mamba.ByteMambaConfig",
+            "AutoModel": model,
+            "AutoModelForCausalLM": model,
+        }
+
+    @property
+    def num_hidden_layers(self) -> int:
+        return sum(self.blocks)
+
+    def check(self) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(f"format_version {self.format_version} is newer than this code reads; upgrade it")
+        for name in _POSITIVE_FIELDS:
+            if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
+                raise ValueError(f"{name} must be a positive integer, not {getattr(self, name)!r}")
+        if self.expand * self.hidden_size % self.headdim:
+            raise ValueError(
+                f"headdim ({self.headdim}) must divide expand * hidden_size ({self.expand * self.hidden_size})"
+            )
+        if not all(1 <= least <= most for least, most in zip(self.min_pool, self.max_pool)):
+            raise ValueError("each min_pool must be from 1 to its level's max_pool")
+        if self.quota_length > self.max_pool[0]:
+            raise ValueError("quota_length must not exceed the fine level's max_pool")
+        if not all(0 < share < 1 for share in (self.close_threshold, *self.close_rates)):
+            raise ValueError("close_threshold and close_rates must lie between 0 and 1")
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        # transformers sets overrides on the finished object, which skips the checks.
+        overrides = {
+            name: kwargs.pop(name) for name in ({field.name for field in fields(cls)} - {"dtype"}) & kwargs.keys()
+        }
+        return super().from_dict(config_dict | overrides, **kwargs)
+
+
+ByteMambaConfig.register_for_auto_class()

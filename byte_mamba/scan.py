@@ -1,0 +1,88 @@
+"""Mamba-2's recurrence, `h = exp(dt A) h + dt x B` and `y = h C`, in plain PyTorch or with mamba-ssm's kernels.
+
+    x: batch x L x H x P    dt: batch x L x H    A: H    B, C: batch x L x N    state: batch x H x P x N
+
+Where dt is 0 the state stays as it is, which is how padding is skipped. dt, A and the state are float32 or wider.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+LOWEST_LOG_DECAY = -40.0  # exp of less is lost in rounding anyway, and soon a denormal, which is slow
+KERNEL_CHUNK = 256
+
+
+@cache
+def _kernels() -> Any:
+    try:
+        from mamba_ssm.ops.triton.selective_state_update import selective_state_update
+        from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+    except ImportError:
+        return None
+    return mamba_chunk_scan_combined, selective_state_update
+
+
+def step(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """L = 1."""
+    written = (x[:, 0] * dt[:, 0, :, None])[..., None]
+    state = torch.addcmul(state * (dt[:, 0] * A).exp()[..., None, None], written, B[:, :, None].to(state.dtype))
+    return (C.to(state.dtype) @ state.flatten(1, 2).mT).view_as(x).to(x.dtype), state
+
+
+def chunked(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor, chunk: int) -> tuple[Tensor, Tensor]:
+    """Within a chunk of Q positions the recurrence is one masked product; only the states run from chunk to chunk."""
+    batch, length, heads, _ = x.shape
+    chunks = -(-length // chunk)
+    chunk = -(-length // chunks)
+
+    def split(tensor: Tensor) -> Tensor:
+        if spare := chunks * chunk - length:
+            tensor = F.pad(tensor, (0, 0) * (tensor.dim() - 2) + (0, spare))
+        return tensor.unflatten(1, (chunks, chunk))
+
+    def decay(log: Tensor) -> Tensor:
+        return log.clamp(LOWEST_LOG_DECAY, 0).exp()
+
+    x, dt, B, C = map(split, (x, dt, B, C))
+    dtype = x.dtype
+    written = x * dt[..., None].to(dtype)
+    log_decay = (dt * A).cumsum(2)  # batch x chunks x Q x H, from the chunk's start
+    by_head = log_decay.transpose(2, 3)
+    mixing = decay(by_head[..., None] - by_head[..., None, :]).to(dtype) * (C @ B.mT).tril()[:, :, None]
+    within = (mixing @ written.transpose(2, 3)).transpose(2, 3)
+
+    at_chunk_end = written * decay(log_decay[:, :, -1:] - log_decay)[..., None].to(dtype)
+    added = (at_chunk_end.flatten(3).mT @ B).unflatten(2, (heads, -1))  # batch x chunks x H x P x N
+    entering = []
+    for kept, new in zip(decay(log_decay[:, :, -1])[..., None, None].unbind(1), added.unbind(1)):
+        entering.append(state.to(dtype))
+        state = torch.addcmul(new, kept, state)
+    carried = (C @ torch.stack(entering, 1).flatten(2, 3).mT).view_as(x)
+    y = torch.addcmul(within, carried, decay(log_decay)[..., None].to(dtype))
+    return y.reshape(batch, chunks * chunk, heads, -1)[:, :length], state
+
+
+def with_kernels(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    chunk_scan, update = _kernels()
+    if x.shape[1] > 1 or torch.is_grad_enabled():  # the step kernel has no backward
+        y, final = chunk_scan(
+            x, dt, A, B[:, :, None], C[:, :, None], KERNEL_CHUNK, initial_states=state, return_final_states=True
+        )
+        return y, final.to(state.dtype)
+    state = state.clone(memory_format=torch.contiguous_format)  # the kernel writes in place
+    zeros = A.new_zeros(len(A), 1).expand(x.shape[2:])  # it cannot do without a dt_bias and a D
+    rates = A[:, None, None].expand(state.shape[1:])
+    return update(state, x[:, 0], dt[:, 0, :, None].expand_as(x[:, 0]), rates, B, C, D=zeros, dt_bias=zeros)[
+        :, None
+    ], state
+
+
+def scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor, chunk: int) -> tuple[Tensor, Tensor]:
+    """y, shaped like x, and the last state."""
+    if x.is_cuda and x.dtype != torch.float64 and _kernels():
+        return with_kernels(x, dt, A, B, C, state)
+    return step(x, dt, A, B, C, state) if x.shape[1] == 1 else chunked(x, dt, A, B, C, state, chunk)

@@ -1,0 +1,181 @@
+import byte_reference
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ROOT, close, randomise
+from transformers import AutoConfig, AutoModel, Mamba2Config
+from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
+
+from triptych.byte_mamba import modeling_byte_mamba
+from triptych.byte_mamba.cache import ByteMambaCache, map_tensors
+from triptych.byte_mamba.closing import CloseRule
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, ByteMambaForCausalLM
+
+SIZES = {
+    "hidden_size": 16, "blocks": [2, 1, 1], "headdim": 8, "d_state": 4, "chunk_size": 8, "position_period": 50,
+    "min_pool": [1, 2, 2], "max_pool": [9, 4, 3], "quota_window": 8, "quota_limit": 4, "quota_length": 3,
+}  # fmt: skip
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    model = randomise(ByteMambaForCausalLM(ByteMambaConfig(**SIZES)), 0.2).double().eval()
+    randomise(model.controller, 2.0)
+    return model
+
+
+def text(rows=2, length=130):
+    return torch.randint(4, 260, (rows, length), generator=torch.Generator().manual_seed(1))
+
+
+def test_release_counts():
+    with torch.device("meta"):
+        model = AutoModel.from_config(
+            AutoConfig.from_pretrained(ROOT / "byte_mamba", trust_remote_code=True), trust_remote_code=True
+        )
+    second, third = (sum(p.numel() for p in level.parameters()) for level in model.levels[1:])
+    total = model.num_parameters()
+    assert (total - second - third, second, third, total) == (411_954_571, 831_559_202, 1_235_306_802, 2_478_820_575)
+    assert len(model.state_dict()) == 980
+
+
+@pytest.mark.parametrize("length", [1, 7, 8, 45])
+def test_the_mixer_equals_transformers(model, length):
+    ours = model.levels[0].blocks[0].mixer.float()
+    config = Mamba2Config(
+        hidden_size=16, num_heads=4, head_dim=8, state_size=4, n_groups=1, chunk_size=16, num_hidden_layers=1
+    )
+    theirs = Mamba2Mixer(config, 0)
+    theirs.load_state_dict(ours.state_dict(), strict=True)
+    x = torch.randn(2, length, 16, requires_grad=True)
+    outputs = ours(x)[0], theirs(x)
+    close(*outputs, 1e-5)
+    close(
+        *(torch.autograd.grad(y.square().sum(), [x, m.A_log, m.dt_bias]) for y, m in zip(outputs, (ours, theirs))), 1e-3
+    )
+
+
+@torch.no_grad()
+def test_forward_equals_the_plain_description(model):
+    ids = text()
+    output = model(ids)
+    assert output.closes.sum((0, 1)).min() >= 4
+    for row in range(2):
+        logits, closes = byte_reference.run(model, ids[row])
+        assert torch.equal(output.closes[row], closes)
+        close(output.logits[row], logits, 1e-9)
+    model.config.controller_gain = 0.0
+    assert not torch.equal(model(ids).closes, output.closes)
+
+
+@pytest.mark.parametrize("pieces", [1, 17, [64, 1, 2, 63]])
+@torch.no_grad()
+def test_cached_pieces_equal_one_pass(model, pieces):
+    ids, cache = text(), ByteMambaCache()
+    whole, parts = model(ids), [model(part, cache=cache) for part in ids.split(pieces, 1)]
+    assert torch.equal(torch.cat([part.closes for part in parts], 1), whole.closes)
+    close(torch.cat([part.logits for part in parts], 1), whole.logits, 1e-9)
+
+
+@pytest.mark.parametrize("piece_bytes", [1024, 16])
+@torch.no_grad()
+def test_padding_on_either_side_changes_nothing(model, monkeypatch, piece_bytes):
+    ids, mask = text(3), torch.ones(3, 130, dtype=torch.bool)
+    mask[0, :70] = mask[1, 40:] = False
+    alone = [model(row[keep][None]) for row, keep in zip(ids, mask)]
+    monkeypatch.setattr(modeling_byte_mamba, "PIECE_BYTES", piece_bytes)
+    cache = ByteMambaCache()
+    parts = [model(ids[:, part], mask[:, part], cache=cache) for part in (slice(50), slice(50, None))]
+    logits, closes = (torch.cat([part[key] for part in parts], 1) for key in ("logits", "closes"))
+    assert not closes[~mask].any()
+    for row, expected in enumerate(alone):
+        assert torch.equal(closes[row, mask[row]], expected.closes[0])
+        close(logits[row, mask[row]], expected.logits[0], 1e-9)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@torch.no_grad()
+def test_changing_a_byte_changes_no_earlier_logit(model, training):
+    ids = text(1)
+    before = model.train(training)(ids).logits
+    for t in (1, 30, 64, 129):
+        changed = ids.clone()
+        changed[0, t] = 3
+        after = model(changed).logits
+        close(after[:, :t], before[:, :t], 1e-10)
+        assert not torch.allclose(after[:, t], before[:, t])
+
+
+def test_pools_can_be_passed_in(model):
+    ids = text()
+    own = model(ids)
+    model.config.controller_gain = 0.0
+    close(model(ids, closes=own.closes).logits, own.logits, 1e-10)
+    with pytest.raises(ValueError, match="max_pool"):
+        model(ids, closes=own.closes & (torch.arange(130) > 50)[:, None])
+
+
+def test_restart_forgets_only_its_rows(model):
+    ids, cache = text(), ByteMambaCache()
+    model(ids[:, :60], cache=cache)
+    cache.detach()
+    logits = model(ids[:, 60:], cache=cache, restart=torch.tensor([True, False])).logits
+    close(logits[0], model(ids[:1, 60:]).logits[0], 1e-9)
+    close(logits[1], model(ids[1:]).logits[0, 60:], 1e-9)
+
+
+@given(st.integers(0, 2), st.floats(-4, 12), st.integers(0, 2**31))
+def test_pool_limits_and_the_quota_hold_at_release_settings(level, eagerness, seed):
+    config, length = ByteMambaConfig(), 30_000
+    rule = CloseRule(config, level)
+    logits = eagerness + 2 * torch.randn(1, length, generator=torch.Generator().manual_seed(seed))
+    closes = rule.decide(
+        logits, torch.tensor([length]), torch.tensor([0]), torch.zeros(1, rule.history_length, dtype=torch.bool)
+    )
+    lengths = closes[0].nonzero()[:, 0].diff(prepend=torch.tensor([-1]))
+    assert config.min_pool[level] <= lengths.min() and lengths.max() <= config.max_pool[level]
+    assert length - lengths.sum() < config.max_pool[level]
+    if level == 0:
+        short = torch.cat([torch.zeros(6000), (lengths < 6).cumsum(0)])
+        assert (short[6000:] - short[:-6000]).max() <= 3000
+
+
+def test_the_pooling_losses_never_reach_the_content_path(model):
+    ids = text()
+    output = model.train()(ids, labels=ids)
+    close(output.loss, output.lm_loss + output.close_loss + output.controller_loss, 1e-12)
+    names = [name for name, _ in model.named_parameters()]
+
+    def reached(loss):
+        grads = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True, allow_unused=True)
+        return {name for name, grad in zip(names, grads) if grad is not None and grad.abs().max() > 1e-14}
+
+    heads, controller = ({name for name in names if part in name} for part in ("close_head", "controller"))
+    assert reached(output.close_loss) == heads and reached(output.controller_loss) == controller
+    shift_free = {name for name in names if name.endswith("weight_head.down.bias")}  # a softmax ignores these
+    assert reached(output.lm_loss) == set(names) - heads - controller - shift_free
+
+
+def test_the_eval_loss_is_the_cross_entropy_of_real_bytes(model):
+    ids, mask = text(1), torch.arange(130)[None] >= 30
+    expected = torch.nn.functional.cross_entropy(model(ids[:, 30:]).logits[0, :-1], ids[0, 31:])
+    close(model(ids, mask, labels=ids).loss, expected, 1e-9)
+
+
+def test_gradient_checkpointing_gives_the_same_gradients(model):
+    ids = text()
+    plain = torch.autograd.grad(model.train()(ids, labels=ids).loss, list(model.parameters()))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    close(torch.autograd.grad(model(ids, labels=ids).loss, list(model.parameters())), plain, 1e-10)
+
+
+@torch.no_grad()
+def test_the_cache_does_not_grow(model):
+    def size(length):
+        sizes = []
+        map_tensors(lambda tensor: sizes.append(tensor.numel()), model(text(1, length)).cache.state)
+        return sum(sizes)
+
+    assert size(1) == size(1500)

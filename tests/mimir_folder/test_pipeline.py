@@ -1,0 +1,77 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import GOLDENS, close, randomise, read_json
+from transformers import pipeline
+
+from triptych.mimir import pipeline_mimir
+from triptych.mimir.modeling_mimir import MimirModel
+
+REQUESTS = read_json(GOLDENS / "mimir/requests.json")["cases"]["one_of_each"]
+
+
+@pytest.fixture
+def decide(tiny):
+    decide = pipeline("decide", model=str(tiny["mimir"]), trust_remote_code=True)
+    randomise(decide.model)
+    return decide
+
+
+def chances(result):
+    return torch.tensor([*result["probabilities"].values(), *result.get("histogram", ())])
+
+
+def test_all_seven_types_answer(decide):
+    results = {request["decision"]["type"]: result for request, result in zip(REQUESTS, decide(REQUESTS))}
+    assert len(results) == 7 and json.dumps(results)
+    assert {result["status"] for result in results.values()} == {"uncalibrated"}
+    for kind in ("choice", "yes_no", "verify", "rank", "rate", "estimate"):
+        assert chances(results[kind]).sum() + results[kind].get("none_probability", 0) == pytest.approx(1)
+    assert results["yes_no"]["answer"] in (True, False, None) and results["yes_no"]["evidence"] == []
+    assert results["multi_choice"]["answer"] == [
+        k for k, p in results["multi_choice"]["probabilities"].items() if p > 0.5
+    ]
+    ranking = results["rank"]["probabilities"]
+    assert results["rank"]["answer"] == sorted(ranking, key=ranking.get, reverse=True)
+    assert 0 < results["estimate"]["answer"] < 90000 and results["estimate"]["confidence"] is None
+    evidence = results["multi_choice"]["evidence"]
+    assert {part["source"] for part in evidence} == {"passages[0]", "passages[2]"}
+    assert 0.5 < sum(part["relevance"] for part in evidence) < 1
+    assert results["choice"]["question_tokens_cut"] > 0
+
+
+def test_probabilities_are_the_serving_steps(decide):
+    output = decide.model(**decide.layout(REQUESTS[-1]))
+    close(chances(decide(REQUESTS[-1])), torch.cat([output.utilities[1, 0], output.abstain[1]]).softmax(0)[:-1])
+
+
+def test_answers_depend_on_neither_batch_nor_cache_nor_threads(decide):
+    together = decide(REQUESTS)
+    with ThreadPoolExecutor(4) as pool:
+        alone = list(pool.map(decide, REQUESTS * 3))
+    for one, other in zip(alone, [*together, *decide(iter(REQUESTS)), *together]):
+        close(chances(one), chances(other), 1e-5)
+
+
+def test_the_option_cache_is_dropped_when_weights_change(decide):
+    before = chances(decide(REQUESTS[1]))
+    decide.model.encoder.final_norm.weight.data.mul_(-2)
+    fresh = type(decide)(decide.model, decide.tokenizer)
+    close(chances(decide(REQUESTS[1])), chances(fresh(REQUESTS[1])), 1e-6)
+    assert not torch.allclose(before, chances(fresh(REQUESTS[1])))
+
+
+def test_the_option_cache_is_bounded(tiny, decide, monkeypatch):
+    monkeypatch.setattr(pipeline_mimir, "CACHED_OPTIONS", 4)
+    small = pipeline_mimir.DecisionPipeline(MimirModel.from_pretrained(tiny["mimir"]), decide.tokenizer)
+    small(REQUESTS)
+    assert len(small._option_vectors) == 4
+
+
+def test_plain_text_needs_a_saved_task(decide):
+    with pytest.raises(ValueError, match="no saved task"):
+        decide("hello")
+    decide.model.config.tasks = {"t": {"decision": REQUESTS[4]["decision"], "varying": []}}
+    close(chances(decide(REQUESTS[4]["context"])), chances(decide(REQUESTS[4])), 1e-6)

@@ -1,0 +1,43 @@
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+ROOT = Path(__file__).resolve().parents[1]
+GOLDENS = ROOT / "tests" / "goldens"
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(read_json(path) | changes))
+
+
+def with_prefix(tensors, prefix):
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def edit_weights(folder, change):
+    path = folder / "model.safetensors"
+    save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path, {"format": "pt"})
+
+
+def randomise(model, scale=0.1, seed=0):
+    """Moves every parameter, so that layers which start at zero take part."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(scale * torch.randn(parameter.shape, generator=generator))
+    return model
+
+
+def close(one, other, tolerance=1e-4):
+    torch.testing.assert_close(one, other, atol=tolerance, rtol=0)
