@@ -81,7 +81,9 @@ def nlupp(data: Path) -> dict[str, Any]:
     seen, unseen = embed(*([row["context"] for row in rows] for rows in (training_rows, test_rows)))
     binarizer = MultiLabelBinarizer(classes=list(training_rows[0]["decision"]["options"]))
     labels = [binarizer.fit_transform(row["label"] for row in rows) for rows in (training_rows, test_rows)]
-    linear = make_pipeline(StandardScaler(), OneVsRestClassifier(LogisticRegression(max_iter=1000))).fit(seen, labels[0])
+    linear = make_pipeline(StandardScaler(), OneVsRestClassifier(LogisticRegression(max_iter=1000))).fit(
+        seen, labels[0]
+    )
     return figures | {"linear_micro_f1": f1_score(labels[1], linear.predict(unseen), average="micro")}
 
 
@@ -101,7 +103,10 @@ def stsb(data: Path) -> dict[str, Any]:
 
 def bike_files(data: Path) -> dict[Path, list[dict[str, str]]]:
     """A random fifth of the days is the test."""
-    days = [{k: v for k, v in row.items() if k not in ("casual", "registered")} for row in rows_of(data / "bike_sharing/day.csv")]
+    days = [
+        {k: v for k, v in row.items() if k not in ("casual", "registered")}
+        for row in rows_of(data / "bike_sharing/day.csv")
+    ]
     random.Random(0).shuffle(days)
     files = {RUNS / "data/bike_train.csv": days[len(days) // 5 :], RUNS / "data/bike_test.csv": days[: len(days) // 5]}
     for path, rows in files.items():
@@ -124,7 +129,9 @@ def bike(data: Path) -> dict[str, Any]:
     predictions = {
         "mean": np.full(len(counts[1]), np.mean(counts[0])),
         "boosting": GradientBoostingRegressor(random_state=0).fit(numbers[0], counts[0]).predict(numbers[1]),
-        "linear": make_pipeline(StandardScaler(), RidgeCV(RIDGE_PENALTIES)).fit(vectors[0], counts[0]).predict(vectors[1]),
+        "linear": make_pipeline(StandardScaler(), RidgeCV(RIDGE_PENALTIES))
+        .fit(vectors[0], counts[0])
+        .predict(vectors[1]),
     }
     peers = {f"{name}_mae": mean_absolute_error(counts[1], values) for name, values in predictions.items()}
     return figures | {"untyped_mae": untyped["mae"]} | peers

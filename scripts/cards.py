@@ -35,7 +35,9 @@ class Provenance:
 
 def read_provenance(folder: Path, name: object) -> Provenance:
     """What a model that starts from `folder` inherits. `name` is the path or repo id that the user gave."""
-    metadata = ModelCard.load(folder / CARD, ignore_metadata_errors=True).data.to_dict() if (folder / CARD).is_file() else {}
+    metadata = (
+        ModelCard.load(folder / CARD, ignore_metadata_errors=True).data.to_dict() if (folder / CARD).is_file() else {}
+    )
     base_model = metadata.get("base_model") if Path(str(name)).is_dir() else str(name)
     return Provenance(
         untrained=UNTRAINED_TAG in (metadata.get("tags") or ()),
@@ -70,7 +72,9 @@ def python_examples(markdown: str) -> list[str]:
 def render_card(source: Path, name: str, provenance: Provenance) -> str:
     card = ModelCard.load(source / CARD)
     metadata = card.data
-    metadata["tags"] = [tag for tag in metadata["tags"] if tag != UNTRAINED_TAG] + [UNTRAINED_TAG] * provenance.untrained
+    metadata["tags"] = [tag for tag in metadata["tags"] if tag != UNTRAINED_TAG] + [
+        UNTRAINED_TAG
+    ] * provenance.untrained
     for key, value in provenance.licence.items():
         metadata[key] = value
     paragraphs = [provenance.description]

@@ -50,7 +50,11 @@ def weight_files(folder: Path) -> list[Path]:
         raise ValueError(f"{folder} has both model.safetensors and shards, and only the first would load; remove one")
     if not single.exists() and not index.exists():
         raise ValueError(f"{folder} has no model.safetensors; `triptych init` writes one")
-    files = [single] if single.exists() else [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+    files = (
+        [single]
+        if single.exists()
+        else [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+    )
     for path in files:
         try:
             safe_open(path, "pt")

@@ -66,7 +66,9 @@ def parse_date(cell: str, order: str) -> datetime | None:
 def _readers(kind: str, options: FileOptions) -> list[Callable[[str], Any]]:
     if kind == "number":
         return [partial(parse_number, decimal=mark) for mark in options.decimal or ".,"]
-    return [partial(parse_date, order=order) for order in ([options.date_order] if options.date_order else ["dmy", "mdy"])]
+    return [
+        partial(parse_date, order=order) for order in ([options.date_order] if options.date_order else ["dmy", "mdy"])
+    ]
 
 
 def column_kind(cells: Sequence[str], options: FileOptions) -> str:
@@ -100,6 +102,8 @@ def read_column(cells: Sequence[str], kind: str, where: str, delimiter: str, opt
         if is_missing(cell):
             return None
         what = "a number" if kind == "number" else "a date"
-        return ValueError(f"{cell!r} is not {what} spelled like the column's others") if best[cell] is None else best[cell]
+        return (
+            ValueError(f"{cell!r} is not {what} spelled like the column's others") if best[cell] is None else best[cell]
+        )
 
     return [value(cell) for cell in cells]

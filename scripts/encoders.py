@@ -42,7 +42,9 @@ def published_tokenizer(name: str) -> Any:
 def offline_tokenizer() -> Any:
     """One token a byte, with BERT's special tokens: what the tiny presets use, since it needs no download."""
     special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
-    vocabulary = {token: index for index, token in enumerate([*special.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    vocabulary = {
+        token: index for index, token in enumerate([*special.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())])
+    }
     backend = Tokenizer(models.BPE(vocabulary, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()

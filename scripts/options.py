@@ -5,13 +5,16 @@ Nothing here imports torch: `triptych --help` has to answer at once.
 
 import argparse
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-def option(default: Any, description: str, *, above: float | None = None, below: float | None = None, **flag: Any) -> Any:
+def option(
+    default: Any, description: str, *, above: float | None = None, below: float | None = None, **flag: Any
+) -> Any:
     """`above` and `below` are exclusive bounds; `flag` goes to `add_argument`."""
     return field(default=default, metadata={"help": description, "bounds": (above, below), "flag": flag})
 
@@ -41,7 +44,7 @@ class Options:
                 raise ValueError(f"{flag} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def add_options(parser: argparse.ArgumentParser, *groups: type[Options]) -> None:
+def _add_options(parser: argparse.ArgumentParser, *groups: type[Options]) -> None:
     for options in groups:
         group = parser.add_argument_group((options.__doc__ or "").rstrip(".").lower())
         for item in fields(options):
@@ -56,6 +59,15 @@ def add_options(parser: argparse.ArgumentParser, *groups: type[Options]) -> None
             group.add_argument(flag_of(item.name), default=None, help=description.replace("%", "%%"), **flag)
 
 
+def add_command(
+    commands: Any, name: str, summary: str, handler: Callable[[argparse.Namespace], int | None], *groups: type[Options]
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(handler=handler)
+    _add_options(parser, *groups)
+    return parser
+
+
 def read_options(arguments: argparse.Namespace, options: type[T]) -> T:
     given = {item.name: getattr(arguments, item.name) for item in fields(options)}  # type: ignore[arg-type]
     return options(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None})
@@ -68,7 +80,9 @@ class FileOptions(Options):
     encoding: str = option("utf-8", "the files' text encoding")
     delimiter: str | None = option(None, "a table's separator, or 'tab'; found from its header if left out")
     columns: tuple[str, ...] = option((), "the column names of a table that has no header", metavar="NAME")
-    decimal: str | None = option(None, "the decimal mark, where a table leaves it open", choices=(".", ","), metavar="MARK")
+    decimal: str | None = option(
+        None, "the decimal mark, where a table leaves it open", choices=(".", ","), metavar="MARK"
+    )
     date_order: str | None = option(None, "settles dates such as 04/03/2026", choices=("dmy", "mdy"))
 
 

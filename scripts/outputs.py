@@ -58,7 +58,10 @@ def _finish_swap(folder: Path, previous: Path) -> None:
     if not folder.exists():
         previous.rename(folder)
         return
-    outdated = {*_manifest(previous).get("files", ()), *(p.name for glob in WEIGHT_PATTERNS for p in previous.glob(glob))}
+    outdated = {
+        *_manifest(previous).get("files", ()),
+        *(p.name for glob in WEIGHT_PATTERNS for p in previous.glob(glob)),
+    }
     for path in previous.iterdir():
         if path.name not in outdated and not (folder / path.name).exists():
             path.rename(folder / path.name)

@@ -55,7 +55,9 @@ class Table:
         if not any(map(str.strip, start)):
             raise ValueError(f"{path} is empty")
         if options.columns:
-            widths = {key: sum(len(cells) == len(options.columns) for _, cells in rows) for key, rows in samples.items()}
+            widths = {
+                key: sum(len(cells) == len(options.columns) for _, cells in rows) for key, rows in samples.items()
+            }
             self.delimiter, header_line, header = max(widths, key=widths.__getitem__), 0, list(options.columns)
         else:
             self.delimiter, header_line, header = self._find_header(samples, {column_key(name) for name in required})
@@ -101,9 +103,12 @@ class Table:
         last_named = max(index for index, name in enumerate(self._header) if name)
         for line, cells in self._rows:
             if len(cells) <= last_named or any(cells[width:]):
-                yield line, ValueError(
-                    f"{place(self.path, line)}: {len(cells)} cells, but {width} columns; "
-                    f"a cell that holds {self.delimiter!r} needs quotes, and an empty cell its separator"
+                yield (
+                    line,
+                    ValueError(
+                        f"{place(self.path, line)}: {len(cells)} cells, but {width} columns; "
+                        f"a cell that holds {self.delimiter!r} needs quotes, and an empty cell its separator"
+                    ),
                 )
             else:
                 yield line, {name: cell for name, cell in zip(self._header, cells) if name}

@@ -71,7 +71,9 @@ def try_json_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[tuple[in
         try:
             value = parse_json(line.removeprefix("\ufeff"), path, number)  # files joined with cat keep their marks
             if not isinstance(value, dict):
-                raise ValueError(f"{place(path, number)}: JSON Lines holds one object a line, but this is not an object")
+                raise ValueError(
+                    f"{place(path, number)}: JSON Lines holds one object a line, but this is not an object"
+                )
         except ValueError as error:
             value = error
         yield number, value

@@ -186,7 +186,9 @@ class _Pacer(TrainerCallback):
         minutes, seconds = divmod(max(0, round(left)), 60)
         details = f"loss {logs['loss']:.4f}{self.trainer.log_details()}"
         if rank() == 0:
-            logger.info("step %d  %3.0f%%  %s  %d:%02d left", clock.step, 100 * clock.progress, details, minutes, seconds)
+            logger.info(
+                "step %d  %3.0f%%  %s  %d:%02d left", clock.step, 100 * clock.progress, details, minutes, seconds
+            )
 
 
 class ClockedTrainer(Trainer):

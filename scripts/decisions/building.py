@@ -26,6 +26,10 @@ TINY_ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads"
 UNTRAINED = "**These weights are untrained**: {}, so its answers mean nothing until `triptych mimir train` has run."
 
 
+def release_tokenizer() -> Any:
+    return published_tokenizer(RELEASE_TOKENIZER)
+
+
 def build(preset: str, encoder: str | None = None, **overrides: Any) -> Checkpoint:
     if encoder is None and preset != "small":
         return _on_random_encoder(preset, overrides)
@@ -41,11 +45,15 @@ def build(preset: str, encoder: str | None = None, **overrides: Any) -> Checkpoi
 
 
 def _on_random_encoder(preset: str, overrides: dict[str, Any]) -> Checkpoint:
-    tokenizer = offline_tokenizer() if preset == "tiny" else published_tokenizer(RELEASE_TOKENIZER)
+    tokenizer = offline_tokenizer() if preset == "tiny" else release_tokenizer()
     fields = dict(HEADS[preset])
     if preset == "tiny":
         cls, sep = tokenizer.cls_token_id, tokenizer.sep_token_id
-        fields |= TINY_ENCODER | {"trained_layers": 2, "vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
+        fields |= TINY_ENCODER | {
+            "trained_layers": 2,
+            "vocab_size": len(tokenizer),
+            "pad_token_id": tokenizer.pad_token_id,
+        }
         fields |= {"cls_token_id": cls, "bos_token_id": cls, "sep_token_id": sep, "eos_token_id": sep}
     provenance = Provenance(UNTRAINED.format("the encoder and the decision head are random"), untrained=True)
     return Checkpoint(MimirModel(MimirConfig(**fields | overrides)).eval(), tokenizer, provenance)

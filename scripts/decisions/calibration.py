@@ -135,7 +135,9 @@ def calibrate_examples(
                     f"it has {len(members)} usable rows, and risk {guarantee.risk:g} with coverage "
                     f"{guarantee.coverage:g} needs at least {needed}, more if the model makes mistakes"
                 )
-            fitted[task] = pipeline.model.config.tasks[task]["calibration"] = calibrate_task(pipeline, members, guarantee)
+            fitted[task] = pipeline.model.config.tasks[task]["calibration"] = calibrate_task(
+                pipeline, members, guarantee
+            )
         except ValueError as error:
             refusals.append(f"the task {task!r} cannot be calibrated: {error}")
     return fitted, refusals

@@ -59,7 +59,10 @@ def _rank_metrics(judged: Sequence[Judged]) -> dict[str, float]:
 
 def _distance_metrics(judged: Sequence[Judged], in_levels: bool) -> dict[str, float]:
     pairs = [
-        [example.record.decision.ids.index(value) if in_levels else value for value in (result["answer"], example.label)]
+        [
+            example.record.decision.ids.index(value) if in_levels else value
+            for value in (result["answer"], example.label)
+        ]
         for example, result, _ in judged
     ]
     answers, labels = np.array(pairs, dtype=float).T

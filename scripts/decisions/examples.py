@@ -61,7 +61,9 @@ def _table_task(path: PathLike, tasks: Tasks, name: str | None, files: FileOptio
     if "columns" in task:
         return name, task
     if task["varying"] or "text" not in Table(path, (), files).columns:
-        raise ValueError(f"the task {name!r} was not learned from a table; give JSON Lines, or a table with a text column")
+        raise ValueError(
+            f"the task {name!r} was not learned from a table; give JSON Lines, or a table with a text column"
+        )
     return name, task | {"columns": {"text": ["text"], "fields": {}, "label": "label", "label_separators": "|;,"}}
 
 
@@ -206,7 +208,9 @@ def read_training_examples(
         times = columns.checked_values(time, columns.kind(time)) if time else []
     else:
         if spec != TableTask():
-            raise ValueError(f"--label, --text and the like describe a .csv or .tsv table, but {path} is read as JSON Lines")
+            raise ValueError(
+                f"--label, --text and the like describe a .csv or .tsv table, but {path} is read as JSON Lines"
+            )
         rows = list(read_rows(path, tasks, task, files, labelled=True))
         examples = _examples(path, rows, processor, tasks)
         tasks = assign_tasks(examples, tasks)

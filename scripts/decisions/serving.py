@@ -51,4 +51,6 @@ def decide(
         good = [item for item in prepared if not isinstance(item, ValueError)]
         answers = iter(pipeline.postprocess(pipeline._forward(good), max_evidence))
         for row, item in zip(group, prepared):
-            yield {"id": row.id, "line": row.line} | ({"error": str(item)} if isinstance(item, ValueError) else next(answers))
+            yield {"id": row.id, "line": row.line} | (
+                {"error": str(item)} if isinstance(item, ValueError) else next(answers)
+            )

@@ -43,7 +43,9 @@ class Recipe(Options):
 class Guarantee(Options):
     """Calibration."""
 
-    risk: float = option(0.05, "the highest error rate among decided answers, held with 95% confidence", above=0, below=1)
+    risk: float = option(
+        0.05, "the highest error rate among decided answers, held with 95% confidence", above=0, below=1
+    )
     coverage: float = option(0.9, "how often a prediction set or interval holds the label", above=0, below=1)
     tolerance: float | None = option(
         None, "how far off an estimate may be and count as right; else a tenth of its range", type=float, above=0

@@ -82,7 +82,9 @@ def _options(columns: Columns, label: str, kind: str, spec: TableTask) -> dict[s
                 raise ValueError("the order of the levels is not known; list them from lowest with --options")
             ids.sort(key=dict(zip(columns.cells(label), columns.checked_values(label, "number"))).__getitem__)
     if len(ids) < 2:
-        raise ValueError(f"{columns.table.path}, column {label!r}: a choice needs two different labels, but it has {len(ids)}")
+        raise ValueError(
+            f"{columns.table.path}, column {label!r}: a choice needs two different labels, but it has {len(ids)}"
+        )
     texts = [name.replace("_", " ") for name in ids]  # the encoder knows words better than identifiers
     return dict(zip(ids, texts if len(set(texts)) == len(ids) and all(map(str.strip, texts)) else ids))
 
@@ -148,7 +150,11 @@ def table_requests(
             continue
         row = {name: column[index] for name, column in values.items()} | ({label: labels[index]} if label else {})
         if bad := [name for name, value in row.items() if isinstance(value, ValueError)]:
-            yield line, cells.get("id"), ValueError(f"{place(columns.table.path, line)}, column {bad[0]!r}: {row[bad[0]]}")
+            yield (
+                line,
+                cells.get("id"),
+                ValueError(f"{place(columns.table.path, line)}, column {bad[0]!r}: {row[bad[0]]}"),
+            )
             continue
         decision = task["decision"] | {name: row[layout["wording"]] for name in task["varying"]}
         request = {"context": context_of_row(row, layout), "decision": decision}

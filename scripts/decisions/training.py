@@ -38,13 +38,22 @@ from triptych.training import ClockedTrainer, Workspace, adamw, batch_indices, p
 
 COMMAND = "mimir train"
 BATCH_SIZE = 32
+SMALL_FILE = 4000  # rows; below this, batches are half the size
 HEAD_LEARNING_RATE = 1e-3
 WEIGHT_DECAY = 0.01
 EPOCHS = 5
-FEWEST_STEPS = 800  # a new head needs about this many, however small the file
+FEWEST_STEPS = 600  # a new head needs about this many, however small the file
 MOST_EPOCHS = 40
 VALUE_SMOOTHING = 0.03  # of an estimate's range: neighbouring bins learn from each other's labels
-CARD_METRICS = ("accuracy", "macro_f1", "micro_f1", "mae", "spearman", "mrr", "ndcg")  # no recalibration moves these far
+CARD_METRICS = (
+    "accuracy",
+    "macro_f1",
+    "micro_f1",
+    "mae",
+    "spearman",
+    "mrr",
+    "ndcg",
+)  # no recalibration moves these far
 
 logger = logging.getLogger(__name__)
 
@@ -60,18 +69,22 @@ class DecisionTrainer(ClockedTrainer):
         workspace: Workspace,
     ) -> None:
         self.layout, self.examples, self.recipe = processor, examples, recipe
-        self.batch_size = min(run.batch_size or BATCH_SIZE, len(examples))
+        self.batch_size = min(run.batch_size or BATCH_SIZE // (1 + (len(examples) < SMALL_FILE)), len(examples))
         epochs = min(MOST_EPOCHS, max(EPOCHS, FEWEST_STEPS * self.batch_size / len(examples)))
         identity = [model.config.to_diff_dict(), asdict(recipe), [(e.digest, e.label) for e in examples]]
         super().__init__(model, run, workspace, planned_steps(run, len(examples), self.batch_size, epochs), identity)
 
     def create_optimizer(self, *_: Any, **__: Any) -> Any:
         head = (self.model.head.parameters(), self.run.learning_rate or HEAD_LEARNING_RATE)
-        self.optimizer = adamw([head, (self.model.encoder.parameters(), self.recipe.encoder_learning_rate)], WEIGHT_DECAY)
+        self.optimizer = adamw(
+            [head, (self.model.encoder.parameters(), self.recipe.encoder_learning_rate)], WEIGHT_DECAY
+        )
         return self.optimizer
 
     def next_batch(self) -> dict[str, Any]:
-        chosen = [self.examples[i] for i in batch_indices(len(self.examples), self.batch_size, self.run.seed, self.clock.step)]
+        chosen = [
+            self.examples[i] for i in batch_indices(len(self.examples), self.batch_size, self.run.seed, self.clock.step)
+        ]
         records = [example.record for example in chosen]
         labels = collate_labels(records, [example.label for example in chosen])
         return self.layout.collate(records)._asdict() | labels | {"value_smoothing": VALUE_SMOOTHING}

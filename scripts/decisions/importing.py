@@ -1,0 +1,105 @@
+"""Turns a release folder of the `mimir-decisions` package into one of ours."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
+
+from triptych import checkpoints
+from triptych.cards import as_text, read_provenance
+from triptych.mimir.configuration_mimir import LAYOUT_FIELDS, MimirConfig
+from triptych.mimir.modeling_mimir import MimirModel
+from triptych.mimir.processing_mimir import MimirProcessor
+from triptych.outputs import check_output, replacing_folder
+from triptych.text_files import PathLike, read_json
+
+COMMAND = "mimir import"
+UNSTORED_SIZES = {"iterations": 4, "trained_layers": 14, "serving_step": 1}  # no file of a release states these
+
+logger = logging.getLogger(__name__)
+
+
+def _head_sizes(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
+    def shape(name: str) -> torch.Size:
+        return tensors[f"head.{name}"].shape
+
+    return {
+        "width": shape("projection.weight")[0],
+        "head_size": shape("reasoner.cell.gap.query_norm.weight")[0],
+        "feedforward_hidden": shape("candidate_processor.feedforward.down.weight")[1],
+        "latents": shape("state_memory.latents")[0],
+        "slots": shape("reasoner.slots")[0],
+        "value_bins": shape("typed_values.number_edges")[0] - 1,
+        "histogram_bins": shape("readout.histogram.3.bias")[0],
+    }
+
+
+def _inside(release: Path, name: str) -> Path:
+    if Path(name).is_absolute() or ".." in Path(name).parts or not (release / name).is_file():
+        raise ValueError(f"{release / 'config.json'} names {name}, which is not a file in that folder")
+    return release / name
+
+
+def _weights(release: Path, variants: dict[str, Any], variant: str | None) -> Path:
+    if variant is not None and variant not in variants:
+        raise ValueError(f"{release} has no variant {variant!r}; it has {', '.join(variants)}")
+    names = {spec["weights"] for name, spec in variants.items() if variant in (None, name)}
+    if len(names) != 1:
+        raise ValueError(f"{release} has several sets of weights; choose one with --variant: {', '.join(variants)}")
+    return _inside(release, names.pop())
+
+
+def _tokenizer(path: Path, special: dict[str, int]) -> Any:
+    try:
+        backend = Tokenizer.from_file(str(path))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise ValueError(f"{path} is not a tokenizer file ({error})") from None
+    if backend.encode("\n", add_special_tokens=False).ids != [special["newline"]]:
+        raise ValueError(f"{path} does not give a line feed the id {special['newline']} that the layout states")
+    tokens = {
+        f"{role}_token": backend.id_to_token(special[role]) for role in ("cls", "sep", "pad", "mask") if role in special
+    }
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **tokens)
+
+
+def import_release(release: PathLike, out: PathLike, *, variant: str | None = None, overwrite: bool = False) -> Path:
+    """Keeps the release's weights, layout, limits, tokenizer and licence. Its calibration is left behind."""
+    release = Path(release)
+    check_output(out, COMMAND, overwrite)
+    stated = read_json(release / "config.json")
+    try:
+        weights = _weights(release, stated["variants"], variant)
+        tokenizer = _tokenizer(_inside(release, stated["tokenizer"]), stated["layout"]["special_tokens"])
+        tensors = checkpoints.read_tensors(weights)
+        fields = _head_sizes(tensors) | {name: stated["layout"][name] for name in LAYOUT_FIELDS}
+        fields |= {f"max_{name}": stated["limits"][name] for name in ("options", "levels", "context_tokens")}
+    except KeyError as error:
+        raise ValueError(f"{release} is not a mimir-decisions release: it lacks {error}") from None
+    encoder = read_json(release / "encoder_config.json")
+    encoder = {
+        name: value
+        for name, value in encoder.items()
+        if name not in ("model_type", "architectures", "dtype", "torch_dtype")
+    }
+    fields |= UNSTORED_SIZES
+    fields["trained_layers"] = min(fields["trained_layers"], encoder.get("num_hidden_layers", fields["trained_layers"]))
+    model = MimirModel(MimirConfig(**encoder | fields))
+    checkpoints.load_strictly(model, tensors, weights)
+    MimirProcessor(tokenizer, model.config)  # refuses a tokenizer that the layout cannot use
+
+    description = (
+        f"Imported from the mimir-decisions release {as_text(release.resolve().name)}, without its calibration."
+    )
+    provenance = replace(read_provenance(release, release), description=description)
+    if provenance.licence["license"] == "unknown" and provenance.licence_files:
+        provenance = replace(provenance, licence={"license": "other"})
+    with replacing_folder(out, COMMAND, overwrite) as draft:
+        checkpoints.save(checkpoints.Checkpoint(model, tokenizer, provenance), draft, Path(out).resolve().name)
+    logger.info(
+        "The release's licence still governs these weights. Calibrate them on your own rows before relying on them."
+    )
+    return Path(out)

@@ -1,0 +1,91 @@
+"""`triptych init`: writes a complete, loadable repository for one of the three models."""
+
+import logging
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from transformers import set_seed
+
+from triptych import checkpoints
+from triptych.cards import Provenance, as_text
+from triptych.catalog import KINDS, PRESETS, Kind
+from triptych.checkpoints import SHARD_SIZE, Checkpoint
+from triptych.outputs import WEIGHT_PATTERNS, check_output, replacing_folder
+from triptych.text_files import PathLike
+
+COMMAND = "init"
+FILLED_PATTERNS = (
+    *WEIGHT_PATTERNS,
+    "tokenizer*.json",
+    "generation_config.json",
+    "modules.json",
+    "config_sentence_transformers.json",
+)
+
+logger = logging.getLogger(__name__)
+
+
+def _with_weights(checkpoint: Checkpoint, weights: PathLike) -> Checkpoint:
+    checkpoints.load_strictly(checkpoint.model, checkpoints.read_tensors(weights), weights)
+    logger.warning(
+        "The tensors of %s fit. Nothing can check the rest: the tokenizer and the text layout in config.json "
+        "must be the ones that those weights were trained on.",
+        weights,
+    )
+    description = f"Taken from {as_text(Path(weights).name)}. They need the text layout that they were trained on."
+    provenance = replace(
+        checkpoint.provenance, description=description, untrained=False, licence={"license": "unknown"}
+    )
+    return checkpoint._replace(provenance=provenance)
+
+
+def _fill_source(kind: Kind, encoder: str | None, weights: PathLike | None, overwrite: bool) -> Path:
+    """Adds weights and a tokenizer for the folder's own config.json, and changes no tracked file."""
+    folder = Path(kind.folder) if Path(kind.folder, f"modeling_{kind.folder}.py").is_file() else kind.source
+    present = [path for pattern in WEIGHT_PATTERNS for path in folder.glob(pattern)]
+    if present and not overwrite:
+        raise ValueError(f"{folder} has weights already; pass --overwrite to replace them")
+    if encoder is not None:
+        raise ValueError("--encoder brings its own sizes and licence, so it needs a folder of its own: name OUT")
+    config = kind.model_class.config_class.from_pretrained(folder)
+    model = kind.model_class._from_config(config, dtype=config.dtype)
+    checkpoint = Checkpoint(model, kind.module("building").release_tokenizer(), Provenance())
+    if weights is not None:
+        _with_weights(checkpoint, weights)
+    with tempfile.TemporaryDirectory(prefix=".staging-", dir=folder) as draft:
+        model.save_pretrained(draft, max_shard_size=SHARD_SIZE)
+        checkpoint.tokenizer.save_pretrained(draft)
+        for path in present:
+            path.unlink()
+        for path in (path for pattern in FILLED_PATTERNS for path in Path(draft).glob(pattern)):
+            path.replace(folder / path.name)
+    return folder
+
+
+def initialise(
+    model: str,
+    out: PathLike | None = None,
+    *,
+    preset: str | None = None,
+    encoder: str | None = None,
+    weights: PathLike | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> Path:
+    """Returns the folder. The preset is `release` with `weights` and no encoder, and otherwise `small`."""
+    if model not in KINDS or preset not in (None, *PRESETS):
+        raise ValueError(f"the model must be one of {', '.join(KINDS)}, and the preset one of {', '.join(PRESETS)}")
+    set_seed(seed)
+    if out is None:
+        if preset not in (None, "release"):
+            raise ValueError(f"a source folder keeps the sizes in its config.json; name OUT to use --preset {preset}")
+        return _fill_source(KINDS[model], encoder, weights, overwrite)
+    check_output(out, COMMAND, overwrite)
+    preset = preset or ("release" if weights is not None and encoder is None else "small")
+    checkpoint = KINDS[model].module("building").build(preset, encoder)
+    if weights is not None:
+        checkpoint = _with_weights(checkpoint, weights)
+    with replacing_folder(out, COMMAND, overwrite) as draft:
+        checkpoints.save(checkpoint, draft, Path(out).resolve().name)
+    return Path(out)

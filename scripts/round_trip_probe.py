@@ -1,0 +1,128 @@
+"""One half of a round trip, run by `check_round_trip` in a process of its own. It imports nothing of ours.
+
+    first MODEL REVISION WORK     load, run, save to WORK/saved, and run the examples in WORK/examples.json
+    second MODEL REVISION WORK    load WORK/saved, run, and compare with the first half
+
+A fault is written to WORK/fault.txt.
+"""
+
+import ast
+import json
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from transformers import AutoModel, AutoProcessor, AutoTokenizer
+
+TEXTS = ["The parcel left the depot on time.", "Zwei Pakete, 東京 🚚"]
+REQUESTS = [
+    {"context": TEXTS, "decision": {"type": "rate", "question": "How late?", "levels": ["not", "a bit", "very"]}},
+    {"context": {"kg": 2.5, "sent": "2026-03-04"}, "decision": {"type": "yes_no", "question": "Heavy?"}},
+]
+
+
+class Fault(Exception):
+    pass
+
+
+def load_and_run(name: str, hub: dict[str, Any]) -> tuple[Any, Any, dict[str, torch.Tensor]]:
+    model, info = AutoModel.from_pretrained(name, output_loading_info=True, ignore_mismatched_sizes=True, **hub)
+    for kind in ("missing_keys", "unexpected_keys", "mismatched_keys"):
+        if info[kind]:
+            raise Fault(f"{kind.replace('_keys', '')} tensors: {', '.join(sorted(map(str, info[kind]))[:5])}")
+    is_mimir = model.config.model_type == "mimir"
+    text = (AutoProcessor if is_mimir else AutoTokenizer).from_pretrained(name, **hub)
+    with torch.no_grad():
+        if is_mimir:
+            outputs = dict(model(**text(REQUESTS)))
+        elif model.config.model_type == "dpr_dual":
+            outputs = {"questions": model.encode_questions(TEXTS, text), "passages": model.encode_passages(TEXTS, text)}
+        else:
+            outputs = {"logits": model(**text(TEXTS, padding=True, return_tensors="pt")).logits}
+    for key, tensor in outputs.items():
+        if not tensor.isfinite().all():
+            raise Fault(f"the output {key} is not finite")
+    return model, text, {key: tensor.contiguous() for key, tensor in outputs.items()}
+
+
+def stored_tensors(folder: Path) -> dict[str, Any]:
+    """The open file that holds each tensor."""
+    index = folder / "model.safetensors.index.json"
+    single = (folder / "model.safetensors").exists()
+    names = {"model.safetensors"} if single else set(json.loads(index.read_text())["weight_map"].values())
+    files = [safe_open(folder / name, "pt") for name in names]
+    return {key: file for file in files for key in list(file.keys())}
+
+
+def compare_tensors(original: Path, saved: Path) -> int:
+    before, after = stored_tensors(original), stored_tensors(saved)
+    for name in sorted(before.keys() ^ after.keys()):
+        raise Fault(f"the tensor {name} is {'lost' if name in before else 'added'} by loading and saving")
+    for name in before:
+        one, other = before[name].get_tensor(name), after[name].get_tensor(name)
+        if (one.shape, one.dtype) != (other.shape, other.dtype):
+            raise Fault(
+                f"the tensor {name} goes from {one.dtype} {list(one.shape)} to {other.dtype} {list(other.shape)}"
+            )
+        if not torch.equal(one.flatten().view(torch.uint8), other.flatten().view(torch.uint8)):
+            raise Fault(f"the tensor {name} changes its bytes on loading and saving")
+    return len(before)
+
+
+def pinned(example: str, name: str, revision: str | None) -> ast.Module:
+    """The example with `repo` set to what is being checked, and every call that takes `repo` held to its commit."""
+    tree = ast.parse(example, "README.md")
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign) and [ast.unparse(target) for target in node.targets] == ["repo"]:
+            node.value = ast.Constant(name)
+        elif (
+            isinstance(node, ast.Call)
+            and revision
+            and ast.unparse(node.func).endswith(("pretrained", "pipeline", "Transformer"))
+        ):
+            if "repo" in map(ast.unparse, [*node.args, *(keyword.value for keyword in node.keywords)]):
+                node.keywords = [keyword for keyword in node.keywords if keyword.arg != "revision"]
+                node.keywords.append(ast.keyword("revision", ast.Constant(revision)))
+    return ast.fix_missing_locations(tree)
+
+
+def first_half(name: str, revision: str | None, work: Path) -> None:
+    model, text, outputs = load_and_run(name, {"trust_remote_code": True, "revision": revision})
+    model.save_pretrained(work / "saved", max_shard_size="2GB")
+    text.save_pretrained(work / "saved")
+    save_file(outputs, work / "outputs.safetensors")
+    del model
+    namespace = {"__name__": "__main__", "repo": name}
+    for number, example in enumerate(json.loads((work / "examples.json").read_text()), 1):
+        try:
+            exec(compile(pinned(example, name, revision), "README.md", "exec"), namespace)
+        except (Exception, SystemExit) as error:
+            raise Fault(f"README.md, Python example {number}: {type(error).__name__}: {error}") from None
+
+
+def second_half(name: str, revision: str | None, work: Path) -> None:
+    original = Path(snapshot_download(name, revision=revision, allow_patterns="model*") if revision else name)
+    tensors = compare_tensors(original, work / "saved")
+    outputs = load_and_run(str(work / "saved"), {"trust_remote_code": True})[2]
+    for key, tensor in load_file(work / "outputs.safetensors").items():
+        if not torch.equal(tensor, outputs[key]):
+            raise Fault(f"the output {key} changes on loading and saving")
+    (work / "tensors.json").write_text(str(tensors))
+
+
+if __name__ == "__main__":
+    half, name, revision, work = sys.argv[1:]
+    sys.modules["triptych"] = None  # type: ignore[assignment]  # makes importing our package fail
+    try:
+        {"first": first_half, "second": second_half}[half](name, revision or None, Path(work))
+    except Exception as error:
+        files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
+        own = [f"{file.name}: " for file in files if "transformers_modules" in file.parts][-1:]
+        message = str(error) if isinstance(error, Fault) else f"{''.join(own)}{type(error).__name__}: {error}"
+        (Path(work) / "fault.txt").write_text(message, encoding="utf-8")
+        sys.exit(1)

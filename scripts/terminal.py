@@ -1,0 +1,36 @@
+"""Printing. Users' text stays text: nothing in it can move the cursor or reorder a line."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """Line feeds and tabs stay; other control characters are spelled out, in a way that is valid JSON too."""
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", str(text))
+
+
+def one_line(text: object) -> str:
+    return printable(" ".join(str(text).split()))
+
+
+def print_json(value: Any) -> None:
+    print(printable(json.dumps(value, ensure_ascii=False)), flush=True)
+
+
+def print_figures(figures: Mapping[str, Any], as_json: bool = False, indent: str = "") -> None:
+    if as_json:
+        print_json(figures)
+        return
+    width = max(map(len, figures), default=0)
+    for name, value in figures.items():
+        if isinstance(value, Mapping):
+            print(f"{indent}{one_line(name)}:")
+            print_figures(value, indent=indent + "  ")
+        elif value is not None:
+            print(
+                f"{indent}{one_line(name):{width}}  {f'{value:.4f}' if isinstance(value, float) else one_line(value)}"
+            )
