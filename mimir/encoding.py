@@ -1,4 +1,4 @@
-"""From token rows to the vectors that the head reads: a plain path that exports, and a packed one that skips padding."""
+"""From token rows to the head's vectors: a plain path that exports, and a packed one that skips padding."""
 
 from typing import Any, NamedTuple
 

@@ -26,7 +26,7 @@ class Checkpoint(NamedTuple):
     provenance: Provenance
 
 
-def local_folder(name: PathLike, *, weights: bool = True) -> Path:
+def local_folder(name: PathLike, *, weights: bool = True, torch_files: bool = False) -> Path:
     """A folder as it is, or a Hub repository's download."""
     path = Path(name)
     if path.is_dir():
@@ -34,6 +34,7 @@ def local_folder(name: PathLike, *, weights: bool = True) -> Path:
     if isinstance(name, Path) or path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ValueError(f"{name} is not a folder")
     patterns = ["*.json", "*.txt", "*.model", CARD, "LICEN*", "NOTICE*", *(["model*.safetensors"] if weights else [])]
+    patterns += ["pytorch_model.bin"] if torch_files else []
     return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["onnx/*", "openvino/*"]))
 
 

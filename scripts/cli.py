@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from triptych.catalog import KINDS, PRESETS
-from triptych.options import add_command
+from triptych.options import add_command, read_settings
 from triptych.terminal import one_line, printable
 
 DEBUG_VARIABLE = "TRIPTYCH_DEBUG"
@@ -19,7 +19,7 @@ OUTSIDE_ERRORS = ("httpx", "httpcore", "huggingface_hub", "safetensors", "sqlite
 def _init(arguments: argparse.Namespace) -> None:
     from triptych.initialising import initialise
 
-    settings = {name: getattr(arguments, name) for name in ("preset", "encoder", "weights", "seed", "overwrite")}
+    settings = read_settings(arguments, "preset", "encoder", "weights", "seed", "overwrite")
     print(f"Wrote {one_line(initialise(arguments.model, arguments.out, **settings))}")
 
 
@@ -32,7 +32,7 @@ def _check(arguments: argparse.Namespace) -> None:
 def _push(arguments: argparse.Namespace) -> None:
     from triptych.push_to_hub import push
 
-    settings = {name: getattr(arguments, name) for name in ("private", "revision", "code_only", "dry_run", "message")}
+    settings = read_settings(arguments, "private", "revision", "code_only", "dry_run", "message")
     report = push(arguments.folder, arguments.repo_id, **settings)
     for verb, names in (("send", report.sent), ("remove", report.removed)):
         for name in names:
@@ -96,6 +96,8 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
     library = type(error).__module__.partition(".")[0]
+    if isinstance(error, RuntimeError) and isinstance(error.__cause__, Exception):  # as a failed upload is wrapped
+        return (cause := _explain(error.__cause__)) and f"{error} {cause}"
     if library.startswith("http"):
         return f"the Hub did not answer ({type(error).__name__}: {error}); check the network, and try again"
     return str(error) if isinstance(error, ValueError | OSError) or library.startswith(OUTSIDE_ERRORS) else None

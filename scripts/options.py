@@ -15,7 +15,7 @@ T = TypeVar("T")
 def option(
     default: Any, description: str, *, above: float | None = None, below: float | None = None, **flag: Any
 ) -> Any:
-    """`above` and `below` are exclusive bounds; `flag` goes to `add_argument`."""
+    """`above` and `below` are exclusive bounds, and `above=-1` means zero or more. `flag` goes to `add_argument`."""
     return field(default=default, metadata={"help": description, "bounds": (above, below), "flag": flag})
 
 
@@ -35,8 +35,8 @@ class Options:
                 object.__setattr__(self, item.name, (value,))
             if isinstance(value, float) and not math.isfinite(value):
                 raise ValueError(f"{flag} must be a finite number")
-            if above is not None and value <= above:
-                bound = "zero or more" if above == -1 and value < 0 else f"above {above}"
+            if above is not None and (value <= above or value < 0):
+                bound = "zero or more" if above < 0 else f"above {above}"
                 raise ValueError(f"{flag} must be {bound}, not {value}")
             if below is not None and value >= below:
                 raise ValueError(f"{flag} must be below {below}, not {value}")
@@ -71,6 +71,12 @@ def add_command(
 def read_options(arguments: argparse.Namespace, options: type[T]) -> T:
     given = {item.name: getattr(arguments, item.name) for item in fields(options)}  # type: ignore[arg-type]
     return options(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None})
+
+
+def read_settings(arguments: argparse.Namespace, *names: str, **groups: type[Options]) -> dict[str, Any]:
+    """Keyword arguments for the function behind a command: the named flags as they are, and each group as one."""
+    settings = {name: getattr(arguments, name) for name in names}
+    return settings | {name: read_options(arguments, group) for name, group in groups.items()}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 import codecs
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ def place(path: PathLike, line: int) -> str:
     return f"{path}, line {line}"
 
 
-def read_lines(path: PathLike, encoding: str = "utf-8", limit: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
+def read_lines(path: PathLike, encoding: str = "utf-8", limit: int = MAX_LINE_CHARACTERS) -> Generator[str, None, None]:
     """Lines without a byte-order mark, each ending in a plain line feed (the last may have none)."""
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding

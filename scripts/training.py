@@ -58,11 +58,16 @@ def _shuffled(examples: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(examples)
 
 
-def batch_indices(examples: int, batch_size: int, seed: int, step: int) -> list[int]:
-    """This process's share of a step, out of an endless run of shuffled passes."""
-    first = (step * world_size() + rank()) * batch_size
-    places = (divmod(position, examples) for position in range(first, first + batch_size))
+def step_indices(examples: int, batch_size: int, seed: int, step: int) -> list[int]:
+    """All processes' examples for a step, out of an endless run of shuffled passes."""
+    size = batch_size * world_size()
+    places = (divmod(position, examples) for position in range(step * size, (step + 1) * size))
     return [int(_shuffled(examples, seed, epoch)[offset]) for epoch, offset in places]
+
+
+def batch_indices(examples: int, batch_size: int, seed: int, step: int) -> list[int]:
+    """This process's share of a step."""
+    return step_indices(examples, batch_size, seed, step)[rank() * batch_size :][:batch_size]
 
 
 def adamw(groups: list[tuple[Iterator[torch.nn.Parameter], float]], weight_decay: float, **settings: Any) -> Any:

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from triptych.decisions.settings import Guarantee, Recipe, TableTask
-from triptych.options import FileOptions, RunOptions, add_command, read_options
+from triptych.options import FileOptions, RunOptions, add_command, read_options, read_settings
 from triptych.terminal import one_line, print_figures, print_json
 
 SUMMARY = "train, calibrate and use the decision model"
@@ -16,15 +16,14 @@ logger = logging.getLogger(__name__)
 
 def _train(arguments: Namespace) -> None:
     groups = {"table": TableTask, "recipe": Recipe, "guarantee": Guarantee, "run": RunOptions, "files": FileOptions}
-    settings: dict[str, Any] = {name: read_options(arguments, group) for name, group in groups.items()}
-    settings |= {name: getattr(arguments, name) for name in ("encoder", "start", "eval_data", "task")}
+    settings = read_settings(arguments, "encoder", "start", "eval_data", "task", **groups)
     from triptych.decisions.training import train
 
     print_figures(train(arguments.data, arguments.out, **settings))
 
 
 def _labelled(arguments: Namespace) -> dict[str, Any]:
-    return {"task": arguments.task, "label": arguments.label, "files": read_options(arguments, FileOptions)}
+    return read_settings(arguments, "task", "label", files=FileOptions)
 
 
 def _calibrate(arguments: Namespace) -> None:

@@ -109,6 +109,6 @@ def build(preset: str, encoder: str | None = None, **overrides: Any) -> Checkpoi
     description = (
         "The weights of a pretrained sentence encoder, unchanged: untrained on your data, but ready to retrieve."
         if stated
-        else "**These weights are untrained** for retrieval: they are a pretrained encoder's, until `triptych dpr train` has run."
+        else "**These weights are untrained** for retrieval: they are a pretrained encoder's."
     )
     return Checkpoint(model.eval(), tokenizer, replace(provenance, description=description, untrained=not stated))

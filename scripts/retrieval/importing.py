@@ -1,0 +1,108 @@
+"""Turns DPR checkpoints of transformers, of Facebook and of Cerebras into our folders."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import BertConfig
+
+from triptych import checkpoints
+from triptych.cards import Provenance, as_text, read_provenance
+from triptych.dpr.configuration_dpr import DPRConfig
+from triptych.dpr.modeling_dpr import DPRModel
+from triptych.encoders import encoder_fields
+from triptych.outputs import check_output, replacing_folder
+from triptych.retrieval import cerebras
+from triptych.retrieval.building import RELEASE_TOKENIZER
+from triptych.text_files import PathLike, read_json
+
+COMMAND = "dpr import"
+FACEBOOK_TOWERS = {"question_model": "question_encoder", "ctx_model": "ctx_encoder"}
+
+Converted = tuple[dict[str, Any], dict[str, Tensor]]  # our config's fields, and the tensors under our names
+
+
+def _bert_config(folder: Path) -> dict[str, Any]:
+    stated = read_json(folder / "config.json")
+    kept = {name: value for name, value in stated.items() if name not in ("model_type", "projection_dim")}
+    return encoder_fields(BertConfig(**kept))
+
+
+def _as_published(fields: dict[str, Any], tensors: Mapping[str, Tensor]) -> Converted:
+    """Both layouts pool by [CLS], and may carry a pooler and a position table that they never use."""
+    used = {name: t for name, t in tensors.items() if ".pooler." not in name and not name.endswith(".position_ids")}
+    projection = used.get("question_encoder.encode_proj.weight")
+    return fields | {"projection_dim": None if projection is None else len(projection), "title_format": "separator"}, used
+
+
+def _tower_tensors(folder: Path, tower: str) -> dict[str, Tensor]:
+    legacy = folder / "pytorch_model.bin"
+    paths = [legacy] if legacy.exists() and not any(folder.glob("*.safetensors")) else checkpoints.weight_files(folder)
+    tensors = {name: tensor for path in paths for name, tensor in checkpoints.read_tensors(path).items()}
+    if stray := [name for name in tensors if not name.startswith(f"{tower}.")]:
+        raise ValueError(f"{folder} should hold {tower}.* tensors, but has {stray[0]}; are the two folders swapped?")
+    return {name.replace(".bert_model.", ".", 1): tensor for name, tensor in tensors.items()}
+
+
+def _from_transformers(questions: Path, passages: Path) -> Converted:
+    first, second = _bert_config(questions), _bert_config(passages)
+    tensors = _tower_tensors(questions, "question_encoder") | _tower_tensors(passages, "ctx_encoder")
+    return _as_published({"encoder": first, "ctx_encoder": None if second == first else second}, tensors)
+
+
+def _from_facebook(stored: Mapping[str, Any], encoder: Path) -> Converted:
+    parts = ((*name.partition("."), tensor) for name, tensor in stored["model_dict"].items())
+    tensors = {FACEBOOK_TOWERS.get(tower, tower) + dot + rest: tensor for tower, dot, rest, tensor in parts}
+    length = (stored.get("encoder_params") or {}).get("sequence_length")
+    fields = {"encoder": _bert_config(encoder), "max_question_length": length, "max_passage_length": length}
+    return _as_published(fields, tensors)
+
+
+def _from_file(path: PathLike, encoder: Path, params: PathLike | None) -> Converted:
+    stored = checkpoints.read_tensors(path)
+    if isinstance(stored, dict) and "model_dict" in stored:
+        return _from_facebook(stored, encoder)
+    if not isinstance(stored, dict) or "model" not in stored:
+        raise ValueError(f"{path} has neither Facebook's `model_dict` nor Cerebras's `model`")
+    if params is None:
+        raise ValueError(f"{path} is a Cerebras checkpoint, which lacks its sizes; name the run's YAML with --params")
+    return cerebras.convert(stored["model"], params)
+
+
+def import_checkpoint(
+    source: PathLike,
+    out: PathLike,
+    *,
+    context: PathLike | None = None,
+    encoder: str | None = None,
+    params: PathLike | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """`source` is a torch file, or a question encoder that goes with `context`. `encoder` gives the tokenizer."""
+    check_output(out, COMMAND, overwrite)
+    if Path(source).suffix == ".mdl":
+        raise ValueError(f"{source} is Cerebras's HDF5; load it with their tools, and save it again with torch.save")
+    if Path(source).is_file():
+        vocabulary = checkpoints.local_folder(encoder or RELEASE_TOKENIZER, weights=False)
+        fields, tensors = _from_file(source, vocabulary, params)
+        provenance = Provenance(licence={"license": "unknown"})
+    elif context is None:
+        raise ValueError(f"{source} is not a file; as transformers' question encoder it needs its pair, --context")
+    else:
+        questions, passages = (checkpoints.local_folder(name, torch_files=True) for name in (source, context))
+        vocabulary = checkpoints.local_folder(encoder, weights=False) if encoder else questions
+        fields, tensors = _from_transformers(questions, passages)
+        provenance = read_provenance(questions, source)
+    model = DPRModel(DPRConfig(**fields))
+    if model.config.use_biencoder and not any(name.startswith("ctx_encoder.") for name in tensors):
+        raise ValueError(f"{source} has no passage tower")
+    checkpoints.load_strictly(model, tensors, source)
+    tokenizer = checkpoints.load_tokenizer(vocabulary, model.config.encoder)
+    if len(tokenizer) > model.config.encoder.vocab_size:
+        raise ValueError(f"the tokenizer has more tokens than {source} has vectors for; name its own with --encoder")
+    provenance = replace(provenance, description=f"Imported from {as_text(Path(source).name)}, unchanged.")
+    with replacing_folder(out, COMMAND, overwrite) as draft:
+        checkpoints.save(checkpoints.Checkpoint(model, tokenizer, provenance), draft, Path(out).resolve().name)
+    return Path(out)

@@ -1,0 +1,135 @@
+import json
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file, save_file
+from support import ROOT, edit_json, read_json
+from transformers import AutoModel, AutoTokenizer
+
+from triptych import checkpoints
+from triptych.cards import as_text
+from triptych.catalog import KINDS
+from triptych.encoders import offline_tokenizer
+from triptych.repository import repository_files
+
+
+@pytest.fixture
+def encoder(tmp_path, tiny):
+    """A ModernBERT in sentence-transformers' layout, with a licence of its own."""
+    folder = tmp_path / "encoder"
+    AutoModel.from_pretrained(tiny["mimir"], trust_remote_code=True).encoder.save_pretrained(folder)
+    edit_json(folder / "config.json", model_type="modernbert", auto_map={}, custom_pipelines={})
+    offline_tokenizer().save_pretrained(folder)
+    modules = [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")]
+    (folder / "1_Pooling").mkdir()
+    for name, content in {
+        "modules.json": [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules],
+        "1_Pooling/config.json": {"pooling_mode_cls_token": False, "pooling_mode_mean_tokens": True},
+        "sentence_bert_config.json": {"max_seq_length": 48},
+        "config_sentence_transformers.json": {"prompts": {"query": "ask: ", "document": "read: "}},
+    }.items():
+        (folder / name).write_text(json.dumps(content))
+    (folder / "README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n")
+    (folder / "LICENSE").write_text("the encoder's terms")
+    return folder
+
+
+@pytest.mark.parametrize("model", KINDS)
+def test_a_new_card_says_that_the_weights_are_untrained(model, tiny):
+    card = ModelCard.load(tiny[model] / "README.md")
+    assert "untrained" in card.data.tags and "**These weights are untrained**" in card.text
+
+
+@pytest.mark.parametrize(("model", "prefix"), [("mimir", "encoder."), ("dpr", "question_encoder.")])
+def test_an_encoder_brings_its_weights_and_its_licence(model, prefix, encoder, cli, tmp_path):
+    assert cli("init", model, tmp_path / "out", "--encoder", encoder)[0] == 0
+    ours = load_file(tmp_path / "out/model.safetensors")
+    assert all(torch.equal(ours[prefix + name], t) for name, t in load_file(encoder / "model.safetensors").items())
+    assert ModelCard.load(tmp_path / "out/README.md").data.license == "cc-by-nc-4.0"
+    assert (tmp_path / "out/LICENSE").read_text() == "the encoder's terms"
+
+
+def test_a_sentence_encoder_brings_its_pooling_and_prefixes(encoder, cli, tmp_path):
+    cli("init", "dpr", tmp_path / "out", "--encoder", encoder)
+    expected = {"pooler_type": "mean", "normalize": True, "question_prefix": "ask: ", "passage_prefix": "read: "}
+    assert (expected | {"max_passage_length": 48}).items() <= read_json(tmp_path / "out/config.json").items()
+
+
+@pytest.mark.parametrize("model", KINDS)
+def test_weights_go_in_strictly_and_with_a_warning(model, tiny, cli, tmp_path):
+    tensors = load_file(tiny[model] / "model.safetensors")
+    torch.save(tensors, tmp_path / "whole.pt")
+    status, _, err = cli("init", model, tmp_path / "out", "--preset", "tiny", "--seed", 1, "--weights", tmp_path / "whole.pt")
+    assert status == 0 and "text layout" in err
+    assert all(torch.equal(tensors[name], t) for name, t in load_file(tmp_path / "out/model.safetensors").items())
+    dropped, _ = tensors.popitem()
+    save_file(tensors, tmp_path / "part.safetensors")
+    status, _, err = cli("init", model, tmp_path / "no", "--preset", "tiny", "--weights", tmp_path / "part.safetensors")
+    assert status == 1 and dropped in err and not (tmp_path / "no").exists()
+
+
+def test_a_pickled_object_is_not_loaded(cli, tmp_path):
+    torch.save({"weights": torch.nn.Linear(1, 1)}, tmp_path / "object.pt")
+    status, _, err = cli("init", "dpr", tmp_path / "out", "--preset", "tiny", "--weights", tmp_path / "object.pt")
+    assert status == 1 and "could run code" in err
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_without_out_the_source_folder_is_filled(kind, tiny, cli, tmp_path, monkeypatch):
+    ignore = shutil.ignore_patterns("*.safetensors*", "tokenizer*")
+    folder = shutil.copytree(ROOT / kind.folder, tmp_path / kind.folder, ignore=ignore)
+    shutil.copy(tiny[kind.name] / "config.json", folder)
+    tracked = {path: path.read_bytes() for path in (*folder.glob("*.py"), folder / "config.json", folder / "README.md")}
+    monkeypatch.chdir(tmp_path)
+    if kind.name != "byte-mamba":  # the others' tokenizers are downloads
+        monkeypatch.setattr(kind.module("building"), "release_tokenizer", offline_tokenizer)
+    assert cli("init", kind.name)[0] == 0
+    assert all(path.read_bytes() == content for path, content in tracked.items())
+    assert AutoModel.from_pretrained(kind.folder, trust_remote_code=True).config.model_type == kind.model_type
+    assert AutoTokenizer.from_pretrained(kind.folder, trust_remote_code=True)("a").input_ids
+    assert folder / "model.safetensors" in repository_files(folder)
+    assert "--overwrite" in cli("init", kind.name)[2]
+
+
+def test_a_folder_of_someone_elses_is_replaced_only_when_told(cli, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    status, _, err = cli("init", "dpr", tmp_path, "--preset", "tiny")
+    assert status == 1 and "--overwrite" in err
+    assert cli("init", "dpr", tmp_path, "--preset", "tiny", "--overwrite")[0] == 0
+    assert cli("init", "mimir", tmp_path, "--preset", "tiny")[0] == 0
+    assert (tmp_path / "notes.txt").read_text() == "mine" and not (tmp_path / "modeling_dpr.py").exists()
+
+
+def test_a_full_disk_leaves_the_folder_as_it_was(copy_of, cli, monkeypatch):
+    def fill_up(checkpoint, folder, name):
+        (folder / "config.json").write_text("{")
+        raise OSError(28, "No space left on device", str(folder / "model.safetensors"))
+
+    folder = copy_of("dpr")
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    monkeypatch.setattr(checkpoints, "save", fill_up)
+    status, _, err = cli("init", "dpr", folder, "--preset", "tiny")
+    assert status == 1 and "No space left" in err
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_commands_run_no_code_from_a_checkpoint_and_no_weights_that_do_not_fit(kind, copy_of):
+    folder = copy_of(kind.name)
+    for path in folder.glob("*.py"):
+        path.write_text("raise SystemExit('ran')")
+    assert checkpoints.load(kind, folder).tokenizer("a").input_ids
+    other = next(candidate for candidate in KINDS.values() if candidate != kind)
+    with pytest.raises(ValueError, match=f"holds a {kind.name} model"):
+        checkpoints.load(other, folder)
+    config = read_json(folder / "config.json")
+    change = {"encoder": config["encoder"] | {"vocab_size": 300}} if kind.name == "dpr" else {"vocab_size": 300}
+    edit_json(folder / "config.json", **change)
+    with pytest.raises(ValueError, match=r"weight has shape .* but config\.json makes it"):
+        checkpoints.load(kind, folder)
+
+
+def test_users_words_stay_text_in_a_card():
+    assert not set(as_text("<b>[x](y)</b>\n```python\n| $a$ |")) & set("<>[]`|$\n")

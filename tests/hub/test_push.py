@@ -1,0 +1,142 @@
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from loopback_hub import TOKEN, Refusal
+from support import ROOT
+from transformers import AutoModel
+
+from triptych.push_to_hub import push
+
+MODELS = ["mimir", "dpr", "byte-mamba"]
+
+
+def same_weights(one, other):
+    first, second = (AutoModel.from_pretrained(name, trust_remote_code=True).state_dict() for name in (one, other))
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_private_push_is_one_checked_commit_that_loads_by_repo_id(model, hub, copy_of, cli):
+    folder = copy_of(model)
+    (folder / "notes.txt").write_text("not for publishing")
+    (folder / "scratch.py").write_text("secret = 1")
+    status, out, err = cli("push", folder, "team/model")
+    assert status == 0, err
+    repository = hub.repositories["team/model"]
+    assert repository.private and len(repository.commits) == 2
+    assert not {"notes.txt", "scratch.py", ".triptych.json"} & repository.files().keys()
+    assert b'repo = "team/model"' in repository.files()["README.md"]
+    assert f"team/model at {repository.branches['main'][:10]}" in err
+    assert TOKEN not in out + err
+    assert same_weights("team/model", folder)
+
+
+def test_shards_pushed_over_a_single_file_leave_no_old_weights_or_code(hub, unchecked, tiny, copy_of):
+    push(tiny["dpr"], "team/model")
+    repository = hub.repositories["team/model"]
+    repository.commit("main", repository.files() | {"old_helper.py": b"", "paper.pdf": b"kept"})
+    folder = copy_of("dpr")
+    model = AutoModel.from_pretrained(tiny["dpr"], trust_remote_code=True)
+    torch.nn.init.normal_(model.question_encoder.embeddings.word_embeddings.weight)
+    (folder / "model.safetensors").unlink()
+    model.save_pretrained(folder, max_shard_size="60KB")
+    assert push(folder, "team/model").removed == ["model.safetensors", "old_helper.py"]
+    assert {"model.safetensors.index.json", "paper.pdf"} <= repository.files().keys()
+    assert "model.safetensors" not in repository.files()
+    assert same_weights("team/model", folder) and not same_weights("team/model", tiny["dpr"])
+
+
+def test_code_only_leaves_all_but_the_code(hub, unchecked, copy_of):
+    folder = copy_of("dpr")
+    push(folder, "team/model")
+    before = hub.repositories["team/model"].files()
+    (folder / "loss.py").write_text((folder / "loss.py").read_text() + "# refreshed\n")
+    (folder / "model.safetensors").unlink()
+    report = push(folder, "team/model", code_only=True)
+    after = hub.repositories["team/model"].files()
+    assert [name for name in before | after if before.get(name) != after.get(name)] == ["loss.py"]
+    assert unchecked[-1] == ("team/model", {"revision": report.commit, "trust_remote_code": True})
+    with pytest.raises(ValueError, match="holds a model of type 'dpr_dual'"):
+        push(ROOT / "mimir", "team/model", code_only=True)
+
+
+def test_dry_run_branch_and_visibility(hub, unchecked, tiny, cli):
+    status, out, _ = cli("push", tiny["dpr"], "model", "--dry-run")
+    assert status == 0 and "send  model.safetensors" in out and not hub.repositories and len(unchecked) == 1
+    assert cli("push", tiny["dpr"], "model", "--public", "--revision", "trial")[0] == 0
+    repository = hub.repositories["team/model"]
+    assert not repository.private and "config.json" in repository.files("trial").keys() - repository.files()
+    status, _, err = cli("push", tiny["dpr"], "model", "--private")
+    assert status == 1 and "is public" in err
+
+
+def test_a_push_does_not_land_on_a_commit_that_it_did_not_see(hub, unchecked, tiny, cli):
+    def overtake(request):
+        if "/commit/" in request:
+            hub.repositories["team/model"].commit("main", {"theirs.txt": b""})
+
+    hub.before = overtake
+    status, _, err = cli("push", tiny["dpr"], "team/model")
+    assert status == 1 and "412" in err
+    assert list(hub.repositories["team/model"].files()) == ["theirs.txt"]
+
+
+def test_a_folder_that_fails_its_check_is_not_sent(hub, copy_of, cli):
+    folder = copy_of("dpr")
+    (folder / "towers.py").unlink()
+    status, _, err = cli("push", folder, "team/model")
+    assert status == 1 and "towers.py" in err and not hub.repositories
+
+
+@pytest.mark.parametrize("stage", ["GET /api/models", "PUT /lfs", "/commit/"])
+@pytest.mark.parametrize("fault", [401, 403, 429, 500, "dropped"])
+def test_a_failing_hub_gives_one_line_and_no_half_published_model(stage, fault, hub, unchecked, tiny, cli, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # the client backs off between its tries
+    push(tiny["dpr"], "team/model")
+    before = hub.repositories["team/model"].files()
+
+    def fail(request):
+        if stage in request:
+            raise ConnectionAbortedError if fault == "dropped" else Refusal(fault)
+
+    hub.before = fail
+    status, out, err = cli("push", tiny["mimir"], "team/model")
+    assert status == 1 and len(err.splitlines()) == 1 and err.startswith("triptych: ") and TOKEN not in out + err
+    assert hub.repositories["team/model"].files() == before
+
+
+def test_a_stalled_hub_is_given_up_on(hub, unchecked, tiny, cli, monkeypatch):
+    monkeypatch.setattr("triptych.push_to_hub.REQUEST_SECONDS", 0.1)
+    hub.before = lambda _: time.sleep(0.5)
+    status, _, err = cli("push", tiny["dpr"], "team/model")
+    assert status == 1 and "did not answer" in err
+
+
+def test_a_missing_model_is_named(hub, cli, tmp_path):
+    status, _, err = cli("init", "dpr", tmp_path / "out", "--encoder", "team/absent")
+    assert status == 1 and "team/absent" in err and len(err.splitlines()) == 1
+
+
+def test_the_models_own_push_to_hub_gives_repositories_that_load(hub, tiny, tmp_path):
+    for name, folder in tiny.items():
+        AutoModel.from_pretrained(folder, trust_remote_code=True).push_to_hub(f"team/{name}")
+    program = (
+        "import sys; sys.modules['triptych'] = None\n"
+        "from transformers import AutoModel\n"
+        f"for name in {MODELS}: print(AutoModel.from_pretrained('team/' + name, trust_remote_code=True).config.model_type)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == ["mimir", "dpr_dual", "byte_mamba"], done.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "message"),
+    [("push_to_hub", ["absent", "team/model"], "no config.json"), ("check_round_trip", ["a/b"], "--trust-remote-code")],
+)
+def test_the_named_scripts_run_as_files(script, arguments, message, hub):
+    command = [sys.executable, f"scripts/{script}.py", *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
