@@ -1,5 +1,6 @@
 """MIMIR's configuration: ModernBERT's fields, the head's sizes, the text layout and the saved tasks."""
 
+import json
 from dataclasses import fields
 from typing import Any
 
@@ -89,6 +90,11 @@ class MimirConfig(ModernBertConfig):
             raise ValueError(f"serving_step must be from 0 to {self.iterations - 1}, not {self.serving_step}")
         if len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"layer_types must have num_hidden_layers ({self.num_hidden_layers}) entries")
+
+    def to_json_string(self, use_diff: bool = True) -> str:
+        # transformers sorts every key, but the order of a task's levels, options and columns is part of the task.
+        stored = json.loads(super().to_json_string(use_diff))
+        return json.dumps(stored | ({"tasks": self.tasks} if self.tasks else {}), indent=2) + "\n"
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:

@@ -74,20 +74,20 @@ def compare_tensors(original: Path, saved: Path) -> int:
     return len(before)
 
 
+def loads_the_repo(call: ast.Call) -> bool:
+    arguments = map(ast.unparse, [*call.args, *(keyword.value for keyword in call.keywords)])
+    return ast.unparse(call.func).endswith(("pretrained", "pipeline", "Transformer")) and "repo" in arguments
+
+
 def pinned(example: str, name: str, revision: str | None) -> ast.Module:
     """The example with `repo` set to what is being checked, and every call that takes `repo` held to its commit."""
     tree = ast.parse(example, "README.md")
     for node in ast.walk(tree):
         if isinstance(node, ast.Assign) and [ast.unparse(target) for target in node.targets] == ["repo"]:
             node.value = ast.Constant(name)
-        elif (
-            isinstance(node, ast.Call)
-            and revision
-            and ast.unparse(node.func).endswith(("pretrained", "pipeline", "Transformer"))
-        ):
-            if "repo" in map(ast.unparse, [*node.args, *(keyword.value for keyword in node.keywords)]):
-                node.keywords = [keyword for keyword in node.keywords if keyword.arg != "revision"]
-                node.keywords.append(ast.keyword("revision", ast.Constant(revision)))
+        elif isinstance(node, ast.Call) and revision and loads_the_repo(node):
+            node.keywords = [keyword for keyword in node.keywords if keyword.arg != "revision"]
+            node.keywords.append(ast.keyword("revision", ast.Constant(revision)))
     return ast.fix_missing_locations(tree)
 
 

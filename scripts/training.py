@@ -103,6 +103,9 @@ class Workspace:
         self.path = Path(out).resolve().with_name(f"{self.name}.unfinished")
         self._run = run
 
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step}"  # Trainer's name for it
+
     def checkpoints(self) -> list[Path]:
         whole = [path.parent for path in self.path.glob(f"checkpoint-*/{CLOCK_FILE}")]
         return sorted(whole, key=lambda path: int(path.name.removeprefix("checkpoint-")))
@@ -129,7 +132,7 @@ class Workspace:
                 shutil.rmtree(path)
 
     def seal(self, clock: Clock) -> None:
-        checkpoint = self.path / f"checkpoint-{clock.step}"
+        checkpoint = self.checkpoint(clock.step)
         write_json(checkpoint / CLOCK_FILE, {"step": clock.step, "elapsed": clock.elapsed})
         self._remove_checkpoints(keep=checkpoint)
 
@@ -176,6 +179,7 @@ class _Pacer(TrainerCallback):
 
     def on_save(self, *_: Any, **__: Any) -> None:
         self.saved = self.clock.elapsed
+        self.trainer.save_own_state(self.trainer.workspace.checkpoint(self.clock.step))
         self.trainer.accelerator.wait_for_everyone()
         if rank() == 0:
             self.trainer.workspace.seal(self.clock)
@@ -241,6 +245,12 @@ class ClockedTrainer(Trainer):
     def log_details(self) -> str:
         return ""
 
+    def save_own_state(self, folder: Path) -> None:
+        """Adds to a checkpoint what this process carries from step to step, besides weights and optimiser."""
+
+    def load_own_state(self, folder: Path) -> None:
+        """Takes that back."""
+
     def rate_factor(self) -> float:
         progress = self.clock.progress
         return min((progress + 1 / self.clock.steps) / self.warmup, (1 - progress) / (1 - self.warmup), 1.0)
@@ -266,6 +276,7 @@ class ClockedTrainer(Trainer):
         checkpoints = self.workspace.checkpoints()
         if checkpoints:
             vars(self.clock).update(read_json(checkpoints[-1] / CLOCK_FILE))
+            self.load_own_state(checkpoints[-1])
             logger.info("Resuming at step %d, %.1f minutes in.", self.clock.step, self.clock.elapsed / 60)
         self.train(resume_from_checkpoint=str(checkpoints[-1]) if checkpoints else None)
         self.model.eval()

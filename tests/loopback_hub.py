@@ -83,7 +83,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def batch(self, _):
         objects = json.loads(self.body)["objects"]
-        return {"objects": [o | {"actions": {"upload": {"href": f"{self.server.url}/lfs/{o['oid']}"}}} for o in objects]}
+        return {
+            "objects": [o | {"actions": {"upload": {"href": f"{self.server.url}/lfs/{o['oid']}"}}} for o in objects]
+        }
 
     def store(self, oid):
         self.server.large_files[oid] = self.body

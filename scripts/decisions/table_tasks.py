@@ -156,6 +156,6 @@ def table_requests(
                 ValueError(f"{place(columns.table.path, line)}, column {bad[0]!r}: {row[bad[0]]}"),
             )
             continue
-        decision = task["decision"] | {name: row[layout["wording"]] for name in task["varying"]}
+        decision = task["decision"] | dict.fromkeys(task["varying"], row[layout["wording"]])
         request = {"context": context_of_row(row, layout), "decision": decision}
         yield line, cells.get("id"), request | ({"label": row[label]} if label else {})

@@ -45,6 +45,7 @@ EPOCHS = 5
 FEWEST_STEPS = 600  # a new head needs about this many, however small the file
 MOST_EPOCHS = 40
 VALUE_SMOOTHING = 0.03  # of an estimate's range: neighbouring bins learn from each other's labels
+ALIGNMENT_WEIGHT = 3.0
 CARD_METRICS = (
     "accuracy",
     "macro_f1",
@@ -87,7 +88,11 @@ class DecisionTrainer(ClockedTrainer):
         ]
         records = [example.record for example in chosen]
         labels = collate_labels(records, [example.label for example in chosen])
-        return self.layout.collate(records)._asdict() | labels | {"value_smoothing": VALUE_SMOOTHING}
+        return (
+            self.layout.collate(records)._asdict()
+            | labels
+            | {"value_smoothing": VALUE_SMOOTHING, "alignment_weight": ALIGNMENT_WEIGHT}
+        )
 
 
 def _starting_point(encoder: str | None, start: PathLike | None, recipe: Recipe) -> Checkpoint:

@@ -159,7 +159,9 @@ def read_questions(path: PathLike, files: FileOptions, with_passages: bool = Fal
 def _judge(questions: list[Question], path: PathLike, files: FileOptions) -> list[Question]:
     qrels = read_qrels(path, files)
     if unknown := sorted(qrels.keys() - {question.id for question in questions}):
-        raise ValueError(f"{path} judges {len(unknown)} questions that are not among the queries, such as {unknown[0]!r}")
+        raise ValueError(
+            f"{path} judges {len(unknown)} questions that are not among the queries, such as {unknown[0]!r}"
+        )
     judged = [replace(question, grades=qrels[question.id]) for question in questions if question.id in qrels]
     return [replace(question, targets=question.positives) for question in judged]
 
@@ -170,7 +172,9 @@ def read_dataset(data: PathLike, sources: Sources, default_split: str, files: Fi
         qrels = qrels or str(path / "qrels" / f"{sources.split or default_split}.tsv")
         if not sources.qrels and not Path(qrels).is_file():
             splits = ", ".join(sorted(file.stem for file in path.glob("qrels/*.tsv"))) or "none"
-            raise ValueError(f"{qrels} is missing; a BEIR folder's splits, for --split, are in qrels/. It has: {splits}")
+            raise ValueError(
+                f"{qrels} is missing; a BEIR folder's splits, for --split, are in qrels/. It has: {splits}"
+            )
         path, corpus = path / "queries.jsonl", corpus or str(path / "corpus.jsonl")
     elif sources.split:
         raise ValueError(f"--split is for a BEIR folder, but {path} is not a folder")
@@ -197,7 +201,9 @@ def read_training_set(data: PathLike, sources: Sources, files: FileOptions) -> D
         question.targets = [name for name in question.targets if name in dataset.passages]
     usable = [question for question in dataset.questions if question.targets]
     if not usable:
-        raise ValueError(f'no question in {data} has a positive passage; give each a "pos", or use --qrels and --corpus')
+        raise ValueError(
+            f'no question in {data} has a positive passage; give each a "pos", or use --qrels and --corpus'
+        )
     if len(usable) < len(dataset.questions):
         logger.warning("Left out %d questions that have no positive passage.", len(dataset.questions) - len(usable))
     return replace(dataset, questions=usable)

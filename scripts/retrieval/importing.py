@@ -34,7 +34,10 @@ def _as_published(fields: dict[str, Any], tensors: Mapping[str, Tensor]) -> Conv
     """Both layouts pool by [CLS], and may carry a pooler and a position table that they never use."""
     used = {name: t for name, t in tensors.items() if ".pooler." not in name and not name.endswith(".position_ids")}
     projection = used.get("question_encoder.encode_proj.weight")
-    return fields | {"projection_dim": None if projection is None else len(projection), "title_format": "separator"}, used
+    return fields | {
+        "projection_dim": None if projection is None else len(projection),
+        "title_format": "separator",
+    }, used
 
 
 def _tower_tensors(folder: Path, tower: str) -> dict[str, Tensor]:

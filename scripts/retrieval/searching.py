@@ -84,9 +84,7 @@ class Index:
 
 
 @contextmanager
-def index_for(
-    checkpoint: Checkpoint, dataset: Dataset, folder: PathLike | None, files: FileOptions
-) -> Iterator[Index]:
+def index_for(checkpoint: Checkpoint, dataset: Dataset, folder: PathLike | None, files: FileOptions) -> Iterator[Index]:
     """The index in `folder`, or an exact one of the data set's corpus that lasts for the block."""
     with tempfile.TemporaryDirectory(prefix="triptych-index-") as scratch:
         if folder is None:

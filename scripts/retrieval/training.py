@@ -53,7 +53,12 @@ class RetrievalTrainer(ClockedTrainer):
         for question in dataset.questions:
             relevant[question.text].update(same[name] for name in question.positives)
         self.triples = [
-            Triple(q.text, same[name], [same[n] for n in _negative_pool(q, relevant[q.text], recipe.negatives)], relevant[q.text])
+            Triple(
+                q.text,
+                same[name],
+                [same[n] for n in _negative_pool(q, relevant[q.text], recipe.negatives)],
+                relevant[q.text],
+            )
             for q in dataset.questions
             for name in q.targets
         ]
@@ -63,7 +68,12 @@ class RetrievalTrainer(ClockedTrainer):
             logger.info("%d of %d pairs have fewer than %d hard negatives.", short, len(self.triples), recipe.negatives)
         self.batch_size = min(run.batch_size or BATCH_SIZE, max(1, len(self.triples) // world_size()))
         self.cut = {"question": 0, "passage": 0}
-        identity = [checkpoint.model.config.to_diff_dict(), asdict(recipe), list(by_content), [t[:3] for t in self.triples]]
+        identity = [
+            checkpoint.model.config.to_diff_dict(),
+            asdict(recipe),
+            list(by_content),
+            [t[:3] for t in self.triples],
+        ]
         steps = planned_steps(run, len(self.triples), self.batch_size, EPOCHS)
         super().__init__(checkpoint.model, run, workspace, steps, identity)
 
@@ -84,7 +94,9 @@ class RetrievalTrainer(ClockedTrainer):
         step, wanted = self.clock.step, self.recipe.negatives
         draw = random.Random(f"{self.run.seed} {step}").sample
         chosen = [self.triples[i] for i in step_indices(len(self.triples), self.batch_size, self.run.seed, step)]
-        drawn = [triple._replace(negatives=draw(triple.negatives, min(wanted, len(triple.negatives)))) for triple in chosen]
+        drawn = [
+            triple._replace(negatives=draw(triple.negatives, min(wanted, len(triple.negatives)))) for triple in chosen
+        ]
         model = self.model.train()
         loss = backpropagate(model, make_batch(drawn, self._tokens), self.recipe.gradient_caching, self.autocast)
         if self.clock.progress < (self.recipe.split_at or 0):

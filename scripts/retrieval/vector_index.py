@@ -25,7 +25,9 @@ def new_index(kind: str, size: int, rows: np.ndarray, read: ReadVectors) -> Any:
     if kind == "exact" or not len(rows):
         return faiss.index_factory(size, "IDMap,Flat", faiss.METRIC_INNER_PRODUCT)
     lists = max(1, min(round(4 * math.sqrt(len(rows))), len(rows) // VECTORS_A_LIST))
-    index = faiss.index_factory(size, f"IVF{lists},{'SQ8' if kind == 'compressed' else 'Flat'}", faiss.METRIC_INNER_PRODUCT)
+    index = faiss.index_factory(
+        size, f"IVF{lists},{'SQ8' if kind == 'compressed' else 'Flat'}", faiss.METRIC_INNER_PRODUCT
+    )
     index.by_residual = False
     index.cp.min_points_per_centroid = 1  # only silences a warning about tiny corpora
     sample = read(_sample(rows, max(VECTORS_A_LIST * lists, VECTORS_FOR_RANGES), seed=0))
@@ -50,7 +52,9 @@ def search(index: Any, queries: np.ndarray, k: int, probes: int | None = None) -
         return index.search(queries, k)
     scores, rows = index.search(queries, k, params=faiss.SearchParametersIVF(nprobe=probes or index.nprobe))
     if (short := rows[:, -1] < 0).any():
-        scores[short], rows[short] = index.search(queries[short], k, params=faiss.SearchParametersIVF(nprobe=index.nlist))
+        scores[short], rows[short] = index.search(
+            queries[short], k, params=faiss.SearchParametersIVF(nprobe=index.nlist)
+        )
     return scores, rows
 
 

@@ -61,7 +61,9 @@ def test_a_sentence_encoder_brings_its_pooling_and_prefixes(encoder, cli, tmp_pa
 def test_weights_go_in_strictly_and_with_a_warning(model, tiny, cli, tmp_path):
     tensors = load_file(tiny[model] / "model.safetensors")
     torch.save(tensors, tmp_path / "whole.pt")
-    status, _, err = cli("init", model, tmp_path / "out", "--preset", "tiny", "--seed", 1, "--weights", tmp_path / "whole.pt")
+    status, _, err = cli(
+        "init", model, tmp_path / "out", "--preset", "tiny", "--seed", 1, "--weights", tmp_path / "whole.pt"
+    )
     assert status == 0 and "text layout" in err
     assert all(torch.equal(tensors[name], t) for name, t in load_file(tmp_path / "out/model.safetensors").items())
     dropped, _ = tensors.popitem()

@@ -50,8 +50,10 @@ def test_text_that_spells_a_special_token_stays_text(processor):
 @pytest.mark.parametrize(
     ("context", "texts"),
     [
-        ({"a": [], "b": {}, "c": [1, "x"], "d": 1e15, "e": None}, ["a: ", "c[0]: 1", "c[1]: x", "d: 1000000000000000.0", "e: null"]),
-        ({"tables": [{"rows": [[Decimal("1.50"), 2.0, datetime.datetime(2020, 1, 2, 3, 4), datetime.date(2020, 1, 2)]]}]},
+        ({"a": [], "b": {}, "c": [1, "x"], "d": 1e15, "e": None},
+         ["a: ", "c[0]: 1", "c[1]: x", "d: 1000000000000000.0", "e: null"]),
+        ({"tables": [{"rows": [[Decimal("1.50"), 2.0, datetime.datetime(2020, 1, 2, 3, 4),
+                                datetime.date(2020, 1, 2)]]}]},
          ["1.50 | 2 | 2020-01-02 03:04:00 | 2020-01-02"]),
         (pd.DataFrame({"n": [1, 2], "x": [0.5, None]}), ["n | x", "1 | 0.5", "2 | "]),
         ("", []),

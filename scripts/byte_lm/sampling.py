@@ -1,0 +1,55 @@
+"""Generates for as long as anyone reads. Unlike transformers' `generate`, it keeps no list of what it has made."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import Any
+
+import torch
+from transformers import (
+    LogitsProcessorList,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from triptych.byte_lm.corpus import BOS, EOS, byte_ids
+from triptych.byte_lm.settings import SAMPLING_DEFAULTS, Sampling
+from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET
+
+PENALISED_BYTES = 64  # over a longer span, nearly every letter would count as a repeat
+
+
+@torch.inference_mode()
+def generate_bytes(model: Any, prompt: bytes, sampling: Sampling = SAMPLING_DEFAULTS) -> Iterator[bytes]:
+    """One byte at a time."""
+    steps = [
+        (RepetitionPenaltyLogitsProcessor, float(sampling.repetition_penalty)),
+        (TemperatureLogitsWarper, float(sampling.temperature)),
+        (TopKLogitsWarper, sampling.top_k),
+        (TopPLogitsWarper, sampling.top_p),
+    ]
+    shape = LogitsProcessorList(step(value) for step, value in steps if value)
+    generator = torch.Generator()
+    generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
+    never = [special for special in range(BYTE_OFFSET) if special != EOS or sampling.ignore_eos]
+    ids = recent = torch.tensor([[BOS, *byte_ids(prompt).tolist()]])
+    cache = None
+    for _ in range(sampling.max_bytes) if sampling.max_bytes else count():
+        output = model(ids.to(model.device), cache=cache, use_cache=True)
+        cache, logits, recent = output.cache, output.logits[:, -1].cpu(), recent[:, -PENALISED_BYTES:]
+        logits[:, never] = -torch.inf
+        scores = shape(recent, logits)
+        ids = (
+            scores.softmax(-1).multinomial(1, generator=generator) if sampling.temperature else scores.argmax(-1, True)
+        )
+        if ids.item() == EOS:
+            return
+        recent = torch.cat([recent, ids], dim=1)
+        yield bytes([int(ids) - BYTE_OFFSET])
+
+
+def as_characters(pieces: Iterable[bytes]) -> Iterator[str]:
+    """Holds a character back until it is whole. Bytes that make none become U+FFFD; a cut-off last one is dropped."""
+    return filter(None, map(codecs.getincrementaldecoder("utf-8")("replace").decode, pieces))

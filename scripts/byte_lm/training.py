@@ -1,0 +1,151 @@
+"""Trains the byte model on raw files, and saves a complete repository.
+
+Each row reads a stretch of several windows, then jumps, and keeps its state all the while. So the model meets the
+states, the late positions and the quota of a long context at the cost of a short window.
+"""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers import set_seed
+
+from triptych import checkpoints
+from triptych.byte_lm.building import build
+from triptych.byte_lm.corpus import BOS, ByteCorpus
+from triptych.byte_lm.muon import Muon
+from triptych.byte_lm.scoring import pool_lengths, score_file
+from triptych.byte_lm.settings import RECIPE_DEFAULTS, Recipe
+from triptych.byte_mamba.cache import ByteMambaCache, map_tensors
+from triptych.cards import as_text
+from triptych.catalog import BYTE_MAMBA
+from triptych.checkpoints import Checkpoint
+from triptych.options import RUN_DEFAULTS, RunOptions
+from triptych.outputs import replacing_folder
+from triptych.text_files import PathLike
+from triptych.training import ClockedTrainer, Workspace, batch_indices, has_bfloat16, planned_steps, rank
+
+COMMAND = "byte-mamba train"
+BATCH_SIZE = 8
+RATE_TIMES_WIDTH = 0.75  # wider layers need a lower rate
+WEIGHT_DECAY = 0.05
+STRETCH_WINDOWS = 8
+STRETCHES_A_STATE = 8  # after so many a row starts afresh from BOS, as a prompt does
+SMALLEST_MUON_SIDE = 16
+
+logger = logging.getLogger(__name__)
+
+
+class ByteTrainer(ClockedTrainer):
+    warmup = 0.03
+
+    def __init__(self, model: Any, corpus: ByteCorpus, recipe: Recipe, run: RunOptions, workspace: Workspace) -> None:
+        self.corpus, self.recipe, self.rows = corpus, recipe, run.batch_size or BATCH_SIZE
+        self.cache = ByteMambaCache()
+        self.totals = torch.zeros(5, dtype=torch.float64)  # since the last log: nats, bytes, and each level's pools
+        by_clock = run.max_minutes and not (run.epochs or run.max_steps)
+        steps = None if by_clock else planned_steps(run, math.ceil(len(corpus) / recipe.window), self.rows, 1)
+        super().__init__(model, run, workspace, steps, [model.config.to_diff_dict(), asdict(recipe), corpus.identity()])
+
+    def create_optimizer(self, *_: Any, **__: Any) -> Any:
+        layers = [module for module in self.model.modules() if isinstance(module, nn.Linear | nn.Conv1d)]
+        matrices = {
+            layer.weight: None
+            for layer in layers
+            if layer is not self.model.lm_head and min(layer.weight.shape[:2]) >= SMALLEST_MUON_SIDE
+        }
+        groups = [
+            {"params": list(matrices), "orthogonal": self.recipe.optimizer == "muon", "weight_decay": WEIGHT_DECAY},
+            {"params": [parameter for parameter in self.model.parameters() if parameter not in matrices]},
+        ]
+        dtype = torch.bfloat16 if self.run.mixed_precision and has_bfloat16(self.args.device) else torch.float32
+        rate = self.run.learning_rate or RATE_TIMES_WIDTH / self.model.config.hidden_size
+        self.optimizer = Muon(groups, dtype, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+        return self.optimizer
+
+    def next_batch(self) -> dict[str, Any]:
+        window, rows, restart = self.recipe.window, [], []
+        stretches = math.ceil(len(self.corpus) / (STRETCH_WINDOWS * window))
+        for row in range(self.rows):
+            turn, offset = divmod(self.clock.step + row, STRETCH_WINDOWS)  # so that the rows jump at different steps
+            stretch = batch_indices(stretches, self.rows, self.run.seed, turn)[row]
+            rows.append(self.corpus.read((stretch * STRETCH_WINDOWS + offset) * window, window + 1))
+            restart.append(self.clock.step == 0 or (offset == 0 and (turn + row) % STRETCHES_A_STATE == 0))
+        ids = torch.from_numpy(np.stack(rows))
+        ids[torch.tensor(restart), 0] = BOS
+        return {"input_ids": ids[:, :-1], "shift_labels": ids[:, 1:].contiguous(), "restart": torch.tensor(restart)}
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> Tensor:
+        with self.autocast():
+            output = model(**inputs, cache=self.cache)
+        self.cache = output.cache
+        self.cache.detach()
+        count = inputs["input_ids"].numel()
+        self.totals += torch.tensor([output.lm_loss.item() * count, count, *output.closes.sum((0, 1)).tolist()])
+        return output.loss
+
+    def log_details(self) -> str:
+        (nats, *items), self.totals = self.totals.tolist(), torch.zeros_like(self.totals)
+        lengths = " / ".join("-" if length is None else f"{length:.1f}" for length in pool_lengths(items))
+        return f"  {nats / max(1, items[0]) / math.log(2):.3f} bits per byte  pools of {lengths}"
+
+    def save_own_state(self, folder: Path) -> None:
+        tensors: dict[str, Tensor] = {}
+        map_tensors(lambda tensor: tensors.setdefault(str(len(tensors)), tensor.contiguous().clone()), self.cache.state)
+        save_file(tensors, folder / f"rows-{rank()}.safetensors")
+
+    def load_own_state(self, folder: Path) -> None:
+        with torch.no_grad():  # any pass gives the cache its shape
+            self.model(torch.full((self.rows, 1), BOS, device=self.args.device), cache=self.cache)
+        self.cache.detach()
+        stored = load_file(folder / f"rows-{rank()}.safetensors", str(self.args.device))
+        tensors = (stored[str(number)] for number in range(len(stored)))
+        self.cache.state = map_tensors(lambda _: next(tensors), self.cache.state)
+
+
+def train(
+    data: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    start: PathLike | None = None,
+    eval_data: PathLike | None = None,
+    recipe: Recipe = RECIPE_DEFAULTS,
+    run: RunOptions = RUN_DEFAULTS,
+) -> dict[str, Any]:
+    """One pass over the files, or all of `max_minutes`. Returns the score of `eval_data`, if that is given."""
+    workspace = Workspace(out, COMMAND, run)
+    corpus = ByteCorpus([data] if isinstance(data, str | Path) else data)
+    if eval_data is not None and not (Path(eval_data).is_file() and Path(eval_data).stat().st_size):
+        raise ValueError(f"--eval {eval_data} is empty, or not a file")
+    if eval_data is not None and any(file.samefile(eval_data) for file, _ in corpus.files):
+        raise ValueError(f"--eval {eval_data} is among the files to train on, so its score would mean nothing")
+    if start is not None and recipe.preset is not None:
+        raise ValueError("--from continues a model as it is, so it does not go with --preset")
+    set_seed(run.seed)
+    model, tokenizer, provenance = (
+        checkpoints.load(BYTE_MAMBA, start, to_train=True)
+        if start
+        else build(recipe.preset or "small", dtype=torch.float32)
+    )
+    logger.info("Training %.1fM parameters on %.1f MB.", model.num_parameters() / 1e6, corpus.bytes / 1e6)
+    trainer = ByteTrainer(model, corpus, recipe, run, workspace)
+    trainer.fit()
+    if rank() > 0:
+        return {}
+
+    metrics = score_file(model, eval_data) if eval_data else {}
+    first = as_text(corpus.files[0][0].name) + (f" and {len(corpus.files) - 1} more" if len(corpus.files) > 1 else "")
+    description = f"Trained on {corpus.bytes:,} bytes of {first}: {trainer.summary()}."
+    measured = {"bits_per_byte": metrics.get("bits_per_byte")}
+    provenance = provenance.after_training(description, Path(eval_data or "").name, measured)
+    with replacing_folder(out, COMMAND, run.overwrite) as draft:
+        checkpoints.save(Checkpoint(model, tokenizer, provenance), draft, workspace.name)
+    workspace.close()
+    return metrics

@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+from triptych.decisions.guarantees import certify, conformal_cutoff, fit_rows, plan_thresholds, rows_needed
+
+DRAWS = 1000
+
+
+def threshold_of(confidence, wrong, risk):
+    cut = fit_rows(len(wrong))
+    planned = plan_thresholds(confidence[:cut], wrong[:cut], risk, len(wrong) - cut)
+    return certify(planned, confidence[cut:], wrong[cut:], risk)
+
+
+@pytest.mark.parametrize(
+    ("rows", "floor", "slope"), [(200, 0, 0.2), (1000, 0, 0.2), (1000, 0.051, 0), (3000, 0.03, 0.1)]
+)
+def test_the_risk_bound_holds_over_many_draws(rows, floor, slope):
+    """Confidence c is uniform and errs with chance floor + slope (1 - c), so a threshold's true risk is known."""
+    random, broken, decided = np.random.default_rng(0), 0, []
+    for _ in range(DRAWS):
+        confidence = random.random(rows)
+        threshold = threshold_of(confidence, random.random(rows) < floor + slope * (1 - confidence), 0.05)
+        broken += threshold is not None and floor + slope * (1 - threshold) / 2 > 0.05
+        decided.append(0 if threshold is None else 1 - threshold)
+    assert broken / DRAWS <= 0.05 + 2 * (0.05 * 0.95 / DRAWS) ** 0.5
+    if (rows, floor) == (1000, 0):
+        assert np.mean(decided) > 0.15  # the bound is not kept by deferring all; the best possible is 0.5
+
+
+@pytest.mark.parametrize("risk", [0.01, 0.05, 0.2])
+def test_the_stated_rows_are_just_enough_for_a_faultless_model(risk):
+    rows = rows_needed(risk, 0.9)
+    assert threshold_of(np.ones(rows), np.zeros(rows, bool), risk) is not None
+    assert threshold_of(np.ones(rows - 3), np.zeros(rows - 3, bool), risk) is None
+
+
+def test_conformal_sets_cover_as_stated():
+    random = np.random.default_rng(0)
+    assert np.mean([1 - conformal_cutoff(random.random(49), 0.9) for _ in range(4000)]) == pytest.approx(0.9, abs=0.003)
