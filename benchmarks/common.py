@@ -32,5 +32,6 @@ def machine() -> str:
 def record(name: str, figures: dict[str, Any]) -> None:
     """Prints a result, and keeps it beside the models."""
     text = json.dumps({"benchmark": name, "machine": machine()} | figures, indent=2)
+    RUNS.mkdir(exist_ok=True)
     (RUNS / f"{name}.json").write_text(text + "\n")
     print(text, flush=True)

@@ -95,7 +95,7 @@ def test_a_killed_run_resumes_on_its_own_clock(command, cli, tmp_path):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_two_processes(model, command, cli, tmp_path):
-    """The byte model's run is ended by the first process's clock; the others must equal one process with both batches."""
+    """The first process's clock ends the byte model's run; the others must equal one process with both batches."""
     by_clock = model == "byte-mamba"
     flags = ("--max-minutes", 0.02) if by_clock else ("--max-steps", 5, "--learning-rate", 1e-3)
     size = 2 if model == "dpr" else 1

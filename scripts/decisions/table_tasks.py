@@ -156,6 +156,6 @@ def table_requests(
                 ValueError(f"{place(columns.table.path, line)}, column {bad[0]!r}: {row[bad[0]]}"),
             )
             continue
-        decision = task["decision"] | dict.fromkeys(task["varying"], row[layout["wording"]])
+        decision = task["decision"] | ({task["varying"][0]: row[layout["wording"]]} if task["varying"] else {})
         request = {"context": context_of_row(row, layout), "decision": decision}
         yield line, cells.get("id"), request | ({"label": row[label]} if label else {})

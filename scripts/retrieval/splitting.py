@@ -42,7 +42,7 @@ def _paragraphs(lines: Iterable[str], limit: int, markdown: bool) -> Iterator[tu
 
 
 def split_text(lines: Iterable[str], limit: int, markdown: bool) -> Iterator[Piece]:
-    """Whole paragraphs, joined up to `limit` characters. A Markdown heading starts a passage, and titles its section."""
+    """Whole paragraphs, joined up to `limit` characters. A Markdown heading starts a passage, and is its title."""
     held: Piece | None = None
     for piece, opens in _paragraphs(lines, limit, markdown):
         if held and (opens or len(held.text) + len(piece.text) > limit):

@@ -126,7 +126,8 @@ def test_the_models_own_push_to_hub_gives_repositories_that_load(hub, tiny, tmp_
     program = (
         "import sys; sys.modules['triptych'] = None\n"
         "from transformers import AutoModel\n"
-        f"for name in {MODELS}: print(AutoModel.from_pretrained('team/' + name, trust_remote_code=True).config.model_type)"
+        f"for name in {MODELS}:\n"
+        "    print(AutoModel.from_pretrained('team/' + name, trust_remote_code=True).config.model_type)"
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.stdout.split() == ["mimir", "dpr_dual", "byte_mamba"], done.stderr

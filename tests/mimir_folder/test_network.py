@@ -104,7 +104,19 @@ def test_every_dtype_works_with_typed_values(model, tmp_path, dtype):
 @pytest.mark.parametrize("value", [-1, 10**6])
 @pytest.mark.parametrize(
     "name",
-    ["chunk_ids", "chunk_record", "question_length", "key_chunk", "key_position", "candidate_ids", "candidate_index", "decision_type", "typed_kind", "typed_chunk", "typed_position"],
+    [
+        "chunk_ids",
+        "chunk_record",
+        "question_length",
+        "key_chunk",
+        "key_position",
+        "candidate_ids",
+        "candidate_index",
+        "decision_type",
+        "typed_kind",
+        "typed_chunk",
+        "typed_position",
+    ],
 )
 def test_a_bad_index_is_named(model, name, value):
     inputs, _ = case("one_of_each")

@@ -1,0 +1,133 @@
+"""The retriever on SciFact, beside sentence-transformers: its vectors, its score untrained, and after training."""
+
+import json
+import time
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from common import RUNS, arguments, record
+from datasets import Dataset
+from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerCallback
+
+from triptych.decisions.building import SMALL_ENCODER as MODERNBERT
+from triptych.initialising import initialise
+from triptych.options import FILE_DEFAULTS, RunOptions
+from triptych.retrieval.building import SMALL_ENCODER, build
+from triptych.retrieval.corpus import read_corpus
+from triptych.retrieval.evaluation import evaluate
+from triptych.retrieval.indexing import build_index
+from triptych.retrieval.mining import mine
+from triptych.retrieval.settings import Mining, Recipe
+from triptych.retrieval.training import train
+from triptych.training import has_bfloat16
+
+MINUTES = 15
+BATCH_SIZE = 32
+LEARNING_RATE = 1e-4
+NEGATIVES = 16
+WARMUP = 0.06
+
+
+def vectors(data: Path) -> dict[str, Any]:
+    """The largest difference in any number, over 32 passages and their titles as questions."""
+    passages = [document.passages[0] for document in islice(read_corpus(data / "scifact", FILE_DEFAULTS), 32)]
+    questions, figures = [passage.title for passage in passages], {}
+    for name, asks, reads in (
+        (SMALL_ENCODER, "", ""),
+        ("intfloat/e5-small-v2", "query: ", "passage: "),
+        (MODERNBERT, "", ""),
+    ):
+        model, tokenizer, _ = build("small", name)
+        ours = [
+            model.encode_questions(questions, tokenizer),
+            model.encode_passages([p.for_model() for p in passages], tokenizer),
+        ]
+        texts = [asks + text for text in questions] + [f"{reads}{p.title} {p.text}" for p in passages]
+        theirs = SentenceTransformer(name, model_kwargs={"dtype": "float32"}).encode(texts, convert_to_tensor=True)
+        figures[name] = (torch.cat(ours) - theirs).abs().max().item()
+    return figures
+
+
+def indexed(name: str, data: Path) -> Path:
+    build_index(RUNS / name, data / "scifact", RUNS / f"{name}-index")
+    return RUNS / f"{name}-index"
+
+
+def untrained(data: Path) -> dict[str, Any]:
+    return evaluate(initialise("dpr", RUNS / "minilm"), data / "scifact", index=indexed("minilm", data))
+
+
+def mined(data: Path) -> Path:
+    """The train split with the untrained model's hard negatives, which both trainers get."""
+    path = RUNS / "data/scifact_mined.jsonl"
+    if not path.exists():
+        model = initialise("dpr", RUNS / "minilm")
+        mine(model, data / "scifact", path, index=indexed("minilm", data), mining=Mining(negatives=NEGATIVES))
+    return path
+
+
+def ours(data: Path) -> dict[str, Any]:
+    if not (RUNS / "scifact").exists():
+        run = RunOptions(max_minutes=MINUTES, epochs=100, batch_size=BATCH_SIZE, learning_rate=LEARNING_RATE)
+        train(mined(data), RUNS / "scifact", recipe=Recipe(), run=run)
+    return evaluate(RUNS / "scifact", data / "scifact", index=indexed("scifact", data), bm25=False)
+
+
+class Deadline(TrainerCallback):
+    """Gives the peer our schedule: up, and then down to zero at the deadline."""
+
+    started = 0.0
+
+    def progress(self) -> float:
+        return (time.monotonic() - self.started) / (60 * MINUTES) if self.started else 0.0
+
+    def rate_factor(self, _: int) -> float:
+        return max(0.0, min(self.progress() / WARMUP, (1 - self.progress()) / (1 - WARMUP)))
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.started = time.monotonic()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop = self.progress() >= 1
+
+
+def _train_peer(data: Path, folder: Path) -> None:
+    """With our batch size, rate, number format and attention kernel, and the rest as sentence-transformers has it."""
+    triples = [
+        {"anchor": row["query"], "positive": "{title} {text}".format(**pos), "negative": "{title} {text}".format(**neg)}
+        for row in map(json.loads, mined(data).read_text().splitlines())
+        for pos in row["pos"]
+        for neg in row["neg"]
+    ]
+    model, deadline = SentenceTransformer(SMALL_ENCODER, model_kwargs={"attn_implementation": "eager"}), Deadline()
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
+    settings = SentenceTransformerTrainingArguments(
+        output_dir=str(RUNS / "peer-scratch"), per_device_train_batch_size=BATCH_SIZE, num_train_epochs=100,
+        batch_sampler="no_duplicates", bf16=has_bfloat16(torch.device("cpu")), use_cpu=True, save_strategy="no",
+        logging_steps=10, disable_tqdm=True, report_to=[],
+    )  # fmt: skip
+    SentenceTransformerTrainer(
+        model, settings, Dataset.from_list(triples), loss=MultipleNegativesRankingLoss(model), callbacks=[deadline],
+        optimizers=(optimizer, LambdaLR(optimizer, deadline.rate_factor)),
+    ).train()  # fmt: skip
+    model.save(str(folder), create_model_card=False)
+
+
+def peer(data: Path) -> dict[str, Any]:
+    if not (RUNS / "peer-encoder").exists():
+        _train_peer(data, RUNS / "peer-encoder")
+    model = initialise("dpr", RUNS / "peer", encoder=str(RUNS / "peer-encoder"))
+    return evaluate(model, data / "scifact", index=indexed("peer", data), bm25=False)
+
+
+if __name__ == "__main__":
+    benchmarks: dict[str, Callable[[Path], dict[str, Any]]] = {f.__name__: f for f in (vectors, untrained, ours, peer)}
+    given = arguments(__doc__, list(benchmarks))
+    for name in given.only:
+        record(f"dpr-{name}", benchmarks[name](given.data))

@@ -1,0 +1,88 @@
+"""The retriever at scale: training memory with gradient caching, and indexes of 100,000 lines from the books."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from common import RUNS, arguments, record
+
+from triptych import checkpoints
+from triptych.catalog import DPR
+from triptych.initialising import initialise
+from triptych.options import FILE_DEFAULTS
+from triptych.retrieval import vector_index
+from triptych.retrieval.corpus import read_corpus
+from triptych.retrieval.indexing import build_index, read_vector_file, write_index
+from triptych.retrieval.settings import INDEX_KINDS, Indexing
+from triptych.retrieval.store import Store
+
+PASSAGES = 100_000
+QUERIES = 1000
+
+
+def _peak_megabytes(*command: object) -> float:
+    process = subprocess.Popen([sys.executable, "-m", "triptych", *map(str, command)])
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{command} failed")
+    return usage.ru_maxrss / 1024
+
+
+def memory(data: Path) -> dict[str, Any]:
+    """Peak resident memory over two steps, so that the optimiser's state is in it."""
+    command = ("dpr", "train", data / "scifact", "--out", RUNS / "memory", "--max-steps", 2, "--batch-size")
+    plain, cached = _peak_megabytes(*command, 16), _peak_megabytes(*command, 256, "--gradient-caching")
+    return {"batch_16_mb": plain, "batch_256_cached_mb": cached, "ratio": cached / plain}
+
+
+def _book_lines(data: Path) -> list[str]:
+    books = (path.read_text(encoding="utf-8-sig") for path in sorted((data / "books").glob("*.txt")))
+    lines = sorted({line.strip() for book in books for line in book.splitlines() if len(line.split()) >= 3})
+    return [lines[index] for index in np.random.default_rng(0).permutation(len(lines))[: PASSAGES + QUERIES]]
+
+
+def _search_one_by_one(index: Any, queries: np.ndarray) -> tuple[list[set[int]], float]:
+    started = time.perf_counter()
+    found = [set(vector_index.search(index, query[None], 10)[1][0].tolist()) for query in queries]
+    return found, 1000 * (time.perf_counter() - started) / len(queries)
+
+
+def index(data: Path) -> dict[str, Any]:
+    """The queries are other lines of the same books. Indexing times leave out loading the model."""
+    model, lines, folder = initialise("dpr", RUNS / "minilm"), _book_lines(data), RUNS / "lines-index"
+    checkpoint, corpus = checkpoints.load(DPR, model), RUNS / "data/lines.jsonl"
+    queries = checkpoint.model.encode_questions(lines[PASSAGES:], checkpoint.tokenizer).numpy()
+    figures: dict[str, Any] = {}
+    for size in (PASSAGES // 10, PASSAGES):
+        shutil.rmtree(folder, ignore_errors=True)
+        corpus.write_text("".join(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(lines[:size])))
+        started = time.perf_counter()
+        write_index(checkpoint, str(model), read_corpus(corpus, FILE_DEFAULTS), folder, Indexing(kind="approximate"))
+        figures[f"seconds_for_{size}"] = time.perf_counter() - started
+    truth: list[set[int]] = []
+    for kind in INDEX_KINDS:
+        build_index(model, None, folder, indexing=Indexing(kind=kind))
+        vectors = read_vector_file(folder, Store(folder).settings())
+        found, milliseconds = _search_one_by_one(vectors, queries)
+        truth = truth or found
+        figures[kind] = {
+            "recall@10": np.mean([len(one & other) for one, other in zip(found, truth)]) / 10,
+            "ms_a_query": milliseconds,
+            "vector_file_mb": next(folder.glob("*.faiss")).stat().st_size / 1e6,
+            "probes_and_lists": [vectors.nprobe, vectors.nlist] if kind != "exact" else None,
+        }
+    return figures | {"store_mb": Store(folder).path.stat().st_size / 1e6}
+
+
+if __name__ == "__main__":
+    benchmarks: dict[str, Callable[[Path], dict[str, Any]]] = {f.__name__: f for f in (memory, index)}
+    given = arguments(__doc__, list(benchmarks))
+    for name in given.only:
+        record(f"dpr-{name}", benchmarks[name](given.data))

@@ -1,0 +1,94 @@
+import json
+import math
+from html.parser import HTMLParser
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from triptych import checkpoints
+from triptych.byte_lm import scoring
+from triptych.byte_lm.corpus import ByteCorpus
+from triptych.byte_lm.sampling import as_characters, generate_bytes
+from triptych.byte_lm.settings import Recipe, Sampling
+from triptych.byte_lm.training import train
+from triptych.catalog import BYTE_MAMBA
+from triptych.options import RunOptions
+
+SENTENCE = "春眠不觉晓，处处闻啼鸟。"
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bytes")
+    for name, repeats in (("train", 300), ("test", 20)):
+        (folder / name).write_text(SENTENCE * repeats, encoding="utf-8")
+    run = RunOptions(max_steps=60, mixed_precision=False, gradient_checkpointing=True)
+    train(
+        folder / "train",
+        folder / "model",
+        start=tiny["byte-mamba"],
+        eval_data=folder / "test",
+        recipe=Recipe(window=64),
+        run=run,
+    )
+    return folder / "model"
+
+
+def test_a_corpus_is_a_ring_of_files_between_bos_and_eos(tmp_path):
+    for name, content in {"a": b"\x00\xff", "b": b"", "c": b"x", ".hidden": b"no"}.items():
+        (tmp_path / name).write_bytes(content)
+    corpus, ring = ByteCorpus([tmp_path, tmp_path / "a"]), [1, 4, 259, 2, 1, 124, 2] * 5
+    assert all(corpus.read(start, n).tolist() == ring[start:][:n] for start in range(15) for n in range(1, 16))
+
+
+def test_it_learns_text_without_spaces_and_streams_whole_characters(trained, cli):
+    status, out, _ = cli("byte-mamba", "generate", trained, SENTENCE, "--temperature", 0, "--max-bytes", 37)
+    assert (status, out) == (0, SENTENCE * 2 + "\n")
+    assert cli("check", trained)[0] == 0 and "bits&#95;per&#95;byte" in (trained / "README.md").read_text()
+
+
+def test_greedy_sampling_equals_transformers_generate_and_a_seed_repeats(trained):
+    model, tokenizer, _ = checkpoints.load(BYTE_MAMBA, trained)
+    ids = model.generate(**tokenizer("春", return_tensors="pt"), max_new_tokens=20, do_sample=False)[0, 4:]
+    assert b"".join(generate_bytes(model, "春".encode(), Sampling(max_bytes=20, temperature=0))) == bytes(
+        (ids - 4).tolist()
+    )
+    hot = {"max_bytes": 20, "temperature": 3, "top_k": 50, "top_p": 0.99, "repetition_penalty": 1.2, "ignore_eos": True}
+    first, again, other = (list(generate_bytes(model, b"", Sampling(seed=seed, **hot))) for seed in (0, 0, 1))
+    assert first == again != other
+
+
+@given(st.text())
+def test_characters_are_never_split(text):
+    assert list(as_characters(bytes([byte]) for byte in text.encode())) == list(text)
+
+
+def test_a_score_in_blocks_equals_one_pass(trained, cli, monkeypatch):
+    path = trained.with_name("test")
+    monkeypatch.setattr(scoring, "BLOCK_BYTES", 100)
+    figures = json.loads(cli("byte-mamba", "score", trained, path, "--json")[1])
+    model, tokenizer, _ = checkpoints.load(BYTE_MAMBA, trained)
+    ids = tokenizer(path.read_text(encoding="utf-8"), return_tensors="pt").input_ids
+    with torch.no_grad():
+        bits = F.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:]).item() / math.log(2)
+    assert figures["bits_per_byte"] == pytest.approx(bits, abs=1e-4) and bits < figures["xz_bits_per_byte"]
+
+
+def test_text_stays_text_in_the_page_and_the_terminal(trained, cli, tmp_path):
+    (tmp_path / "text").write_bytes("<script>$text & 東\x1b[2J".encode() + b"\xff")
+    status, out, _ = cli("byte-mamba", "pools", trained, tmp_path / "text", "--html", tmp_path / "page.html")
+    assert status == 0 and "\x1b" not in out and "bits per byte" in out
+    parser, tags, texts = HTMLParser(), set(), []
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
+    parser.feed((tmp_path / "page.html").read_text(encoding="utf-8"))
+    assert "script" not in tags and "<script>$text & 東\\u001b[2J\\xff" in "".join(texts)
+
+
+def test_a_training_file_is_refused_for_eval(trained, cli, tmp_path):
+    path = trained.with_name("test")
+    assert (
+        "among the files to train on" in cli("byte-mamba", "train", path, "--eval", path, "--out", tmp_path / "out")[2]
+    )

@@ -1,0 +1,17 @@
+from triptych import demo
+from triptych.catalog import KINDS
+from triptych.check_round_trip import CheckReport
+
+
+def test_the_demo_builds_checks_and_runs_all_three(cli, tmp_path, monkeypatch):
+    """With the tiny presets for the small ones, and two pages of text, so that it needs no download."""
+    checked = []
+    for name, user in (("dpr", "building"), ("mimir", "training"), ("byte-mamba", "training")):
+        module = KINDS[name].module(user)
+        monkeypatch.setattr(module, "build", lambda _, *rest, build=module.build, **more: build("tiny", *rest, **more))
+    monkeypatch.setattr(demo, "topics", dict(list(demo.topics.items())[:2]))
+    monkeypatch.setattr(demo, "check", lambda folder: checked.append(folder) or CheckReport(str(folder), None, 1, 1))
+    status, out, err = cli("demo", "--minutes", 0.01, "--out", tmp_path)
+    assert status == 0, err
+    assert sorted(checked) == sorted(tmp_path.iterdir()) and len(checked) == 3
+    assert all(words in out for words in (".txt:", "held-out messages", "bits per byte"))
