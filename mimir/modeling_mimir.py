@@ -13,10 +13,10 @@ from transformers import ModernBertModel, PreTrainedModel
 from transformers import initialization as init
 from transformers.utils import ModelOutput, logging
 
-from .alignment import alignment_loss
 from .configuration_mimir import DECISION_TYPES, MimirConfig
 from .distributions import checked_labels, negative_log_likelihood
 from .encoding import Encoded, encode_packed, encode_padded, gather_records
+from .guidance import alignment_loss, distance_loss
 from .head import DecisionHead, Reasoner, StateMemory
 from .inputs import INPUTS, Inputs, check_inputs
 from .layers import RMSNorm, ZeroLinear
@@ -134,7 +134,7 @@ class MimirModel(PreTrainedModel):
         option_labels: Tensor | None = None,
         value_labels: Tensor | None = None,
         value_smoothing: float = 0.0,
-        alignment_weight: float = 0.0,
+        guidance_weight: float = 0.0,
         return_dict: bool | None = None,
     ) -> MimirModelOutput | tuple[Tensor, ...]:
         """With labels, the output starts with the negative log-likelihood, averaged over records and steps.
@@ -142,7 +142,7 @@ class MimirModel(PreTrainedModel):
         option_labels: R x K, true at the right options; a row with none means "none applies".
         value_labels: R, where a continuous record's label lies between low (0) and high (1).
         value_smoothing: spreads that label over the bins as a Gaussian of this width, on the same scale.
-        alignment_weight: adds this much of a loss that draws each context towards its option in the encoder's space.
+        guidance_weight: adds this much of the losses in guidance.py.
         """
         inputs = Inputs(
             chunk_ids, chunk_mask, chunk_record, question_length, key_chunk, key_position, key_mask,
@@ -159,8 +159,9 @@ class MimirModel(PreTrainedModel):
             present = inputs.candidate_present
             labels = checked_labels(decision_type, present, option_labels, value_labels)
             loss = negative_log_likelihood(output, decision_type, present, *labels, value_smoothing).mean()
-            if alignment_weight:
-                loss = loss + alignment_weight * alignment_loss(encoded, inputs, labels[0])
+            if guidance_weight:
+                distance = distance_loss(output.histogram_logits, decision_type, labels[1])
+                loss = loss + guidance_weight * (alignment_loss(encoded, inputs, labels[0]) + distance)
             output = MimirModelOutput(loss, *output.to_tuple())
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 

@@ -45,7 +45,7 @@ EPOCHS = 5
 FEWEST_STEPS = 600  # a new head needs about this many, however small the file
 MOST_EPOCHS = 40
 VALUE_SMOOTHING = 0.03  # of an estimate's range: neighbouring bins learn from each other's labels
-ALIGNMENT_WEIGHT = 3.0
+GUIDANCE_WEIGHT = 3.0
 CARD_METRICS = (
     "accuracy",
     "macro_f1",
@@ -91,7 +91,7 @@ class DecisionTrainer(ClockedTrainer):
         return (
             self.layout.collate(records)._asdict()
             | labels
-            | {"value_smoothing": VALUE_SMOOTHING, "alignment_weight": ALIGNMENT_WEIGHT}
+            | {"value_smoothing": VALUE_SMOOTHING, "guidance_weight": GUIDANCE_WEIGHT}
         )
 
 

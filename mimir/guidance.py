@@ -1,7 +1,7 @@
-"""A training aid for choices among three or more options: it draws a context towards its option, before the head.
+"""Two extra losses that help a new head and a pretrained encoder to find each other on little data.
 
-A new head's gradients are noise that wears a pretrained encoder down. This loss gives the encoder a clear signal
-from the first step, and leaves the head a simple thing to learn.
+The likelihood alone treats options and bins as unrelated, and a new head's gradients are noise that wears the
+encoder down. Both losses are averaged over all records, and records of other types add nothing.
 """
 
 import torch
@@ -14,6 +14,7 @@ from .inputs import Inputs
 from .layers import masked_mean
 
 COSINE_SCALE = 16.0
+DISTANCE_SCALE = 16.0  # an error of a quarter of the range costs 1
 
 
 def alignment_logits(encoded: Encoded, inputs: Inputs) -> Tensor:
@@ -25,6 +26,14 @@ def alignment_logits(encoded: Encoded, inputs: Inputs) -> Tensor:
 
 
 def alignment_loss(encoded: Encoded, inputs: Inputs, option_labels: Tensor) -> Tensor:
-    """Averaged over all records. Those of another type, and those to which no option applies, add nothing."""
+    """For a choice among three or more: draws the context towards its option, before the head."""
     counted = option_labels & (inputs.decision_type == DECISION_TYPES.index("categorical"))[:, None]
     return -alignment_logits(encoded, inputs).log_softmax(-1)[counted].sum() / len(counted)
+
+
+def distance_loss(histogram_logits: Tensor, decision_type: Tensor, value_labels: Tensor) -> Tensor:
+    """For an estimate: the squared error of the answer itself, at every step."""
+    bins = histogram_logits.shape[-1]
+    answers = (histogram_logits.softmax(-1) * (torch.arange(bins, device=value_labels.device) + 0.5) / bins).sum(-1)
+    errors = (answers - value_labels)[:, decision_type == DECISION_TYPES.index("continuous")]
+    return DISTANCE_SCALE * errors.square().sum() / answers.numel()
