@@ -10,6 +10,7 @@ from triptych.mimir.configuration_mimir import MimirConfig
 from triptych.mimir.modeling_mimir import MimirModel
 
 SMALL_ENCODER = "ibm-granite/granite-embedding-small-english-r2"
+FEWEST_TRAINED_LAYERS = 12  # with only the top six, the small encoder compares two texts poorly
 RELEASE_TOKENIZER = "answerdotai/ModernBERT-base"
 HEADS: dict[str, dict[str, Any]] = {
     "tiny": {
@@ -37,7 +38,8 @@ def build(preset: str, encoder: str | None = None, **overrides: Any) -> Checkpoi
     fields = encoder_fields(source.config)
     if (model_type := fields.pop("model_type")) != "modernbert":
         raise ValueError(f"MIMIR's encoder must be a ModernBERT, but {encoder} is a {model_type}")
-    fields["trained_layers"] = max(1, fields["num_hidden_layers"] // 2)
+    layers = fields["num_hidden_layers"]
+    fields["trained_layers"] = max(min(layers, FEWEST_TRAINED_LAYERS), layers // 2)
     model = MimirModel(MimirConfig(**fields | HEADS[preset] | overrides))
     model.encoder.load_state_dict(source.state_dict())
     description = UNTRAINED.format("the encoder is pretrained, but the decision head is new")

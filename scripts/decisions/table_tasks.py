@@ -91,6 +91,7 @@ def _options(columns: Columns, label: str, kind: str, spec: TableTask) -> dict[s
 
 def task_of_table(columns: Columns, spec: TableTask, left_out: Sequence[str]) -> dict[str, Any]:
     label = column_key(spec.label or "")
+    columns.checked_values(label, "text")  # a broken row is named before anything is concluded from the rest
     kind = spec.type or _guess_type(columns, label)
     wording, *others = FIELDS[kind]
     if kind == "verify" and not spec.question_column and not spec.question:

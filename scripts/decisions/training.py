@@ -41,9 +41,9 @@ BATCH_SIZE = 32
 SMALL_FILE = 4000  # rows; below this, batches are half the size
 HEAD_LEARNING_RATE = 1e-3
 WEIGHT_DECAY = 0.01
-EPOCHS = 5
-FEWEST_STEPS = 600  # a new head needs about this many, however small the file
-MOST_EPOCHS = 40
+EPOCHS = 4
+FEWEST_STEPS = 600  # a new head needs about this many,
+STEPS_BY_ROOT_OF_ROWS = 15  # unless the file is so small that it would only be learned by heart
 VALUE_SMOOTHING = 0.03  # of an estimate's range: neighbouring bins learn from each other's labels
 GUIDANCE_WEIGHT = 3.0
 CARD_METRICS = (
@@ -71,7 +71,8 @@ class DecisionTrainer(ClockedTrainer):
     ) -> None:
         self.layout, self.examples, self.recipe = processor, examples, recipe
         self.batch_size = min(run.batch_size or BATCH_SIZE // (1 + (len(examples) < SMALL_FILE)), len(examples))
-        epochs = min(MOST_EPOCHS, max(EPOCHS, FEWEST_STEPS * self.batch_size / len(examples)))
+        fewest_steps = min(FEWEST_STEPS, STEPS_BY_ROOT_OF_ROWS * len(examples) ** 0.5)
+        epochs = max(EPOCHS, fewest_steps * self.batch_size / len(examples))
         identity = [model.config.to_diff_dict(), asdict(recipe), [(e.digest, e.label) for e in examples]]
         super().__init__(model, run, workspace, planned_steps(run, len(examples), self.batch_size, epochs), identity)
 

@@ -13,9 +13,10 @@ def threshold_of(confidence, wrong, risk):
 
 
 @pytest.mark.parametrize(
-    ("rows", "floor", "slope"), [(200, 0, 0.2), (1000, 0, 0.2), (1000, 0.051, 0), (3000, 0.03, 0.1)]
+    ("rows", "floor", "slope", "useful"),
+    [(200, 0, 0.2, 0), (1000, 0.051, 0, 0), (3000, 0.03, 0.1, 0), (5000, 0, 0.2, 0.25)],
 )
-def test_the_risk_bound_holds_over_many_draws(rows, floor, slope):
+def test_the_risk_bound_holds_over_many_draws(rows, floor, slope, useful):
     """Confidence c is uniform and errs with chance floor + slope (1 - c), so a threshold's true risk is known."""
     random, broken, decided = np.random.default_rng(0), 0, []
     for _ in range(DRAWS):
@@ -24,8 +25,7 @@ def test_the_risk_bound_holds_over_many_draws(rows, floor, slope):
         broken += threshold is not None and floor + slope * (1 - threshold) / 2 > 0.05
         decided.append(0 if threshold is None else 1 - threshold)
     assert broken / DRAWS <= 0.05 + 2 * (0.05 * 0.95 / DRAWS) ** 0.5
-    if (rows, floor) == (1000, 0):
-        assert np.mean(decided) > 0.15  # the bound is not kept by deferring all; the best possible is 0.5
+    assert np.mean(decided) >= useful  # the bound is not kept by deferring all
 
 
 @pytest.mark.parametrize("risk", [0.01, 0.05, 0.2])

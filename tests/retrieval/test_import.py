@@ -37,10 +37,10 @@ def bert(tmp_path):
     return tmp_path / "bert"
 
 
-def assert_same_vectors(folder, question_tower, passage_tower):
-    """The originals read `[CLS] title [SEP] text [SEP]`, with all token types zero."""
+def assert_same_vectors(folder, question_tower, passage_tower, passage=(TITLE, TEXT)):
+    """By default a tower reads `[CLS] title [SEP] text [SEP]`, with all token types zero."""
     model, tokenizer = (auto.from_pretrained(folder, trust_remote_code=True) for auto in (AutoModel, AutoTokenizer))
-    ids = [tokenizer(*texts, return_tensors="pt").input_ids for texts in ([QUESTION], [TITLE, TEXT])]
+    ids = [tokenizer(*texts, return_tensors="pt").input_ids for texts in ([QUESTION], passage)]
     close(model.encode_questions([QUESTION], tokenizer), question_tower(ids[0]))
     close(model.encode_passages([{"title": TITLE, "text": TEXT}], tokenizer), passage_tower(ids[1]))
 
@@ -82,6 +82,7 @@ def test_a_cerebras_file(old, bert, cli, tmp_path):
     command = ("dpr", "import", tmp_path / "dpr.pt", tmp_path / "out", "--encoder", bert)
     assert "--params" in cli(*command)[2]
     assert cli(*command, "--params", tmp_path / "params.yaml")[0] == 0
-    assert_same_vectors(tmp_path / "out", *(lambda ids, t=t: t(ids).pooler_output for t in towers.values()))
+    originals = (lambda ids, tower=tower: tower(ids).pooler_output for tower in towers.values())
+    assert_same_vectors(tmp_path / "out", *originals, passage=[f"{TITLE} {TEXT}"])
     torch.save({"model": tensors | {"ctx_encoder.position_embed_helper.slopes": torch.ones(4)}}, tmp_path / "dpr.pt")
     assert "ALiBi" in cli(*command, "--params", tmp_path / "params.yaml")[2]
