@@ -24,9 +24,10 @@ from triptych.decisions.building import SMALL_ENCODER
 from triptych.decisions.evaluation import evaluate
 from triptych.decisions.settings import Recipe, TableTask
 from triptych.decisions.training import train
-from triptych.options import FILE_DEFAULTS, FileOptions
+from triptych.options import FILE_DEFAULTS, FileOptions, RunOptions
 from triptych.table_reader import Table
 
+MAX_MINUTES = 28  # a slow CPU gets a shorter schedule, so that the whole command stays within 30
 RIDGE_PENALTIES = np.logspace(-2, 5, 15)
 
 
@@ -35,7 +36,7 @@ def ours(name: str, training: Path, test: Path, files: FileOptions = FILE_DEFAUL
     folder, timing = RUNS / name, RUNS / f"{name}.minutes"
     if not (folder.exists() and timing.exists()):
         started = time.monotonic()
-        train(training, folder, files=files, **settings)
+        train(training, folder, files=files, run=RunOptions(max_minutes=MAX_MINUTES), **settings)
         timing.write_text(f"{(time.monotonic() - started) / 60:.1f}")
     return {"minutes": float(timing.read_text())} | evaluate(folder, test, files=files, plots=RUNS / f"{name}-plots")
 

@@ -135,6 +135,7 @@ class MimirModel(PreTrainedModel):
         value_labels: Tensor | None = None,
         value_smoothing: float = 0.0,
         guidance_weight: float = 0.0,
+        option_vectors: Tensor | None = None,
         return_dict: bool | None = None,
     ) -> MimirModelOutput | tuple[Tensor, ...]:
         """With labels, the output starts with the negative log-likelihood, averaged over records and steps.
@@ -143,6 +144,7 @@ class MimirModel(PreTrainedModel):
         value_labels: R, where a continuous record's label lies between low (0) and high (1).
         value_smoothing: spreads that label over the bins as a Gaussian of this width, on the same scale.
         guidance_weight: adds this much of the losses in guidance.py.
+        option_vectors: U x E, stand in for the candidate rows whose text mask is empty, which cost nothing to encode.
         """
         inputs = Inputs(
             chunk_ids, chunk_mask, chunk_record, question_length, key_chunk, key_position, key_mask,
@@ -154,6 +156,9 @@ class MimirModel(PreTrainedModel):
         else:
             check_inputs(inputs, self.config.vocab_size)
             encoded = self.encode(inputs)
+            if option_vectors is not None:
+                has_text = inputs.candidate_text_mask.any(1, keepdim=True)
+                encoded = encoded._replace(options=encoded.options.where(has_text, option_vectors.to(encoded.options)))
             output = self.reason(encoded, inputs, self.config.iterations)
         if option_labels is not None or value_labels is not None:
             present = inputs.candidate_present

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file, save_file
 from transformers import set_seed
 
 from triptych import checkpoints
@@ -18,6 +19,7 @@ from triptych.decisions.calibration import calibrate_examples, describe
 from triptych.decisions.evaluation import judge, report
 from triptych.decisions.examples import Example, read_examples, read_training_examples
 from triptych.decisions.guarantees import rows_needed
+from triptych.decisions.option_memory import OptionMemory
 from triptych.decisions.settings import (
     GUARANTEE_DEFAULTS,
     RECIPE_DEFAULTS,
@@ -69,7 +71,8 @@ class DecisionTrainer(ClockedTrainer):
         run: RunOptions,
         workspace: Workspace,
     ) -> None:
-        self.layout, self.examples, self.recipe = processor, examples, recipe
+        self.examples, self.recipe = examples, recipe
+        self.options = OptionMemory(model, processor, [example.record for example in examples])
         self.batch_size = min(run.batch_size or BATCH_SIZE // (1 + (len(examples) < SMALL_FILE)), len(examples))
         fewest_steps = min(FEWEST_STEPS, STEPS_BY_ROOT_OF_ROWS * len(examples) ** 0.5)
         epochs = max(EPOCHS, fewest_steps * self.batch_size / len(examples))
@@ -89,11 +92,15 @@ class DecisionTrainer(ClockedTrainer):
         ]
         records = [example.record for example in chosen]
         labels = collate_labels(records, [example.label for example in chosen])
-        return (
-            self.layout.collate(records)._asdict()
-            | labels
-            | {"value_smoothing": VALUE_SMOOTHING, "guidance_weight": GUIDANCE_WEIGHT}
-        )
+        with self.autocast():
+            inputs = self.options.collate(records, self.clock.step)
+        return inputs | labels | {"value_smoothing": VALUE_SMOOTHING, "guidance_weight": GUIDANCE_WEIGHT}
+
+    def save_own_state(self, folder: Path) -> None:
+        save_file({"vectors": self.options.vectors}, folder / f"options-{rank()}.safetensors")
+
+    def load_own_state(self, folder: Path) -> None:
+        self.options.vectors = load_file(folder / f"options-{rank()}.safetensors")["vectors"]
 
 
 def _starting_point(encoder: str | None, start: PathLike | None, recipe: Recipe) -> Checkpoint:
