@@ -80,6 +80,7 @@ class Mamba2(nn.Module):
         # A few shifted products beat conv1d here, which wants the channels first and so two more copies.
         taps = self.conv1d.weight[:, 0].T.to(padded.dtype).contiguous()
         length = padded.shape[1] - len(taps) + 1
+        assert self.conv1d.bias is not None
         total = self.conv1d.bias.to(padded.dtype)
         for shift, tap in enumerate(taps):
             total = torch.addcmul(total, padded[:, shift : shift + length], tap)

@@ -23,9 +23,11 @@ from .generation import ByteGenerationMixin
 from .levels import Level, Scored
 from .local_context import LocalContext, PositionTable
 from .losses import COMPRESS, REFRESH, Decisions, pooling_losses
+from .precision import PrecisionMixin
 from .rows import marked_first, take, take_one, valid_items, wide
 
 PIECE_BYTES = 1024  # in eval mode; bounds memory, and how much a changed pool makes us repeat
+BRIEF_BYTES = 64
 QUIET_SCALE = 0.2
 IGNORED_LABEL = -100
 
@@ -61,7 +63,7 @@ class Pass(NamedTuple):
     state: State
 
 
-class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
+class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin):
     config_class = ByteMambaConfig
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = False
@@ -130,7 +132,8 @@ class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
         """`control` and `given` are B x T x levels."""
         batch, length, _ = fine.items.shape
         scored, item_bytes = [fine], [torch.arange(length, device=control.device).expand(batch, -1)]
-        closes, readouts, states = [], [], list(state.levels)
+        closes: list[Tensor] = []
+        readouts, states = [], list(state.levels)
         for number, level in enumerate(self.levels):
             if number >= len(scored):  # nothing closed below
                 closes.append(closes[0][:, :0])
@@ -247,14 +250,11 @@ class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
         pieces, marks = [], []
         for start in range(0, length, size):
             piece = slice(start, start + size)
-            done = self._advance(
-                ids[:, piece],
-                (counts - start).clamp(0, min(size, length - start)),
-                state,
-                None if given is None else given[:, piece],
-            )
+            own_counts = (counts - start).clamp(0, min(size, length - start))
+            with self._at_precision(brief=ids.numel() < BRIEF_BYTES):
+                done = self._advance(ids[:, piece], own_counts, state, None if given is None else given[:, piece])
             state = done.state
-            pieces.append(wide(self.lm_head(done.hidden)))
+            pieces.append(wide(self.lm_head(done.hidden.to(self.dtype))))
             marks.append(self._closes_by_byte(done))
         packed_logits, source = torch.cat(pieces, dim=1), (mask.cumsum(1) - 1).clamp(min=0)
         logits = packed_logits if attention_mask is None else take(packed_logits, source)

@@ -13,6 +13,7 @@ from transformers.utils import ModelOutput, logging
 
 from .configuration_dpr import DPRConfig
 from .loss import contrastive_loss, dot_products
+from .precision import PrecisionMixin
 from .text import Passage, Tokenized, batches_by_length, pad, tokenize
 from .towers import build_tower, position_limit, run_tower
 
@@ -41,7 +42,7 @@ class DPRModelOutput(ModelOutput):
     ctx_embeddings: Tensor | None = None  # B*C x H
 
 
-class DPRModel(PreTrainedModel):
+class DPRModel(PrecisionMixin, PreTrainedModel):
     config_class = DPRConfig
     main_input_name = "questions_input_ids"
     supports_gradient_checkpointing = True
@@ -61,7 +62,8 @@ class DPRModel(PreTrainedModel):
 
     def embed(self, side: str, ids: Tensor, mask: Tensor | None = None, token_types: Tensor | None = None) -> Tensor:
         """`side` is "question" or "passage"."""
-        return run_tower(self.tower(side), self.config, ids, mask, token_types)
+        with self._at_precision():
+            return run_tower(self.tower(side), self.config, ids, mask, token_types)
 
     def forward(
         self,

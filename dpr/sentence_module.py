@@ -25,7 +25,7 @@ class Towers(InputModule):
 
     @classmethod
     def load(cls, model_name_or_path: str, **kwargs: Any) -> "Towers":
-        hub = {
+        hub: dict[str, Any] = {
             name: kwargs[name]
             for name in ("token", "revision", "local_files_only", "trust_remote_code")
             if name in kwargs

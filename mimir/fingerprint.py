@@ -6,10 +6,6 @@ from typing import Any
 import torch
 
 
-def number_format(model: Any) -> str:
-    return getattr(model, "precision", None) or str(model.dtype).removeprefix("torch.")
-
-
 def weights_digest(model: Any) -> str:
     """Reads every tensor, so it takes about a second a gigabyte."""
     digest = hashlib.sha256()
@@ -27,4 +23,4 @@ def weights_stamp(model: Any) -> tuple[Any, ...]:
     tensors = [*model.parameters(), *model.buffers()]
     places = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in tensors]
     firsts = torch.cat([tensor.detach().as_strided((1,), (1,)).to(tensors[0].device) for tensor in tensors])
-    return number_format(model), places, firsts.nan_to_num().tolist()
+    return model.precision, places, firsts.nan_to_num().tolist()

@@ -21,6 +21,7 @@ from .head import DecisionHead, Reasoner, StateMemory
 from .inputs import INPUTS, Inputs, check_inputs
 from .layers import RMSNorm, ZeroLinear
 from .pipeline_mimir import DecisionPipeline  # save_pretrained copies only the files that this one imports
+from .precision import PrecisionMixin
 from .typed_values import TypedValues
 
 __all__ = ["DECISION_TYPES", "INPUTS", "DecisionPipeline", "MimirConfig", "MimirModel", "MimirModelOutput"]
@@ -42,7 +43,7 @@ class MimirModelOutput(ModelOutput):
     workspace: Tensor | None = None  # R x width, after the last step
 
 
-class MimirModel(PreTrainedModel):
+class MimirModel(PrecisionMixin, PreTrainedModel):
     config_class = MimirConfig
     base_model_prefix = "encoder"
     main_input_name = "chunk_ids"
@@ -95,12 +96,15 @@ class MimirModel(PreTrainedModel):
         self.encoder.layers[: self.config.injection_layer].requires_grad_(False)
 
     def encode(self, inputs: Inputs) -> Encoded:
-        return encode_packed(self.encoder, inputs, self.head.typed_values(inputs))
+        typed_vectors = self.head.typed_values(inputs)
+        with self._at_precision():
+            return encode_packed(self.encoder, inputs, typed_vectors)
 
     def reason(self, encoded: Encoded, inputs: Inputs, steps: int) -> MimirModelOutput:
         question_positions = max(1, min(self.config.question_cap, int(inputs.question_length.max())))
         rows = gather_records(encoded, inputs, question_positions)
-        return MimirModelOutput(None, *self.head(*rows, inputs.decision_type, steps))
+        with self._at_precision():
+            return MimirModelOutput(None, *self.head(*rows, inputs.decision_type, steps))
 
     def forward_padded(self, inputs: Inputs) -> MimirModelOutput:
         encoded = encode_padded(self.encoder, inputs, self.head.typed_values(inputs))
@@ -165,7 +169,7 @@ class MimirModel(PreTrainedModel):
             labels = checked_labels(decision_type, present, option_labels, value_labels)
             loss = negative_log_likelihood(output, decision_type, present, *labels, value_smoothing).mean()
             if guidance_weight:
-                distance = distance_loss(output.histogram_logits, decision_type, labels[1])
+                distance = distance_loss(output["histogram_logits"], decision_type, labels[1])
                 loss = loss + guidance_weight * (alignment_loss(encoded, inputs, labels[0]) + distance)
             output = MimirModelOutput(loss, *output.to_tuple())
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()

@@ -13,7 +13,7 @@ from transformers.utils import logging
 
 from .answers import Scores, answer
 from .configuration_mimir import LAYOUT_FIELDS
-from .fingerprint import number_format, weights_digest, weights_stamp
+from .fingerprint import weights_digest, weights_stamp
 from .inputs import Inputs
 from .processing_mimir import MimirProcessor
 from .records import Candidate, Record, distinct_candidates
@@ -53,8 +53,8 @@ class DecisionPipeline(Pipeline):
     def _sanitize_parameters(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         if unknown := kwargs.keys() - {"task_name", "max_evidence"}:
             raise TypeError(f"the decide pipeline takes task_name and max_evidence, not {', '.join(sorted(unknown))}")
-        before, after = ({name: kwargs[name]} if name in kwargs else {} for name in ("task_name", "max_evidence"))
-        return before, {}, after
+        after = {"max_evidence": kwargs.pop("max_evidence")} if "max_evidence" in kwargs else {}
+        return kwargs, {}, after
 
     def __call__(self, requests: Any, *, batch_size: int | None = None, **kwargs: Any) -> Any:
         before, _, after = self._sanitize_parameters(**kwargs)
@@ -90,7 +90,7 @@ class DecisionPipeline(Pipeline):
             settings = (*LAYOUT_FIELDS, "use_typed_values", "serving_step")
             return {
                 "weights": self._digest,
-                "precision": number_format(self.model),
+                "precision": self.model.precision,
                 **{name: getattr(self.model.config, name) for name in settings},
             }
 

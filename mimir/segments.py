@@ -34,7 +34,7 @@ class Segment(NamedTuple):
 def segments_of(context: Any) -> list[Segment]:
     """Passages, then tables, then fields. Raises a ValueError that names the part at fault."""
     parts = _parts(context)
-    segments = []
+    segments: list[Segment] = []
     for index, passage in enumerate(_list(parts.get("passages"), "passages")):
         segments.extend(_passage(passage, f"passages[{index}]"))
     for index, table in enumerate(_list(parts.get("tables"), "tables")):

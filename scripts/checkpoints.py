@@ -92,6 +92,12 @@ def load(kind: Kind, name: PathLike, *, to_train: bool = False, **overrides: Any
     return Checkpoint(model, load_tokenizer(folder, model.config), provenance)
 
 
+def use_precision(model: Any, asked: str | None, made_with: str | None = None) -> None:
+    """`made_with` is the format of a calibration or an index, which only a format asked for by name overrides."""
+    if chosen := (made_with or asked if asked in (None, "auto") else asked):
+        model.set_precision(chosen)
+
+
 def read_tensors(path: PathLike) -> Any:
     """A safetensors file, or a torch file as far as it holds only tensors and plain data."""
     path = Path(path)

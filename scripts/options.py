@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 
 
 def option(
@@ -66,6 +67,10 @@ def add_command(
     parser.set_defaults(handler=handler)
     _add_options(parser, *groups)
     return parser
+
+
+def add_precision(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--precision", choices=PRECISIONS, help=f"the number format to compute in (default: {default})")
 
 
 def read_options(arguments: argparse.Namespace, options: type[T]) -> T:

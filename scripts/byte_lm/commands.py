@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from triptych.byte_lm.settings import Recipe, Sampling
-from triptych.catalog import BYTE_MAMBA
-from triptych.options import RunOptions, add_command, read_options, read_settings
+from triptych.options import RunOptions, add_command, add_precision, read_options, read_settings
 from triptych.outputs import replacing_file
 from triptych.terminal import print_figures, printable
 
@@ -16,9 +15,9 @@ SUMMARY = "train the byte model, generate, score, and see its pools"
 
 
 def _model(arguments: Namespace) -> Any:
-    from triptych.checkpoints import load
+    from triptych.byte_lm.scoring import load_model
 
-    return load(BYTE_MAMBA, arguments.model, dtype="auto").model  # float32 would double the release's 5 GB
+    return load_model(arguments.model, arguments.precision)
 
 
 def _train(arguments: Namespace) -> None:
@@ -47,7 +46,7 @@ def _generate(arguments: Namespace) -> None:
 def _score(arguments: Namespace) -> None:
     from triptych.byte_lm.scoring import score
 
-    print_figures(score(arguments.model, arguments.file), arguments.json)
+    print_figures(score(arguments.model, arguments.file, precision=arguments.precision), arguments.json)
 
 
 def _pools(arguments: Namespace) -> None:
@@ -76,6 +75,7 @@ def add_commands(commands: Any) -> None:
     pools = add_command(commands, "pools", "show the three levels' pools and each byte's surprise", _pools)
     for parser in (generate, score, pools):
         parser.add_argument("model", metavar="DIR")
+        add_precision(parser, "that of the weights")
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--raw", action="store_true", help="write only the new bytes, as they are")
     score.add_argument("file", metavar="FILE")

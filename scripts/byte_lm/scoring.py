@@ -65,5 +65,11 @@ def score_file(model: Any, path: PathLike) -> dict[str, Any]:
     }
 
 
-def score(model: PathLike, path: PathLike) -> dict[str, Any]:
-    return score_file(checkpoints.load(BYTE_MAMBA, model).model, path)
+def load_model(name: PathLike, precision: str | None = None) -> Any:
+    model = checkpoints.load(BYTE_MAMBA, name, dtype="auto").model  # float32 would double the release's 5 GB
+    checkpoints.use_precision(model, precision)
+    return model
+
+
+def score(model: PathLike, path: PathLike, *, precision: str | None = None) -> dict[str, Any]:
+    return score_file(load_model(model, precision), path)

@@ -52,11 +52,12 @@ def fit_temperature(examples: Sequence[Example], scores: Sequence[Scores]) -> tu
     outputs |= {name: pad_sequence(list(columns[name]), batch_first=True) for name in ("utilities", "thresholds")}
     if decision.type == "estimate":
         outputs["utilities"] = torch.zeros(len(records), 1)
+    targets = labels["option_labels"], labels["value_labels"]
 
     def loss(parameters: np.ndarray) -> float:
         scaled = {name: tensor[None].double() / math.exp(parameters[0]) for name, tensor in outputs.items()}
         scaled["abstain"] = scaled["abstain"] - parameters[1]
-        return negative_log_likelihood(MimirModelOutput(**scaled), types, present, *labels.values()).mean().item()
+        return negative_log_likelihood(MimirModelOutput(**scaled), types, present, *targets).mean().item()
 
     bounds = [LOG_TEMPERATURE_BOUNDS, BIAS_BOUNDS if decision.type == "multi_choice" else (0, 0)]
     log_temperature, bias = minimize(loss, np.zeros(2), bounds=bounds).x
@@ -149,12 +150,13 @@ def calibrate(
     *,
     task: str | None = None,
     label: str | None = None,
+    precision: str | None = None,
     guarantee: Guarantee = GUARANTEE_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
 ) -> dict[str, Any]:
     """Calibrates the tasks in `data`, leaving out rows that the model was trained on. Returns the calibrations."""
     folder = Path(folder)
-    pipeline = load_pipeline(folder)
+    pipeline = load_pipeline(folder, precision, to_calibrate=True)
     config = pipeline.model.config
     examples = read_examples(data, pipeline.layout, task, files, label)
     config.tasks = assign_tasks(examples, config.tasks or {})

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from triptych.decisions.settings import Guarantee, Recipe, TableTask
-from triptych.options import FileOptions, RunOptions, add_command, read_options, read_settings
+from triptych.options import FileOptions, RunOptions, add_command, add_precision, read_options, read_settings
 from triptych.terminal import one_line, print_figures, print_json
 
 SUMMARY = "train, calibrate and use the decision model"
@@ -23,7 +23,7 @@ def _train(arguments: Namespace) -> None:
 
 
 def _labelled(arguments: Namespace) -> dict[str, Any]:
-    return read_settings(arguments, "task", "label", files=FileOptions)
+    return read_settings(arguments, "task", "label", "precision", files=FileOptions)
 
 
 def _calibrate(arguments: Namespace) -> None:
@@ -39,10 +39,8 @@ def _calibrate(arguments: Namespace) -> None:
 def _decide(arguments: Namespace) -> int:
     from triptych.decisions.serving import decide
 
-    files, outcomes = read_options(arguments, FileOptions), Counter[str]()
-    for result in decide(
-        arguments.model, arguments.input, task=arguments.task, max_evidence=arguments.evidence, files=files
-    ):
+    settings, outcomes = read_settings(arguments, "task", "precision", files=FileOptions), Counter[str]()
+    for result in decide(arguments.model, arguments.input, max_evidence=arguments.evidence, **settings):
         print_json(result)
         outcomes[result.get("status", "error")] += 1
         if "error" in result and outcomes["error"] == 1:
@@ -83,6 +81,7 @@ def add_commands(commands: Any) -> None:
     evaluate = add_command(commands, "eval", "measure a model on labelled rows", _evaluate, FileOptions)
     for parser in (calibrate, decide, evaluate):
         parser.add_argument("model", metavar="DIR")
+        add_precision(parser, "the calibration's, or float32")
     for parser in (train, calibrate, decide, evaluate):
         parser.add_argument("--task", metavar="NAME", help="the task of rows that name none")
     for parser in (calibrate, evaluate):

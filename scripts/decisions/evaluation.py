@@ -153,9 +153,10 @@ def evaluate(
     task: str | None = None,
     label: str | None = None,
     plots: PathLike | None = None,
+    precision: str | None = None,
     files: FileOptions = FILE_DEFAULTS,
 ) -> dict[str, Any]:
-    pipeline = load_pipeline(model)
+    pipeline = load_pipeline(model, precision)
     examples = read_examples(data, pipeline.layout, task, files, label)
     trained = read_trained_rows(Path(model)) or set()
     if seen := sum(example.digest in trained for example in examples):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from itertools import islice
+from statistics import mode
 from typing import Any
 
 from triptych import checkpoints
@@ -17,8 +18,19 @@ ROWS_AT_ONCE = 256
 logger = logging.getLogger(__name__)
 
 
-def load_pipeline(name: PathLike) -> DecisionPipeline:
+def load_pipeline(name: PathLike, precision: str | None = None, *, to_calibrate: bool = False) -> DecisionPipeline:
+    """Unless a precision is named, it is the one that most of the model's calibrations were fitted in."""
     model, tokenizer, _ = checkpoints.load(MIMIR, name)
+    tasks = (model.config.tasks or {}).items()
+    fitted = {task: saved["calibration"]["fitted_on"]["precision"] for task, saved in tasks if saved.get("calibration")}
+    keep = fitted and not (to_calibrate and precision)
+    checkpoints.use_precision(model, precision, mode(fitted.values()) if keep else None)
+    for task, made_with in fitted.items():
+        if made_with != model.precision and not to_calibrate:
+            logger.warning(
+                "The task %r was calibrated in %s, so in %s its answers are uncalibrated; "
+                "`triptych mimir calibrate --precision %s` changes that.", task, made_with, *[model.precision] * 2
+            )  # fmt: skip
     return DecisionPipeline(model, tokenizer, device=model.device)
 
 
@@ -37,10 +49,11 @@ def decide(
     *,
     task: str | None = None,
     max_evidence: int | None = 5,
+    precision: str | None = None,
     files: FileOptions = FILE_DEFAULTS,
 ) -> Iterator[dict[str, Any]]:
     """One result a request, in order. A bad row gives `{"id", "line", "error"}`, and the rest go on."""
-    pipeline = load_pipeline(model)
+    pipeline = load_pipeline(model, precision)
     tasks = pipeline.model.config.tasks or {}
     if task is not None and task not in tasks:
         raise ValueError(f"this model has no task {task!r}; it has {', '.join(tasks) or 'none'}")

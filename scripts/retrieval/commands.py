@@ -5,7 +5,7 @@ import textwrap
 from argparse import Namespace
 from typing import Any
 
-from triptych.options import FileOptions, RunOptions, add_command, read_settings
+from triptych.options import FileOptions, RunOptions, add_command, add_precision, read_settings
 from triptych.retrieval.settings import Indexing, Mining, Recipe, Sources
 from triptych.terminal import one_line, print_figures, print_json, printable
 
@@ -22,14 +22,16 @@ def _train(arguments: Namespace) -> None:
 
 
 def _mine(arguments: Namespace) -> None:
-    settings = read_settings(arguments, "index", "overwrite", mining=Mining, sources=Sources, files=FileOptions)
+    settings = read_settings(
+        arguments, "index", "overwrite", "precision", mining=Mining, sources=Sources, files=FileOptions
+    )
     from triptych.retrieval.mining import mine
 
     print_figures(mine(arguments.model, arguments.data, arguments.out, **settings))
 
 
 def _index(arguments: Namespace) -> None:
-    settings = read_settings(arguments, indexing=Indexing, files=FileOptions)
+    settings = read_settings(arguments, "precision", indexing=Indexing, files=FileOptions)
     from triptych.retrieval.indexing import build_index
 
     print_figures(build_index(arguments.model, arguments.corpus, arguments.out, **settings), arguments.json)
@@ -53,8 +55,8 @@ def _search(arguments: Namespace) -> None:
     files = read_settings(arguments, files=FileOptions)["files"]
     questions = read_questions(arguments.queries, files).questions if arguments.queries else []
     texts = [question.text for question in questions] or [arguments.query]
-    results = Index(arguments.index, arguments.model).search_all(texts, arguments.k, arguments.probes)
-    for number, hits in enumerate(results):
+    index = Index(arguments.index, arguments.model, precision=arguments.precision)
+    for number, hits in enumerate(index.search_all(texts, arguments.k, arguments.probes)):
         listed = [{"rank": rank, "score": hit.score} | hit.passage._asdict() for rank, hit in enumerate(hits, 1)]
         if arguments.json:
             print_json({"id": questions[number].id, "hits": listed} if questions else listed)
@@ -66,7 +68,7 @@ def _search(arguments: Namespace) -> None:
 
 
 def _evaluate(arguments: Namespace) -> None:
-    names = ("index", "ignore_identical_ids", "bm25", "run_file", "compare")
+    names = ("index", "ignore_identical_ids", "bm25", "run_file", "compare", "precision")
     settings = read_settings(arguments, *names, sources=Sources, files=FileOptions)
     from triptych.retrieval.evaluation import evaluate
 
@@ -101,6 +103,8 @@ def add_commands(commands: Any) -> None:
         parser.add_argument("--index", metavar="INDEX", help="an index to search, in place of embedding the corpus")
     for parser in (index, search, evaluate):
         parser.add_argument("--json", action="store_true")
+    for parser in (mine, index, search, evaluate):
+        add_precision(parser, "the index's, or float32")
     mine.add_argument("--out", required=True, metavar="FILE", help="JSON Lines that `train` reads")
     mine.add_argument("--overwrite", action="store_true", help="replace that file")
     index.add_argument("corpus", nargs="?", metavar="CORPUS", help="a BEIR folder, JSON Lines, a table, or text files")

@@ -8,14 +8,13 @@ import bm25s
 import ir_measures
 from ir_measures import AP, RR, R, nDCG
 
-from triptych import checkpoints
-from triptych.catalog import DPR
 from triptych.checkpoints import Checkpoint
 from triptych.options import FILE_DEFAULTS, FileOptions
 from triptych.outputs import replacing_file
 from triptych.retrieval.answer_matching import holds_answer
 from triptych.retrieval.corpus import Passage
 from triptych.retrieval.datasets import Dataset, Question, read_dataset
+from triptych.retrieval.indexing import load_for_index
 from triptych.retrieval.searching import Hit, index_for
 from triptych.retrieval.settings import SOURCE_DEFAULTS, Sources
 from triptych.retrieval.trec import Run, read_run, run_lines
@@ -88,6 +87,7 @@ def evaluate(
     data: PathLike,
     *,
     index: PathLike | None = None,
+    precision: str | None = None,
     ignore_identical_ids: bool = False,
     bm25: bool = True,
     run_file: PathLike | None = None,
@@ -98,7 +98,7 @@ def evaluate(
     """Over each question's best 100 passages. `run_file` keeps them; `compare` is another system's TREC run."""
     dataset = read_evaluation_set(data, sources, files)
     compared = {"compared": ranking_metrics(dataset.questions, read_run(compare, files))} if compare else {}
-    figures, run = measure(checkpoints.load(DPR, model), dataset, files, index, ignore_identical_ids, bm25)
+    figures, run = measure(load_for_index(model, index, precision), dataset, files, index, ignore_identical_ids, bm25)
     if run_file is not None:
         with replacing_file(run_file) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(line for question, scores in run.items() for line in run_lines(question, scores))

@@ -5,7 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,13 @@ from filelock import FileLock, Timeout
 from triptych import checkpoints
 from triptych.catalog import DPR
 from triptych.checkpoints import Checkpoint
-from triptych.mimir.fingerprint import number_format, weights_digest
+from triptych.mimir.fingerprint import weights_digest
 from triptych.options import FILE_DEFAULTS, FileOptions
 from triptych.outputs import replacing_file
 from triptych.retrieval import vector_index
 from triptych.retrieval.corpus import Document, read_corpus
 from triptych.retrieval.settings import INDEXING_DEFAULTS, Indexing
-from triptych.retrieval.store import STORE_FILE, StoreWriter
+from triptych.retrieval.store import STORE_FILE, Store, StoreWriter
 from triptych.text_files import PathLike
 
 LOCK_FILE = "writer.lock"
@@ -43,17 +43,33 @@ def fingerprint(checkpoint: Checkpoint) -> dict[str, Any]:
     return {
         "weights": weights_digest(checkpoint.model),
         "vocabulary": hashlib.sha256(vocabulary.encode()).hexdigest(),
-        "precision": number_format(checkpoint.model),
+        "precision": checkpoint.model.precision,
         **{name: getattr(checkpoint.model.config, name) for name in VECTOR_FIELDS},
     }
 
 
 def require_same_model(folder: Path, settings: dict[str, Any], given: dict[str, Any]) -> None:
-    if changed := [name for name, value in settings["fingerprint"].items() if given[name] != value]:
+    changed = [name for name, value in settings["fingerprint"].items() if given[name] != value]
+    if changed == ["precision"]:
+        raise ValueError(
+            f"{folder} was made in {settings['fingerprint']['precision']}, not {given['precision']}; "
+            "leave --precision out, or index again with --overwrite"
+        )
+    if changed:
         raise ValueError(
             f"{folder} was made by another model ({settings['model']}, as it was then; it differs in "
             f"{', '.join(changed)}). Use that model, or index again with --overwrite"
         )
+
+
+def load_for_index(model: PathLike, folder: PathLike | None, precision: str | None) -> Checkpoint:
+    """The model, in the index's number format unless another is named."""
+    checkpoint, made_with = checkpoints.load(DPR, model), None
+    if folder is not None and (Path(folder) / STORE_FILE).is_file():
+        with closing((store := Store(Path(folder))).connection), suppress(ValueError):  # whoever opens it reports that
+            made_with = store.settings().get("fingerprint", {}).get("precision")
+    checkpoints.use_precision(checkpoint.model, precision, made_with)
+    return checkpoint
 
 
 def read_vector_file(folder: Path, settings: dict[str, Any]) -> Any:
@@ -140,6 +156,7 @@ def build_index(
     corpus: PathLike | None,
     out: PathLike,
     *,
+    precision: str | None = None,
     indexing: Indexing = INDEXING_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
 ) -> dict[str, Any]:
@@ -149,7 +166,8 @@ def build_index(
     if corpus is not None and not Path(corpus).exists():
         raise ValueError(f"{corpus} does not exist")
     documents = () if corpus is None else read_corpus(corpus, files, indexing.passage_characters)
-    return write_index(checkpoints.load(DPR, model), model_name(model), documents, out, indexing)
+    checkpoint = load_for_index(model, None if indexing.overwrite else out, precision)
+    return write_index(checkpoint, model_name(model), documents, out, indexing)
 
 
 def model_name(model: PathLike) -> str:

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from triptych import checkpoints
-from triptych.catalog import DPR
 from triptych.checkpoints import Checkpoint
 from triptych.options import FILE_DEFAULTS, FileOptions
 from triptych.outputs import replacing_file
 from triptych.retrieval.answer_matching import holds_answer
 from triptych.retrieval.corpus import Passage
 from triptych.retrieval.datasets import Dataset, Question, read_training_set
+from triptych.retrieval.indexing import load_for_index
 from triptych.retrieval.searching import Hit, index_for
 from triptych.retrieval.settings import MINING_DEFAULTS, SOURCE_DEFAULTS, Mining, Sources
 from triptych.text_files import PathLike
@@ -51,6 +50,7 @@ def mine(
     out: PathLike,
     *,
     index: PathLike | None = None,
+    precision: str | None = None,
     overwrite: bool = False,
     mining: Mining = MINING_DEFAULTS,
     sources: Sources = SOURCE_DEFAULTS,
@@ -59,7 +59,7 @@ def mine(
     """Writes JSON Lines of `query`, `pos` and `neg`. Returns the counts, with the questions that came up `short`."""
     if Path(out).exists() and not overwrite:
         raise ValueError(f"{out} exists; choose another file, or pass --overwrite")
-    dataset, checkpoint = read_training_set(data, sources, files), checkpoints.load(DPR, model)
+    dataset, checkpoint = read_training_set(data, sources, files), load_for_index(model, index, precision)
     questions = dataset.questions
     best = [0.0] * len(questions) if mining.margin is None else _best_positive_scores(checkpoint, dataset)
     depth = mining.max_rank + max(len(question.positives) for question in questions)

@@ -10,14 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from triptych import checkpoints
-from triptych.catalog import DPR
 from triptych.checkpoints import Checkpoint
 from triptych.options import FileOptions
 from triptych.retrieval import vector_index
 from triptych.retrieval.corpus import Passage
 from triptych.retrieval.datasets import Dataset
-from triptych.retrieval.indexing import fingerprint, read_vector_file, require_same_model, write_index
+from triptych.retrieval.indexing import fingerprint, load_for_index, read_vector_file, require_same_model, write_index
 from triptych.retrieval.settings import INDEXING_DEFAULTS
 from triptych.retrieval.store import STORE_FILE, Store
 from triptych.text_files import PathLike
@@ -35,7 +33,9 @@ class Hit(NamedTuple):
 class Index:
     """Thread-safe, and follows a writer's changes. `model` is needed only where the index's own has moved."""
 
-    def __init__(self, folder: PathLike, model: PathLike | Checkpoint | None = None) -> None:
+    def __init__(
+        self, folder: PathLike, model: PathLike | Checkpoint | None = None, *, precision: str | None = None
+    ) -> None:
         self._folder, self._lock = Path(folder), threading.Lock()
         if not (self._folder / STORE_FILE).is_file():
             raise ValueError(f"{folder} is not an index: it has no {STORE_FILE}")
@@ -45,7 +45,9 @@ class Index:
             raise ValueError(f"{folder} is unfinished; repeat the `triptych dpr index` command to continue it")
         if model is None and Path(settings["model"]).is_absolute() and not Path(settings["model"]).is_dir():
             raise ValueError(f"the model that made {folder} is no longer at {settings['model']}; name it with --model")
-        self._checkpoint = model if isinstance(model, Checkpoint) else checkpoints.load(DPR, model or settings["model"])
+        if not isinstance(model, Checkpoint):
+            model = load_for_index(model or settings["model"], folder, precision)
+        self._checkpoint = model
         self._fingerprint = fingerprint(self._checkpoint)
         require_same_model(self._folder, settings, self._fingerprint)
         self._generation, self._vectors = None, None

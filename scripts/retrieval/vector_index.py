@@ -33,7 +33,7 @@ def new_index(kind: str, size: int, rows: np.ndarray, read: ReadVectors) -> Any:
     sample = read(_sample(rows, max(VECTORS_A_LIST * lists, VECTORS_FOR_RANGES), seed=0))
     index.train(sample)
     if kind == "compressed" and len(sample) < VECTORS_FOR_RANGES:
-        index.sq.train(np.abs(sample).max() * np.float32([[-1], [1]]).repeat(size, axis=1))
+        index.sq.train(np.abs(sample).max() * np.array([[-1], [1]], np.float32).repeat(size, axis=1))
     return index
 
 

@@ -1,0 +1,150 @@
+"""The number format that inference multiplies in. Each Triptych folder has this same file.
+
+The model's own tensors never change, so it saves and trains as before. A lower format works on copies of the linear
+layers' weights, which are made on first use and dropped when the model is trained, moved or written to.
+"""
+
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+PRECISIONS = ("auto", "float32", "bfloat16", "int8")
+SMALLEST_WEIGHT = 2**16  # numbers; a smaller layer gains nothing, and stays exact
+Kernel = Callable[[Tensor, Tensor | None], Tensor]
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bfloat16 itself. Emulated, it is several times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def _has_onednn(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+
+
+class Int8Kernel:
+    """Each output channel has its own scale, and so has each token, so no answer depends on the rest of its batch."""
+
+    def __init__(self, weight: Tensor) -> None:
+        # Without VNNI, two products are added in 16 bits, which 8-bit weights would overflow.
+        largest = 127 if torch.cpu._is_vnni_supported() else 63
+        weight = weight.float()
+        self.scales = weight.abs().amax(1).clamp(min=1e-30) / largest
+        rounded = (weight / self.scales[:, None]).round_()
+        self.row_sums = rounded.sum(1) * self.scales
+        self.packed = torch.ops.onednn.qlinear_prepack(rounded.to(torch.int8).contiguous(), None)
+        self.zero_points = torch.zeros(len(weight), dtype=torch.long)
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).float()
+        low = rows.amin(1, keepdim=True).clamp_(max=0)
+        step = (rows.amax(1, keepdim=True).clamp_(min=1e-30) - low) / 255
+        levels = torch.addcdiv(0.5 - low / step, rows, step).to(torch.uint8)  # the cast rounds down
+        y = torch.ops.onednn.qlinear_pointwise(
+            levels, 1.0, 0, self.packed, self.scales, self.zero_points, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        y.mul_(step).addcmul_(low, self.row_sums)
+        return (y if bias is None else y.add_(bias)).to(x.dtype).view(*x.shape[:-1], len(self.scales))
+
+
+def _bfloat16_kernel(weight: Tensor) -> Kernel:
+    narrow = weight.to(torch.bfloat16)
+    return lambda x, bias: F.linear(x, narrow, bias)  # autocast narrows the other two
+
+
+class _Kernels(TorchFunctionMode):
+    """Reroutes `F.linear` in the calling thread, which leaves the modules as other libraries expect to find them."""
+
+    def __init__(self, precision: str = "float32") -> None:
+        super().__init__()
+        self.precision = precision
+        self.copies: dict[tuple[Any, ...], tuple[Tensor, int, Kernel]] = {}
+
+    def __reduce__(self) -> Any:
+        return _Kernels, (self.precision,)  # oneDNN's tensors can be neither copied nor pickled
+
+    def _kernel(self, weight: Tensor) -> Kernel:
+        key, version = (
+            (weight.data_ptr(), weight.shape, weight.stride()),
+            0 if weight.is_inference() else weight._version,
+        )
+        if (copy := self.copies.get(key)) is None or copy[1] != version:
+            kernel = Int8Kernel(weight) if self.precision == "int8" else _bfloat16_kernel(weight)
+            copy = self.copies[key] = (weight.detach(), version, kernel)  # held, its address cannot be reused
+        return copy[2]
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        is_stored = type(weight if weight._base is None else weight._base) is torch.nn.Parameter
+        if weight.numel() < SMALLEST_WEIGHT or not input.numel() or not is_stored:
+            return F.linear(input, weight, bias)
+        if self.precision != "float32":
+            return self._kernel(weight)(input, bias)
+        if not weight.is_contiguous():
+            return F.linear(input, weight, bias)
+        return torch.ops.mkldnn._linear_pointwise(input.contiguous(), weight, bias, "none", [], "")
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._linear if function is F.linear else function)(*args, **kwargs or {})
+
+
+class PrecisionMixin:
+    device: torch.device
+    dtype: torch.dtype
+    training: bool
+    _kernels: _Kernels | None = None
+
+    @property
+    def precision(self) -> str:
+        """The format in use: the one that was set, or else the weights' own."""
+        return self._kernels.precision if self._kernels else str(self.dtype).removeprefix("torch.")
+
+    def set_precision(self, precision: str) -> Self:
+        """Takes effect in eval mode, where no gradient is recorded. `auto` is the fastest that the hardware has."""
+        if precision not in PRECISIONS:
+            raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+        if precision == "auto":
+            precision = "bfloat16" if has_bfloat16(self.device) else "int8" if _has_onednn(self.device) else "float32"
+        if precision == "int8" and not _has_onednn(self.device):
+            raise ValueError(f"int8 needs an x86 CPU, but the model is on {self.device} ({platform.machine()})")
+        if precision == "float32":
+            self.float()  # type: ignore[attr-defined]
+        self._kernels = None if f"torch.{precision}" == str(self.dtype) else _Kernels(precision)
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        if self._kernels:
+            self._kernels.copies.clear()
+        return super()._apply(*args, **kwargs)  # type: ignore[misc]
+
+    @contextmanager
+    def _at_precision(self, brief: bool = False) -> Iterator[None]:
+        """`brief` work would lose more by the rerouting than float32 gains."""
+        kernels, device = self._kernels, self.device
+        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            if kernels:
+                kernels.copies.clear()  # a fused optimiser's writes leave no other trace
+            kernels = None
+        elif kernels is None and not brief and self.dtype == torch.float32 and _onednn_is_faster(device):
+            kernels = _Kernels()
+        elif kernels and kernels.precision == "int8" and not _has_onednn(device):
+            raise ValueError(f"int8 needs an x86 CPU, but the model has moved to {device}; call set_precision again")
+        narrow = kernels is not None and kernels.precision == "bfloat16"
+        with kernels or nullcontext(), torch.autocast(device.type, torch.bfloat16) if narrow else nullcontext():
+            yield
+
+
+def _onednn_is_faster(device: torch.device) -> bool:
+    """MKL, which torch uses for float32, takes a slow path on AMD's CPUs."""
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    is_amd = cpu.get("cpu_name", "").startswith("AMD")
+    return (
+        is_amd and _has_onednn(device) and bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
+    )

@@ -1,0 +1,109 @@
+import copy
+import json
+import platform
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import ROOT, close, randomise, write_lines
+
+from triptych import checkpoints, options
+from triptych.catalog import KINDS
+from triptych.mimir import precision
+from triptych.mimir.processing_mimir import MimirProcessor
+
+pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="int8 needs an x86 CPU")
+TEXTS = ["The parcel left the depot on time, and came back.", "Ünlike the first: 12 kg!! " * 3]
+
+
+@pytest.fixture(autouse=True)
+def tiny_layers_count(monkeypatch):
+    for kind in KINDS.values():
+        monkeypatch.setattr(f"triptych.{kind.folder}.precision.SMALLEST_WEIGHT", 1024)
+
+
+@pytest.fixture(params=KINDS)
+def loaded(request, tiny):
+    """A model, and a function from a model and some texts to its output for the first of them."""
+    model, tokenizer, _ = checkpoints.load(KINDS[request.param], tiny[request.param])
+
+    @torch.no_grad()
+    def run(model, texts=TEXTS[:1]):
+        if request.param == "dpr":
+            return model.encode_passages(texts, tokenizer)[0]
+        if request.param == "mimir":
+            requests = [{"context": text, "decision": {"type": "yes_no", "question": "Late?"}} for text in texts]
+            return model(**MimirProcessor(tokenizer, model.config)(requests)).workspace[0]
+        inputs = tokenizer(texts, padding=True, return_tensors="pt")
+        return model(**inputs).logits[0, -len(TEXTS[0]) :].flatten()
+
+    return copy.deepcopy(randomise(model, 0.03)), run  # mapped tensors are unaligned, and round unlike copies
+
+
+def error(one, other):
+    return ((one - other).norm() / other.norm()).item()
+
+
+def test_the_folders_share_one_file():
+    assert len({(ROOT / kind.folder / "precision.py").read_bytes() for kind in KINDS.values()}) == 1
+    assert precision.PRECISIONS == options.PRECISIONS
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "int8"])
+def test_a_lower_format_is_near_and_leaves_the_model_as_it_was(loaded, name):
+    model, run = loaded
+    exact, tensors = run(model), copy.deepcopy(model.state_dict())
+    lower = run(model.set_precision(name))
+    assert model.precision == name and 1e-5 < error(lower, exact) < 0.05
+    assert torch.equal(run(copy.deepcopy(model)), lower)
+    close(model.state_dict(), tensors, 0)
+    assert torch.equal(run(model.set_precision("float32")), exact)
+
+
+def test_float32_is_the_same_through_either_library(loaded, monkeypatch):
+    model, run = loaded
+    results = []
+    for rerouted in (False, True):
+        for kind in KINDS.values():
+            monkeypatch.setattr(f"triptych.{kind.folder}.precision._onednn_is_faster", lambda _, yes=rerouted: yes)
+        results.append(run(model, TEXTS))
+    close(*results, 1e-5)
+
+
+def test_an_int8_token_does_not_depend_on_its_batch():
+    torch.manual_seed(0)
+    weight, bias, rows = torch.randn(48, 96), torch.randn(48), torch.randn(5, 96)
+    rows[1], rows[2], rows[3], rows[4] = rows[1] * 1e4, 0, 7, -rows[4].abs()
+    kernel = precision.Int8Kernel(weight)
+    for row, result in zip(rows, kernel(rows, bias)):
+        assert error(result, kernel(row, bias)) < 1e-6 and error(result, weight @ row + bias) < 0.02
+
+
+def test_copies_follow_the_weights(loaded):
+    model, run = loaded
+    before = run(model.set_precision("int8"))
+    after = run(randomise(model, 0.03, seed=1))
+    assert error(after, before) > 0.05 and torch.equal(after, run(copy.deepcopy(model)))
+    with ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(result, after) for result in pool.map(run, [model.set_precision("int8")] * 8))
+
+
+def test_an_index_keeps_its_format(tiny, cli, tmp_path):
+    corpus, index = write_lines(tmp_path / "c.jsonl", ({"text": text} for text in TEXTS)), tmp_path / "index"
+    assert cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--precision", "bfloat16")[0] == 0
+    answers = [cli("dpr", "search", index, "parcel", "--json", *flags) for flags in ((), ("--precision", "auto"))]
+    assert answers[0][0] == 0 and answers[0] == answers[1]
+    assert json.loads(cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--json")[1])["embedded"] == 0
+    assert "was made in bfloat16, not int8" in cli("dpr", "search", index, "parcel", "--precision", "int8")[2]
+
+
+def test_a_calibration_keeps_its_format(tiny, cli, tmp_path):
+    model, decision = shutil.copytree(tiny["mimir"], tmp_path / "model"), {"type": "yes_no", "question": "Odd?"}
+    rows = ({"context": f"note {n}", "decision": decision, "label": n % 2 == 1} for n in range(100))
+    data = write_lines(tmp_path / "rows.jsonl", rows)
+    assert cli("mimir", "calibrate", model, data, "--precision", "int8")[0] == 0
+    for flags in ((), ("--precision", "auto")):
+        assert json.loads(cli("mimir", "eval", model, data, "--json", *flags)[1])["uncalibrated_rows"] == 0
+    _, out, err = cli("mimir", "eval", model, data, "--json", "--precision", "float32")
+    assert json.loads(out)["uncalibrated_rows"] == 100 and "was calibrated in int8" in err
