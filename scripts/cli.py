@@ -40,6 +40,13 @@ def _push(arguments: argparse.Namespace) -> None:
     print(f"Pushed {report.repo_id} at {report.commit}." if report.commit else "Dry run: nothing was pushed.")
 
 
+def _export(arguments: argparse.Namespace) -> None:
+    from triptych.exporting import export
+
+    for name, difference in export(arguments.folder, arguments.out, overwrite=arguments.overwrite).items():
+        print(f"Wrote {one_line(os.path.join(arguments.out, name))}; ONNX Runtime agrees to {difference:.1e}.")
+
+
 def _demo(arguments: argparse.Namespace) -> None:
     from triptych.demo import run_demo
 
@@ -78,6 +85,11 @@ def build_parser() -> argparse.ArgumentParser:
     push.add_argument("--message", help="the commit message")
     push.add_argument("--code-only", action="store_true", help="refresh the code, and leave all else")
     push.add_argument("--dry-run", action="store_true", help="check, and list what would change")
+
+    export = add_command(commands, "export", "write MIMIR or the DPR towers as ONNX, and check the result", _export)
+    export.add_argument("folder", metavar="DIR")
+    export.add_argument("out", metavar="OUT")
+    export.add_argument("--overwrite", action="store_true", help="replace a folder that export did not make")
 
     for kind in KINDS.values():
         module = kind.module("commands")
