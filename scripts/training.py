@@ -19,9 +19,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
+from triptych.mimir.precision import has_bfloat16
 from triptych.options import RunOptions
 from triptych.outputs import check_output, write_json
 from triptych.text_files import PathLike, read_json
@@ -40,13 +42,6 @@ def rank() -> int:
 
 def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware multiplies in bfloat16 itself. Emulated, it is several times slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 def planned_steps(run: RunOptions, examples: int, batch_size: int, default_epochs: float) -> int:
@@ -203,17 +198,21 @@ class _Pacer(TrainerCallback):
 class ClockedTrainer(Trainer):
     """A subclass gives `next_batch` and `create_optimizer`. `steps=None` trains for all of `max_minutes`."""
 
+    model: Any
     warmup = 0.06  # share of the run over which the rate rises; it then falls in a line to zero
     unused_parameters = True  # whether some batches leave parameters without a gradient
 
-    def __init__(self, model: Any, run: RunOptions, workspace: Workspace, steps: int | None, identity: Any) -> None:
+    def __init__(
+        self, model: Any, run: RunOptions, workspace: Workspace, steps: int | None, identity: Any, fsdp: bool = False
+    ) -> None:
         self.run, self.workspace = run, workspace
         self.clock = Clock(steps or UNLIMITED_STEPS, 60 * (run.max_minutes or math.inf))
         on_cpu = not torch.accelerator.is_available()
         if rank() == 0:
             workspace.open(identity)
         if run.gradient_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            renamed = getattr(model, "activation_checkpointing_enable", None)  # transformers 5.17 lacks the name
+            (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
         arguments = TrainingArguments(
             output_dir=str(workspace.path),
             max_steps=self.clock.steps,
@@ -231,9 +230,13 @@ class ClockedTrainer(Trainer):
             ddp_backend="gloo" if on_cpu and world_size() > 1 else None,
             ddp_find_unused_parameters=self.unused_parameters,
             ddp_broadcast_buffers=False,
+            fsdp=fsdp or None,
+            fsdp_config={"version": 2, "state_dict_type": "SHARDED_STATE_DICT"} if fsdp else None,
         )
         arguments._n_gpu = min(1, arguments.n_gpu)  # DataParallel would split our batches along the wrong axes
         super().__init__(model=model, args=arguments)
+        if fsdp and not self.is_fsdp_enabled:
+            raise ValueError("--fsdp needs GPUs, since accelerate shards nothing on CPUs")
         self.model_accepts_loss_kwargs = False
         self.remove_callback(PrinterCallback)
         self.add_callback(_Pacer(self))
@@ -267,19 +270,40 @@ class ClockedTrainer(Trainer):
         with self.autocast():
             return model(**inputs).loss
 
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super()._save_checkpoint(*args, **kwargs)
+        except RuntimeError as error:  # torch.save's only word for a failed write
+            raise OSError(
+                f"cannot save to {self.workspace.path}; is the disk full? A rerun resumes ({error})"
+            ) from None
+
     def floating_point_ops(self, inputs: Any) -> int:
         return 0  # Trainer would count the parameters at every step, for a figure that we don't report
 
     def fit(self) -> None:
-        """Trains to the end, from the last whole checkpoint if there is one."""
+        """Trains to the end, from the last whole checkpoint if any. The first process's `model` is the result."""
         self.accelerator.wait_for_everyone()
         checkpoints = self.workspace.checkpoints()
         if checkpoints:
             vars(self.clock).update(read_json(checkpoints[-1] / CLOCK_FILE))
             self.load_own_state(checkpoints[-1])
             logger.info("Resuming at step %d, %.1f minutes in.", self.clock.step, self.clock.elapsed / 60)
+        model_class = type(self.model)  # FSDP replaces it
         self.train(resume_from_checkpoint=str(checkpoints[-1]) if checkpoints else None)
+        if self.is_fsdp_enabled:
+            self._gather_shards(model_class)
         self.model.eval()
+
+    def _gather_shards(self, model_class: Any) -> None:
+        whole = {}
+        for name, shard in self.model.state_dict().items():
+            tensor = shard.full_tensor() if isinstance(shard, DTensor) else shard  # all processes must take part
+            if rank() == 0:
+                whole[name] = tensor.cpu()
+        if rank() == 0:
+            self.model = model_class.from_pretrained(None, config=self.model.config, state_dict=whole)
+            self.model.to(self.args.device)
 
     def summary(self) -> str:
         return f"{self.clock.step:,} steps in {self.clock.elapsed / 60:.1f} minutes"

@@ -1,6 +1,7 @@
 """What the three trainers share."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -8,7 +9,7 @@ import time
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import close, write_lines
+from support import ROOT, close, write_lines
 
 from triptych.training import CLOCK_FILE, Workspace
 
@@ -108,3 +109,16 @@ def test_two_processes(model, command, cli, tmp_path):
         losses = [float(log.partition("loss ")[2].split()[0]) for log in (err, done.stderr)]
         assert losses[0] == pytest.approx(losses[1], abs=2e-4)
         close((weights(tmp_path / "one") - weights(tmp_path / "two")).abs().mean(), torch.tensor(0.0), 1e-5)
+
+
+def test_fsdp_equals_data_parallel_and_resumes(command, cli, tmp_path):
+    flags = ("--max-steps", 4, "--batch-size", 2, "--gradient-checkpointing", "--checkpoint-minutes", 1e-9)
+    sharded = [*TORCHRUN, ROOT / "tests/fsdp_on_cpus.py", *command("byte-mamba", "sharded", *flags, "--fsdp")]
+    plain = [*TORCHRUN, "-m", "triptych", *command("byte-mamba", "plain", *flags)]
+    _, resumed, _ = runs = [
+        subprocess.run(words, capture_output=True, text=True, timeout=180, env=os.environ | {"STOP_AT_STEP": stop})
+        for words, stop in ((sharded, "2"), (sharded, ""), (plain, ""))
+    ]
+    assert "Resuming at step 2" in resumed.stderr and resumed.returncode == 0, [run.stderr for run in runs]
+    close((weights(tmp_path / "plain") - weights(tmp_path / "sharded")).abs().mean(), torch.tensor(0.0), 1e-6)
+    assert "torchrun" in cli(*command("byte-mamba", "alone", "--fsdp"))[2]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the published coefficients, for five steps
@@ -14,6 +15,9 @@ ADAMW_UPDATE_SIZE = 0.2  # its usual root mean square; matching that lets both k
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
+    if isinstance(matrix, DTensor):  # under FSDP each process has only some rows, and needs them all
+        whole = orthogonalised(matrix.full_tensor()).contiguous()
+        return distribute_tensor(whole, matrix.device_mesh, matrix.placements, src_data_rank=None)
     tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix) / matrix.norm().clamp(min=1e-7)
     a, b, c = NEWTON_SCHULZ
@@ -36,9 +40,8 @@ class Muon(torch.optim.AdamW):
                     continue
                 state = self.state[parameter]
                 if not state:
-                    state.update(
-                        momentum=torch.zeros_like(parameter), step=torch.zeros(())
-                    )  # AdamW's loader wants a step
+                    state["momentum"] = torch.zeros_like(parameter)
+                    state["step"] = torch.zeros(())  # AdamW's loader wants one
                 direction = gradient.lerp(state["momentum"].lerp_(gradient, 1 - MOMENTUM), MOMENTUM).flatten(1)
                 update = orthogonalised(direction.to(self.dtype)).reshape(parameter.shape)
                 parameter.mul_(1 - group["lr"] * group["weight_decay"])

@@ -24,13 +24,14 @@ from triptych.byte_lm.muon import Muon
 from triptych.byte_lm.scoring import pool_lengths, score_file
 from triptych.byte_lm.settings import RECIPE_DEFAULTS, Recipe
 from triptych.byte_mamba.cache import ByteMambaCache, map_tensors
+from triptych.byte_mamba.precision import has_bfloat16
 from triptych.cards import as_text
 from triptych.catalog import BYTE_MAMBA
 from triptych.checkpoints import Checkpoint
 from triptych.options import RUN_DEFAULTS, RunOptions
 from triptych.outputs import replacing_folder
 from triptych.text_files import PathLike
-from triptych.training import ClockedTrainer, Workspace, batch_indices, has_bfloat16, planned_steps, rank
+from triptych.training import ClockedTrainer, Workspace, batch_indices, planned_steps, rank, world_size
 
 COMMAND = "byte-mamba train"
 BATCH_SIZE = 8
@@ -52,7 +53,8 @@ class ByteTrainer(ClockedTrainer):
         self.totals = torch.zeros(5, dtype=torch.float64)  # since the last log: nats, bytes, and each level's pools
         by_clock = run.max_minutes and not (run.epochs or run.max_steps)
         steps = None if by_clock else planned_steps(run, math.ceil(len(corpus) / recipe.window), self.rows, 1)
-        super().__init__(model, run, workspace, steps, [model.config.to_diff_dict(), asdict(recipe), corpus.identity()])
+        identity = [model.config.to_diff_dict(), asdict(recipe), corpus.identity()]
+        super().__init__(model, run, workspace, steps, identity, recipe.fsdp)
 
     def create_optimizer(self, *_: Any, **__: Any) -> Any:
         layers = [module for module in self.model.modules() if isinstance(module, nn.Linear | nn.Conv1d)]
@@ -61,7 +63,7 @@ class ByteTrainer(ClockedTrainer):
             for layer in layers
             if layer is not self.model.lm_head and min(layer.weight.shape[:2]) >= SMALLEST_MUON_SIDE
         }
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": list(matrices), "orthogonal": self.recipe.optimizer == "muon", "weight_decay": WEIGHT_DECAY},
             {"params": [parameter for parameter in self.model.parameters() if parameter not in matrices]},
         ]
@@ -105,8 +107,8 @@ class ByteTrainer(ClockedTrainer):
         with torch.no_grad():  # any pass gives the cache its shape
             self.model(torch.full((self.rows, 1), BOS, device=self.args.device), cache=self.cache)
         self.cache.detach()
-        stored = load_file(folder / f"rows-{rank()}.safetensors", str(self.args.device))
-        tensors = (stored[str(number)] for number in range(len(stored)))
+        stored = load_file(folder / f"rows-{rank()}.safetensors")
+        tensors = (stored[str(number)].to(self.args.device) for number in range(len(stored)))
         self.cache.state = map_tensors(lambda _: next(tensors), self.cache.state)
 
 
@@ -128,6 +130,8 @@ def train(
         raise ValueError(f"--eval {eval_data} is among the files to train on, so its score would mean nothing")
     if start is not None and recipe.preset is not None:
         raise ValueError("--from continues a model as it is, so it does not go with --preset")
+    if recipe.fsdp and world_size() == 1:
+        raise ValueError("--fsdp shards across processes; start two or more with torchrun")
     set_seed(run.seed)
     model, tokenizer, provenance = (
         checkpoints.load(BYTE_MAMBA, start, to_train=True)
@@ -140,6 +144,7 @@ def train(
     if rank() > 0:
         return {}
 
+    model = trainer.model
     metrics = score_file(model, eval_data) if eval_data else {}
     first = as_text(corpus.files[0][0].name) + (f" and {len(corpus.files) - 1} more" if len(corpus.files) > 1 else "")
     description = f"Trained on {corpus.bytes:,} bytes of {first}: {trainer.summary()}."
