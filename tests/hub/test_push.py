@@ -104,7 +104,9 @@ def test_a_failing_hub_gives_one_line_and_no_half_published_model(stage, fault, 
 
     hub.before = fail
     status, out, err = cli("push", tiny["mimir"], "team/model")
-    assert status == 1 and len(err.splitlines()) == 1 and err.startswith("triptych: ") and TOKEN not in out + err
+    *checked, message = err.splitlines()
+    assert len(checked) == (not stage.startswith("GET"))  # the folder's check reports before anything is sent
+    assert status == 1 and message.startswith("triptych: ") and TOKEN not in out + err
     assert hub.repositories["team/model"].files() == before
 
 
