@@ -13,10 +13,12 @@ import torch
 RUNS = Path(__file__).resolve().parent / "runs"
 
 
-def arguments(description: str | None, parts: list[str]) -> argparse.Namespace:
+def arguments(description: str | None, parts: list[str], **flags: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="the folder with the data sets; see docs/measurements.md")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    for name, explanation in flags.items():
+        parser.add_argument(f"--{name}", help=explanation)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("triptych").setLevel(logging.INFO)
     (RUNS / "data").mkdir(parents=True, exist_ok=True)

@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
 from triptych.decisions.building import SMALL_ENCODER as MODERNBERT
+from triptych.dpr.precision import has_bfloat16
 from triptych.initialising import initialise
 from triptych.options import FILE_DEFAULTS, RunOptions
 from triptych.retrieval.building import SMALL_ENCODER, build
@@ -25,7 +26,6 @@ from triptych.retrieval.indexing import build_index
 from triptych.retrieval.mining import mine
 from triptych.retrieval.settings import Mining, Recipe
 from triptych.retrieval.training import train
-from triptych.training import has_bfloat16
 
 MINUTES = 15
 BATCH_SIZE = 32
@@ -61,6 +61,10 @@ def indexed(name: str, data: Path) -> Path:
 
 def untrained(data: Path) -> dict[str, Any]:
     return evaluate(initialise("dpr", RUNS / "minilm"), data / "scifact", index=indexed("minilm", data))
+
+
+def int8(data: Path) -> dict[str, Any]:
+    return evaluate(initialise("dpr", RUNS / "minilm"), data / "scifact", bm25=False, precision="int8")
 
 
 def mined(data: Path) -> Path:
@@ -127,7 +131,9 @@ def peer(data: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    benchmarks: dict[str, Callable[[Path], dict[str, Any]]] = {f.__name__: f for f in (vectors, untrained, ours, peer)}
+    benchmarks: dict[str, Callable[[Path], dict[str, Any]]] = {
+        f.__name__: f for f in (vectors, untrained, int8, ours, peer)
+    }
     given = arguments(__doc__, list(benchmarks))
     for name in given.only:
         record(f"dpr-{name}", benchmarks[name](given.data))

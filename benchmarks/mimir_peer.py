@@ -8,23 +8,17 @@ import json
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from common import record
-from safetensors.torch import save_file
 from transformers import ModernBertConfig
 
+from triptych.checkpoints import Checkpoint
 from triptych.decisions.building import build
 from triptych.mimir.processing_mimir import MimirProcessor
 
-PEER = """
-import sys, pathlib, numpy
-from mimir.runtime.session import load_model, run
-work = pathlib.Path(sys.argv[1])
-model = load_model(work / "model.safetensors", work / "encoder_config.json", "cpu")
-numpy.savez(work / "theirs.npz", **run(model, dict(numpy.load(work / "inputs.npz")), int(sys.argv[2])))
-"""
 CONTEXT = {"passages": [{"text": "The parcel left on time."}], "state": {"kg": 2.5, "sent": "2026-03-04"}}
 DECISIONS = [
     {"type": "choice", "question": "Which team?", "options": ["billing", "delivery", "account"]},
@@ -37,21 +31,32 @@ DECISIONS = [
 ]
 
 
+def ask_peer(python: str, action: str, work: Path, number: int) -> Any:
+    words = [python, str(Path(__file__).with_name("mimir_peer_worker.py")), action, str(work), str(number)]
+    return json.loads(subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout)
+
+
 @torch.no_grad()
-def compare(python: str, work: Path) -> dict[str, float]:
+def write_release(work: Path) -> Checkpoint:
+    """A folder that both sides load."""
     torch.manual_seed(0)
-    model, tokenizer, _ = build("release")
+    model, tokenizer, _ = checkpoint = build("release")
     for parameter in model.head.parameters():  # so that the layers which start at zero take part
         parameter.add_(0.02 * torch.randn_like(parameter))
+    model.save_pretrained(work)
+    tokenizer.save_pretrained(work)
+    sizes = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
+    encoder = ModernBertConfig(**{name: getattr(model.config, name) for name in sizes})
+    (work / "encoder_config.json").write_text(json.dumps(encoder.to_dict()))
+    return checkpoint
+
+
+@torch.no_grad()
+def compare(python: str, work: Path) -> dict[str, float]:
+    model, tokenizer, _ = write_release(work)
     inputs = MimirProcessor(tokenizer, model.config)([{"context": CONTEXT, "decision": one} for one in DECISIONS])
-    save_file(model.state_dict(), work / "model.safetensors")
-    encoder = {
-        name: getattr(model.config, name)
-        for name in ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
-    }
-    (work / "encoder_config.json").write_text(json.dumps(ModernBertConfig(**encoder).to_dict()))
     np.savez(work / "inputs.npz", **{name: tensor.numpy() for name, tensor in inputs.items()})
-    subprocess.run([python, "-c", PEER, str(work), str(model.config.question_cap)], check=True, cwd=work)
+    ask_peer(python, "outputs", work, model.config.question_cap)
 
     output, present = model(**inputs), inputs["candidate_present"].numpy()
     counted = {"utilities": present, "thresholds": present[:, 1:]}

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import shutil
 import time
 from collections.abc import Callable
 from datetime import date
@@ -21,6 +22,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MultiLabelBinarizer, StandardScaler
 
 from triptych.decisions.building import SMALL_ENCODER
+from triptych.decisions.calibration import calibrate
 from triptych.decisions.evaluation import evaluate
 from triptych.decisions.settings import Recipe, TableTask
 from triptych.decisions.training import train
@@ -36,7 +38,8 @@ def ours(name: str, training: Path, test: Path, files: FileOptions = FILE_DEFAUL
     folder, timing = RUNS / name, RUNS / f"{name}.minutes"
     if not (folder.exists() and timing.exists()):
         started = time.monotonic()
-        train(training, folder, files=files, run=RunOptions(max_minutes=MAX_MINUTES), **settings)
+        settings.setdefault("run", RunOptions(max_minutes=MAX_MINUTES))
+        train(training, folder, files=files, **settings)
         timing.write_text(f"{(time.monotonic() - started) / 60:.1f}")
     return {"minutes": float(timing.read_text())} | evaluate(folder, test, files=files, plots=RUNS / f"{name}-plots")
 
@@ -57,7 +60,8 @@ def banking77(data: Path) -> dict[str, Any]:
     seen, unseen = embed(*([row["text"] for row in rows] for rows in splits))
     labels = [[row["category"] for row in rows] for rows in splits]
     linear = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000)).fit(seen, labels[0])
-    return figures | {"linear_accuracy": linear.score(unseen, labels[1])}
+    int8 = evaluate(RUNS / "banking77", paths[1], precision="int8")
+    return figures | {"int8_accuracy": int8["accuracy"], "linear_accuracy": linear.score(unseen, labels[1])}
 
 
 def nlupp_files(data: Path) -> dict[Path, list[dict[str, Any]]]:
@@ -93,6 +97,10 @@ def stsb(data: Path) -> dict[str, Any]:
     paths = [data / f"stsb/stsb-en-{split}.csv" for split in ("train", "test")]
     task = TableTask(label="similarity", text=("first", "second"), low=0, high=5)
     figures = ours("stsb", paths[0], paths[1], files, table=task)
+    # The train split repeats sentences, so rows held out of it are easier than new ones.
+    recalibrated = shutil.copytree(RUNS / "stsb", RUNS / "stsb-recalibrated", dirs_exist_ok=True)
+    calibrate(recalibrated, data / "stsb/stsb-en-dev.csv", files=files)
+    figures["set_coverage_calibrated_on_dev"] = evaluate(recalibrated, paths[1], files=files)["set_coverage"]
     features, labels = [], []
     for rows in (rows_of(path, files) for path in paths):
         first, second = embed([row["first"] for row in rows], [row["second"] for row in rows])
@@ -120,7 +128,6 @@ def bike(data: Path) -> dict[str, Any]:
     files = bike_files(data)
     training, test = files
     figures = ours("bike", training, test, table=TableTask(label="cnt"))
-    untyped = ours("bike-untyped", training, test, table=TableTask(label="cnt"), recipe=Recipe(typed_values=False))
     counts = [[float(row.pop("cnt")) for row in rows] for rows in files.values()]
     numbers = [
         [[date.fromisoformat(v).toordinal() if k == "dteday" else float(v) for k, v in row.items()] for row in rows]
@@ -135,11 +142,19 @@ def bike(data: Path) -> dict[str, Any]:
         .predict(vectors[1]),
     }
     peers = {f"{name}_mae": mean_absolute_error(counts[1], values) for name, values in predictions.items()}
-    return figures | {"untyped_mae": untyped["mae"]} | peers
+    return figures | peers
+
+
+def bike_untyped(data: Path) -> dict[str, Any]:
+    """With no time limit, so that it takes all the steps."""
+    (training, test), recipe = bike_files(data), Recipe(typed_values=False)
+    return ours("bike-untyped", training, test, table=TableTask(label="cnt"), recipe=recipe, run=RunOptions())
 
 
 if __name__ == "__main__":
-    benchmarks: dict[str, Callable[[Path], dict[str, Any]]] = {f.__name__: f for f in (banking77, nlupp, stsb, bike)}
+    benchmarks: dict[str, Callable[[Path], dict[str, Any]]] = {
+        f.__name__: f for f in (banking77, nlupp, stsb, bike, bike_untyped)
+    }
     given = arguments(__doc__, list(benchmarks))
     for name in given.only:
         record(f"mimir-{name}", benchmarks[name](given.data))

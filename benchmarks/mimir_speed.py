@@ -1,0 +1,92 @@
+"""MIMIR at release size, on random weights. Our times include tokenising and making the answer; the peer's don't."""
+
+import json
+import random
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mimir_peer import ask_peer, write_release
+from timing import Timing, apart, compared, time_calls
+
+from triptych.decisions.serving import load_pipeline
+from triptych.mimir.processing_mimir import MimirProcessor
+from triptych.table_reader import Table
+
+Call = list[dict[str, Any]]
+SINGLE_CALLS = 6
+MIXED_REQUESTS, SHORTEST, LONGEST = 64, 20, 2000
+
+
+def _single_calls(data: Path, options: int) -> list[Call]:
+    names = [name.replace("_", " ") for name in json.loads((data / "banking77/categories.json").read_text())]
+    texts = [row["text"] for _, row in Table(data / "banking77/test.csv").rows()]
+    decision = {"type": "choice", "question": "What does the customer want?", "options": names[:options]}
+    return [[{"context": text, "decision": decision}] for text in random.Random(0).sample(texts, SINGLE_CALLS)]
+
+
+def _passages(data: Path, tokenizer: Any, lengths: list[int]) -> Iterator[str]:
+    book = tokenizer(" ".join((data / "books/dracula_345.txt").read_text().split())).input_ids
+    for number, length in enumerate(lengths, 1):
+        yield tokenizer.decode(book[number * LONGEST :][:length])
+
+
+def _mixed_calls(data: Path, tokenizer: Any) -> list[Call]:
+    """One request to warm up, and then all of them. The lengths are even on a log scale."""
+    lengths = np.geomspace(SHORTEST, LONGEST, MIXED_REQUESTS).round().astype(int).tolist()
+    decisions = [
+        {"type": "choice", "question": "Who writes?", "options": ["Harker", "Mina", "Seward", "Lucy"]},
+        {"type": "yes_no", "question": "Is it night?"},
+        {"type": "rate", "question": "How tense is it?", "levels": ["calm", "uneasy", "afraid"]},
+        {"type": "estimate", "question": "How many people are there?", "low": 0, "high": 10},
+    ]
+    texts = _passages(data, tokenizer, lengths)
+    requests = [{"context": text, "decision": decisions[number % 4]} for number, text in enumerate(texts)]
+    return [requests[:1], random.Random(0).sample(requests, len(requests))]
+
+
+def _time_peer(python: str, work: Path, processor: MimirProcessor, calls: list[Call]) -> Timing:
+    files: list[list[str]] = []
+    for call in calls:
+        records = [processor.record(**request) for request in call]
+        lengths = [([*map(len, r.chunks)], [len(row.tokens) for row in r.candidates]) for r in records]
+        (work / "lengths.json").write_text(json.dumps(lengths))
+        groups = ask_peer(python, "batches", work, processor.crossing_tokens) if len(call) > 1 else [[0]]
+        files.append([f"{len(files)}-{number}.npz" for number in range(len(groups))])
+        for name, group in zip(files[-1], groups):
+            np.savez(work / name, **processor.collate([records[index] for index in group])._asdict())
+    (work / "calls.json").write_text(json.dumps(files))
+    return ask_peer(python, "timing", work, processor.question_cap)
+
+
+def _time_pipeline(work: Path, precision: str, calls: list[Call]) -> Timing:
+    return time_calls(load_pipeline(work, precision), calls)
+
+
+@torch.inference_mode()
+def _time_forward(work: Path, precision: str, calls: list[Call]) -> Timing:
+    pipeline = load_pipeline(work, precision)
+    return time_calls(lambda call: pipeline.model(**pipeline.layout(call)), calls)
+
+
+def run(part: str, data: Path, python: str, precisions: list[str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        work, figures = Path(scratch), {}
+        model, tokenizer, _ = write_release(work)
+        processor = MimirProcessor(tokenizer, model.config)
+        del model
+        if part == "padded":
+            decision = {"type": "estimate", "question": "How many people are there?", "low": 0, "high": 10}
+            call = [{"context": text, "decision": decision} for text in _passages(data, tokenizer, [400, *[35] * 7])]
+            calls = [call[-1:], call, call]
+            figures["real_share"] = processor(call)["chunk_mask"].float().mean().item()
+        else:
+            calls = _mixed_calls(data, tokenizer) if part == "mixed" else _single_calls(data, int(part))
+        timings = {"mimir-decisions float32": _time_peer(python, work, processor, calls)}
+        for precision in precisions:
+            timer = _time_forward if part == "padded" else _time_pipeline
+            timings[f"ours {precision}"] = apart(timer, work, precision, calls)
+    return figures | compared(timings)
