@@ -13,6 +13,7 @@ from .configuration_byte_mamba import ByteMambaConfig
 from .rows import marked_first, take, take_one, valid_items, wide
 
 NO_WEIGHT = -1e30  # the softmax logit of padding and of an empty pool; finite, to keep gradients so
+POOLS_A_SHAPE = 8  # training pads to a multiple of this, because oneDNN compiles a kernel for each new shape
 
 
 class OpenPool(NamedTuple):
@@ -107,8 +108,9 @@ class Level(nn.Module):
 
     def forward(self, scored: Scored, closes: Tensor, state: LevelState) -> Pooled:
         items, pool, counts = scored.items, state.pool, closes.sum(1)
-        # In training every parameter takes part in every step, which FSDP relies on.
-        pools = max(int(counts.max()), self.training)
+        pools = int(counts.max())
+        if self.training:  # never none, since FSDP needs every parameter in every step
+            pools = min(closes.shape[1], POOLS_A_SHAPE * max(1, math.ceil(pools / POOLS_A_SHAPE)))
         means, log_weights = self._weighted_means(scored, closes, pool, pools + 1)
         ends = marked_first(closes)[:, :pools]
         starts = torch.cat([-pool.length[:, None], ends + 1], dim=1)  # the first pool may have begun before these items

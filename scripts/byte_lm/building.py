@@ -14,7 +14,14 @@ from triptych.checkpoints import Checkpoint
 
 SIZES: dict[str, dict[str, Any]] = {
     "tiny": {"hidden_size": 64, "blocks": (1, 1, 1), "headdim": 32, "d_state": 16},
-    "small": {"hidden_size": 192, "blocks": (2, 1, 1), "headdim": 64, "d_state": 32},
+    "small": {
+        "hidden_size": 192,
+        "blocks": (2, 1, 1),
+        "headdim": 64,
+        "d_state": 32,
+        "context_conv_width": 8,  # so that a byte sees all of most open pools
+        "close_rates": (0.16, 0.22, 0.3),  # fewer short pools, so that the quota overrules the close head less
+    },
     "release": {},
 }
 SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"}

@@ -4,8 +4,10 @@ Each row reads a stretch of several windows, then jumps, and keeps its state all
 states, the late positions and the quota of a long context at the cost of a short window.
 """
 
+import ctypes
 import logging
 import math
+import platform
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -24,6 +26,7 @@ from triptych.byte_lm.muon import Muon
 from triptych.byte_lm.scoring import pool_lengths, score_file
 from triptych.byte_lm.settings import RECIPE_DEFAULTS, Recipe
 from triptych.byte_mamba.cache import ByteMambaCache, map_tensors
+from triptych.byte_mamba.local_context import PositionTable
 from triptych.byte_mamba.precision import has_bfloat16
 from triptych.cards import as_text
 from triptych.catalog import BYTE_MAMBA
@@ -35,13 +38,23 @@ from triptych.training import ClockedTrainer, Workspace, batch_indices, planned_
 
 COMMAND = "byte-mamba train"
 BATCH_SIZE = 8
-RATE_TIMES_WIDTH = 0.75  # wider layers need a lower rate
+RATE_TIMES_WIDTH = 1.0  # wider layers need a lower rate
+POSITION_RATE_SHARE = 0.02  # a row's gradient is mostly noise, which at the full rate drowns the byte's embedding
 WEIGHT_DECAY = 0.05
 STRETCH_WINDOWS = 8
 STRETCHES_A_STATE = 8  # after so many a row starts afresh from BOS, as a prompt does
 SMALLEST_MUON_SIDE = 16
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 logger = logging.getLogger(__name__)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands a step's activations back to the system, and faulting them in again takes a fifth of a small step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_TRIM_THRESHOLD, 2**30)
+        mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that it allows
 
 
 class ByteTrainer(ClockedTrainer):
@@ -50,6 +63,7 @@ class ByteTrainer(ClockedTrainer):
     def __init__(self, model: Any, corpus: ByteCorpus, recipe: Recipe, run: RunOptions, workspace: Workspace) -> None:
         self.corpus, self.recipe, self.rows = corpus, recipe, run.batch_size or BATCH_SIZE
         self.cache = ByteMambaCache()
+        _keep_freed_memory()
         self.totals = torch.zeros(5, dtype=torch.float64)  # since the last log: nats, bytes, and each level's pools
         by_clock = run.max_minutes and not (run.epochs or run.max_steps)
         steps = None if by_clock else planned_steps(run, math.ceil(len(corpus) / recipe.window), self.rows, 1)
@@ -63,12 +77,14 @@ class ByteTrainer(ClockedTrainer):
             for layer in layers
             if layer is not self.model.lm_head and min(layer.weight.shape[:2]) >= SMALLEST_MUON_SIDE
         }
+        positions = {module.weight: None for module in self.model.modules() if isinstance(module, PositionTable)}
+        rate = self.run.learning_rate or RATE_TIMES_WIDTH / self.model.config.hidden_size
         groups: list[dict[str, Any]] = [
             {"params": list(matrices), "orthogonal": self.recipe.optimizer == "muon", "weight_decay": WEIGHT_DECAY},
-            {"params": [parameter for parameter in self.model.parameters() if parameter not in matrices]},
+            {"params": list(positions), "lr": POSITION_RATE_SHARE * rate},
+            {"params": [p for p in self.model.parameters() if p not in matrices and p not in positions]},
         ]
         dtype = torch.bfloat16 if self.run.mixed_precision and has_bfloat16(self.args.device) else torch.float32
-        rate = self.run.learning_rate or RATE_TIMES_WIDTH / self.model.config.hidden_size
         self.optimizer = Muon(groups, dtype, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         return self.optimizer
 
