@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import byte_speed
 import mimir_speed
 import torch
 from common import arguments, record
@@ -67,6 +68,8 @@ if __name__ == "__main__":
         "dpr-minilm": partial(encoding, MINILM),
         "dpr-granite": partial(encoding, GRANITE),
         "mixer": mixer,
+        "byte-decoding": partial(byte_speed.decoding, precisions=PRECISIONS),
+        "byte-scoring": byte_speed.scoring,
     }
     with_peer = {f"mimir-{part}": part for part in ("77", "4", "mixed", "padded")}
     given = arguments(__doc__, [*with_peer, *ours_alone], peer="the Python of an environment with mimir-decisions")

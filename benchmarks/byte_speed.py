@@ -1,0 +1,102 @@
+"""The byte model: decoding at release size on random weights, and exact scoring on trained ones."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from byte_quality import ABLATION_MINUTES, books, nested_model, trained
+from timing import Timing, apart, compared, time_calls
+from transformers import Mamba2Config, Mamba2ForCausalLM
+
+from triptych.byte_lm.building import build
+from triptych.byte_lm.corpus import BOS
+from triptych.byte_lm.scoring import read_blocks
+
+POOLS = (6, 6, 4)
+CYCLE = math.prod(POOLS)  # bytes from one third-level close to the next
+FLAT_SIZES: dict[str, Any] = {"hidden_size": 2560, "num_heads": 80, "n_groups": 1, "num_hidden_layers": 62}
+REPEATS = 3
+SCORED_BYTES = 2048
+PROBE_SHAPE = (2**17, 2**12)  # 2 GiB, far more than any cache
+
+
+def _release(dtype: torch.dtype) -> Any:
+    return build("release", dtype=dtype, min_pool=POOLS, max_pool=POOLS).model
+
+
+def weights_read_a_byte() -> float:
+    """Each matrix, times how often it is used."""
+    with torch.device("meta"):
+        model = _release(torch.bfloat16)
+
+    def size(*modules: Any) -> int:
+        return sum(weight.numel() for module in modules for weight in module.parameters())
+
+    share = model.decoder.up.weight.numel() / 5
+    total, rate = size(model.context.conv, model.context.feedforward, model.decoder.down, model.lm_head) + share, 1.0
+    for level, pool, shares in zip(model.levels, POOLS, (2, 1, 1)):
+        total += rate * size(level.close_head, level.weight_head)
+        rate /= pool
+        total += rate * (size(level.pool_up, level.pool_down, level.blocks) + shares * share)
+    return total
+
+
+def _bandwidth() -> float:
+    """Bytes a second, by the fastest of three ways to read a matrix once."""
+    matrix, vector = torch.ones(PROBE_SHAPE), torch.ones(PROBE_SHAPE[1])
+    reads = (
+        torch.sum,
+        lambda x: x @ vector,
+        lambda x: torch.ops.mkldnn._linear_pointwise(vector[None], x, None, "none", [], ""),
+    )
+    return matrix.nbytes / min(min(time_calls(read, [matrix] * 6)["seconds"]) for read in reads)
+
+
+@torch.inference_mode()
+def _decode(model: Any) -> Timing:
+    output = model(torch.tensor([[BOS]]), use_cache=True)
+
+    def write(count: int) -> None:
+        nonlocal output
+        for _ in range(count):
+            output = model(output.logits[:, -1:].argmax(-1), cache_params=output.cache_params, use_cache=True)
+
+    return time_calls(write, [CYCLE] * (1 + REPEATS)) | {"parameters": model.num_parameters()}
+
+
+def _time_flat(dtype: torch.dtype) -> Timing:
+    return _decode(Mamba2ForCausalLM._from_config(Mamba2Config(vocab_size=260, **FLAT_SIZES), dtype=dtype).eval())
+
+
+def _time_nested(precision: str) -> Timing:
+    return _decode(_release(torch.float32 if precision == "float32" else torch.bfloat16).set_precision(precision))
+
+
+def decoding(_: Path, precisions: list[str]) -> dict[str, Any]:
+    """Greedy, on both sides. The flat model gets bfloat16 where the CPU has it."""
+    peer = "bfloat16" if "bfloat16" in precisions else "float32"
+    timings = {f"flat {peer}": apart(_time_flat, getattr(torch, peer))}
+    timings |= {f"ours {precision}": apart(_time_nested, precision) for precision in precisions}
+    figures, bandwidth, weights = compared(timings), apart(_bandwidth), weights_read_a_byte()
+    for name, timing in timings.items():
+        figures[name] |= {"bytes_a_second": CYCLE / figures[name]["seconds"], "parameters": timing["parameters"]}
+    for precision in precisions:
+        limit = bandwidth / (weights * getattr(torch, precision).itemsize)
+        figures[f"ours {precision}"]["share_of_limit"] = figures[f"ours {precision}"]["bytes_a_second"] / limit
+    return figures | {"bandwidth_gb_a_second": bandwidth / 1e9, "weights_read_a_byte": weights}
+
+
+def _time_scoring(data: Path, block: int) -> Timing:
+    model = trained("short-whole", nested_model, ABLATION_MINUTES, data)[0]
+    book = books(data)[1].read_bytes()
+    texts = [book[number * SCORED_BYTES :][:SCORED_BYTES] for number in range(1 + REPEATS)]
+    return time_calls(
+        lambda text: list(read_blocks(model, (text[at : at + block] for at in range(0, len(text), block)))), texts
+    )
+
+
+def scoring(data: Path) -> dict[str, Any]:
+    apart(_time_scoring, data, SCORED_BYTES)  # trains if need be, which must not count towards peak memory
+    blocks = {"byte by byte float32": 1, "whole float32": SCORED_BYTES}
+    return compared({name: apart(_time_scoring, data, block) for name, block in blocks.items()})
