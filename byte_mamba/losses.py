@@ -1,6 +1,7 @@
 """What teaches the close heads and the controller: the model's own uncertainty, and no rule about spaces.
 
-A pool should close where the next byte is hard to predict. Both losses read detached inputs only.
+A pool that closes after byte t is readable from t + 1. So it should close where the prediction made at t + 1 is hard,
+which in English is before a space. Both losses read detached inputs only.
 """
 
 from collections.abc import Sequence
@@ -36,12 +37,12 @@ def pooling_losses(
     entropy = -(log_probs.exp() * log_probs).sum(-1)
     close_loss = controller_loss = controller_logits[:, :0].sum()  # zero, but with a gradient for every head
     for number, (level, rate) in enumerate(zip(levels, close_rates)):
-        valid = valid_items(level.counts, level.bytes.shape[1])
+        valid = valid_items(level.counts, level.bytes.shape[1]) & (level.bytes + 1 < levels[0].counts[:, None])
         rows, at = valid.nonzero()[:, 0], level.bytes[valid]
         if not len(at):
             close_loss = close_loss + level.close_logits[valid].sum()
             continue
-        uncertainty = entropy[rows, at]
+        uncertainty = entropy[rows, at + 1]
         should_close = uncertainty > _quantile(uncertainty, 1 - rate)
         # Unweighted, a head that is unsure would never pass one half, and every pool would run to its limit.
         balance = logits.new_tensor((1 - rate) / rate).sqrt()

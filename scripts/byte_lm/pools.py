@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Template
 from typing import Any, NamedTuple
 
-from triptych.byte_lm.scoring import pool_lengths, read_blocks
+from triptych.byte_lm.scoring import PoolTally, read_blocks
 from triptych.terminal import printable
 
 MOST_BYTES = 100_000
@@ -45,7 +45,7 @@ def find_pools(model: Any, data: bytes) -> Pools:
         raise ValueError(f"pools are shown for 1 to {MOST_BYTES:,} bytes; `score` takes a file of any size")
     ((_, bits, closes),) = read_blocks(model, [data])
     characters = list(_characters(data, bits.tolist(), closes.sum(1).tolist()))
-    return Pools(characters, bits.mean().item(), pool_lengths([len(data), *closes.sum(0).tolist()]))
+    return Pools(characters, bits.mean().item(), PoolTally().add(closes).mean_lengths())
 
 
 def _shade(character: Character) -> float:

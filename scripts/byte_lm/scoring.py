@@ -3,10 +3,10 @@
 import bz2
 import lzma
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from triptych import checkpoints
 from triptych.byte_lm.corpus import BOS, byte_ids
+from triptych.byte_mamba.configuration_byte_mamba import LEVELS
 from triptych.catalog import BYTE_MAMBA
 from triptych.text_files import PathLike
 
@@ -37,22 +38,33 @@ def read_blocks(model: Any, blocks: Iterable[bytes]) -> Iterator[Reading]:
         yield Reading(block, nats.cpu().double() / math.log(2), output.closes[0].cpu())
 
 
-def pool_lengths(items: Sequence[float]) -> list[float | None]:
-    """From the counts of bytes and of each level's pools: a level's mean pool, in items of the level below."""
-    return [below / pools if pools else None for below, pools in pairwise(items)]
+class PoolTally:
+    """Counts each level's pools over readings that follow each other."""
+
+    def __init__(self) -> None:
+        self.items, self.pooled_items, self.pools = ([0] * LEVELS for _ in range(3))
+
+    def add(self, closes: Tensor) -> Self:
+        for level, (items, ends) in enumerate(pairwise([torch.ones_like(closes[:, 0]), *closes.T])):
+            if ends.any():
+                self.pooled_items[level] = self.items[level] + int(items.cumsum(0)[ends][-1])
+            self.items[level] += int(items.sum())
+            self.pools[level] += int(ends.sum())
+        return self
+
+    def mean_lengths(self) -> list[float | None]:
+        """Of the closed pools, in items of the level below."""
+        return [items / pools if pools else None for items, pools in zip(self.pooled_items, self.pools)]
 
 
 def score_file(model: Any, path: PathLike) -> dict[str, Any]:
     compressors: dict[str, Any] = {"xz": lzma.LZMACompressor(), "bzip2": bz2.BZ2Compressor()}
     compressed = dict.fromkeys(compressors, 0)
-    size, bits, pools = 0, 0.0, torch.zeros(3, dtype=torch.long)
+    size, bits, pools = 0, 0.0, PoolTally()
     with Path(path).open("rb") as file:
         for reading in read_blocks(model, iter(lambda: file.read(BLOCK_BYTES), b"")):
-            size, bits, pools = (
-                size + len(reading.data),
-                bits + reading.bits.sum().item(),
-                pools + reading.closes.sum(0),
-            )
+            size, bits = size + len(reading.data), bits + reading.bits.sum().item()
+            pools.add(reading.closes)
             for name, compressor in compressors.items():
                 compressed[name] += len(compressor.compress(reading.data))
     if not size:
@@ -61,7 +73,7 @@ def score_file(model: Any, path: PathLike) -> dict[str, Any]:
         "bytes": size,
         "bits_per_byte": bits / size,
         **{f"{name}_bits_per_byte": 8 * (compressed[name] + len(c.flush())) / size for name, c in compressors.items()},
-        "mean_pool_lengths": dict(zip(("fine", "second", "third"), pool_lengths([size, *pools.tolist()]))),
+        "mean_pool_lengths": dict(zip(("fine", "second", "third"), pools.mean_lengths())),
     }
 
 

@@ -10,6 +10,7 @@ import math
 import platform
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from triptych import checkpoints
 from triptych.byte_lm.building import build
 from triptych.byte_lm.corpus import BOS, ByteCorpus
 from triptych.byte_lm.muon import Muon
-from triptych.byte_lm.scoring import pool_lengths, score_file
+from triptych.byte_lm.scoring import score_file
 from triptych.byte_lm.settings import RECIPE_DEFAULTS, Recipe
 from triptych.byte_mamba.cache import ByteMambaCache, map_tensors
 from triptych.byte_mamba.local_context import PositionTable
@@ -111,7 +112,7 @@ class ByteTrainer(ClockedTrainer):
 
     def log_details(self) -> str:
         (nats, *items), self.totals = self.totals.tolist(), torch.zeros_like(self.totals)
-        lengths = " / ".join("-" if length is None else f"{length:.1f}" for length in pool_lengths(items))
+        lengths = " / ".join(f"{below / pools:.1f}" if pools else "-" for below, pools in pairwise(items))
         return f"  {nats / max(1, items[0]) / math.log(2):.3f} bits per byte  pools of {lengths}"
 
     def save_own_state(self, folder: Path) -> None:

@@ -92,3 +92,9 @@ def test_a_training_file_is_refused_for_eval(trained, cli, tmp_path):
     assert (
         "among the files to train on" in cli("byte-mamba", "train", path, "--eval", path, "--out", tmp_path / "out")[2]
     )
+
+
+def test_mean_pool_lengths_leave_out_the_open_pools():
+    closes = torch.zeros(20, 3, dtype=torch.bool)
+    closes[[1, 5, 11], 0] = closes[5, 1] = True
+    assert scoring.PoolTally().add(closes[:4]).add(closes[4:13]).add(closes[13:]).mean_lengths() == [4, 2, None]

@@ -10,6 +10,7 @@ from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 from triptych.byte_mamba import modeling_byte_mamba
 from triptych.byte_mamba.cache import ByteMambaCache, map_tensors
 from triptych.byte_mamba.closing import CloseRule
+from triptych.byte_mamba.losses import Decisions, pooling_losses
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, ByteMambaForCausalLM
 
 SIZES = {
@@ -156,6 +157,14 @@ def test_the_pooling_losses_never_reach_the_content_path(model):
     assert reached(output.close_loss) == heads and reached(output.controller_loss) == controller
     shift_free = {name for name in names if name.endswith("weight_head.down.bias")}  # a softmax ignores these
     assert reached(output.lm_loss) == set(names) - heads - controller - shift_free
+
+
+def test_a_pool_is_taught_to_close_just_before_a_hard_prediction():
+    logits, at = 20 * torch.eye(260)[None, :9], torch.arange(9)[None]
+    logits[0, [3, 7]] = 0  # at these two the model has no idea
+    heads = torch.zeros(1, 9, requires_grad=True)
+    loss, _ = pooling_losses(logits, torch.zeros(1, 9, 3, 3), [Decisions(heads, at, torch.tensor([9]))], [0.25])
+    assert (torch.autograd.grad(loss, heads)[0][0] < 0).nonzero().flatten().tolist() == [2, 6]
 
 
 def test_the_eval_loss_is_the_cross_entropy_of_real_bytes(model):
