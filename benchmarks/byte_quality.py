@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ FIXED_POOLS = (5, 5, 4)
 WINDOW = Recipe().window
 
 
+@cache
 def books(data: Path) -> tuple[list[Path], Path]:
     """The books to train on and the one to score, with LF line ends and without Project Gutenberg's own text."""
     paths = []

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from .configuration_byte_mamba import ByteMambaConfig
 from .rows import take, wide
 
-CONTEXT, FINE, PREVIOUS_FINE, SECOND, THIRD = range(5)
+SHARES = 5
+CONTEXT, FINE, PREVIOUS_FINE, SECOND, THIRD = range(SHARES)
 
 
 class Share(NamedTuple):
@@ -47,8 +48,8 @@ class Decoder(nn.Module):
     def __init__(self, config: ByteMambaConfig) -> None:
         super().__init__()
         self.width = config.hidden_size
-        self.norm = nn.LayerNorm(5 * self.width, config.norm_eps)
-        self.up = nn.Linear(5 * self.width, config.decoder_expand * self.width)
+        self.norm = nn.LayerNorm(SHARES * self.width, config.norm_eps)
+        self.up = nn.Linear(SHARES * self.width, config.decoder_expand * self.width)
         self.down = nn.Linear(config.decoder_expand * self.width, self.width)
 
     def share(self, slot: int, vectors: Tensor) -> Share:
@@ -85,7 +86,7 @@ class Decoder(nn.Module):
         follows_close = F.pad(closes[0], (1, 0), value=True)[:, :-1]
         total = context.plus(first_bytes.then(later_bytes).at(fine_at[:, :-1] + ~follows_close * fine.output.shape[1]))
 
-        mean, mean_square = (total.moments / (5 * self.width)).split(1, dim=-1)
+        mean, mean_square = (total.moments / (SHARES * self.width)).split(1, dim=-1)
         scale = ((mean_square - mean.square()).clamp(min=0) + self.norm.eps).rsqrt().to(total.output.dtype)
         centred = torch.addcmul(total.output, mean.to(scale.dtype), memo.constants[:, :1], value=-1)
         hidden = F.gelu(self.down(F.gelu(torch.addcmul(memo.constants[:, 1:], centred, scale))))

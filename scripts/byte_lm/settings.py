@@ -11,7 +11,7 @@ class Recipe(Options):
     """Training a byte model."""
 
     preset: str | None = option(None, "a new model's sizes; small if left out", choices=PRESETS)
-    window: int = option(512, "bytes a row and step; the state is carried from one window to the next", above=1)
+    window: int = option(256, "bytes a row and step; the state is carried from one window to the next", above=1)
     optimizer: str = option("muon", "muon orthogonalises the matrices' updates", choices=("muon", "adamw"))
     fsdp: bool = option(False, "under torchrun, shard weights, gradients and optimiser state across the GPUs")
 

@@ -27,6 +27,7 @@ from triptych.byte_lm.muon import Muon
 from triptych.byte_lm.scoring import score_file
 from triptych.byte_lm.settings import RECIPE_DEFAULTS, Recipe
 from triptych.byte_mamba.cache import ByteMambaCache, map_tensors
+from triptych.byte_mamba.decoder import SHARES, Decoder
 from triptych.byte_mamba.local_context import PositionTable
 from triptych.byte_mamba.precision import has_bfloat16
 from triptych.cards import as_text
@@ -38,12 +39,12 @@ from triptych.text_files import PathLike
 from triptych.training import ClockedTrainer, Workspace, batch_indices, planned_steps, rank, world_size
 
 COMMAND = "byte-mamba train"
-BATCH_SIZE = 8
+BATCH_SIZE = 16
 RATE_TIMES_WIDTH = 1.0  # wider layers need a lower rate
 POSITION_RATE_SHARE = 0.02  # a row's gradient is mostly noise, which at the full rate drowns the byte's embedding
-WEIGHT_DECAY = 0.05
+WEIGHT_DECAY = 0.1
 STRETCH_WINDOWS = 8
-STRETCHES_A_STATE = 8  # after so many a row starts afresh from BOS, as a prompt does
+STRETCHES_A_STATE = 16  # after so many a row starts afresh from BOS, as a prompt does
 SMALLEST_MUON_SIDE = 16
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
@@ -80,8 +81,12 @@ class ByteTrainer(ClockedTrainer):
         }
         positions = {module.weight: None for module in self.model.modules() if isinstance(module, PositionTable)}
         rate = self.run.learning_rate or RATE_TIMES_WIDTH / self.model.config.hidden_size
+        # The decoder's first layer is five layers side by side, and as one it would take 40% of Muon's time.
+        joined = {module.up.weight: None for module in self.model.modules() if isinstance(module, Decoder)}
+        as_matrices = {"orthogonal": self.recipe.optimizer == "muon", "weight_decay": WEIGHT_DECAY}
         groups: list[dict[str, Any]] = [
-            {"params": list(matrices), "orthogonal": self.recipe.optimizer == "muon", "weight_decay": WEIGHT_DECAY},
+            {"params": [p for p in matrices if p not in joined], **as_matrices},
+            {"params": list(joined), "parts": SHARES, **as_matrices},
             {"params": list(positions), "lr": POSITION_RATE_SHARE * rate},
             {"params": [p for p in self.model.parameters() if p not in matrices and p not in positions]},
         ]
