@@ -1,4 +1,4 @@
-"""The byte model: decoding at release size on random weights, and exact scoring on trained ones."""
+"""The byte model: its mixer, decoding at release size on random weights, and exact scoring on trained ones."""
 
 import math
 from pathlib import Path
@@ -8,17 +8,45 @@ import torch
 from byte_quality import ABLATION_MINUTES, books, nested_model, trained
 from timing import Timing, apart, compared, time_calls
 from transformers import Mamba2Config, Mamba2ForCausalLM
+from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
-from triptych.byte_lm.building import build
+from triptych.byte_lm.building import SIZES, build
 from triptych.byte_lm.corpus import BOS
 from triptych.byte_lm.scoring import read_blocks
+from triptych.byte_mamba.blocks import Mamba2
+from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig
 
 POOLS = (6, 6, 4)
 CYCLE = math.prod(POOLS)  # bytes from one third-level close to the next
 FLAT_SIZES: dict[str, Any] = {"hidden_size": 2560, "num_heads": 80, "n_groups": 1, "num_hidden_layers": 62}
+FLAT_BYTES = 12  # a call; each of its bytes costs the same
 REPEATS = 3
 SCORED_BYTES = 2048
 PROBE_SHAPE = (2**17, 2**12)  # 2 GiB, far more than any cache
+MIXER_POSITIONS = 2048
+MIXER_SIZES = (SIZES["small"], {"hidden_size": 768, "headdim": 64}, SIZES["release"])
+
+
+def _time_mixer(config: ByteMambaConfig, ours: bool) -> Timing:
+    torch.manual_seed(0)
+    layer: Any = Mamba2(config)
+    layer.init_own_parameters()
+    if not ours:
+        sizes = {"num_heads": layer.heads, "head_dim": config.headdim, "state_size": config.d_state, "n_groups": 1}
+        weights, layer = layer.state_dict(), Mamba2Mixer(Mamba2Config(hidden_size=config.hidden_size, **sizes), 0)
+        layer.load_state_dict(weights)
+    x = torch.randn(1, MIXER_POSITIONS, config.hidden_size, requires_grad=True)
+    return time_calls(lambda _: (layer(x)[0] if ours else layer(x)).square().sum().backward(), range(1 + 2 * REPEATS))
+
+
+def mixer() -> dict[str, Any]:
+    sides = {"transformers float32": False, "ours float32": True}
+    return {
+        f"width {config.hidden_size}": compared(
+            {name: apart(_time_mixer, config, ours) for name, ours in sides.items()}
+        )
+        for config in (ByteMambaConfig(**sizes) for sizes in MIXER_SIZES)
+    }
 
 
 def _release(dtype: torch.dtype) -> Any:
@@ -54,7 +82,8 @@ def _bandwidth() -> float:
 
 
 @torch.inference_mode()
-def _decode(model: Any) -> Timing:
+def _decode(model: Any, bytes_a_call: int) -> Timing:
+    """The times are scaled to one cycle."""
     output = model(torch.tensor([[BOS]]), use_cache=True)
 
     def write(count: int) -> None:
@@ -62,18 +91,22 @@ def _decode(model: Any) -> Timing:
         for _ in range(count):
             output = model(output.logits[:, -1:].argmax(-1), cache_params=output.cache_params, use_cache=True)
 
-    return time_calls(write, [CYCLE] * (1 + REPEATS)) | {"parameters": model.num_parameters()}
+    timing, scale = time_calls(write, [bytes_a_call] * (1 + REPEATS)), CYCLE / bytes_a_call
+    scaled = {"seconds": [scale * one for one in timing["seconds"]], "cold_seconds": scale * timing["cold_seconds"]}
+    return timing | scaled | {"parameters": model.num_parameters()}
 
 
 def _time_flat(dtype: torch.dtype) -> Timing:
-    return _decode(Mamba2ForCausalLM._from_config(Mamba2Config(vocab_size=260, **FLAT_SIZES), dtype=dtype).eval())
+    model = Mamba2ForCausalLM._from_config(Mamba2Config(vocab_size=260, **FLAT_SIZES), dtype=dtype)
+    return _decode(model.eval(), FLAT_BYTES)
 
 
 def _time_nested(precision: str) -> Timing:
-    return _decode(_release(torch.float32 if precision == "float32" else torch.bfloat16).set_precision(precision))
+    model = _release(torch.float32 if precision == "float32" else torch.bfloat16)
+    return _decode(model.set_precision(precision), CYCLE)
 
 
-def decoding(_: Path, precisions: list[str]) -> dict[str, Any]:
+def decoding(precisions: list[str]) -> dict[str, Any]:
     """Greedy, on both sides. The flat model gets bfloat16 where the CPU has it."""
     peer = "bfloat16" if "bfloat16" in precisions else "float32"
     timings = {f"flat {peer}": apart(_time_flat, getattr(torch, peer))}

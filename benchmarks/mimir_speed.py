@@ -74,7 +74,8 @@ def _time_forward(work: Path, precision: str, calls: list[Call]) -> Timing:
 
 def run(part: str, data: Path, python: str, precisions: list[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
-        work, figures = Path(scratch), {}
+        work = Path(scratch)
+        figures: dict[str, Any] = {}
         model, tokenizer, _ = write_release(work)
         processor = MimirProcessor(tokenizer, model.config)
         del model
@@ -85,6 +86,7 @@ def run(part: str, data: Path, python: str, precisions: list[str]) -> dict[str, 
             figures["real_share"] = processor(call)["chunk_mask"].float().mean().item()
         else:
             calls = _mixed_calls(data, tokenizer) if part == "mixed" else _single_calls(data, int(part))
+        figures["crossed_requests"] = [sum(processor.record(**request).crossed for request in call) for call in calls]
         timings = {"mimir-decisions float32": _time_peer(python, work, processor, calls)}
         for precision in precisions:
             timer = _time_forward if part == "padded" else _time_pipeline

@@ -35,6 +35,7 @@ def compared(timings: dict[str, Timing]) -> dict[str, Any]:
         ratios = [theirs / ours for theirs, ours in zip(peer, timing["seconds"], strict=True)]
         figures[name] = {
             "times_faster": " / ".join(f"{pick(ratios):.2f}" for pick in (min, statistics.median, max)),
+            "times_faster_in_all": round(sum(peer) / sum(timing["seconds"]), 2),
             "seconds": round(statistics.median(timing["seconds"]), 4),
             "cold_seconds": round(timing["cold_seconds"], 4),
             "peak_mb": timing["peak_mb"],

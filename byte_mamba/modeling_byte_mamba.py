@@ -27,7 +27,7 @@ from .precision import PrecisionMixin
 from .rows import marked_first, take, take_one, valid_items, wide
 
 PIECE_BYTES = 1024  # in eval mode; bounds memory, and how much a changed pool makes us repeat
-BRIEF_BYTES = 64
+BRIEF_WORK = 2**21  # bytes x width x width; 57 bytes at the small preset, and none at release size
 QUIET_SCALE = 0.2
 IGNORED_LABEL = -100
 
@@ -251,7 +251,7 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
         for start in range(0, length, size):
             piece = slice(start, start + size)
             own_counts = (counts - start).clamp(0, min(size, length - start))
-            with self._at_precision(brief=ids.numel() < BRIEF_BYTES):
+            with self._at_precision(brief=ids.numel() * self.config.hidden_size**2 < BRIEF_WORK):
                 done = self._advance(ids[:, piece], own_counts, state, None if given is None else given[:, piece])
             state = done.state
             pieces.append(wide(self.lm_head(done.hidden.to(self.dtype))))

@@ -4,9 +4,11 @@ The model's own tensors never change, so it saves and trains as before. A lower 
 layers' weights, which are made on first use and dropped when the model is trained, moved or written to.
 """
 
+import math
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -47,7 +49,8 @@ class Int8Kernel:
         rows = x.reshape(-1, x.shape[-1]).float()
         low = rows.amin(1, keepdim=True).clamp_(max=0)
         step = (rows.amax(1, keepdim=True).clamp_(min=1e-30) - low) / 255
-        levels = torch.addcdiv(0.5 - low / step, rows, step).to(torch.uint8)  # the cast rounds down
+        # The cast rounds down. Torch vectorises neither addcdiv here nor a cast straight to uint8.
+        levels = (rows * step.reciprocal()).add_(0.5 - low / step).to(torch.int16).to(torch.uint8)
         y = torch.ops.onednn.qlinear_pointwise(
             levels, 1.0, 0, self.packed, self.scales, self.zero_points, None, 1.0, 0, torch.float32, "none", [], ""
         )
@@ -58,6 +61,13 @@ class Int8Kernel:
 def _bfloat16_kernel(weight: Tensor) -> Kernel:
     narrow = weight.to(torch.bfloat16)
     return lambda x, bias: F.linear(x, narrow, bias)  # autocast narrows the other two
+
+
+def _one_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """MKL gives a matrix times a vector to one thread on AMD's CPUs, but shares out a batch of them."""
+    blocks = weight.unflatten(0, (math.gcd(len(weight), 64), -1))
+    y = torch.bmm(x.reshape(1, -1).expand(len(blocks), -1, -1), blocks.mT).view(*x.shape[:-1], -1)
+    return y if bias is None else y.add_(bias)
 
 
 class _Kernels(TorchFunctionMode):
@@ -87,12 +97,20 @@ class _Kernels(TorchFunctionMode):
             return F.linear(input, weight, bias)
         if self.precision != "float32":
             return self._kernel(weight)(input, bias)
+        if input.numel() == weight.shape[1]:
+            return _one_row(input, weight, bias)
         if not weight.is_contiguous():
             return F.linear(input, weight, bias)
         return torch.ops.mkldnn._linear_pointwise(input.contiguous(), weight, bias, "none", [], "")
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._linear if function is F.linear else function)(*args, **kwargs or {})
+
+
+@cache
+def _reuse_freed_memory() -> None:
+    """glibc maps a block afresh, page by page, until the program has once freed a larger one of under 32 MiB."""
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 class PrecisionMixin:
@@ -107,11 +125,12 @@ class PrecisionMixin:
         return self._kernels.precision if self._kernels else str(self.dtype).removeprefix("torch.")
 
     def set_precision(self, precision: str) -> Self:
-        """Takes effect in eval mode, where no gradient is recorded. `auto` is the fastest that the hardware has."""
+        """Takes effect in eval mode, where no gradient is recorded. `auto` picks by the hardware."""
         if precision not in PRECISIONS:
             raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
         if precision == "auto":
-            precision = "bfloat16" if has_bfloat16(self.device) else "int8" if _has_onednn(self.device) else "float32"
+            int8_is_best = _has_onednn(self.device) and not torch.cpu._is_amx_tile_supported()
+            precision = "int8" if int8_is_best else "bfloat16" if has_bfloat16(self.device) else "float32"
         if precision == "int8" and not _has_onednn(self.device):
             raise ValueError(f"int8 needs an x86 CPU, but the model is on {self.device} ({platform.machine()})")
         if precision == "float32":
@@ -136,6 +155,8 @@ class PrecisionMixin:
             kernels = _Kernels()
         elif kernels and kernels.precision == "int8" and not _has_onednn(device):
             raise ValueError(f"int8 needs an x86 CPU, but the model has moved to {device}; call set_precision again")
+        if kernels:
+            _reuse_freed_memory()
         narrow = kernels is not None and kernels.precision == "bfloat16"
         with kernels or nullcontext(), torch.autocast(device.type, torch.bfloat16) if narrow else nullcontext():
             yield

@@ -64,11 +64,19 @@ def test_a_lower_format_is_near_and_leaves_the_model_as_it_was(loaded, name):
 def test_float32_is_the_same_through_either_library(loaded, monkeypatch):
     model, run = loaded
     results = []
+    monkeypatch.setattr("triptych.byte_mamba.modeling_byte_mamba.BRIEF_WORK", 0)
     for rerouted in (False, True):
         for kind in KINDS.values():
             monkeypatch.setattr(f"triptych.{kind.folder}.precision._onednn_is_faster", lambda _, yes=rerouted: yes)
         results.append(run(model, TEXTS))
     close(*results, 1e-5)
+
+
+@pytest.mark.parametrize("outputs", [48, 49])
+def test_one_row_is_multiplied_in_blocks(outputs):
+    torch.manual_seed(0)
+    weight, bias, row = torch.randn(outputs, 96)[:, 32:64], torch.randn(outputs), torch.randn(1, 1, 32)
+    close(precision._one_row(row, weight, bias), row @ weight.T + bias, 1e-5)
 
 
 def test_an_int8_token_does_not_depend_on_its_batch():

@@ -1,3 +1,6 @@
+import itertools
+import multiprocessing
+import signal
 import subprocess
 import sys
 import time
@@ -108,6 +111,28 @@ def test_a_failing_hub_gives_one_line_and_no_half_published_model(stage, fault, 
     assert len(checked) == (not stage.startswith("GET"))  # the folder's check reports before anything is sent
     assert status == 1 and message.startswith("triptych: ") and TOKEN not in out + err
     assert hub.repositories["team/model"].files() == before
+
+
+def test_a_push_killed_at_any_request_leaves_a_whole_model(hub, unchecked, tiny):
+    push(tiny["dpr"], "team/model")
+    before = hub.repositories["team/model"].files()
+    for moment in itertools.count():
+        requests = itertools.count()
+        child = multiprocessing.get_context("fork").Process(target=push, args=(tiny["mimir"], "team/model"))
+
+        def kill(_, child=child, requests=requests, moment=moment):
+            if next(requests) == moment:
+                child.kill()
+                raise ConnectionAbortedError
+
+        hub.before = kill
+        child.start()
+        child.join(60)
+        if child.exitcode != -signal.SIGKILL:
+            break
+        assert hub.repositories["team/model"].files() == before
+    assert moment >= 3 and child.exitcode == 0
+    assert hub.repositories["team/model"].files()["config.json"] == (tiny["mimir"] / "config.json").read_bytes()
 
 
 def test_a_stalled_hub_is_given_up_on(hub, unchecked, tiny, cli, monkeypatch):
