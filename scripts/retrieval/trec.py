@@ -36,12 +36,16 @@ def read_qrels(path: PathLike, files: FileOptions) -> dict[str, dict[str, int]]:
     if re.fullmatch(r"\s*\S+\s+\S+\s+\S+\s+-?\d+\s*", first):
         rows = ((line, [q, d, s]) for line, (q, _, d, s) in _fields(path, files, "query, 0, document, grade"))
     else:
-        rows = ((line, [row[name] for name in BEIR_COLUMNS]) for line, row in Table(path, BEIR_COLUMNS, files).rows())
+        header = Table(path, ("score",), files).columns
+        names = [spaced if (spaced := name.replace("-", "_")) in header else name for name in BEIR_COLUMNS]
+        rows = ((line, [row[name] for name in names]) for line, row in Table(path, names, files).rows())
     qrels: dict[str, dict[str, int]] = defaultdict(dict)
     for line, (question, passage, text) in rows:
         grade = _number(text, path, line)
         if not grade.is_integer() or qrels[question].setdefault(passage, int(grade)) != grade:
             raise ValueError(f"{place(path, line)}: a question and a passage must have one grade, a whole number")
+    if not qrels:
+        raise ValueError(f"{path} has no judgements")
     return dict(qrels)
 
 
