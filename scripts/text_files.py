@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 MAX_LINE_CHARACTERS = 2**24
 STANDARD_INPUT = "-"
+_OPENS_A_DOCUMENT = re.compile(r"\s*([\[{]\s*$|\[\s*{)")
 
 PathLike = str | Path
 
@@ -60,7 +62,10 @@ def parse_json(text: str, path: PathLike, first_line: int = 1) -> Any:
 
 def read_json(path: PathLike, encoding: str = "utf-8") -> Any:
     """A file that is one JSON value. It is often one line too, so that has no limit."""
-    return parse_json("".join(read_lines(path, encoding, limit=sys.maxsize - 1)), path)
+    text = "".join(read_lines(path, encoding, limit=sys.maxsize - 1))
+    if not text.strip():
+        raise ValueError(f"{path} is empty")
+    return parse_json(text, path)
 
 
 def try_json_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[tuple[int, dict[str, Any] | ValueError]]:
@@ -68,6 +73,11 @@ def try_json_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[tuple[in
     for number, line in enumerate(read_lines(path, encoding), 1):
         if not line.strip():
             continue
+        if number == 1 and _OPENS_A_DOCUMENT.match(line):
+            raise ValueError(
+                f"{place(path, 1)}: JSON Lines holds one object a line, but this is an array or an indented object; "
+                "`jq -c '.[]'` converts the first, and `jq -c .` the second"
+            )
         try:
             value = parse_json(line.removeprefix("\ufeff"), path, number)  # files joined with cat keep their marks
             if not isinstance(value, dict):

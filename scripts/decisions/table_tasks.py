@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -17,6 +18,7 @@ from triptych.text_files import PathLike, place
 
 YES_NO = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}
 RANGE_MARGIN = 0.05
+TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +51,17 @@ class Columns:
         return values
 
 
+def _refuse_totals(columns: Columns) -> None:
+    """As an example, a spreadsheet's row of totals would stretch an estimate's range and spoil every figure."""
+    line, last = columns.rows[-1] if columns.rows else (0, None)
+    for name, cell in last.items() if isinstance(last, dict) else ():
+        if TOTALS.fullmatch(cell) and columns.cells(name).count(cell) == 1:
+            raise ValueError(
+                f"{place(columns.table.path, line)}: {cell!r} in the last row suggests a spreadsheet's totals; "
+                "delete the row, or move it up if it is an example"
+            )
+
+
 def _split(cell: str, separators: str) -> list[str]:
     parts = re.split(f"[{re.escape(separators)}]", cell) if separators else [cell]
     return [part.strip() for part in parts if part.strip()]
@@ -72,11 +85,24 @@ def _range(columns: Columns, label: str, spec: TableTask) -> dict[str, float]:
     return {"low": low if spec.low is None else spec.low, "high": high + margin if spec.high is None else spec.high}
 
 
+def _labels_seen(columns: Columns, label: str, separators: str) -> list[str]:
+    first_spellings: dict[str, tuple[str, int]] = {}
+    for (line, _), cell in zip(columns.rows, columns.cells(label)):
+        for name in _split(cell, separators):
+            key = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+            first, first_line = first_spellings.setdefault(key, (name, line))
+            if name != first:
+                raise ValueError(
+                    f"{place(columns.table.path, line)}, column {label!r}: {name!r} differs from {first!r} in line "
+                    f"{first_line} only by case, spacing or Unicode form; spell them alike, or list both with --options"
+                )
+    return sorted(name for name, _ in first_spellings.values())
+
+
 def _options(columns: Columns, label: str, kind: str, spec: TableTask) -> dict[str, str]:
     ids = list(spec.options)
     if not ids:
-        separators = spec.label_separators if kind in ("multi_choice", "rank") else ""
-        ids = sorted({name for cell in columns.cells(label) for name in _split(cell, separators)})
+        ids = _labels_seen(columns, label, spec.label_separators if kind in ("multi_choice", "rank") else "")
         if kind == "rate":
             if columns.kind(label) != "number":
                 raise ValueError("the order of the levels is not known; list them from lowest with --options")
@@ -91,6 +117,7 @@ def _options(columns: Columns, label: str, kind: str, spec: TableTask) -> dict[s
 
 def task_of_table(columns: Columns, spec: TableTask, left_out: Sequence[str]) -> dict[str, Any]:
     label = column_key(spec.label or "")
+    _refuse_totals(columns)
     columns.checked_values(label, "text")  # a broken row is named before anything is concluded from the rest
     kind = spec.type or _guess_type(columns, label)
     wording, *others = FIELDS[kind]
@@ -142,6 +169,8 @@ def table_requests(
 ) -> Iterator[tuple[int, Any, dict[str, Any] | ValueError]]:
     """Each row's line, its id, and the row as the pipeline takes it, or what is wrong with it."""
     layout = task["columns"]
+    if label:
+        _refuse_totals(columns)
     kinds = dict.fromkeys(needed_columns(task), "text") | layout["fields"]
     values = {name: columns.values(name, kind) for name, kind in kinds.items()}
     labels = _labels(columns, label, task) if label else []

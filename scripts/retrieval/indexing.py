@@ -135,9 +135,14 @@ def _publish(store: StoreWriter, folder: Path, kind: str | None, size: int, orig
 
 
 def write_index(
-    checkpoint: Checkpoint, name: str, documents: Iterable[Document], out: PathLike, indexing: Indexing
+    checkpoint: Checkpoint,
+    name: str,
+    documents: Iterable[Document],
+    out: PathLike,
+    indexing: Indexing,
+    source: PathLike | None = None,
 ) -> dict[str, Any]:
-    """`name` is where a search finds the model again."""
+    """`name` is where a search finds the model again, and `source` where the documents come from."""
     folder, made_by = Path(out), fingerprint(checkpoint)
     with _only_writer(folder, indexing.overwrite), closing((store := StoreWriter(folder)).connection):
         settings = store.settings()
@@ -145,7 +150,7 @@ def write_index(
             require_same_model(folder, settings, made_by)
         store.stage(documents, indexing.remove, indexing.sync or indexing.overwrite, made_by)
         if not len(store.staying()) and not indexing.remove:
-            raise ValueError("the corpus has no passages")
+            raise ValueError(f"{source or 'the corpus'} has no passages")
         counts = _embed(store, checkpoint)
         size = checkpoint.model.config.embedding_size
         return _publish(store, folder, indexing.kind, size, {"model": name, "fingerprint": made_by}) | counts
@@ -167,7 +172,7 @@ def build_index(
         raise ValueError(f"{corpus} does not exist")
     documents = () if corpus is None else read_corpus(corpus, files, indexing.passage_characters)
     checkpoint = load_for_index(model, None if indexing.overwrite else out, precision)
-    return write_index(checkpoint, model_name(model), documents, out, indexing)
+    return write_index(checkpoint, model_name(model), documents, out, indexing, corpus)
 
 
 def model_name(model: PathLike) -> str:

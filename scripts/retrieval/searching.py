@@ -90,6 +90,6 @@ def index_for(checkpoint: Checkpoint, dataset: Dataset, folder: PathLike | None,
     """The index in `folder`, or an exact one of the data set's corpus that lasts for the block."""
     with tempfile.TemporaryDirectory(prefix="triptych-index-") as scratch:
         if folder is None:
-            write_index(checkpoint, "", dataset.documents(files), scratch, INDEXING_DEFAULTS)
+            write_index(checkpoint, "", dataset.documents(files), scratch, INDEXING_DEFAULTS, dataset.corpus)
         with closing(Index(folder or scratch, checkpoint)) as index:
             yield index

@@ -109,6 +109,8 @@ def test_too_few_or_already_seen_rows_are_said_plainly(router, tickets, cli, tmp
         ('text,cost,team\na,"1,234",x\nb,"2,500",y\n', "--decimal"),
         ("text,kind\na,x\n", "no column 'team'"),
         ("text,team\n\xe9,x\nb,y\n", "--encoding"),
+        ("text,team\na,Sales\nb,y\nc,SALES\n", "'SALES' differs from 'Sales' in line 2"),
+        ("text,team\na,1.5\nb,2\nTotal,3.5\n", "line 4: 'Total' in the last row"),
         ("", "is empty"),
     ],
 )

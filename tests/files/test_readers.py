@@ -74,6 +74,8 @@ def test_a_column_settles_its_own_spelling(column, flags, values):
     [
         (b'{"a": 1}\n\n{"a": }', "line 3, column 7"),
         (b"[1]", "not an object"),
+        (b'[{"a": 1}, {"a": 2}]', "jq -c"),
+        (b'{\n  "a": 1\n}', "jq -c"),
         (b'{"a": 1, "a": 2}', "occurs twice"),
         (b"[" * 100_000, "nested too deeply"),
         ('{"a": 1}'.encode("utf-16"), "--encoding"),

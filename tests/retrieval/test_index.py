@@ -107,6 +107,8 @@ def test_an_index_refuses_another_model_a_second_writer_and_a_repeated_id(tiny, 
     assert "is not an index" in cli("dpr", "index", tiny["dpr"], path, "--out", other)[2]
     twice = write_lines(tmp_path / "twice.jsonl", [{"id": 1, "text": "a"}, {"id": 1, "text": "b"}])
     assert "line 2: the id '1'" in cli("dpr", "index", tiny["dpr"], twice, "--out", out)[2]
+    empty = write_lines(tmp_path / "empty.jsonl", [])
+    assert "empty.jsonl has no passages" in cli("dpr", "index", tiny["dpr"], empty, "--out", out, "--sync")[2]
     assert build_index(other, path, out, indexing=Indexing(overwrite=True))["embedded"] == 1
     assert Index(out).search("one")[0].score == pytest.approx(1, abs=1e-5)
 
