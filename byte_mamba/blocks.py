@@ -10,6 +10,7 @@ from transformers import initialization as init
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .configuration_byte_mamba import ByteMambaConfig
+from .gated_norm import GatedNorm
 from .rows import last_items, valid_items, wide
 from .scan import scan
 
@@ -32,18 +33,6 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(F.gelu(self.up(self.norm(x))))
-
-
-class GatedNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.eps = eps
-
-    def forward(self, y: Tensor, gate: Tensor) -> Tensor:
-        gated = y * F.silu(gate)
-        mean_square = torch.linalg.vector_norm(wide(gated), dim=-1, keepdim=True).square() / y.shape[-1]
-        return gated * (mean_square + self.eps).rsqrt().to(y.dtype) * self.weight.to(y.dtype)
 
 
 class MixerState(NamedTuple):
@@ -77,14 +66,9 @@ class Mamba2(nn.Module):
         init.ones_(self.D)
 
     def _convolve(self, padded: Tensor) -> Tensor:
-        # A few shifted products beat conv1d here, which wants the channels first and so two more copies.
-        taps = self.conv1d.weight[:, 0].T.to(padded.dtype).contiguous()
-        length = padded.shape[1] - len(taps) + 1
-        assert self.conv1d.bias is not None
-        total = self.conv1d.bias.to(padded.dtype)
-        for shift, tap in enumerate(taps):
-            total = torch.addcmul(total, padded[:, shift : shift + length], tap)
-        return total
+        # As an image one pixel wide, the channels stay last. Its backward is many times quicker than conv1d's.
+        image, conv = padded[:, :, None].permute(0, 3, 1, 2), self.conv1d
+        return F.conv2d(image, conv.weight[..., None], conv.bias, groups=self.channels).squeeze(3).mT
 
     def forward(
         self, x: Tensor, counts: Tensor | None = None, state: MixerState | None = None
@@ -101,9 +85,8 @@ class Mamba2(nn.Module):
         padded = torch.cat([state.conv.to(mixed.dtype), mixed], dim=1)
         values, B, C = F.silu(self._convolve(padded)).split([self.inner, self.d_state, self.d_state], dim=-1)
         values = values.unflatten(-1, (self.heads, -1))
-        y, ssm = scan(values, dt, -wide(self.A_log).exp(), B, C, state.ssm, self.chunk_size)
-        y = torch.addcmul(y, values, self.D[:, None].to(values.dtype)).flatten(2)
-        return self.out_proj(self.norm(y, gate)), MixerState(last_items(padded, counts, history), ssm)
+        y, ssm = scan(values, dt, -wide(self.A_log).exp(), B, C, self.D, state.ssm, self.chunk_size)
+        return self.out_proj(self.norm(y.flatten(2), gate)), MixerState(last_items(padded, counts, history), ssm)
 
 
 class Block(GradientCheckpointingLayer):

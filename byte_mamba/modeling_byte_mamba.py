@@ -15,10 +15,11 @@ from transformers import PreTrainedModel
 from transformers import initialization as init
 from transformers.utils import ModelOutput
 
-from .blocks import GatedNorm, Mamba2, QuietLinear
+from .blocks import Mamba2, QuietLinear
 from .cache import ByteMambaCache, State, map_tensors
 from .configuration_byte_mamba import LEVELS, ByteMambaConfig
 from .decoder import CONTEXT, Decoder, Memo, Share
+from .gated_norm import GatedNorm
 from .generation import ByteGenerationMixin
 from .levels import Level, Scored
 from .local_context import LocalContext, PositionTable

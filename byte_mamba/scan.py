@@ -1,6 +1,6 @@
-"""Mamba-2's recurrence, `h = exp(dt A) h + dt x B` and `y = h C`, in plain PyTorch or with mamba-ssm's kernels.
+"""Mamba-2's recurrence, `h = exp(dt A) h + dt x B` and `y = h C + D x`, in plain PyTorch or with mamba-ssm's kernels.
 
-    x: batch x L x H x P    dt: batch x L x H    A: H    B, C: batch x L x N    state: batch x H x P x N
+    x: batch x L x H x P    dt: batch x L x H    A, D: H    B, C: batch x L x N    state: batch x H x P x N
 
 Where dt is 0 the state stays as it is, which is how padding is skipped. dt, A and the state are float32 or wider.
 """
@@ -33,7 +33,9 @@ def step(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor) 
     return (C.to(state.dtype) @ state.flatten(1, 2).mT).view_as(x).to(x.dtype), state
 
 
-def chunked(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor, chunk: int) -> tuple[Tensor, Tensor]:
+def chunked(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor, chunk: int
+) -> tuple[Tensor, Tensor]:
     """Within a chunk of Q positions the recurrence is one masked product; only the states run from chunk to chunk."""
     batch, length, heads, _ = x.shape
     chunks = -(-length // chunk)
@@ -49,20 +51,21 @@ def chunked(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tenso
 
     x, dt, B, C = map(split, (x, dt, B, C))
     dtype = x.dtype
-    written = x * dt[..., None].to(dtype)
     log_decay = (dt * A).cumsum(2)  # batch x chunks x Q x H, from the chunk's start
     by_head = log_decay.transpose(2, 3)
+    # dt and D go into the Q x Q matrices, which saves passes over x, the largest tensor.
     mixing = decay(by_head[..., None] - by_head[..., None, :]).to(dtype) * (C @ B.mT).tril()[:, :, None]
-    within = (mixing @ written.transpose(2, 3)).transpose(2, 3)
+    mixing = mixing * dt.transpose(2, 3)[..., None, :].to(dtype) + D[:, None].expand(-1, chunk).diag_embed().to(dtype)
+    within = (mixing @ x.transpose(2, 3)).transpose(2, 3)
 
-    at_chunk_end = written * decay(log_decay[:, :, -1:] - log_decay)[..., None].to(dtype)
+    at_chunk_end = x * (dt * decay(log_decay[:, :, -1:] - log_decay))[..., None].to(dtype)
     added = (at_chunk_end.flatten(3).mT @ B).unflatten(2, (heads, -1))  # batch x chunks x H x P x N
     entering = []
     for kept, new in zip(decay(log_decay[:, :, -1])[..., None, None].unbind(1), added.unbind(1)):
         entering.append(state.to(dtype))
-        state = torch.addcmul(new, kept, state)
+        state = (kept * state).add_(new)
     carried = (C @ torch.stack(entering, 1).flatten(2, 3).mT).view_as(x)
-    y = torch.addcmul(within, carried, decay(log_decay)[..., None].to(dtype))
+    y = (carried * decay(log_decay)[..., None].to(dtype)).add_(within)
     return y.reshape(batch, chunks * chunk, heads, -1)[:, :length], state
 
 
@@ -81,8 +84,12 @@ def with_kernels(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: 
     ], state
 
 
-def scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor, chunk: int) -> tuple[Tensor, Tensor]:
+def scan(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor, chunk: int
+) -> tuple[Tensor, Tensor]:
     """y, shaped like x, and the last state."""
-    if x.is_cuda and x.dtype != torch.float64 and _kernels():
-        return with_kernels(x, dt, A, B, C, state)
-    return step(x, dt, A, B, C, state) if x.shape[1] == 1 else chunked(x, dt, A, B, C, state, chunk)
+    has_kernels = x.is_cuda and x.dtype != torch.float64 and _kernels()
+    if x.shape[1] > 1 and not has_kernels:
+        return chunked(x, dt, A, B, C, D, state, chunk)
+    y, state = (with_kernels if has_kernels else step)(x, dt, A, B, C, state)
+    return torch.addcmul(y, x, D[:, None].to(x.dtype)), state

@@ -52,17 +52,21 @@ def arguments(length):
     return [tensor.to(DEVICE).requires_grad_() for tensor in tensors]
 
 
+def our_scan(x, dt, A, B, C, state):
+    return scan.chunked(x, dt, A, B, C, torch.zeros_like(A), state, 32)  # the kernels are called without D
+
+
 @pytest.mark.parametrize("length", [1, 37, scan.KERNEL_CHUNK + 5])
 @torch.no_grad()
 def test_outputs_and_states_are_those_of_our_scan(length):
     given = arguments(length)
-    close(scan.with_kernels(*given), scan.chunked(*arguments(length), 32), TOLERANCE)
+    close(scan.with_kernels(*given), our_scan(*arguments(length)), TOLERANCE)
     close(given, arguments(length), 0)  # a cache's tensors are never written to
 
 
 @pytest.mark.parametrize("length", [1, 37])
 def test_gradients_are_those_of_our_scan(length):
     given, gradients = arguments(length), []
-    for y, state in (scan.with_kernels(*given), scan.chunked(*given, 32)):
+    for y, state in (scan.with_kernels(*given), our_scan(*given)):
         gradients.append(torch.autograd.grad(y.sin().sum() + state.cos().sum(), given))
     close(*gradients, 10 * TOLERANCE)

@@ -53,9 +53,9 @@ def test_the_mixer_equals_transformers(model, length):
     x = torch.randn(2, length, 16, requires_grad=True)
     outputs = ours(x)[0], theirs(x)
     close(*outputs, 1e-5)
-    close(
-        *(torch.autograd.grad(y.square().sum(), [x, m.A_log, m.dt_bias]) for y, m in zip(outputs, (ours, theirs))), 1e-3
-    )
+    names = [name for name, _ in ours.named_parameters()]
+    inputs = ([x, *map(mixer.get_parameter, names)] for mixer in (ours, theirs))
+    close(*(torch.autograd.grad(y.square().sum(), given) for y, given in zip(outputs, inputs)), 1e-3)
 
 
 @torch.no_grad()
