@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from byte_flat import FlatMamba
-from common import RUNS, arguments, record
+from common import LOWER_PRECISIONS, RUNS, arguments, record
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import set_seed
@@ -88,8 +88,13 @@ def nested(data: Path) -> dict[str, Any]:
     return figures | {
         "bits_per_byte_in_windows": sum(window.bits.sum().item() for window in windows) / len(book),
         "closing_at_neither_limit": closing_at_neither_limit(next(read_blocks(model, [book])).closes, model.config),
-        "int8_bits_per_byte": next(read_blocks(model.set_precision("int8"), [book])).bits.mean().item(),
     }
+
+
+def precisions(data: Path) -> dict[str, Any]:
+    model, figures = trained("short-whole", nested_model, ABLATION_MINUTES, data)
+    lower = {name: score_file(model.set_precision(name), books(data)[1])["bits_per_byte"] for name in LOWER_PRECISIONS}
+    return {"float32": figures["bits_per_byte"]} | lower
 
 
 def flat(data: Path) -> dict[str, Any]:
@@ -117,7 +122,9 @@ def ablations(data: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    benchmarks: dict[str, Callable[[Path], dict[str, Any]]] = {f.__name__: f for f in (nested, flat, ablations)}
+    benchmarks: dict[str, Callable[[Path], dict[str, Any]]] = {
+        f.__name__: f for f in (nested, flat, ablations, precisions)
+    }
     given = arguments(__doc__, list(benchmarks))
     for name in given.only:
         record(f"byte-{name}", benchmarks[name](given.data))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import RUNS, arguments, record
+from common import LOWER_PRECISIONS, RUNS, arguments, record
 from datasets import Dataset
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
@@ -63,8 +63,9 @@ def untrained(data: Path) -> dict[str, Any]:
     return evaluate(initialise("dpr", RUNS / "minilm"), data / "scifact", index=indexed("minilm", data))
 
 
-def int8(data: Path) -> dict[str, Any]:
-    return evaluate(initialise("dpr", RUNS / "minilm"), data / "scifact", bm25=False, precision="int8")
+def precisions(data: Path) -> dict[str, Any]:
+    model = initialise("dpr", RUNS / "minilm")
+    return {name: evaluate(model, data / "scifact", bm25=False, precision=name) for name in LOWER_PRECISIONS}
 
 
 def mined(data: Path) -> Path:
@@ -132,7 +133,7 @@ def peer(data: Path) -> dict[str, Any]:
 
 if __name__ == "__main__":
     benchmarks: dict[str, Callable[[Path], dict[str, Any]]] = {
-        f.__name__: f for f in (vectors, untrained, int8, ours, peer)
+        f.__name__: f for f in (vectors, untrained, precisions, ours, peer)
     }
     given = arguments(__doc__, list(benchmarks))
     for name in given.only:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import RUNS, arguments, record
+from common import LOWER_PRECISIONS, RUNS, arguments, record
 from scipy.stats import spearmanr
 from sentence_transformers import SentenceTransformer
 from sklearn.ensemble import GradientBoostingRegressor
@@ -60,8 +60,9 @@ def banking77(data: Path) -> dict[str, Any]:
     seen, unseen = embed(*([row["text"] for row in rows] for rows in splits))
     labels = [[row["category"] for row in rows] for rows in splits]
     linear = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000)).fit(seen, labels[0])
-    int8 = evaluate(RUNS / "banking77", paths[1], precision="int8")
-    return figures | {"int8_accuracy": int8["accuracy"], "linear_accuracy": linear.score(unseen, labels[1])}
+    for precision in LOWER_PRECISIONS:
+        figures[f"{precision}_accuracy"] = evaluate(RUNS / "banking77", paths[1], precision=precision)["accuracy"]
+    return figures | {"linear_accuracy": linear.score(unseen, labels[1])}
 
 
 def nlupp_files(data: Path) -> dict[Path, list[dict[str, Any]]]:
