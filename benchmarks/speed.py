@@ -21,7 +21,7 @@ if __name__ == "__main__":
         __doc__,
         [*MIMIR_PARTS, *DPR_PARTS, "mixer", "byte-decoding", "byte-scoring"],
         peer="the Python of an environment with mimir-decisions",
-        onnx="the Python of an environment with sentence-transformers[onnx], to list its int8 too",
+        onnx="the Python of an environment with sentence-transformers and optimum-onnx, to list its int8 too",
     )
     if given.peer is None and MIMIR_PARTS.keys() & set(given.only):
         raise SystemExit("MIMIR's rows need --peer")
