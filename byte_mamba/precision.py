@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 SMALLEST_WEIGHT = 2**16  # numbers; a smaller layer gains nothing, and stays exact
+SHORT_ROW = 2048  # numbers; up to here MKL streams a matrix faster as the left factor, and beyond as the right
 Kernel = Callable[[Tensor, Tensor | None], Tensor]
 
 
@@ -66,7 +67,9 @@ def _bfloat16_kernel(weight: Tensor) -> Kernel:
 def _one_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """MKL gives a matrix times a vector to one thread on AMD's CPUs, but shares out a batch of them."""
     blocks = weight.unflatten(0, (math.gcd(len(weight), 64), -1))
-    y = torch.bmm(x.reshape(1, -1).expand(len(blocks), -1, -1), blocks.mT).view(*x.shape[:-1], -1)
+    rows = x.reshape(1, -1).expand(len(blocks), -1, -1)
+    is_short = weight.shape[1] <= SHORT_ROW and weight.is_contiguous()
+    y = (torch.bmm(blocks, rows.mT) if is_short else torch.bmm(rows, blocks.mT)).view(*x.shape[:-1], -1)
     return y if bias is None else y.add_(bias)
 
 

@@ -72,10 +72,10 @@ def test_float32_is_the_same_through_either_library(loaded, monkeypatch):
     close(*results, 1e-5)
 
 
-@pytest.mark.parametrize("outputs", [48, 49])
-def test_one_row_is_multiplied_in_blocks(outputs):
+@pytest.mark.parametrize(("outputs", "stride"), [(48, 32), (48, 96), (49, 96)])
+def test_one_row_is_multiplied_in_blocks(outputs, stride):
     torch.manual_seed(0)
-    weight, bias, row = torch.randn(outputs, 96)[:, 32:64], torch.randn(outputs), torch.randn(1, 1, 32)
+    weight, bias, row = torch.randn(outputs, stride)[:, -32:], torch.randn(outputs), torch.randn(1, 1, 32)
     close(precision._one_row(row, weight, bias), row @ weight.T + bias, 1e-5)
 
 
