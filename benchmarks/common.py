@@ -10,10 +10,8 @@ from typing import Any
 
 import torch
 
-from triptych.dpr.precision import has_bfloat16
-
 RUNS = Path(__file__).resolve().parent / "runs"
-LOWER_PRECISIONS = [*["bfloat16"] * has_bfloat16(torch.device("cpu")), "int8"]
+LOWER_PRECISIONS = ("bfloat16", "int8")
 
 
 def arguments(description: str | None, parts: list[str], **flags: str) -> argparse.Namespace:

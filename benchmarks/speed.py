@@ -7,12 +7,14 @@ from typing import Any
 import byte_speed
 import dpr_speed
 import mimir_speed
-from common import LOWER_PRECISIONS, arguments, record
+import torch
+from common import arguments, record
 
 from triptych.decisions.building import SMALL_ENCODER as GRANITE
+from triptych.dpr.precision import has_bfloat16
 from triptych.retrieval.building import SMALL_ENCODER as MINILM
 
-PRECISIONS = ["float32", *LOWER_PRECISIONS]
+PRECISIONS = ["float32", *["bfloat16"] * has_bfloat16(torch.device("cpu")), "int8"]
 MIMIR_PARTS = {f"mimir-{part}": part for part in ("77", "4", "mixed", "padded")}
 DPR_PARTS = {"dpr-minilm": (MINILM, 4), "dpr-granite": (GRANITE, 2)}  # the encoder, and the peer's batches a call
 
