@@ -22,7 +22,7 @@ from triptych.byte_lm.settings import Recipe
 from triptych.byte_lm.training import ByteTrainer
 from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig
 from triptych.options import RunOptions
-from triptych.training import Workspace
+from triptych.workspace import Workspace
 
 MINUTES = 30
 ABLATION_MINUTES = 5

@@ -1,68 +1,29 @@
-"""What the three trainers share, on top of transformers' Trainer: the clock, the schedule, checkpoints and resuming.
+"""What the three trainers share, on top of transformers' Trainer: the clock, the schedule and resuming."""
 
-A batch is a function of the step number, so a resumed run is at the same place in the data without replaying it.
-"""
-
-import hashlib
-import json
 import logging
 import math
-import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
-from functools import lru_cache
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
+from triptych.batch_order import rank, world_size
 from triptych.mimir.precision import has_bfloat16
 from triptych.options import RunOptions
-from triptych.outputs import check_output, write_json
-from triptych.text_files import PathLike, read_json
+from triptych.text_files import read_json
+from triptych.workspace import CLOCK_FILE, Workspace
 
-RUN_VERSION = 1
-CLOCK_FILE = "clock.json"  # written last, so a checkpoint that has it is whole
 LOG_SECONDS = 15
 UNLIMITED_STEPS = 10**9
 
 logger = logging.getLogger(__name__)
-
-
-def rank() -> int:
-    return int(os.environ.get("RANK", 0))
-
-
-def world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
-
-
-def planned_steps(run: RunOptions, examples: int, batch_size: int, default_epochs: float) -> int:
-    return run.max_steps or math.ceil((run.epochs or default_epochs) * examples / (batch_size * world_size()))
-
-
-@lru_cache(maxsize=2)
-def _shuffled(examples: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(examples)
-
-
-def step_indices(examples: int, batch_size: int, seed: int, step: int) -> list[int]:
-    """All processes' examples for a step, out of an endless run of shuffled passes."""
-    size = batch_size * world_size()
-    places = (divmod(position, examples) for position in range(step * size, (step + 1) * size))
-    return [int(_shuffled(examples, seed, epoch)[offset]) for epoch, offset in places]
-
-
-def batch_indices(examples: int, batch_size: int, seed: int, step: int) -> list[int]:
-    """This process's share of a step."""
-    return step_indices(examples, batch_size, seed, step)[rank() * batch_size :][:batch_size]
 
 
 def adamw(groups: list[tuple[Iterator[torch.nn.Parameter], float]], weight_decay: float, **settings: Any) -> Any:
@@ -87,55 +48,6 @@ class Clock:
     @property
     def progress(self) -> float:
         return min(1.0, max(self.step / self.steps, self.elapsed / self.seconds))
-
-
-class Workspace:
-    """`OUT.unfinished`, where a run keeps its checkpoints until its result is saved."""
-
-    def __init__(self, out: PathLike, command: str, run: RunOptions) -> None:
-        check_output(out, command, run.overwrite)
-        self.name = Path(out).resolve().name
-        self.path = Path(out).resolve().with_name(f"{self.name}.unfinished")
-        self._run = run
-
-    def checkpoint(self, step: int) -> Path:
-        return self.path / f"checkpoint-{step}"  # Trainer's name for it
-
-    def checkpoints(self) -> list[Path]:
-        whole = [path.parent for path in self.path.glob(f"checkpoint-*/{CLOCK_FILE}")]
-        return sorted(whole, key=lambda path: int(path.name.removeprefix("checkpoint-")))
-
-    def open(self, identity: Any) -> None:
-        """`identity` is the data and settings; only a run with the same ones may resume."""
-        settings = asdict(self._run) | {"overwrite": None, "checkpoint_minutes": None, "processes": world_size()}
-        digest = hashlib.sha256(json.dumps([identity, settings], default=str).encode()).hexdigest()
-        record, description = self.path / "run.json", {"version": RUN_VERSION, "run": digest}
-        if record.exists() and read_json(record) == description:
-            return
-        if self.checkpoints() and not self._run.overwrite:
-            raise ValueError(
-                f"{self.path} holds an unfinished run with other data or settings; "
-                "repeat that command to resume it, or pass --overwrite to start again"
-            )
-        self._remove_checkpoints()
-        write_json(record, description)
-
-    def _remove_checkpoints(self, keep: Path | None = None) -> None:
-        for path in self.path.glob("checkpoint-*"):
-            if path != keep:
-                (path / CLOCK_FILE).unlink(missing_ok=True)
-                shutil.rmtree(path)
-
-    def seal(self, clock: Clock) -> None:
-        checkpoint = self.checkpoint(clock.step)
-        write_json(checkpoint / CLOCK_FILE, {"step": clock.step, "elapsed": clock.elapsed})
-        self._remove_checkpoints(keep=checkpoint)
-
-    def close(self) -> None:
-        self._remove_checkpoints()
-        (self.path / "run.json").unlink(missing_ok=True)
-        if not any(self.path.iterdir()):
-            self.path.rmdir()
 
 
 class _Steps(IterableDataset):
@@ -177,7 +89,7 @@ class _Pacer(TrainerCallback):
         self.trainer.save_own_state(self.trainer.workspace.checkpoint(self.clock.step))
         self.trainer.accelerator.wait_for_everyone()
         if rank() == 0:
-            self.trainer.workspace.seal(self.clock)
+            self.trainer.workspace.seal(self.clock.step, self.clock.elapsed)
 
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
         clock = self.clock

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from support import ROOT, close, write_lines
 
-from triptych.training import CLOCK_FILE, Workspace
+from triptych.workspace import CLOCK_FILE, Workspace
 
 MODELS = ["mimir", "dpr", "byte-mamba"]
 TORCHRUN = [
@@ -65,10 +65,10 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(model, command, 
     assert cli(*command(model, "whole", *flags))[0] == 0
     seal = Workspace.seal
 
-    def interrupt(workspace, clock):
-        if clock.step == 4:
+    def interrupt(workspace, step, elapsed):
+        if step == 4:
             raise KeyboardInterrupt  # this checkpoint stays unfinished
-        seal(workspace, clock)
+        seal(workspace, step, elapsed)
 
     with monkeypatch.context() as patch:
         patch.setattr(Workspace, "seal", interrupt)

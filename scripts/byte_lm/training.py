@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from transformers import set_seed
 
 from triptych import checkpoints
+from triptych.batch_order import batch_indices, planned_steps, rank, world_size
 from triptych.byte_lm.building import build
 from triptych.byte_lm.corpus import BOS, ByteCorpus
 from triptych.byte_lm.muon import Muon
@@ -36,7 +37,8 @@ from triptych.checkpoints import Checkpoint
 from triptych.options import RUN_DEFAULTS, RunOptions
 from triptych.outputs import replacing_folder
 from triptych.text_files import PathLike
-from triptych.training import ClockedTrainer, Workspace, batch_indices, planned_steps, rank, world_size
+from triptych.training import ClockedTrainer
+from triptych.workspace import Workspace
 
 COMMAND = "byte-mamba train"
 BATCH_SIZE = 16

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import set_seed
 
 from triptych import checkpoints
+from triptych.batch_order import batch_indices, planned_steps, rank
 from triptych.cards import as_text
 from triptych.catalog import MIMIR
 from triptych.checkpoints import Checkpoint
@@ -36,7 +37,8 @@ from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOption
 from triptych.outputs import replacing_folder
 from triptych.table_reader import is_table
 from triptych.text_files import PathLike
-from triptych.training import ClockedTrainer, Workspace, adamw, batch_indices, planned_steps, rank
+from triptych.training import ClockedTrainer, adamw
+from triptych.workspace import Workspace
 
 COMMAND = "mimir train"
 BATCH_SIZE = 32

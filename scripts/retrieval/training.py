@@ -11,6 +11,7 @@ import torch
 from transformers import set_seed
 
 from triptych import checkpoints
+from triptych.batch_order import planned_steps, rank, step_indices, world_size
 from triptych.cards import as_text
 from triptych.catalog import DPR
 from triptych.checkpoints import Checkpoint
@@ -22,7 +23,8 @@ from triptych.retrieval.datasets import Dataset, Question, read_training_set
 from triptych.retrieval.evaluation import measure, read_evaluation_set
 from triptych.retrieval.settings import RECIPE_DEFAULTS, SOURCE_DEFAULTS, Recipe, Sources
 from triptych.text_files import PathLike
-from triptych.training import ClockedTrainer, Workspace, adamw, planned_steps, rank, step_indices, world_size
+from triptych.training import ClockedTrainer, adamw
+from triptych.workspace import Workspace
 
 COMMAND = "dpr train"
 BATCH_SIZE = 32

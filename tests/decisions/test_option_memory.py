@@ -6,7 +6,7 @@ from support import close, randomise, write_lines
 from triptych.decisions.building import build
 from triptych.decisions.option_memory import FEWEST_OPTIONS, PERIOD, OptionMemory
 from triptych.mimir.processing_mimir import MimirProcessor
-from triptych.training import Workspace
+from triptych.workspace import Workspace
 
 MANY = {"type": "choice", "question": "Which?", "options": [f"kind {n}" for n in range(FEWEST_OPTIONS)]}
 FEW = {"type": "yes_no", "question": "Late?"}
@@ -31,9 +31,9 @@ def test_a_run_resumes_with_the_vectors_that_it_had(tiny, cli, tmp_path, monkeyp
     assert cli(*words, tmp_path / "whole")[0] == 0
     seal = Workspace.seal
 
-    def interrupt(workspace, clock):
-        seal(workspace, clock)
-        if clock.step == 2:
+    def interrupt(workspace, step, elapsed):
+        seal(workspace, step, elapsed)
+        if step == 2:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Workspace, "seal", interrupt)

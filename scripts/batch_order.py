@@ -1,0 +1,41 @@
+"""Which examples each process gets at each step.
+
+A batch is a function of the step number, so a resumed run is at the same place in the data without replaying it.
+"""
+
+import math
+import os
+from functools import lru_cache
+
+import numpy as np
+
+from triptych.options import RunOptions
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def planned_steps(run: RunOptions, examples: int, batch_size: int, default_epochs: float) -> int:
+    return run.max_steps or math.ceil((run.epochs or default_epochs) * examples / (batch_size * world_size()))
+
+
+@lru_cache(maxsize=2)
+def _shuffled(examples: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(examples)
+
+
+def step_indices(examples: int, batch_size: int, seed: int, step: int) -> list[int]:
+    """All processes' examples for a step, out of an endless run of shuffled passes."""
+    size = batch_size * world_size()
+    places = (divmod(position, examples) for position in range(step * size, (step + 1) * size))
+    return [int(_shuffled(examples, seed, epoch)[offset]) for epoch, offset in places]
+
+
+def batch_indices(examples: int, batch_size: int, seed: int, step: int) -> list[int]:
+    """This process's share of a step."""
+    return step_indices(examples, batch_size, seed, step)[rank() * batch_size :][:batch_size]
