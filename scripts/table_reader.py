@@ -44,10 +44,17 @@ def _rows(lines: Iterable[str], delimiter: str, path: PathLike) -> Iterator[Row]
 class Table:
     """Finds the separator and the header by the `required` columns, and streams the rows below.
 
-    With `options.columns` the file has no header, and those are its columns.
+    With `options.columns` the file has no header, and those are its columns. A first row that alone has one of the
+    `likely` names is the header: in a table of one column, a cell with a comma would look more like it.
     """
 
-    def __init__(self, path: PathLike, required: Sequence[str] = (), options: FileOptions = FILE_DEFAULTS) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        required: Sequence[str] = (),
+        options: FileOptions = FILE_DEFAULTS,
+        likely: Sequence[str] = (),
+    ) -> None:
         self.path = path
         lines = read_lines(path, options.encoding)
         start = list(islice(lines, HEADER_SEARCH_LINES))
@@ -60,7 +67,9 @@ class Table:
             }
             self.delimiter, header_line, header = max(widths, key=widths.__getitem__), 0, list(options.columns)
         else:
-            self.delimiter, header_line, header = self._find_header(samples, {column_key(name) for name in required})
+            self.delimiter, header_line, header = self._find_header(
+                samples, set(map(column_key, required)), set(likely)
+            )
         self._header = [column_key(name) for name in header]
         self.columns = [name for name in self._header if name]
         if repeated := [name for name, count in Counter(self.columns).items() if count > 1]:
@@ -85,10 +94,15 @@ class Table:
             rows.extend(_rows(lines, delimiter, self.path))
         return rows
 
-    def _find_header(self, samples: dict[str, list[Row]], required: set[str]) -> tuple[str, int, list[str]]:
+    def _find_header(
+        self, samples: dict[str, list[Row]], required: set[str], likely: set[str]
+    ) -> tuple[str, int, list[str]]:
         candidates = [(delimiter, *row) for delimiter, rows in samples.items() for row in rows]
         if not candidates:
             raise ValueError(f"{self.path}: the first row has broken quoting")
+        named = [candidate for candidate in candidates if likely & set(map(column_key, candidate[2]))]
+        if {line for _, line, _ in named} == {candidates[0][1]}:
+            candidates = named
 
         def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int]:
             delimiter, _, cells = candidate

@@ -60,7 +60,7 @@ def _table_task(path: PathLike, tasks: Tasks, name: str | None, files: FileOptio
     task = tasks[name]
     if "columns" in task:
         return name, task
-    if task["varying"] or "text" not in Table(path, (), files).columns:
+    if task["varying"] or "text" not in Table(path, (), files, likely=["text"]).columns:
         raise ValueError(
             f"the task {name!r} was not learned from a table; give JSON Lines, or a table with a text column"
         )

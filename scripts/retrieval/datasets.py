@@ -67,7 +67,7 @@ def _answer_list(cell: str) -> list[Any] | None:
 
 
 def _table_rows(path: Path, files: FileOptions, with_passages: bool) -> Iterator[Row]:
-    table = Table(path, (), files)
+    table = Table(path, (), files, likely=QUESTION_KEYS)
     if not set(table.columns) & set(QUESTION_KEYS):
         if files.columns or len(table.columns) > (3 if with_passages else 2):
             raise ValueError(f"{path} has no column 'query'; if it has no header, name its columns with --columns")

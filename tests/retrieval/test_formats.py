@@ -36,6 +36,13 @@ def test_every_training_format_gives_the_same_pair(name, tmp_path):
     assert [dataset.passages[name].text for name, grade in question.grades.items() if not grade] == negatives
 
 
+@pytest.mark.parametrize(("name", "mark"), [("questions.tsv", ","), ("questions.csv", ";"), ("questions.csv", "|")])
+def test_a_lone_column_may_hold_other_separators(name, mark, tmp_path):
+    asked = ["bees?", f"cows{mark} or goats?", "sheep?"]
+    (tmp_path / name).write_text("\n".join(["Query", *asked]))
+    assert [question.text for question in read_questions(tmp_path / name, FILES).questions] == asked
+
+
 def test_beir_and_trec_judgements_agree(beir, tmp_path):
     (tmp_path / "qrels").write_text("".join(f"{n} 0 {n} 1\n" for n in range(12)))
     sources = Sources(corpus=str(beir / "corpus.jsonl"), qrels=str(tmp_path / "qrels"))
