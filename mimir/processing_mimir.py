@@ -4,6 +4,7 @@ import copy
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 from transformers import AutoTokenizer, BatchFeature
@@ -19,6 +20,7 @@ from .tasks import resolve_request
 
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 CHARACTERS_PER_TOKEN_BOUND = 32  # a text this much longer than its token limit is refused untokenised
+COUNTED_CHARACTERS = 2**16  # at a time
 
 
 class MimirProcessor(PushToHubMixin):
@@ -83,7 +85,7 @@ class MimirProcessor(PushToHubMixin):
             raise ValueError(
                 f"a question of {question_length} tokens leaves no room in chunk_tokens={self.chunk_tokens}"
             )
-        encodings = self._tokenize_within([segment.text for segment in segments], "max_context_tokens", "the context")
+        encodings = self._tokenize_within([segment.text for segment in segments], "the context")
         ids = [encoding.ids for encoding in encodings]
         layout = fill_chunks([len(tokens) for tokens in ids], [segment.head for segment in segments], room)
 
@@ -109,13 +111,25 @@ class MimirProcessor(PushToHubMixin):
         except TypeError:
             raise ValueError("a text holds half of a surrogate pair, which is not a character") from None
 
-    def _tokenize_within(self, texts: list[str], limit_field: str, what: str) -> list[Any]:
-        limit = getattr(self.config, limit_field)
-        if sum(map(len, texts)) <= limit * CHARACTERS_PER_TOKEN_BOUND:
+    def _is_far_past(self, texts: list[str], limit: int) -> bool:
+        """Counts in pieces, to stop early. The cuts add a few tokens, hence the margin."""
+        characters = sum(map(len, texts))
+        if characters <= limit:
+            return False
+        if characters > limit * CHARACTERS_PER_TOKEN_BOUND:
+            return True
+        pieces = (
+            text[at : at + COUNTED_CHARACTERS] for text in texts for at in range(0, len(text), COUNTED_CHARACTERS)
+        )
+        return any(count > 1.1 * limit for count in accumulate(len(self._tokenize([piece])[0]) for piece in pieces))
+
+    def _tokenize_within(self, texts: list[str], what: str) -> list[Any]:
+        limit = self.config.max_context_tokens
+        if not self._is_far_past(texts, limit):
             encodings = self._tokenize(texts)
             if sum(map(len, encodings)) <= limit:
                 return encodings
-        raise ValueError(f"{what} is longer than {limit_field} ({limit:,} tokens)")
+        raise ValueError(f"{what} is longer than max_context_tokens ({limit:,} tokens)")
 
     def _tokenize_decision(self, decision: Decision) -> tuple[Tokens, int, list[Candidate]]:
         """`[CLS] question [SEP]`, the number of question tokens cut, and the uncrossed candidate rows."""
@@ -123,7 +137,7 @@ class MimirProcessor(PushToHubMixin):
         if len(decision.texts) > (limit := getattr(self.config, limit_field)):
             raise ValueError(f"{len(decision.texts):,} options are more than {limit_field} ({limit:,})")
         texts = [decision.question, *decision.texts]
-        question, *options = self._tokenize_within(texts, "max_context_tokens", "the question with its options")
+        question, *options = self._tokenize_within(texts, "the question with its options")
         prefix = (self._cls, *question.ids[: self.question_cap], self._sep)
         rows = [Candidate((*prefix, *option.ids, self._sep), len(prefix)) for option in options]
         if any(len(row.tokens) > self.config.max_position_embeddings for row in rows):

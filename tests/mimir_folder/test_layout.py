@@ -91,6 +91,19 @@ def test_bad_requests_name_their_fault(processor, context, decision, message):
         processor({"context": context, "decision": decision})
 
 
+def test_the_context_limit_is_exact_and_a_refusal_reads_little(processor, monkeypatch):
+    read, tokenize = [], processor._tokenize
+    monkeypatch.setattr(processor, "_tokenize", lambda texts: read.extend(texts) or tokenize(texts))
+    text = "honey " * 30_000
+    monkeypatch.setattr(processor.config, "max_context_tokens", len(tokenize([text])[0]))
+    processor.record(text, YES_NO)
+    for longer in (text + "x y", text * 4):
+        read.clear()
+        with pytest.raises(ValueError, match="max_context_tokens"):
+            processor.record(longer, YES_NO)
+    assert sum(map(len, read)) < 2 * len(text)
+
+
 def test_deep_state_is_refused():
     state = 1
     for _ in range(5000):
