@@ -1,6 +1,7 @@
 """The `triptych` command. It parses and prints; heavy imports wait until a command needs them."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -121,6 +122,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         "HF_HUB_DISABLE_PROGRESS_BARS", "0" if arguments.handler is _push and sys.stderr.isatty() else "1"
     )
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # we report what matters ourselves, in one line
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would write a redirected result in its code page
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     handler, logger = logging.StreamHandler(), logging.getLogger("triptych")
     handler.setFormatter(_PlainFormatter())
     logger.addHandler(handler)

@@ -1,5 +1,7 @@
+import io
 import json
 import math
+from contextlib import redirect_stdout
 from html.parser import HTMLParser
 
 import pytest
@@ -85,6 +87,12 @@ def test_text_stays_text_in_the_page_and_the_terminal(trained, cli, tmp_path):
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
     parser.feed((tmp_path / "page.html").read_text(encoding="utf-8"))
     assert "script" not in tags and "<script>$text & 東\\u001b[2J\\xff" in "".join(texts)
+
+
+def test_output_is_utf8_whatever_the_locale(trained, cli):
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)) as out:
+        assert cli("byte-mamba", "pools", trained, "東")[0] == 0
+    assert "東" in out.buffer.getvalue().decode()
 
 
 def test_a_training_file_is_refused_for_eval(trained, cli, tmp_path):
