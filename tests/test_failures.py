@@ -10,7 +10,7 @@ import sys
 import pytest
 from support import read_json, write_lines
 
-from triptych import checkpoints
+from triptych import checkpoints, outputs
 from triptych.catalog import BYTE_MAMBA, MIMIR
 from triptych.cli import main
 from triptych.retrieval.searching import Index
@@ -19,8 +19,8 @@ resource = pytest.importorskip("resource")
 DISK_EVENTS = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod")
 
 
-def killed_at(moment, words):
-    """Runs a command in a copy of this process, and kills that before its `moment`-th change to the disk."""
+def killed_at(moment, run):
+    """Calls `run` in a copy of this process, and kills that before its `moment`-th change to the disk."""
     if (child := os.fork()) == 0:
         changes = itertools.count()
 
@@ -32,7 +32,7 @@ def killed_at(moment, words):
         try:
             signal.alarm(60)
             sys.addaudithook(watch)
-            os._exit(main([str(word) for word in words]))
+            os._exit(run() or 0)
         finally:
             os._exit(1)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -91,12 +91,38 @@ def job(request, tiny, cli, tmp_path):
 def test_a_kill(job, cli, tmp_path):
     words, describe, before, after, reset = job
     moment, draw, kills = 0, random.Random(0), 0
-    while killed_at(moment, words):
+    while killed_at(moment, lambda: main([str(word) for word in words])):
         assert describe() in (before, after)
         assert cli(*words)[0] == 0 and describe() == after and (tmp_path / "out/notes.txt").exists()
         reset()
         moment, kills = moment + draw.randint(1, 1 + moment // 2), kills + 1
     assert kills >= 2
+
+
+@pytest.mark.parametrize("in_one_step", [True, False] if sys.platform == "linux" else [False])
+def test_a_kill_at_each_moment_of_replacing_a_folder(in_one_step, tmp_path, monkeypatch):
+    if not in_one_step:
+        monkeypatch.setattr(outputs, "_exchange", lambda *_: False)
+
+    def write(*names):
+        with outputs.replacing_folder(out, "test") as draft:
+            for name in names:
+                (draft / name).touch()
+
+    def ours():
+        return {path.name for path in out.glob("*.bin")}
+
+    old, new = {f"{n}.bin" for n in range(8)}, {"0.bin", "new.bin"}
+    for moment in itertools.count():
+        out = tmp_path / str(moment) / "out"
+        write(*old)
+        (out / "notes.txt").write_text("mine")
+        if not killed_at(moment, lambda: write(*new)):
+            break
+        assert ours() in (old, new) or not (in_one_step or out.exists())
+        write(*new)
+        assert ours() == new and (out / "notes.txt").read_text() == "mine" and os.listdir(out.parent) == ["out"]
+    assert moment > 10
 
 
 @pytest.mark.parametrize("room", [500, 50_000, 1_500_000, 3_500_000])
