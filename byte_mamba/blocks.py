@@ -1,7 +1,7 @@
 """The block that every level stacks: a Mamba-2 mixer and a feed-forward layer."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .configuration_byte_mamba import ByteMambaConfig
 from .gated_norm import GatedNorm
+from .precision import has_bfloat16
 from .rows import last_items, valid_items, wide
 from .scan import scan
 
@@ -67,8 +68,14 @@ class Mamba2(nn.Module):
 
     def _convolve(self, padded: Tensor) -> Tensor:
         # As an image one pixel wide, the channels stay last. Its backward is many times quicker than conv1d's.
-        image, conv = padded[:, :, None].permute(0, 3, 1, 2), self.conv1d
-        return F.conv2d(image, conv.weight[..., None], conv.bias, groups=self.channels).squeeze(3).mT
+        image, taps = padded[:, :, None].permute(0, 3, 1, 2), self.conv1d.weight[..., None]
+        bias = cast(Tensor, self.conv1d.bias)
+        if padded.dtype == torch.bfloat16 and padded.is_cpu and not has_bfloat16(padded.device):
+            with torch.autocast("cpu", enabled=False):  # emulated, bfloat16 would go one channel at a time
+                mixed = F.conv2d(wide(image), wide(taps), wide(bias), groups=self.channels).to(padded.dtype)
+        else:
+            mixed = F.conv2d(image, taps, bias, groups=self.channels)
+        return mixed.squeeze(3).mT
 
     def forward(
         self, x: Tensor, counts: Tensor | None = None, state: MixerState | None = None

@@ -115,3 +115,23 @@ def test_a_calibration_keeps_its_format(tiny, cli, tmp_path):
         assert json.loads(cli("mimir", "eval", model, data, "--json", *flags)[1])["uncalibrated_rows"] == 0
     _, out, err = cli("mimir", "eval", model, data, "--json", "--precision", "float32")
     assert json.loads(out)["uncalibrated_rows"] == 100 and "was calibrated in int8" in err
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_a_cpu_without_bfloat16_convolves_in_float32(tiny, monkeypatch, stored):
+    model = checkpoints.load(KINDS["byte-mamba"], tiny["byte-mamba"], dtype=stored).model.cpu()
+    ids, formats, convolve = torch.arange(4, 90)[None], set(), torch.nn.functional.conv2d
+
+    def noted(*args, **kwargs):
+        formats.add((result := convolve(*args, **kwargs)).dtype)
+        return result
+
+    monkeypatch.setattr("torch.nn.functional.conv2d", noted)
+    results = []
+    for has_it in (True, False):
+        monkeypatch.setattr("triptych.byte_mamba.blocks.has_bfloat16", lambda _, answer=has_it: answer)
+        formats.clear()
+        with torch.no_grad():
+            results.append(model.set_precision("bfloat16")(ids).logits.float())
+        assert formats and (torch.bfloat16 in formats) == has_it
+    assert error(*results) < 0.02
