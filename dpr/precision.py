@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 SMALLEST_WEIGHT = 2**16  # numbers; a smaller layer gains nothing, and stays exact
 SHORT_ROW = 2048  # numbers; up to here MKL streams a matrix faster as the left factor, and beyond as the right
+POINTWISE = ([1, 1], [0, 0], [1, 1], 1)  # a convolution's stride, padding, dilation and groups
 Kernel = Callable[[Tensor, Tensor | None], Tensor]
 
 
@@ -37,14 +38,30 @@ class Int8Kernel:
     """Each output channel has its own scale, and so has each token, so no answer depends on the rest of its batch."""
 
     def __init__(self, weight: Tensor) -> None:
-        # Without VNNI, two products are added in 16 bits, which 8-bit weights would overflow.
-        largest = 127 if torch.cpu._is_vnni_supported() else 63
+        self.has_vnni = torch.cpu._is_vnni_supported()
+        largest = 127 if self.has_vnni else 63  # or else two products are added in 16 bits, which would overflow
         weight = weight.float()
         self.scales = weight.abs().amax(1).clamp(min=1e-30) / largest
         rounded = (weight / self.scales[:, None]).round_()
         self.row_sums = rounded.sum(1) * self.scales
-        self.packed = torch.ops.onednn.qlinear_prepack(rounded.to(torch.int8).contiguous(), None)
         self.zero_points = torch.zeros(len(weight), dtype=torch.long)
+        levels = rounded.to(torch.int8).contiguous()
+        if self.has_vnni:
+            self.packed = torch.ops.onednn.qlinear_prepack(levels, None)
+        else:  # oneDNN's linear layer would then pack its weight at every call, but a 1 x 1 convolution does not
+            image_shape = [1, weight.shape[1], 1, 64]
+            self.packed = torch.ops.onednn.qconv_prepack(
+                levels[..., None, None], self.scales, 1.0, 0, *POINTWISE, image_shape
+            )
+
+    def _multiply(self, levels: Tensor) -> Tensor:
+        """Tokens x inputs in uint8, to tokens x outputs in float32."""
+        factors = (1.0, 0, self.packed, self.scales, self.zero_points, None)
+        unscaled = (1.0, 0, torch.float32, "none", [], "")
+        if self.has_vnni:
+            return torch.ops.onednn.qlinear_pointwise(levels, *factors, *unscaled)
+        image = levels.contiguous()[None, None].permute(0, 3, 1, 2)  # one pixel high, with the channels last
+        return torch.ops.onednn.qconv_pointwise(image, *factors, *POINTWISE, *unscaled)[0, :, 0].T
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).float()
@@ -52,10 +69,7 @@ class Int8Kernel:
         step = (rows.amax(1, keepdim=True).clamp_(min=1e-30) - low) / 255
         # The cast rounds down. Torch vectorises neither addcdiv here nor a cast straight to uint8.
         levels = (rows * step.reciprocal()).add_(0.5 - low / step).to(torch.int16).to(torch.uint8)
-        y = torch.ops.onednn.qlinear_pointwise(
-            levels, 1.0, 0, self.packed, self.scales, self.zero_points, None, 1.0, 0, torch.float32, "none", [], ""
-        )
-        y.mul_(step).addcmul_(low, self.row_sums)
+        y = self._multiply(levels).mul_(step).addcmul_(low, self.row_sums)
         return (y if bias is None else y.add_(bias)).to(x.dtype).view(*x.shape[:-1], len(self.scales))
 
 

@@ -88,6 +88,17 @@ def test_an_int8_token_does_not_depend_on_its_batch():
         assert error(result, kernel(row, bias)) < 1e-6 and error(result, weight @ row + bias) < 0.02
 
 
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 96, 48), (7, 97, 49), (300, 3, 401), (5, 401, 1)])
+@pytest.mark.parametrize("has_vnni", [True, False])
+def test_either_int8_product_is_exact_on_whole_numbers(monkeypatch, has_vnni, tokens, inputs, outputs):
+    monkeypatch.setattr("torch.cpu._is_vnni_supported", lambda: has_vnni)
+    torch.manual_seed(0)
+    weight, rows = torch.randint(-63, 64, (outputs, inputs)).float(), torch.randint(256, (inputs, tokens)).float().T
+    weight[:, 0], rows[:, 0], rows[:, -1] = 127 if has_vnni else 63, 0, 255  # so that every scale is 1
+    result = precision.Int8Kernel(weight)(rows, None)
+    assert torch.equal(result, rows @ weight.T) and result.is_contiguous()
+
+
 def test_copies_follow_the_weights(loaded):
     model, run = loaded
     before = run(model.set_precision("int8"))
