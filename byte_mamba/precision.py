@@ -34,21 +34,34 @@ def _has_onednn(device: torch.device) -> bool:
     return device.type == "cpu" and torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 
 
+def _cpu() -> dict[str, Any]:
+    return dict(getattr(torch.cpu, "get_capabilities", dict)())
+
+
+def _multiplies_as_convolution() -> bool:
+    """With plain AVX2, oneDNN repacks a linear layer's weight at every call, but not a 1 x 1 convolution's.
+
+    With AVX-512 it repacks the convolution's for a few rows, which can be a thousand times slower.
+    """
+    cpu = _cpu()
+    return bool(cpu.get("avx2")) and not cpu.get("avx512_f") and not cpu.get("avx_vnni")
+
+
 class Int8Kernel:
     """Each output channel has its own scale, and so has each token, so no answer depends on the rest of its batch."""
 
     def __init__(self, weight: Tensor) -> None:
-        self.has_vnni = torch.cpu._is_vnni_supported()
-        largest = 127 if self.has_vnni else 63  # or else two products are added in 16 bits, which would overflow
+        self.is_convolution = _multiplies_as_convolution()
+        largest = 127 if torch.cpu._is_vnni_supported() else 63  # without it, two products are added in 16 bits
         weight = weight.float()
         self.scales = weight.abs().amax(1).clamp(min=1e-30) / largest
         rounded = (weight / self.scales[:, None]).round_()
         self.row_sums = rounded.sum(1) * self.scales
         self.zero_points = torch.zeros(len(weight), dtype=torch.long)
         levels = rounded.to(torch.int8).contiguous()
-        if self.has_vnni:
+        if not self.is_convolution:
             self.packed = torch.ops.onednn.qlinear_prepack(levels, None)
-        else:  # oneDNN's linear layer would then pack its weight at every call, but a 1 x 1 convolution does not
+        else:
             image_shape = [1, weight.shape[1], 1, 64]
             self.packed = torch.ops.onednn.qconv_prepack(
                 levels[..., None, None], self.scales, 1.0, 0, *POINTWISE, image_shape
@@ -58,7 +71,7 @@ class Int8Kernel:
         """Tokens x inputs in uint8, to tokens x outputs in float32."""
         factors = (1.0, 0, self.packed, self.scales, self.zero_points, None)
         unscaled = (1.0, 0, torch.float32, "none", [], "")
-        if self.has_vnni:
+        if not self.is_convolution:
             return torch.ops.onednn.qlinear_pointwise(levels, *factors, *unscaled)
         image = levels.contiguous()[None, None].permute(0, 3, 1, 2)  # one pixel high, with the channels last
         return torch.ops.onednn.qconv_pointwise(image, *factors, *POINTWISE, *unscaled)[0, :, 0].T
@@ -181,8 +194,7 @@ class PrecisionMixin:
 
 def _onednn_is_faster(device: torch.device) -> bool:
     """MKL, which torch uses for float32, takes a slow path on AMD's CPUs."""
-    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    is_amd = cpu.get("cpu_name", "").startswith("AMD")
+    is_amd = _cpu().get("cpu_name", "").startswith("AMD")
     return (
         is_amd and _has_onednn(device) and bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
     )

@@ -89,14 +89,25 @@ def test_an_int8_token_does_not_depend_on_its_batch():
 
 
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 96, 48), (7, 97, 49), (300, 3, 401), (5, 401, 1)])
-@pytest.mark.parametrize("has_vnni", [True, False])
-def test_either_int8_product_is_exact_on_whole_numbers(monkeypatch, has_vnni, tokens, inputs, outputs):
-    monkeypatch.setattr("torch.cpu._is_vnni_supported", lambda: has_vnni)
+@pytest.mark.parametrize("is_convolution", [True, False])
+def test_either_int8_product_is_exact_on_whole_numbers(monkeypatch, is_convolution, tokens, inputs, outputs):
+    monkeypatch.setattr(precision, "_multiplies_as_convolution", lambda: is_convolution)
+    has_vnni = torch.cpu._is_vnni_supported()
     torch.manual_seed(0)
     weight, rows = torch.randint(-63, 64, (outputs, inputs)).float(), torch.randint(256, (inputs, tokens)).float().T
     weight[:, 0], rows[:, 0], rows[:, -1] = 127 if has_vnni else 63, 0, 255  # so that every scale is 1
     result = precision.Int8Kernel(weight)(rows, None)
     assert torch.equal(result, rows @ weight.T) and result.is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("features", "expected"),
+    [(["avx2"], True), (["avx2", "avx512_f"], False), (["avx2", "avx_vnni"], False), ([], False)],
+)
+def test_only_plain_avx2_multiplies_as_a_convolution(monkeypatch, features, expected):
+    assert set(features) <= set(torch.cpu.get_capabilities())  # the names that torch gives them
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: dict.fromkeys(features, True))
+    assert precision.Int8Kernel(torch.ones(8, 8)).is_convolution == expected
 
 
 def test_copies_follow_the_weights(loaded):
