@@ -70,7 +70,7 @@ class Int8Kernel:
     def _multiply(self, levels: Tensor) -> Tensor:
         """Tokens x inputs in uint8, to tokens x outputs in float32."""
         factors = (1.0, 0, self.packed, self.scales, self.zero_points, None)
-        unscaled = (1.0, 0, torch.float32, "none", [], "")
+        unscaled: tuple[Any, ...] = (1.0, 0, torch.float32, "none", [], "")
         if not self.is_convolution:
             return torch.ops.onednn.qlinear_pointwise(levels, *factors, *unscaled)
         image = levels.contiguous()[None, None].permute(0, 3, 1, 2)  # one pixel high, with the channels last
