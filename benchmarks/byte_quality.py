@@ -15,14 +15,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import set_seed
 
-from triptych.byte_lm.building import SIZES, build
 from triptych.byte_lm.corpus import ByteCorpus
+from triptych.byte_lm.presets import SIZES, build
 from triptych.byte_lm.scoring import read_blocks, score_file
 from triptych.byte_lm.settings import Recipe
 from triptych.byte_lm.training import ByteTrainer
 from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig
 from triptych.options import RunOptions
-from triptych.workspace import Workspace
+from triptych.trainer.workspace import Workspace
 
 MINUTES = 30
 ABLATION_MINUTES = 5
@@ -68,7 +68,7 @@ def trained(name: str, make: Callable[[], Any], minutes: float, data: Path) -> t
         save_file(model.state_dict(), weights)
         figures = {"parameters": model.num_parameters(), "training": trainer.summary()} | score_file(model, test)
         result.write_text(json.dumps(figures))
-        workspace.close()
+        workspace.clear()
     model.load_state_dict(load_file(weights))
     return model.eval(), json.loads(result.read_text())
 

@@ -10,8 +10,8 @@ from timing import Timing, apart, compared, time_calls
 from transformers import Mamba2Config, Mamba2ForCausalLM
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
-from triptych.byte_lm.building import SIZES, build
 from triptych.byte_lm.corpus import BOS
+from triptych.byte_lm.presets import SIZES, build
 from triptych.byte_lm.scoring import read_blocks
 from triptych.byte_mamba.blocks import Mamba2
 from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig

@@ -15,15 +15,15 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
-from triptych.decisions.building import SMALL_ENCODER as MODERNBERT
+from triptych.decisions.presets import SMALL_ENCODER as MODERNBERT
 from triptych.dpr.precision import has_bfloat16
 from triptych.initialising import initialise
 from triptych.options import FILE_DEFAULTS, RunOptions
-from triptych.retrieval.building import SMALL_ENCODER, build
-from triptych.retrieval.corpus import read_corpus
+from triptych.retrieval.data.corpus import read_corpus
 from triptych.retrieval.evaluation import evaluate
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.mining import mine
+from triptych.retrieval.presets import SMALL_ENCODER, build
 from triptych.retrieval.settings import Mining, Recipe
 from triptych.retrieval.training import train
 

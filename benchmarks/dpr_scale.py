@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 from common import RUNS, arguments, record
 
-from triptych import checkpoints
 from triptych.catalog import DPR
+from triptych.hub import checkpoints
 from triptych.initialising import initialise
 from triptych.options import FILE_DEFAULTS
-from triptych.retrieval import vector_index
-from triptych.retrieval.corpus import read_corpus
+from triptych.retrieval.data.corpus import read_corpus
+from triptych.retrieval.index import vectors as vector_index
+from triptych.retrieval.index.store import Store
 from triptych.retrieval.indexing import build_index, read_vector_file, write_index
 from triptych.retrieval.settings import INDEX_KINDS, Indexing
-from triptych.retrieval.store import Store
 
 PASSAGES = 100_000
 QUERIES = 1000

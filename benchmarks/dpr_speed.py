@@ -8,7 +8,7 @@ from typing import Any
 
 from timing import Timing, apart, compared, time_calls
 
-from triptych.retrieval.building import build
+from triptych.retrieval.presets import build
 
 PEER_BATCH = 32
 REPEATS = 3

@@ -15,8 +15,8 @@ import torch
 from common import record
 from transformers import ModernBertConfig
 
-from triptych.checkpoints import Checkpoint
-from triptych.decisions.building import build
+from triptych.decisions.presets import build
+from triptych.hub.checkpoints import Checkpoint
 from triptych.mimir.processing_mimir import MimirProcessor
 
 CONTEXT = {"passages": [{"text": "The parcel left on time."}], "state": {"kg": 2.5, "sent": "2026-03-04"}}

@@ -21,13 +21,13 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MultiLabelBinarizer, StandardScaler
 
-from triptych.decisions.building import SMALL_ENCODER
 from triptych.decisions.calibration import calibrate
 from triptych.decisions.evaluation import evaluate
+from triptych.decisions.presets import SMALL_ENCODER
 from triptych.decisions.settings import Recipe, TableTask
 from triptych.decisions.training import train
+from triptych.files.tables import Table
 from triptych.options import FILE_DEFAULTS, FileOptions, RunOptions
-from triptych.table_reader import Table
 
 MAX_MINUTES = 28  # a slow CPU gets a shorter schedule, so that the whole command stays within 30
 RIDGE_PENALTIES = np.logspace(-2, 5, 15)

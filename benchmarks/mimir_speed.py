@@ -13,8 +13,8 @@ from mimir_peer import ask_peer, write_release
 from timing import Timing, apart, compared, time_calls
 
 from triptych.decisions.serving import load_pipeline
+from triptych.files.tables import Table
 from triptych.mimir.processing_mimir import MimirProcessor
-from triptych.table_reader import Table
 
 Call = list[dict[str, Any]]
 SINGLE_CALLS = 6

@@ -10,9 +10,9 @@ import mimir_speed
 import torch
 from common import arguments, record
 
-from triptych.decisions.building import SMALL_ENCODER as GRANITE
+from triptych.decisions.presets import SMALL_ENCODER as GRANITE
 from triptych.dpr.precision import has_bfloat16
-from triptych.retrieval.building import SMALL_ENCODER as MINILM
+from triptych.retrieval.presets import SMALL_ENCODER as MINILM
 
 PRECISIONS = ["float32", *["bfloat16"] * has_bfloat16(torch.device("cpu")), "int8"]
 MIMIR_PARTS = {f"mimir-{part}": part for part in ("77", "4", "mixed", "padded")}

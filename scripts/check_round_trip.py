@@ -4,6 +4,14 @@ A round trip in one process proves nothing, since the first load registers the c
 process of its own, with an empty cache, another working directory, and no way to import this package.
 """
 
+if __name__ == "__main__":  # run as a file, perhaps in a clone where `triptych` is not installed
+    import runpy
+    import sys
+    from pathlib import Path
+
+    sys.argv.insert(1, "check")
+    runpy.run_path(str(Path(__file__).with_name("__main__.py")), run_name="__main__")
+
 import json
 import os
 import subprocess
@@ -14,11 +22,13 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, get_token
 
-from triptych.cards import CARD, python_examples
-from triptych.repository import repository_files
-from triptych.text_files import PathLike
+from triptych.catalog import folder_kind
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.hub.cards import python_examples
+from triptych.hub.repository import CARD, repository_files
 
-PROBE = Path(__file__).with_name("round_trip_probe.py")
+PROBE = Path(__file__).with_name("hub") / "round_trip_probe.py"
 CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_MODULES_CACHE", "TRANSFORMERS_CACHE")
 TIMEOUT_MINUTES = 60.0
 
@@ -65,15 +75,15 @@ def check(
     trust_remote_code: bool = False,
     timeout_minutes: float = TIMEOUT_MINUTES,
 ) -> CheckReport:
-    """Raises a ValueError that names the file or tensor at fault. It runs the target's code and its card's examples."""
+    """Raises a UserError that names the file or tensor at fault. It runs the target's code and its card's examples."""
     commit, card = None, Path(target) / CARD
     if Path(target).is_dir():
         if revision is not None:
-            raise ValueError(f"--revision is for a Hub repository, but {target} is a folder")
-        repository_files(Path(target))
+            raise UserError(f"--revision is for a Hub repository, but {target} is a folder")
+        repository_files(Path(target), folder_kind(Path(target)))
         name = str(Path(target).resolve())
     elif not trust_remote_code:
-        raise ValueError(
+        raise UserError(
             f"{target} is not a folder. Checking a Hub repository runs its code, so that needs --trust-remote-code"
         )
     else:
@@ -87,11 +97,5 @@ def check(
         (work / "examples.json").write_text(json.dumps(examples))
         for half in ("first", "second"):
             if fault := _run_half(half, name, commit, work, timeout_minutes):
-                raise ValueError(f"{target} fails its check: {fault}")
+                raise UserError(f"{target} fails its check: {fault}")
         return CheckReport(str(target), commit, int((work / "tensors.json").read_text()), len(examples))
-
-
-if __name__ == "__main__":
-    from triptych.cli import main
-
-    sys.exit(main(["check", *sys.argv[1:]]))

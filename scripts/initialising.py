@@ -7,12 +7,15 @@ from pathlib import Path
 
 from transformers import set_seed
 
-from triptych import checkpoints
-from triptych.cards import Provenance, as_text
-from triptych.catalog import KINDS, PRESETS, Kind
-from triptych.checkpoints import SHARD_SIZE, Checkpoint
-from triptych.outputs import WEIGHT_PATTERNS, check_output, replacing_folder
-from triptych.text_files import PathLike
+from triptych.catalog import KINDS
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.files.writing import WEIGHT_PATTERNS, check_output, replacing_folder
+from triptych.hub import checkpoints
+from triptych.hub.cards import Provenance, as_text
+from triptych.hub.checkpoints import SHARD_SIZE, Checkpoint
+from triptych.hub.kinds import ModelKind, ModelT
+from triptych.options import PRESETS
 
 COMMAND = "init"
 FILLED_PATTERNS = (
@@ -26,7 +29,7 @@ FILLED_PATTERNS = (
 logger = logging.getLogger(__name__)
 
 
-def _with_weights(checkpoint: Checkpoint, weights: PathLike) -> Checkpoint:
+def _with_weights(checkpoint: Checkpoint[ModelT], weights: PathLike) -> Checkpoint[ModelT]:
     checkpoints.load_strictly(checkpoint.model, checkpoints.read_tensors(weights), weights)
     logger.warning(
         "The tensors of %s fit. Nothing can check the rest: the tokenizer and the text layout in config.json "
@@ -40,17 +43,17 @@ def _with_weights(checkpoint: Checkpoint, weights: PathLike) -> Checkpoint:
     return checkpoint._replace(provenance=provenance)
 
 
-def _fill_source(kind: Kind, encoder: str | None, weights: PathLike | None, overwrite: bool) -> Path:
+def _fill_source(kind: ModelKind[ModelT], encoder: str | None, weights: PathLike | None, overwrite: bool) -> Path:
     """Adds weights and a tokenizer for the folder's own config.json, and changes no tracked file."""
     folder = Path(kind.folder) if Path(kind.folder, f"modeling_{kind.folder}.py").is_file() else kind.source
     present = [path for pattern in WEIGHT_PATTERNS for path in folder.glob(pattern)]
     if present and not overwrite:
-        raise ValueError(f"{folder} has weights already; pass --overwrite to replace them")
+        raise UserError(f"{folder} has weights already; pass --overwrite to replace them")
     if encoder is not None:
-        raise ValueError("--encoder brings its own sizes and licence, so it needs a folder of its own: name OUT")
+        raise UserError("--encoder brings its own sizes and licence, so it needs a folder of its own: name OUT")
     config = kind.model_class.config_class.from_pretrained(folder)
     model = kind.model_class._from_config(config, dtype=config.dtype)
-    checkpoint = Checkpoint(model, kind.module("building").release_tokenizer(), Provenance())
+    checkpoint = Checkpoint(model, kind.release_tokenizer(), Provenance())
     if weights is not None:
         _with_weights(checkpoint, weights)
     with tempfile.TemporaryDirectory(prefix=".staging-", dir=folder) as draft:
@@ -75,17 +78,17 @@ def initialise(
 ) -> Path:
     """Returns the folder. The preset is `release` with `weights` and no encoder, and otherwise `small`."""
     if model not in KINDS or preset not in (None, *PRESETS):
-        raise ValueError(f"the model must be one of {', '.join(KINDS)}, and the preset one of {', '.join(PRESETS)}")
+        raise UserError(f"the model must be one of {', '.join(KINDS)}, and the preset one of {', '.join(PRESETS)}")
     set_seed(seed)
     if out is None:
         if preset not in (None, "release"):
-            raise ValueError(f"a source folder keeps the sizes in its config.json; name OUT to use --preset {preset}")
+            raise UserError(f"a source folder keeps the sizes in its config.json; name OUT to use --preset {preset}")
         return _fill_source(KINDS[model], encoder, weights, overwrite)
     check_output(out, COMMAND, overwrite)
     preset = preset or ("release" if weights is not None and encoder is None else "small")
-    checkpoint = KINDS[model].module("building").build(preset, encoder)
+    checkpoint = KINDS[model].build(preset, encoder)
     if weights is not None:
         checkpoint = _with_weights(checkpoint, weights)
     with replacing_folder(out, COMMAND, overwrite) as draft:
-        checkpoints.save(checkpoint, draft, Path(out).resolve().name)
+        checkpoints.save(KINDS[model], checkpoint, draft, Path(out).resolve().name)
     return Path(out)

@@ -3,13 +3,13 @@
 Nothing here imports torch: `triptych --help` has to answer at once.
 """
 
-import argparse
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+from triptych.errors import UserError
+
+PRESETS = ("tiny", "small", "release")
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 
 
@@ -35,53 +35,14 @@ class Options:
             if isinstance(value, str) and isinstance(item.default, tuple):
                 object.__setattr__(self, item.name, (value,))
             if isinstance(value, float) and not math.isfinite(value):
-                raise ValueError(f"{flag} must be a finite number")
+                raise UserError(f"{flag} must be a finite number")
             if above is not None and (value <= above or value < 0):
                 bound = "zero or more" if above < 0 else f"above {above}"
-                raise ValueError(f"{flag} must be {bound}, not {value}")
+                raise UserError(f"{flag} must be {bound}, not {value}")
             if below is not None and value >= below:
-                raise ValueError(f"{flag} must be below {below}, not {value}")
+                raise UserError(f"{flag} must be below {below}, not {value}")
             if choices and value not in choices:
-                raise ValueError(f"{flag} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
-def _add_options(parser: argparse.ArgumentParser, *groups: type[Options]) -> None:
-    for options in groups:
-        group = parser.add_argument_group((options.__doc__ or "").rstrip(".").lower())
-        for item in fields(options):
-            default, description, flag = item.default, item.metadata["help"], dict(item.metadata["flag"])
-            if isinstance(default, bool):
-                flag["action"] = argparse.BooleanOptionalAction if default else "store_true"
-            elif isinstance(default, tuple):
-                flag |= {"action": "extend", "nargs": "+"}
-            elif default is not None:
-                flag.setdefault("type", type(default))
-                description += f" (default: {default})"
-            group.add_argument(flag_of(item.name), default=None, help=description.replace("%", "%%"), **flag)
-
-
-def add_command(
-    commands: Any, name: str, summary: str, handler: Callable[[argparse.Namespace], int | None], *groups: type[Options]
-) -> argparse.ArgumentParser:
-    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    parser.set_defaults(handler=handler)
-    _add_options(parser, *groups)
-    return parser
-
-
-def add_precision(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument("--precision", choices=PRECISIONS, help=f"the number format to compute in (default: {default})")
-
-
-def read_options(arguments: argparse.Namespace, options: type[T]) -> T:
-    given = {item.name: getattr(arguments, item.name) for item in fields(options)}  # type: ignore[arg-type]
-    return options(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None})
-
-
-def read_settings(arguments: argparse.Namespace, *names: str, **groups: type[Options]) -> dict[str, Any]:
-    """Keyword arguments for the function behind a command: the named flags as they are, and each group as one."""
-    settings = {name: getattr(arguments, name) for name in names}
-    return settings | {name: read_options(arguments, group) for name, group in groups.items()}
+                raise UserError(f"{flag} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +55,7 @@ class FileOptions(Options):
     decimal: str | None = option(
         None, "the decimal mark, where a table leaves it open", choices=(".", ","), metavar="MARK"
     )
-    date_order: str | None = option(None, "settles dates such as 04/03/2026", choices=("dmy", "mdy"))
+    date_order: str | None = option(None, "settles dates such as 04/03/2026", choices=("dmy", "mdy", "ymd"))
 
 
 @dataclass(frozen=True, kw_only=True)

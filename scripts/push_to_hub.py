@@ -1,5 +1,13 @@
 """`triptych push`: checks a folder, publishes it as one commit, and checks that commit."""
 
+if __name__ == "__main__":  # run as a file, perhaps in a clone where `triptych` is not installed
+    import runpy
+    import sys
+    from pathlib import Path
+
+    sys.argv.insert(1, "push")
+    runpy.run_path(str(Path(__file__).with_name("__main__.py")), run_name="__main__")
+
 import logging
 import sys
 from dataclasses import dataclass, replace
@@ -9,12 +17,13 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from triptych.cards import CARD, with_repo
-from triptych.catalog import Kind
+from triptych.catalog import folder_kind
 from triptych.check_round_trip import check
-from triptych.checkpoints import folder_kind
-from triptych.repository import belongs_to_a_model, code_files, is_code, repository_files
-from triptych.text_files import PathLike, read_json
+from triptych.errors import UserError
+from triptych.files.text import PathLike, read_json
+from triptych.hub.cards import with_repo
+from triptych.hub.kinds import ModelKind, ModelT
+from triptych.hub.repository import CARD, belongs_to_a_model, code_files, is_code, repository_files
 
 REQUEST_SECONDS = 60
 
@@ -39,12 +48,12 @@ def _head(api: HfApi, repo_id: str, revision: str | None) -> tuple[ModelInfo | N
         return None, False
 
 
-def _require_same_kind(api: HfApi, repo_id: str, head: ModelInfo | None, kind: Kind) -> None:
+def _require_same_kind(api: HfApi, repo_id: str, head: ModelInfo | None, kind: ModelKind[ModelT]) -> None:
     if head is None or "config.json" not in _names(head):
-        raise ValueError(f"--code-only refreshes a published model, but {repo_id} holds none")
+        raise UserError(f"--code-only refreshes a published model, but {repo_id} holds none")
     model_type = read_json(api.hf_hub_download(repo_id, "config.json", revision=head.sha)).get("model_type")
     if model_type != kind.model_type:
-        raise ValueError(f"{repo_id} holds a model of type {model_type!r}, but this code is for {kind.model_type!r}")
+        raise UserError(f"{repo_id} holds a model of type {model_type!r}, but this code is for {kind.model_type!r}")
 
 
 def _names(head: ModelInfo | None) -> list[str]:
@@ -70,13 +79,13 @@ def push(
     folder, api = Path(folder), HfApi()
     validate_repo_id(repo_id)
     kind = folder_kind(folder)
-    files = code_files(folder, kind) if code_only else repository_files(folder)
+    files = code_files(folder, kind) if code_only else repository_files(folder, kind)
     if "/" not in repo_id:
         repo_id = f"{api.whoami()['name']}/{repo_id}"
     head, has_revision = _head(api, repo_id, revision)
     if head is not None and private is not None and head.private != private:
         state = "private" if head.private else "public"
-        raise ValueError(f"{repo_id} is {state}; change that in its settings on the Hub, or push with --{state}")
+        raise UserError(f"{repo_id} is {state}; change that in its settings on the Hub, or push with --{state}")
     if code_only:
         _require_same_kind(api, repo_id, head, kind)
     is_bare = code_only and not any(folder.glob("model*.safetensors"))
@@ -102,12 +111,6 @@ def push(
     ).oid
     try:
         logger.info("%s", check(repo_id, revision=commit, trust_remote_code=True))
-    except ValueError as error:
-        raise ValueError(f"commit {commit[:10]} was pushed on top of {str(head.sha)[:10]}, but {error}") from None
+    except UserError as error:
+        raise UserError(f"commit {commit[:10]} was pushed on top of {str(head.sha)[:10]}, but {error}") from None
     return replace(report, commit=commit)
-
-
-if __name__ == "__main__":
-    from triptych.cli import main
-
-    sys.exit(main(["push", *sys.argv[1:]]))

@@ -8,8 +8,8 @@ import pytest
 import torch
 from support import ROOT, close, randomise, write_lines
 
-from triptych import checkpoints, options
 from triptych.catalog import KINDS
+from triptych.hub import checkpoints, options
 from triptych.mimir import precision
 from triptych.mimir.processing_mimir import MimirProcessor
 

@@ -2,7 +2,7 @@ import shutil
 
 from support import ROOT
 
-from triptych.cards import python_examples
+from triptych.hub.cards import python_examples
 
 
 def test_the_readmes_examples_run(tiny, tmp_path, monkeypatch, capsys):

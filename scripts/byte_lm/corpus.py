@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET
-from triptych.text_files import PathLike
+from triptych.errors import UserError
+from triptych.files.text import PathLike
 
 BOS, EOS = 1, 2
 IDENTITY_SAMPLES = 64
@@ -31,7 +32,7 @@ class ByteCorpus:
         sizes = {file.resolve(): file.stat().st_size for path in paths for file in _files_under(Path(path))}
         self.files = [(file, size) for file, size in sizes.items() if size]
         if not self.files:
-            raise ValueError(f"there are no bytes to train on in {', '.join(map(str, paths))}")
+            raise UserError(f"there are no bytes to train on in {', '.join(map(str, paths))}")
         for file, _ in self.files:
             file.open("rb").close()  # an unreadable file should stop the run now, not an hour in
         self.bytes = sum(sizes.values())

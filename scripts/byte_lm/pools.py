@@ -7,7 +7,8 @@ from string import Template
 from typing import Any, NamedTuple
 
 from triptych.byte_lm.scoring import PoolTally, read_blocks
-from triptych.terminal import printable
+from triptych.cli.terminal import printable
+from triptych.errors import UserError
 
 MOST_BYTES = 100_000
 MARKS = ("", "|", "‖", "█")  # by how many levels closed
@@ -42,7 +43,7 @@ def _characters(data: bytes, bits: Sequence[float], closed: Sequence[int]) -> It
 
 def find_pools(model: Any, data: bytes) -> Pools:
     if not 0 < len(data) <= MOST_BYTES:
-        raise ValueError(f"pools are shown for 1 to {MOST_BYTES:,} bytes; `score` takes a file of any size")
+        raise UserError(f"pools are shown for 1 to {MOST_BYTES:,} bytes; `score` takes a file of any size")
     ((_, bits, closes),) = read_blocks(model, [data])
     characters = list(_characters(data, bits.tolist(), closes.sum(1).tolist()))
     return Pools(characters, bits.mean().item(), PoolTally().add(closes).mean_lengths())

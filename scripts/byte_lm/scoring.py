@@ -12,11 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triptych import checkpoints
 from triptych.byte_lm.corpus import BOS, byte_ids
+from triptych.byte_lm.kind import BYTE_MAMBA
 from triptych.byte_mamba.configuration_byte_mamba import LEVELS
-from triptych.catalog import BYTE_MAMBA
-from triptych.text_files import PathLike
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.hub import checkpoints
+from triptych.hub.devices import place_model
 
 BLOCK_BYTES = 16_384
 
@@ -68,7 +70,7 @@ def score_file(model: Any, path: PathLike) -> dict[str, Any]:
             for name, compressor in compressors.items():
                 compressed[name] += len(compressor.compress(reading.data))
     if not size:
-        raise ValueError(f"{path} is empty")
+        raise UserError(f"{path} is empty")
     return {
         "bytes": size,
         "bits_per_byte": bits / size,
@@ -79,7 +81,7 @@ def score_file(model: Any, path: PathLike) -> dict[str, Any]:
 
 def load_model(name: PathLike, precision: str | None = None) -> Any:
     model = checkpoints.load(BYTE_MAMBA, name, dtype="auto").model  # float32 would double the release's 5 GB
-    checkpoints.use_precision(model, precision)
+    place_model(model, None, precision)
     return model
 
 

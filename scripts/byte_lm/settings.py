@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from triptych.catalog import PRESETS
-from triptych.options import Options, option
+from triptych.options import PRESETS, Options, option
 
 
 @dataclass(frozen=True, kw_only=True)

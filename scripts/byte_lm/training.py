@@ -4,10 +4,8 @@ Each row reads a stretch of several windows, then jumps, and keeps its state all
 states, the late positions and the quota of a long context at the cost of a short window.
 """
 
-import ctypes
 import logging
 import math
-import platform
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import pairwise
@@ -20,25 +18,26 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import set_seed
 
-from triptych import checkpoints
-from triptych.batch_order import batch_indices, planned_steps, rank, world_size
-from triptych.byte_lm.building import build
 from triptych.byte_lm.corpus import BOS, ByteCorpus
+from triptych.byte_lm.kind import BYTE_MAMBA
 from triptych.byte_lm.muon import Muon
+from triptych.byte_lm.presets import build
 from triptych.byte_lm.scoring import score_file
 from triptych.byte_lm.settings import RECIPE_DEFAULTS, Recipe
 from triptych.byte_mamba.cache import ByteMambaCache, map_tensors
 from triptych.byte_mamba.decoder import SHARES, Decoder
 from triptych.byte_mamba.local_context import PositionTable
 from triptych.byte_mamba.precision import has_bfloat16
-from triptych.cards import as_text
-from triptych.catalog import BYTE_MAMBA
-from triptych.checkpoints import Checkpoint
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.hub import checkpoints
+from triptych.hub.cards import as_text, data_name
+from triptych.hub.checkpoints import Checkpoint
 from triptych.options import RUN_DEFAULTS, RunOptions
-from triptych.outputs import replacing_folder
-from triptych.text_files import PathLike
-from triptych.training import ClockedTrainer
-from triptych.workspace import Workspace
+from triptych.trainer.batch_order import batch_indices, planned_steps, rank, world_size
+from triptych.trainer.clocked_trainer import ClockedTrainer
+from triptych.trainer.ending import Measurement, finish_run
+from triptych.trainer.workspace import Workspace
 
 COMMAND = "byte-mamba train"
 BATCH_SIZE = 16
@@ -48,17 +47,8 @@ WEIGHT_DECAY = 0.1
 STRETCH_WINDOWS = 8
 STRETCHES_A_STATE = 16  # after so many a row starts afresh from BOS, as a prompt does
 SMALLEST_MUON_SIDE = 16
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 logger = logging.getLogger(__name__)
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands a step's activations back to the system, and faulting them in again takes a fifth of a small step."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_TRIM_THRESHOLD, 2**30)
-        mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that it allows
 
 
 class ByteTrainer(ClockedTrainer):
@@ -67,7 +57,6 @@ class ByteTrainer(ClockedTrainer):
     def __init__(self, model: Any, corpus: ByteCorpus, recipe: Recipe, run: RunOptions, workspace: Workspace) -> None:
         self.corpus, self.recipe, self.rows = corpus, recipe, run.batch_size or BATCH_SIZE
         self.cache = ByteMambaCache()
-        _keep_freed_memory()
         self.totals = torch.zeros(5, dtype=torch.float64)  # since the last log: nats, bytes, and each level's pools
         by_clock = run.max_minutes and not (run.epochs or run.max_steps)
         steps = None if by_clock else planned_steps(run, math.ceil(len(corpus) / recipe.window), self.rows, 1)
@@ -146,35 +135,38 @@ def train(
     run: RunOptions = RUN_DEFAULTS,
 ) -> dict[str, Any]:
     """One pass over the files, or all of `max_minutes`. Returns the score of `eval_data`, if that is given."""
-    workspace = Workspace(out, COMMAND, run)
-    corpus = ByteCorpus([data] if isinstance(data, str | Path) else data)
-    if eval_data is not None and not (Path(eval_data).is_file() and Path(eval_data).stat().st_size):
-        raise ValueError(f"--eval {eval_data} is empty, or not a file")
-    if eval_data is not None and any(file.samefile(eval_data) for file, _ in corpus.files):
-        raise ValueError(f"--eval {eval_data} is among the files to train on, so its score would mean nothing")
-    if start is not None and recipe.preset is not None:
-        raise ValueError("--from continues a model as it is, so it does not go with --preset")
-    if recipe.fsdp and world_size() == 1:
-        raise ValueError("--fsdp shards across processes; start two or more with torchrun")
-    set_seed(run.seed)
-    model, tokenizer, provenance = (
-        checkpoints.load(BYTE_MAMBA, start, to_train=True)
-        if start
-        else build(recipe.preset or "small", dtype=torch.float32)
-    )
-    logger.info("Training %.1fM parameters on %.1f MB.", model.num_parameters() / 1e6, corpus.bytes / 1e6)
-    trainer = ByteTrainer(model, corpus, recipe, run, workspace)
-    trainer.fit()
-    if rank() > 0:
-        return {}
+    with Workspace(out, COMMAND, run) as workspace:
+        corpus = ByteCorpus([data] if isinstance(data, str | Path) else data)
+        if eval_data is not None and not (Path(eval_data).is_file() and Path(eval_data).stat().st_size):
+            raise UserError(f"--eval {eval_data} is empty, or not a file")
+        if eval_data is not None and any(file.samefile(eval_data) for file, _ in corpus.files):
+            raise UserError(f"--eval {eval_data} is among the files to train on, so its score would mean nothing")
+        if start is not None and recipe.preset is not None:
+            raise UserError("--from continues a model as it is, so it does not go with --preset")
+        if recipe.fsdp and world_size() == 1:
+            raise UserError("--fsdp shards across processes; start two or more with torchrun")
+        set_seed(run.seed)
+        model, tokenizer, provenance = (
+            checkpoints.load(BYTE_MAMBA, start, to_train=True)
+            if start
+            else build(recipe.preset or "small", dtype=torch.float32)
+        )
+        logger.info("Training %.1fM parameters on %.1f MB.", model.num_parameters() / 1e6, corpus.bytes / 1e6)
+        trainer = ByteTrainer(model, corpus, recipe, run, workspace)
+        trainer.fit()
+        if rank() > 0:
+            return {}
 
-    model = trainer.model
-    metrics = score_file(model, eval_data) if eval_data else {}
-    first = as_text(corpus.files[0][0].name) + (f" and {len(corpus.files) - 1} more" if len(corpus.files) > 1 else "")
-    description = f"Trained on {corpus.bytes:,} bytes of {first}: {trainer.summary()}."
-    measured = {"bits_per_byte": metrics.get("bits_per_byte")}
-    provenance = provenance.after_training(description, Path(eval_data or "").name, measured)
-    with replacing_folder(out, COMMAND, run.overwrite) as draft:
-        checkpoints.save(Checkpoint(model, tokenizer, provenance), draft, workspace.name)
-    workspace.close()
-    return metrics
+        model = trainer.model
+        first = as_text(corpus.files[0][0].name) + (
+            f" and {len(corpus.files) - 1} more" if len(corpus.files) > 1 else ""
+        )
+        description = f"Trained on {corpus.bytes:,} bytes of {first}: {trainer.summary()}."
+
+        def measure() -> Measurement[dict[str, Any]]:
+            assert eval_data is not None
+            figures = score_file(model, eval_data)
+            return Measurement(figures, {"bits_per_byte": figures["bits_per_byte"]}, data_name(eval_data))
+
+        checkpoint = Checkpoint(model, tokenizer, provenance)
+        return finish_run(workspace, BYTE_MAMBA, checkpoint, description, measure if eval_data else None) or {}

@@ -19,6 +19,9 @@ from triptych.decisions.holdout import read_trained_rows
 from triptych.decisions.judging import WRONG_MEANS, default_tolerance, is_wrong, plausibility
 from triptych.decisions.serving import load_pipeline
 from triptych.decisions.settings import GUARANTEE_DEFAULTS, Guarantee
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.files.writing import replacing_file
 from triptych.mimir.answers import Scores, best_answer, confidence, distribution
 from triptych.mimir.configuration_mimir import DECISION_TYPES
 from triptych.mimir.distributions import negative_log_likelihood
@@ -26,8 +29,6 @@ from triptych.mimir.modeling_mimir import MimirModelOutput
 from triptych.mimir.pipeline_mimir import CALIBRATION_VERSION, DecisionPipeline
 from triptych.mimir.records import collate_labels
 from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.outputs import replacing_file
-from triptych.text_files import PathLike
 
 LOG_TEMPERATURE_BOUNDS = (math.log(0.25), math.log(20))  # rows without an error would drive it to zero
 BIAS_BOUNDS = (-10, 10)
@@ -86,7 +87,7 @@ def calibrate_task(pipeline: DecisionPipeline, examples: Sequence[Example], guar
     threshold = guarantees.certify(planned, sure[cut:], wrong[cut:], guarantee.risk)
     cutoff = guarantees.conformal_cutoff(truth[cut:], guarantee.coverage)
     if cutoff < 0:
-        raise ValueError(f"{(truth < 0).sum()} labels lie outside the task's range, too many for any interval to cover")
+        raise UserError(f"{(truth < 0).sum()} labels lie outside the task's range, too many for any interval to cover")
     decided = sure[cut:] >= (math.inf if threshold is None else threshold)
     return {
         "version": CALIBRATION_VERSION,
@@ -132,7 +133,7 @@ def calibrate_examples(
     for task, members in by_task.items():
         try:
             if len(members) < needed:
-                raise ValueError(
+                raise UserError(
                     f"it has {len(members)} usable rows, and risk {guarantee.risk:g} with coverage "
                     f"{guarantee.coverage:g} needs at least {needed}, more if the model makes mistakes"
                 )
@@ -166,12 +167,12 @@ def calibrate(
     unseen = [example for example in examples if example.digest not in (trained or ())]
     if not unseen:
         needed = guarantees.rows_needed(guarantee.risk, guarantee.coverage)
-        raise ValueError(f"the model was trained on every row of {data}; calibration needs at least {needed} new rows")
+        raise UserError(f"the model was trained on every row of {data}; calibration needs at least {needed} new rows")
     if len(unseen) < len(examples):
         logger.info("Left out %d rows that the model was trained on.", len(examples) - len(unseen))
     fitted, refusals = calibrate_examples(pipeline, unseen, guarantee)
     if not fitted:
-        raise ValueError("; ".join(refusals))
+        raise UserError("; ".join(refusals))
     for refusal in refusals:
         logger.warning("Note: %s.", refusal)
     with replacing_file(folder / "config.json") as draft:

@@ -14,10 +14,11 @@ from triptych.decisions.holdout import read_trained_rows
 from triptych.decisions.judging import is_covered, is_wrong
 from triptych.decisions.serving import load_pipeline
 from triptych.decisions.settings import REQUEST_TYPES
+from triptych.errors import UserError
+from triptych.files.text import PathLike
 from triptych.mimir.pipeline_mimir import DecisionPipeline
 from triptych.mimir.tasks import matching_task
 from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.text_files import PathLike
 
 CONFIDENCE_BINS = 15
 
@@ -127,7 +128,7 @@ def save_plots(judged: Sequence[Judged], folder: Path) -> None:
 
     confidence, wrong = _confidences(judged)
     if not len(confidence):
-        raise ValueError("an estimate has no confidence to plot until it is calibrated")
+        raise UserError("an estimate has no confidence to plot until it is calibrated")
     folder.mkdir(parents=True, exist_ok=True)
     _, mean_confidence, accuracy = reliability(confidence, wrong)
     figure = Figure(figsize=(5, 4), layout="constrained")

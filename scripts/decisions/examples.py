@@ -9,17 +9,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from triptych.column_values import parse_date
 from triptych.decisions.settings import TableTask
 from triptych.decisions.table_tasks import Columns, needed_columns, table_requests, task_of_table
+from triptych.errors import UserError
+from triptych.files.column_values import parse_date
+from triptych.files.tables import Table, is_table
+from triptych.files.text import PathLike, place, read_lines, try_json_lines
 from triptych.mimir.decisions import FIELDS, parse_decision
 from triptych.mimir.processing_mimir import MimirProcessor
 from triptych.mimir.records import Record
 from triptych.mimir.segments import finite_number
 from triptych.mimir.tasks import fits_task, resolve_request
 from triptych.options import FileOptions
-from triptych.table_reader import Table, is_table
-from triptych.text_files import PathLike, place, read_lines, try_json_lines
 
 ROWS_OF_A_FIXED_TASK = 10  # decisions that recur less than this, on average, are one task with varying wording
 
@@ -53,15 +54,15 @@ class Example:
 def _table_task(path: PathLike, tasks: Tasks, name: str | None, files: FileOptions) -> tuple[str, dict[str, Any]]:
     if name is None and len(tasks) != 1:
         known = f"name one with --task: {', '.join(tasks)}" if tasks else "train it, or give it JSON Lines requests"
-        raise ValueError(f"a table needs a saved task, and this model has {len(tasks)}; {known}")
+        raise UserError(f"a table needs a saved task, and this model has {len(tasks)}; {known}")
     name = name or next(iter(tasks))
     if name not in tasks:
-        raise ValueError(f"this model has no task {name!r}; it has {', '.join(tasks) or 'none'}")
+        raise UserError(f"this model has no task {name!r}; it has {', '.join(tasks) or 'none'}")
     task = tasks[name]
     if "columns" in task:
         return name, task
     if task["varying"] or "text" not in Table(path, (), files, likely=["text"]).columns:
-        raise ValueError(
+        raise UserError(
             f"the task {name!r} was not learned from a table; give JSON Lines, or a table with a text column"
         )
     return name, task | {"columns": {"text": ["text"], "fields": {}, "label": "label", "label_separators": "|;,"}}
@@ -94,7 +95,7 @@ def _example(path: PathLike, row: Row, processor: MimirProcessor, tasks: Tasks) 
     where = place(path, row.line)
     try:
         if "label" not in row.request:
-            raise ValueError('the row has no "label"')
+            raise UserError('the row has no "label"')
         context, decision, task = resolve_request(row.request, tasks)
         record, label = processor.record(context, decision), row.request["label"]
         if record.decision.type == "estimate":
@@ -102,13 +103,13 @@ def _example(path: PathLike, row: Row, processor: MimirProcessor, tasks: Tasks) 
         else:
             record.decision.label_indices(label)
     except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
+        raise UserError(f"{where}: {error}") from None
     return Example(where, record, dict(decision), label, task or row.request.get("task"))
 
 
 def _examples(path: PathLike, rows: Sequence[Row], processor: MimirProcessor, tasks: Tasks) -> list[Example]:
     if not rows:
-        raise ValueError(f"{path} has no rows")
+        raise UserError(f"{path} has no rows")
     return [_example(path, row, processor, tasks) for row in rows]
 
 
@@ -122,7 +123,7 @@ def read_examples(
 def _task_of(decisions: Sequence[Mapping[str, Any]], where: str) -> dict[str, Any]:
     first = decisions[0]
     if any(decision["type"] != first["type"] for decision in decisions):
-        raise ValueError(f"{where}: this row's task also has rows of another type; a task has one type")
+        raise UserError(f"{where}: this row's task also has rows of another type; a task has one type")
     shared = [
         name
         for name in FIELDS[first["type"]]
@@ -144,7 +145,7 @@ def assign_tasks(examples: Sequence[Example], tasks: Tasks) -> Tasks:
         elif example.task not in tasks:
             members[example.task].append(example)
         elif not fits_task(example.decision, tasks[example.task]):
-            raise ValueError(f"{example.where}: the decision differs from that of the saved task {example.task!r}")
+            raise UserError(f"{example.where}: the decision differs from that of the saved task {example.task!r}")
     for kind, by_decision in unnamed.items():
         groups = list(by_decision.values())
         if sum(map(len, groups)) < ROWS_OF_A_FIXED_TASK * len(groups):
@@ -162,7 +163,7 @@ def assign_tasks(examples: Sequence[Example], tasks: Tasks) -> Tasks:
 def _split_value(row: Row, key: str, path: PathLike) -> Any:
     assert isinstance(row.request, dict)
     if row.request.get(key) is None:
-        raise ValueError(f'{place(path, row.line)}: the row has no "{key}" to split by')
+        raise UserError(f'{place(path, row.line)}: the row has no "{key}" to split by')
     return row.request[key]
 
 
@@ -173,7 +174,7 @@ def _moments(values: list[Any], name: str, path: PathLike) -> list[Any]:
     moments = [parse_date(str(value), "dmy") for value in values]
     for value, moment in zip(values, moments):
         if moment is None or moment != parse_date(str(value), "mdy"):
-            raise ValueError(f"{path}: {name} must hold numbers or ISO dates in every row, but one has {value!r}")
+            raise UserError(f"{path}: {name} must hold numbers or ISO dates in every row, but one has {value!r}")
     return moments
 
 
@@ -191,7 +192,7 @@ def read_training_examples(
     if is_table(path):
         named = [name for name in (spec.label, spec.question_column, group, time) if name]
         if not spec.label and not tasks:
-            raise ValueError(f"name the column of {path} to predict with --label")
+            raise UserError(f"name the column of {path} to predict with --label")
         if spec.label:
             columns = Columns(path, [*named, *spec.text, *spec.ignore, *spec.as_text], files)
             saved = task_of_table(columns, spec, [group] if group else [])
@@ -208,7 +209,7 @@ def read_training_examples(
         times = columns.checked_values(time, columns.kind(time)) if time else []
     else:
         if spec != TableTask():
-            raise ValueError(
+            raise UserError(
                 f"--label, --text and the like describe a .csv or .tsv table, but {path} is read as JSON Lines"
             )
         rows = list(read_rows(path, tasks, task, files, labelled=True))
@@ -224,5 +225,5 @@ def read_training_examples(
             try:
                 parse_decision(example.decision).label_position(example.label)
             except ValueError as error:
-                raise ValueError(f"{example.where}: {error}") from None
+                raise UserError(f"{example.where}: {error}") from None
     return examples, tasks

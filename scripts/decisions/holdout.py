@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from triptych.decisions.examples import Example
-from triptych.outputs import write_json
-from triptych.text_files import read_json
+from triptych.errors import UserError
+from triptych.files.text import read_json
+from triptych.files.writing import write_json
 
 DEFAULT_SHARE = 0.1
 LARGEST_DEFAULT_SHARE = 0.25
@@ -24,7 +25,7 @@ def read_trained_rows(folder: Path) -> set[str] | None:
         return None
     stored = read_json(folder / TRAINED_ROWS)
     if stored["version"] > TRAINED_ROWS_VERSION:
-        raise ValueError(f"{folder / TRAINED_ROWS} is of a newer version than this code reads; upgrade it")
+        raise UserError(f"{folder / TRAINED_ROWS} is of a newer version than this code reads; upgrade it")
     return set(stored["digests"])
 
 
@@ -66,5 +67,5 @@ def split(
     held = set(map(id, held_out))
     training = [example for example in examples if id(example) not in held]
     if not training:
-        raise ValueError("the calibration split leaves no rows to train on; lower --holdout, or use a finer --group")
+        raise UserError("the calibration split leaves no rows to train on; lower --holdout, or use a finer --group")
     return training, held_out

@@ -9,13 +9,15 @@ import torch
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
-from triptych import checkpoints
-from triptych.cards import as_text, read_provenance
+from triptych.decisions.kind import MIMIR
+from triptych.errors import UserError
+from triptych.files.text import PathLike, read_json
+from triptych.files.writing import check_output, replacing_folder
+from triptych.hub import checkpoints
+from triptych.hub.cards import as_text, read_provenance
 from triptych.mimir.configuration_mimir import LAYOUT_FIELDS, MimirConfig
 from triptych.mimir.modeling_mimir import MimirModel
 from triptych.mimir.processing_mimir import MimirProcessor
-from triptych.outputs import check_output, replacing_folder
-from triptych.text_files import PathLike, read_json
 
 COMMAND = "mimir import"
 UNSTORED_SIZES = {"iterations": 4, "trained_layers": 14, "serving_step": 1}  # no file of a release states these
@@ -40,16 +42,16 @@ def _head_sizes(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
 
 def _inside(release: Path, name: str) -> Path:
     if Path(name).is_absolute() or ".." in Path(name).parts or not (release / name).is_file():
-        raise ValueError(f"{release / 'config.json'} names {name}, which is not a file in that folder")
+        raise UserError(f"{release / 'config.json'} names {name}, which is not a file in that folder")
     return release / name
 
 
 def _weights(release: Path, variants: dict[str, Any], variant: str | None) -> Path:
     if variant is not None and variant not in variants:
-        raise ValueError(f"{release} has no variant {variant!r}; it has {', '.join(variants)}")
+        raise UserError(f"{release} has no variant {variant!r}; it has {', '.join(variants)}")
     names = {spec["weights"] for name, spec in variants.items() if variant in (None, name)}
     if len(names) != 1:
-        raise ValueError(f"{release} has several sets of weights; choose one with --variant: {', '.join(variants)}")
+        raise UserError(f"{release} has several sets of weights; choose one with --variant: {', '.join(variants)}")
     return _inside(release, names.pop())
 
 
@@ -57,9 +59,9 @@ def _tokenizer(path: Path, special: dict[str, int]) -> Any:
     try:
         backend = Tokenizer.from_file(str(path))
     except Exception as error:  # tokenizers raises nothing narrower
-        raise ValueError(f"{path} is not a tokenizer file ({error})") from None
+        raise UserError(f"{path} is not a tokenizer file ({error})") from None
     if backend.encode("\n", add_special_tokens=False).ids != [special["newline"]]:
-        raise ValueError(f"{path} does not give a line feed the id {special['newline']} that the layout states")
+        raise UserError(f"{path} does not give a line feed the id {special['newline']} that the layout states")
     tokens = {
         f"{role}_token": backend.id_to_token(special[role]) for role in ("cls", "sep", "pad", "mask") if role in special
     }
@@ -78,7 +80,7 @@ def import_release(release: PathLike, out: PathLike, *, variant: str | None = No
         fields = _head_sizes(tensors) | {name: stated["layout"][name] for name in LAYOUT_FIELDS}
         fields |= {f"max_{name}": stated["limits"][name] for name in ("options", "levels", "context_tokens")}
     except KeyError as error:
-        raise ValueError(f"{release} is not a mimir-decisions release: it lacks {error}") from None
+        raise UserError(f"{release} is not a mimir-decisions release: it lacks {error}") from None
     encoder = read_json(release / "encoder_config.json")
     encoder = {
         name: value
@@ -98,7 +100,7 @@ def import_release(release: PathLike, out: PathLike, *, variant: str | None = No
     if provenance.licence["license"] == "unknown" and provenance.licence_files:
         provenance = replace(provenance, licence={"license": "other"})
     with replacing_folder(out, COMMAND, overwrite) as draft:
-        checkpoints.save(checkpoints.Checkpoint(model, tokenizer, provenance), draft, Path(out).resolve().name)
+        checkpoints.save(MIMIR, checkpoints.Checkpoint(model, tokenizer, provenance), draft, Path(out).resolve().name)
     logger.info(
         "The release's licence still governs these weights. Calibrate them on your own rows before relying on them."
     )

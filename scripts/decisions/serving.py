@@ -6,12 +6,14 @@ from itertools import islice
 from statistics import mode
 from typing import Any
 
-from triptych import checkpoints
-from triptych.catalog import MIMIR
 from triptych.decisions.examples import Row, read_rows
+from triptych.decisions.kind import MIMIR
+from triptych.errors import UserError
+from triptych.files.text import STANDARD_INPUT, PathLike, place
+from triptych.hub import checkpoints
+from triptych.hub.devices import place_model
 from triptych.mimir.pipeline_mimir import DecisionPipeline
 from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.text_files import STANDARD_INPUT, PathLike, place
 
 ROWS_AT_ONCE = 256
 
@@ -24,7 +26,7 @@ def load_pipeline(name: PathLike, precision: str | None = None, *, to_calibrate:
     tasks = (model.config.tasks or {}).items()
     fitted = {task: saved["calibration"]["fitted_on"]["precision"] for task, saved in tasks if saved.get("calibration")}
     keep = fitted and not (to_calibrate and precision)
-    checkpoints.use_precision(model, precision, mode(fitted.values()) if keep else None)
+    place_model(model, None, precision, mode(fitted.values()) if keep else None)
     for task, made_with in fitted.items():
         if made_with != model.precision and not to_calibrate:
             logger.warning(
@@ -40,7 +42,7 @@ def _prepare(pipeline: DecisionPipeline, row: Row, path: PathLike) -> Any:
     try:
         return pipeline.preprocess(row.request)
     except ValueError as error:
-        return ValueError(f"{place(path, row.line)}: {error}")
+        return UserError(f"{place(path, row.line)}: {error}")
 
 
 def decide(
@@ -56,7 +58,7 @@ def decide(
     pipeline = load_pipeline(model, precision)
     tasks = pipeline.model.config.tasks or {}
     if task is not None and task not in tasks:
-        raise ValueError(f"this model has no task {task!r}; it has {', '.join(tasks) or 'none'}")
+        raise UserError(f"this model has no task {task!r}; it has {', '.join(tasks) or 'none'}")
     rows = read_rows(requests, tasks, task, files, labelled=False)
     # A program on the other end of a pipe may wait for each answer before it asks again.
     while group := list(islice(rows, 1 if requests == STANDARD_INPUT else ROWS_AT_ONCE)):

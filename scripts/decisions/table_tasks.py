@@ -7,14 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from triptych.column_values import column_kind, read_column
 from triptych.decisions.settings import TableTask
+from triptych.errors import UserError
+from triptych.files.column_values import column_kind, read_column
+from triptych.files.tables import Table, column_key
+from triptych.files.text import PathLike, place
 from triptych.mimir.decisions import FIELDS, parse_decision
 from triptych.mimir.spellings import write_datetime
 from triptych.mimir.tasks import context_of_row
 from triptych.options import FileOptions
-from triptych.table_reader import Table, column_key
-from triptych.text_files import PathLike, place
 
 YES_NO = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}
 RANGE_MARGIN = 0.05
@@ -47,7 +48,7 @@ class Columns:
             if isinstance(row, ValueError):
                 raise row
             if isinstance(value, ValueError):
-                raise ValueError(f"{place(self.table.path, line)}, column {name!r}: {value}; correct it{remedy}")
+                raise UserError(f"{place(self.table.path, line)}, column {name!r}: {value}; correct it{remedy}")
         return values
 
 
@@ -56,7 +57,7 @@ def _refuse_totals(columns: Columns) -> None:
     line, last = columns.rows[-1] if columns.rows else (0, None)
     for name, cell in last.items() if isinstance(last, dict) else ():
         if TOTALS.fullmatch(cell) and columns.cells(name).count(cell) == 1:
-            raise ValueError(
+            raise UserError(
                 f"{place(columns.table.path, line)}: {cell!r} in the last row suggests a spreadsheet's totals; "
                 "delete the row, or move it up if it is an example"
             )
@@ -78,7 +79,7 @@ def _guess_type(columns: Columns, label: str) -> str:
 def _range(columns: Columns, label: str, spec: TableTask) -> dict[str, float]:
     numbers = [value for value in columns.checked_values(label, "number") if value is not None]
     if not numbers:
-        raise ValueError(f"{columns.table.path}, column {label!r}: there are no numbers to estimate")
+        raise UserError(f"{columns.table.path}, column {label!r}: there are no numbers to estimate")
     low, high = min(numbers), max(numbers)
     margin = RANGE_MARGIN * (high - low)
     low = max(0.0, low - margin) if low >= 0 else low - margin  # counts and prices stay positive
@@ -92,7 +93,7 @@ def _labels_seen(columns: Columns, label: str, separators: str) -> list[str]:
             key = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
             first, first_line = first_spellings.setdefault(key, (name, line))
             if name != first:
-                raise ValueError(
+                raise UserError(
                     f"{place(columns.table.path, line)}, column {label!r}: {name!r} differs from {first!r} in line "
                     f"{first_line} only by case, spacing or Unicode form; spell them alike, or list both with --options"
                 )
@@ -105,10 +106,10 @@ def _options(columns: Columns, label: str, kind: str, spec: TableTask) -> dict[s
         ids = _labels_seen(columns, label, spec.label_separators if kind in ("multi_choice", "rank") else "")
         if kind == "rate":
             if columns.kind(label) != "number":
-                raise ValueError("the order of the levels is not known; list them from lowest with --options")
+                raise UserError("the order of the levels is not known; list them from lowest with --options")
             ids.sort(key=dict(zip(columns.cells(label), columns.checked_values(label, "number"))).__getitem__)
     if len(ids) < 2:
-        raise ValueError(
+        raise UserError(
             f"{columns.table.path}, column {label!r}: a choice needs two different labels, but it has {len(ids)}"
         )
     texts = [name.replace("_", " ") for name in ids]  # the encoder knows words better than identifiers
@@ -122,7 +123,7 @@ def task_of_table(columns: Columns, spec: TableTask, left_out: Sequence[str]) ->
     kind = spec.type or _guess_type(columns, label)
     wording, *others = FIELDS[kind]
     if kind == "verify" and not spec.question_column and not spec.question:
-        raise ValueError("verify needs the claims: name their column with --question-column")
+        raise UserError("verify needs the claims: name their column with --question-column")
     decision: dict[str, Any] = {"type": kind, wording: spec.question or label.replace("_", " ") + "?"}
     if kind == "estimate":
         decision |= _range(columns, label, spec)
@@ -138,7 +139,7 @@ def task_of_table(columns: Columns, spec: TableTask, left_out: Sequence[str]) ->
             fields[name] = "text" if name in map(column_key, spec.as_text) else columns.kind(name)
             columns.checked_values(name, fields[name], f", or pass --as-text {name}")
     if not text and not fields and not spec.question_column:
-        raise ValueError(f"{columns.table.path} has no column to decide from besides {label!r}")
+        raise UserError(f"{columns.table.path} has no column to decide from besides {label!r}")
     described = [*(f"{name} (passage)" for name in text), *(f"{name} ({kind})" for name, kind in fields.items())]
     logger.info("Task: %s of %s, from %s.", kind, label, ", ".join(described) or spec.question_column)
 
@@ -183,7 +184,7 @@ def table_requests(
             yield (
                 line,
                 cells.get("id"),
-                ValueError(f"{place(columns.table.path, line)}, column {bad[0]!r}: {row[bad[0]]}"),
+                UserError(f"{place(columns.table.path, line)}, column {bad[0]!r}: {row[bad[0]]}"),
             )
             continue
         decision = task["decision"] | ({task["varying"][0]: row[layout["wording"]]} if task["varying"] else {})

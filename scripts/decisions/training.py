@@ -3,24 +3,21 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
 from transformers import set_seed
 
-from triptych import checkpoints
-from triptych.batch_order import batch_indices, planned_steps, rank
-from triptych.cards import as_text
-from triptych.catalog import MIMIR
-from triptych.checkpoints import Checkpoint
 from triptych.decisions import holdout
-from triptych.decisions.building import build
 from triptych.decisions.calibration import calibrate_examples, describe
 from triptych.decisions.evaluation import judge, report
 from triptych.decisions.examples import Example, read_examples, read_training_examples
 from triptych.decisions.guarantees import rows_needed
+from triptych.decisions.kind import MIMIR
 from triptych.decisions.option_memory import OptionMemory
+from triptych.decisions.presets import build
 from triptych.decisions.settings import (
     GUARANTEE_DEFAULTS,
     RECIPE_DEFAULTS,
@@ -29,16 +26,22 @@ from triptych.decisions.settings import (
     Recipe,
     TableTask,
 )
+from triptych.errors import UserError
+from triptych.files.tables import is_table
+from triptych.files.text import PathLike
+from triptych.files.writing import replacing_file
+from triptych.hub import checkpoints
+from triptych.hub.cards import as_text, data_name
+from triptych.hub.checkpoints import Checkpoint
 from triptych.mimir.pipeline_mimir import DecisionPipeline
 from triptych.mimir.processing_mimir import MimirProcessor
 from triptych.mimir.records import collate_labels, typed_columns
 from triptych.mimir.typed_values import DATE, days_since_1970
 from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOptions
-from triptych.outputs import replacing_folder
-from triptych.table_reader import is_table
-from triptych.text_files import PathLike
-from triptych.training import ClockedTrainer, adamw
-from triptych.workspace import Workspace
+from triptych.trainer.batch_order import batch_indices, planned_steps, rank
+from triptych.trainer.clocked_trainer import ClockedTrainer, adamw
+from triptych.trainer.ending import Measurement, finish_run
+from triptych.trainer.workspace import Workspace
 
 COMMAND = "mimir train"
 BATCH_SIZE = 32
@@ -112,7 +115,7 @@ def _starting_point(encoder: str | None, start: PathLike | None, recipe: Recipe)
     if start is None:
         return build(recipe.preset or "small", encoder, **overrides)
     if encoder is not None or recipe.preset is not None:
-        raise ValueError("--from continues a model as it is, so it goes with neither --encoder nor --preset")
+        raise UserError("--from continues a model as it is, so it goes with neither --encoder nor --preset")
     return checkpoints.load(MIMIR, start, to_train=True, **overrides)
 
 
@@ -139,48 +142,54 @@ def train(
     files: FileOptions = FILE_DEFAULTS,
 ) -> dict[str, Any]:
     """Returns the metrics on `eval_data`, or else on the held-out rows; under torchrun, in the first process only."""
-    workspace = Workspace(out, COMMAND, run)
-    set_seed(run.seed)
-    model, tokenizer, provenance = _starting_point(encoder, start, recipe)
-    processor = MimirProcessor(tokenizer, model.config)
-    examples, tasks = read_training_examples(data, processor, task, table, files, recipe.group, recipe.time)
-    model.config.tasks = {name: {k: v for k, v in saved.items() if k != "calibration"} for name, saved in tasks.items()}
-    eval_task = task or (examples[0].task if is_table(data) else None)
-    eval_examples = read_examples(eval_data, processor, eval_task, files) if eval_data else []
+    with Workspace(out, COMMAND, run) as workspace:
+        set_seed(run.seed)
+        model, tokenizer, provenance = _starting_point(encoder, start, recipe)
+        processor = MimirProcessor(tokenizer, model.config)
+        examples, tasks = read_training_examples(data, processor, task, table, files, recipe.group, recipe.time)
+        model.config.tasks = {
+            name: {k: v for k, v in saved.items() if k != "calibration"} for name, saved in tasks.items()
+        }
+        eval_task = task or (examples[0].task if is_table(data) else None)
+        eval_examples = read_examples(eval_data, processor, eval_task, files) if eval_data else []
 
-    trained_rows = (holdout.read_trained_rows(Path(start)) if start else None) or set()
-    needed = rows_needed(guarantee.risk, guarantee.coverage)
-    training, held_out = holdout.split(examples, recipe.holdout, needed, run.seed, trained_rows)
-    logger.info("Training on %d rows, with %d kept back for calibration.", len(training), len(held_out))
-    if nulls := sum(example.label is None for example in examples):
-        logger.info('%d rows have no label, and teach "none applies".', nulls)
-    if cut := sum(bool(example.record.question_tokens_cut) for example in examples):
-        logger.warning("%d questions are cut to question_cap, %d tokens.", cut, processor.question_cap)
+        trained_rows = (holdout.read_trained_rows(Path(start)) if start else None) or set()
+        needed = rows_needed(guarantee.risk, guarantee.coverage)
+        training, held_out = holdout.split(examples, recipe.holdout, needed, run.seed, trained_rows)
+        logger.info("Training on %d rows, with %d kept back for calibration.", len(training), len(held_out))
+        if nulls := sum(example.label is None for example in examples):
+            logger.info('%d rows have no label, and teach "none applies".', nulls)
+        if cut := sum(bool(example.record.question_tokens_cut) for example in examples):
+            logger.warning("%d questions are cut to question_cap, %d tokens.", cut, processor.question_cap)
 
-    _fit_edges(model, training)
-    model.freeze_lower_layers()
-    trainer = DecisionTrainer(model, processor, training, recipe, run, workspace)
-    trainer.fit()
-    if rank() > 0:
-        return {}
+        _fit_edges(model, training)
+        model.freeze_lower_layers()
+        trainer = DecisionTrainer(model, processor, training, recipe, run, workspace)
+        trainer.fit()
+        if rank() > 0:
+            return {}
 
-    pipeline = DecisionPipeline(model, tokenizer, device=model.device)
-    metrics = report(judge(pipeline, held_out)) if held_out and not eval_examples else {}
-    trained_rows |= {example.digest for example in training}
-    fitted, refusals = calibrate_examples(pipeline, [e for e in held_out if e.digest not in trained_rows], guarantee)
-    for line in (*(describe(*item) for item in fitted.items()), *(f"Note: {refusal}." for refusal in refusals)):
-        logger.info("%s", line)
-    if eval_examples:
-        metrics = report(judge(pipeline, eval_examples))
+        trained_rows |= {example.digest for example in training}
 
-    description = (
-        f"Trained on {len(training):,} rows of {as_text(Path(data).name)}: {trainer.summary()}. "
-        f"Saved tasks: {as_text(', '.join(tasks))}."
-    )
-    measured_on = Path(eval_data).name if eval_data else f"held-out rows of {Path(data).name}"
-    provenance = provenance.after_training(description, measured_on, {name: metrics.get(name) for name in CARD_METRICS})
-    with replacing_folder(out, COMMAND, run.overwrite) as draft:
-        checkpoints.save(Checkpoint(model, tokenizer, provenance), draft, workspace.name)
-        holdout.write_trained_rows(draft, trained_rows)
-    workspace.close()
-    return metrics
+        def calibrate_and_measure() -> Measurement[dict[str, Any]]:
+            pipeline = DecisionPipeline(model, tokenizer, device=model.device)
+            metrics = report(judge(pipeline, held_out)) if held_out and not eval_examples else {}
+            fitted, refusals = calibrate_examples(
+                pipeline, [e for e in held_out if e.digest not in trained_rows], guarantee
+            )
+            with replacing_file(workspace.out / "config.json") as draft:
+                model.config.to_json_file(draft)
+            for line in (*(describe(*item) for item in fitted.items()), *(f"Note: {refusal}." for refusal in refusals)):
+                logger.info("%s", line)
+            if eval_examples:
+                metrics = report(judge(pipeline, eval_examples))
+            measured_on = data_name(eval_data) if eval_data else f"held-out rows of {data_name(data)}"
+            return Measurement(metrics, {name: metrics.get(name) for name in CARD_METRICS}, measured_on)
+
+        description = (
+            f"Trained on {len(training):,} rows of {as_text(data_name(data))}: {trainer.summary()}. "
+            f"Saved tasks: {as_text(', '.join(tasks))}."
+        )
+        checkpoint = Checkpoint(model, tokenizer, provenance)
+        add_files = partial(holdout.write_trained_rows, digests=trained_rows)
+        return finish_run(workspace, MIMIR, checkpoint, description, calibrate_and_measure, add_files) or {}

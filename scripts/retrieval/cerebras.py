@@ -7,7 +7,8 @@ from typing import Any
 import yaml
 from torch import Tensor
 
-from triptych.text_files import PathLike, read_lines
+from triptych.errors import UserError
+from triptych.files.text import PathLike, read_lines
 
 WITHOUT_BERT_FORM = {"position_embed_helper": "ALiBi or relative positions", "linear_layer_for_glu": "a gated layer"}
 TOWER_NAMES = {
@@ -34,10 +35,10 @@ _NAME = re.compile(r"(?:model\.)?(question_encoder|ctx_encoder)\.(?:transformer_
 def bert_name(name: str) -> str:
     for part, variant in WITHOUT_BERT_FORM.items():
         if part in name:
-            raise ValueError(f"{name} belongs to {variant}, which BERT has no form for")
+            raise UserError(f"{name} belongs to {variant}, which BERT has no form for")
     match = _NAME.fullmatch(name)
     if not match or match[3] not in (LAYER_NAMES if match[2] else TOWER_NAMES):
-        raise ValueError(f"{name} is not a tensor of Cerebras's DPR")
+        raise UserError(f"{name} is not a tensor of Cerebras's DPR")
     tower, layer, module, parameter = match.groups()
     return f"{tower}.{f'encoder.layer.{layer}.{LAYER_NAMES[module]}' if layer else TOWER_NAMES[module]}.{parameter}"
 
@@ -54,11 +55,11 @@ def _find(tree: Any, key: str, depth: int = 6) -> Any:
 def _bert_config(tensors: Mapping[str, Tensor], tower: str, settings: Any, path: PathLike) -> dict[str, Any]:
     def shape(module: str) -> tuple[int, ...]:
         if f"{tower}.{module}.weight" not in tensors:
-            raise ValueError(f"the checkpoint has nothing for {tower}.{module}.weight")
+            raise UserError(f"the checkpoint has nothing for {tower}.{module}.weight")
         return tuple(tensors[f"{tower}.{module}.weight"].shape)
 
     if _find(settings, "num_heads") is None:
-        raise ValueError(f"{path} does not state num_heads, and the tensors cannot")
+        raise UserError(f"{path} does not state num_heads, and the tensors cannot")
     return {
         "model_type": "bert",
         "vocab_size": shape("embeddings.word_embeddings")[0],

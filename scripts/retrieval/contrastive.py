@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from triptych.batch_order import rank, world_size
 from triptych.dpr.loss import contrastive_loss, dot_products
 from triptych.dpr.modeling_dpr import BATCH_TOKENS, GPU_BATCH_TOKENS
 from triptych.dpr.text import batches_by_length, pad
+from triptych.trainer.batch_order import rank, world_size
 
 
 class Triple(NamedTuple):

@@ -8,17 +8,18 @@ import bm25s
 import ir_measures
 from ir_measures import AP, RR, R, nDCG
 
-from triptych.checkpoints import Checkpoint
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.files.writing import replacing_file
+from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.outputs import replacing_file
-from triptych.retrieval.answer_matching import holds_answer
-from triptych.retrieval.corpus import Passage
-from triptych.retrieval.datasets import Dataset, Question, read_dataset
+from triptych.retrieval.data.answer_matching import holds_answer
+from triptych.retrieval.data.corpus import Passage
+from triptych.retrieval.data.pairs import Dataset, Question, read_dataset
+from triptych.retrieval.data.trec import Run, read_run, run_lines
 from triptych.retrieval.indexing import load_for_index
 from triptych.retrieval.searching import Hit, index_for
 from triptych.retrieval.settings import SOURCE_DEFAULTS, Sources
-from triptych.retrieval.trec import Run, read_run, run_lines
-from triptych.text_files import PathLike
 
 DEPTH = 100
 # ir-measures gives RR with a cutoff to another program, which breaks ties unlike trec_eval.
@@ -61,7 +62,7 @@ def _judge(dataset: Dataset, results: Iterable[list[Hit]], ignore_identical_ids:
 def read_evaluation_set(data: PathLike, sources: Sources, files: FileOptions) -> Dataset:
     dataset = read_dataset(data, sources, "test", files)
     if not any(question.grades or question.answers for question in dataset.questions):
-        raise ValueError(f"{data} has neither positives nor answers to measure by; name judgements with --qrels")
+        raise UserError(f"{data} has neither positives nor answers to measure by; name judgements with --qrels")
     return dataset
 
 

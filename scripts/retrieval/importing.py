@@ -8,15 +8,18 @@ from typing import Any
 from torch import Tensor
 from transformers import BertConfig
 
-from triptych import checkpoints
-from triptych.cards import Provenance, as_text, read_provenance
 from triptych.dpr.configuration_dpr import DPRConfig
 from triptych.dpr.modeling_dpr import DPRModel
-from triptych.encoders import encoder_fields
-from triptych.outputs import check_output, replacing_folder
+from triptych.errors import UserError
+from triptych.files.text import PathLike, read_json
+from triptych.files.writing import check_output, replacing_folder
+from triptych.hub import checkpoints
+from triptych.hub.cards import Provenance, as_text, read_provenance
+from triptych.hub.encoders import encoder_fields
+from triptych.hub.repository import weight_files
 from triptych.retrieval import cerebras
-from triptych.retrieval.building import RELEASE_TOKENIZER
-from triptych.text_files import PathLike, read_json
+from triptych.retrieval.kind import DPR
+from triptych.retrieval.presets import RELEASE_TOKENIZER
 
 COMMAND = "dpr import"
 FACEBOOK_TOWERS = {"question_model": "question_encoder", "ctx_model": "ctx_encoder"}
@@ -42,10 +45,10 @@ def _as_published(fields: dict[str, Any], tensors: Mapping[str, Tensor]) -> Conv
 
 def _tower_tensors(folder: Path, tower: str) -> dict[str, Tensor]:
     legacy = folder / "pytorch_model.bin"
-    paths = [legacy] if legacy.exists() and not any(folder.glob("*.safetensors")) else checkpoints.weight_files(folder)
+    paths = [legacy] if legacy.exists() and not any(folder.glob("*.safetensors")) else weight_files(folder)
     tensors = {name: tensor for path in paths for name, tensor in checkpoints.read_tensors(path).items()}
     if stray := [name for name in tensors if not name.startswith(f"{tower}.")]:
-        raise ValueError(f"{folder} should hold {tower}.* tensors, but has {stray[0]}; are the two folders swapped?")
+        raise UserError(f"{folder} should hold {tower}.* tensors, but has {stray[0]}; are the two folders swapped?")
     return {name.replace(".bert_model.", ".", 1): tensor for name, tensor in tensors.items()}
 
 
@@ -68,9 +71,9 @@ def _from_file(path: PathLike, encoder: Path, params: PathLike | None) -> Conver
     if isinstance(stored, dict) and "model_dict" in stored:
         return _from_facebook(stored, encoder)
     if not isinstance(stored, dict) or "model" not in stored:
-        raise ValueError(f"{path} has neither Facebook's `model_dict` nor Cerebras's `model`")
+        raise UserError(f"{path} has neither Facebook's `model_dict` nor Cerebras's `model`")
     if params is None:
-        raise ValueError(f"{path} is a Cerebras checkpoint, which lacks its sizes; name the run's YAML with --params")
+        raise UserError(f"{path} is a Cerebras checkpoint, which lacks its sizes; name the run's YAML with --params")
     return cerebras.convert(stored["model"], params)
 
 
@@ -86,13 +89,13 @@ def import_checkpoint(
     """`source` is a torch file, or a question encoder that goes with `context`. `encoder` gives the tokenizer."""
     check_output(out, COMMAND, overwrite)
     if Path(source).suffix == ".mdl":
-        raise ValueError(f"{source} is Cerebras's HDF5; load it with their tools, and save it again with torch.save")
+        raise UserError(f"{source} is Cerebras's HDF5; load it with their tools, and save it again with torch.save")
     if Path(source).is_file():
         vocabulary = checkpoints.local_folder(encoder or RELEASE_TOKENIZER, weights=False)
         fields, tensors = _from_file(source, vocabulary, params)
         provenance = Provenance(licence={"license": "unknown"})
     elif context is None:
-        raise ValueError(f"{source} is not a file; as transformers' question encoder it needs its pair, --context")
+        raise UserError(f"{source} is not a file; as transformers' question encoder it needs its pair, --context")
     else:
         questions, passages = (checkpoints.local_folder(name, torch_files=True) for name in (source, context))
         vocabulary = checkpoints.local_folder(encoder, weights=False) if encoder else questions
@@ -100,12 +103,12 @@ def import_checkpoint(
         provenance = read_provenance(questions, source)
     model = DPRModel(DPRConfig(**fields))
     if model.config.use_biencoder and not any(name.startswith("ctx_encoder.") for name in tensors):
-        raise ValueError(f"{source} has no passage tower")
+        raise UserError(f"{source} has no passage tower")
     checkpoints.load_strictly(model, tensors, source)
     tokenizer = checkpoints.load_tokenizer(vocabulary, model.config.encoder)
     if len(tokenizer) > model.config.encoder.vocab_size:
-        raise ValueError(f"the tokenizer has more tokens than {source} has vectors for; name its own with --encoder")
+        raise UserError(f"the tokenizer has more tokens than {source} has vectors for; name its own with --encoder")
     provenance = replace(provenance, description=f"Imported from {as_text(Path(source).name)}, unchanged.")
     with replacing_folder(out, COMMAND, overwrite) as draft:
-        checkpoints.save(checkpoints.Checkpoint(model, tokenizer, provenance), draft, Path(out).resolve().name)
+        checkpoints.save(DPR, checkpoints.Checkpoint(model, tokenizer, provenance), draft, Path(out).resolve().name)
     return Path(out)

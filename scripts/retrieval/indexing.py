@@ -12,17 +12,19 @@ from typing import Any
 import faiss
 from filelock import FileLock, Timeout
 
-from triptych import checkpoints
-from triptych.catalog import DPR
-from triptych.checkpoints import Checkpoint
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.files.writing import replacing_file
+from triptych.hub import checkpoints
+from triptych.hub.checkpoints import Checkpoint
+from triptych.hub.devices import place_model
 from triptych.mimir.fingerprint import weights_digest
 from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.outputs import replacing_file
-from triptych.retrieval import vector_index
-from triptych.retrieval.corpus import Document, read_corpus
+from triptych.retrieval.data.corpus import Document, read_corpus
+from triptych.retrieval.index import vectors as vector_index
+from triptych.retrieval.index.store import STORE_FILE, Store, StoreWriter
+from triptych.retrieval.kind import DPR
 from triptych.retrieval.settings import INDEXING_DEFAULTS, Indexing
-from triptych.retrieval.store import STORE_FILE, Store, StoreWriter
-from triptych.text_files import PathLike
 
 LOCK_FILE = "writer.lock"
 PASSAGES_AT_ONCE = 512  # what a kill can cost
@@ -51,12 +53,12 @@ def fingerprint(checkpoint: Checkpoint) -> dict[str, Any]:
 def require_same_model(folder: Path, settings: dict[str, Any], given: dict[str, Any]) -> None:
     changed = [name for name, value in settings["fingerprint"].items() if given[name] != value]
     if changed == ["precision"]:
-        raise ValueError(
+        raise UserError(
             f"{folder} was made in {settings['fingerprint']['precision']}, not {given['precision']}; "
             "leave --precision out, or index again with --overwrite"
         )
     if changed:
-        raise ValueError(
+        raise UserError(
             f"{folder} was made by another model ({settings['model']}, as it was then; it differs in "
             f"{', '.join(changed)}). Use that model, or index again with --overwrite"
         )
@@ -68,7 +70,7 @@ def load_for_index(model: PathLike, folder: PathLike | None, precision: str | No
     if folder is not None and (Path(folder) / STORE_FILE).is_file():
         with closing((store := Store(Path(folder))).connection), suppress(ValueError):  # whoever opens it reports that
             made_with = store.settings().get("fingerprint", {}).get("precision")
-    checkpoints.use_precision(checkpoint.model, precision, made_with)
+    place_model(checkpoint.model, None, precision, made_with)
     return checkpoint
 
 
@@ -77,20 +79,20 @@ def read_vector_file(folder: Path, settings: dict[str, Any]) -> Any:
     try:
         return faiss.read_index(str(path))
     except RuntimeError:
-        raise ValueError(f"{path} is missing or damaged; delete it, and `triptych dpr index` makes it again") from None
+        raise UserError(f"{path} is missing or damaged; delete it, and `triptych dpr index` makes it again") from None
 
 
 @contextmanager
 def _only_writer(folder: Path, overwrite: bool) -> Iterator[None]:
     ours = any((folder / name).exists() for name in (STORE_FILE, LOCK_FILE))
     if folder.exists() and any(folder.iterdir()) and not ours and not overwrite:
-        raise ValueError(f"{folder} is not an index; choose another folder, or pass --overwrite")
+        raise UserError(f"{folder} is not an index; choose another folder, or pass --overwrite")
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / LOCK_FILE, blocking=False):
             yield
     except Timeout:
-        raise ValueError(f"another process is writing to {folder}; run this again when it has ended") from None
+        raise UserError(f"another process is writing to {folder}; run this again when it has ended") from None
 
 
 def _embed(store: StoreWriter, checkpoint: Checkpoint) -> dict[str, int]:
@@ -150,7 +152,7 @@ def write_index(
             require_same_model(folder, settings, made_by)
         store.stage(documents, indexing.remove, indexing.sync or indexing.overwrite, made_by)
         if not len(store.staying()) and not indexing.remove:
-            raise ValueError(f"{source or 'the corpus'} has no passages")
+            raise UserError(f"{source or 'the corpus'} has no passages")
         counts = _embed(store, checkpoint)
         size = checkpoint.model.config.embedding_size
         return _publish(store, folder, indexing.kind, size, {"model": name, "fingerprint": made_by}) | counts
@@ -167,9 +169,9 @@ def build_index(
 ) -> dict[str, Any]:
     """Makes the index or updates it; only new and changed passages are embedded. Returns what changed."""
     if corpus is None and (indexing.sync or indexing.overwrite or not (Path(out) / STORE_FILE).exists()):
-        raise ValueError("name a CORPUS; only --remove and --kind, on an existing index, go without one")
+        raise UserError("name a CORPUS; only --remove and --kind, on an existing index, go without one")
     if corpus is not None and not Path(corpus).exists():
-        raise ValueError(f"{corpus} does not exist")
+        raise UserError(f"{corpus} does not exist")
     documents = () if corpus is None else read_corpus(corpus, files, indexing.passage_characters)
     checkpoint = load_for_index(model, None if indexing.overwrite else out, precision)
     return write_index(checkpoint, model_name(model), documents, out, indexing, corpus)

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from triptych.checkpoints import Checkpoint
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.files.writing import replacing_file
+from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.outputs import replacing_file
-from triptych.retrieval.answer_matching import holds_answer
-from triptych.retrieval.corpus import Passage
-from triptych.retrieval.datasets import Dataset, Question, read_training_set
+from triptych.retrieval.data.answer_matching import holds_answer
+from triptych.retrieval.data.corpus import Passage
+from triptych.retrieval.data.pairs import Dataset, Question, read_training_set
 from triptych.retrieval.indexing import load_for_index
 from triptych.retrieval.searching import Hit, index_for
 from triptych.retrieval.settings import MINING_DEFAULTS, SOURCE_DEFAULTS, Mining, Sources
-from triptych.text_files import PathLike
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def mine(
 ) -> dict[str, int]:
     """Writes JSON Lines of `query`, `pos` and `neg`. Returns the counts, with the questions that came up `short`."""
     if Path(out).exists() and not overwrite:
-        raise ValueError(f"{out} exists; choose another file, or pass --overwrite")
+        raise UserError(f"{out} exists; choose another file, or pass --overwrite")
     dataset, checkpoint = read_training_set(data, sources, files), load_for_index(model, index, precision)
     questions = dataset.questions
     best = [0.0] * len(questions) if mining.margin is None else _best_positive_scores(checkpoint, dataset)

@@ -10,15 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from triptych.checkpoints import Checkpoint
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FileOptions
-from triptych.retrieval import vector_index
-from triptych.retrieval.corpus import Passage
-from triptych.retrieval.datasets import Dataset
+from triptych.retrieval.data.corpus import Passage
+from triptych.retrieval.data.pairs import Dataset
+from triptych.retrieval.index import vectors as vector_index
+from triptych.retrieval.index.store import STORE_FILE, Store
 from triptych.retrieval.indexing import fingerprint, load_for_index, read_vector_file, require_same_model, write_index
 from triptych.retrieval.settings import INDEXING_DEFAULTS
-from triptych.retrieval.store import STORE_FILE, Store
-from triptych.text_files import PathLike
 
 QUESTIONS_AT_ONCE = 256
 
@@ -38,13 +39,13 @@ class Index:
     ) -> None:
         self._folder, self._lock = Path(folder), threading.Lock()
         if not (self._folder / STORE_FILE).is_file():
-            raise ValueError(f"{folder} is not an index: it has no {STORE_FILE}")
+            raise UserError(f"{folder} is not an index: it has no {STORE_FILE}")
         self._store = Store(self._folder)
         settings = self._store.settings()
         if "generation" not in settings:
-            raise ValueError(f"{folder} is unfinished; repeat the `triptych dpr index` command to continue it")
+            raise UserError(f"{folder} is unfinished; repeat the `triptych dpr index` command to continue it")
         if model is None and Path(settings["model"]).is_absolute() and not Path(settings["model"]).is_dir():
-            raise ValueError(f"the model that made {folder} is no longer at {settings['model']}; name it with --model")
+            raise UserError(f"the model that made {folder} is no longer at {settings['model']}; name it with --model")
         if not isinstance(model, Checkpoint):
             model = load_for_index(model or settings["model"], folder, precision)
         self._checkpoint = model
@@ -65,7 +66,7 @@ class Index:
     def search_all(self, questions: Sequence[str], k: int = 10, probes: int | None = None) -> Iterator[list[Hit]]:
         """Each question's best `k` passages, best first. More `probes` make an approximate index slower and truer."""
         if k < 1 or (probes is not None and probes < 1):
-            raise ValueError("-k and --probes must be 1 or more")
+            raise UserError("-k and --probes must be 1 or more")
         model, tokenizer, _ = self._checkpoint
         rows, cut = model.tokenize(questions, tokenizer, "question")
         if cut:

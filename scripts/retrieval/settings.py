@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from triptych.errors import UserError
 from triptych.options import Options, option
 
 INDEX_KINDS = ("exact", "approximate", "compressed")
@@ -47,7 +48,7 @@ class Mining(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.min_rank > self.max_rank:
-            raise ValueError(f"--min-rank {self.min_rank} lies past --max-rank {self.max_rank}")
+            raise UserError(f"--min-rank {self.min_rank} lies past --max-rank {self.max_rank}")
 
 
 @dataclass(frozen=True, kw_only=True)

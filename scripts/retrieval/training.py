@@ -10,21 +10,22 @@ from typing import Any
 import torch
 from transformers import set_seed
 
-from triptych import checkpoints
-from triptych.batch_order import planned_steps, rank, step_indices, world_size
-from triptych.cards import as_text
-from triptych.catalog import DPR
-from triptych.checkpoints import Checkpoint
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.hub import checkpoints
+from triptych.hub.cards import as_text, data_name
+from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOptions
-from triptych.outputs import replacing_folder
-from triptych.retrieval.building import build
 from triptych.retrieval.contrastive import Triple, backpropagate, make_batch
-from triptych.retrieval.datasets import Dataset, Question, read_training_set
+from triptych.retrieval.data.pairs import Dataset, Question, read_training_set
 from triptych.retrieval.evaluation import measure, read_evaluation_set
+from triptych.retrieval.kind import DPR
+from triptych.retrieval.presets import build
 from triptych.retrieval.settings import RECIPE_DEFAULTS, SOURCE_DEFAULTS, Recipe, Sources
-from triptych.text_files import PathLike
-from triptych.training import ClockedTrainer, adamw
-from triptych.workspace import Workspace
+from triptych.trainer.batch_order import planned_steps, rank, step_indices, world_size
+from triptych.trainer.clocked_trainer import ClockedTrainer, adamw
+from triptych.trainer.ending import Measurement, finish_run
+from triptych.trainer.workspace import Workspace
 
 COMMAND = "dpr train"
 BATCH_SIZE = 32
@@ -65,7 +66,7 @@ class RetrievalTrainer(ClockedTrainer):
             for name in q.targets
         ]
         if len({name for triple in self.triples for name in (triple.positive, *triple.negatives)}) < 2:
-            raise ValueError("training needs at least two different passages, so that one can be a negative")
+            raise UserError("training needs at least two different passages, so that one can be a negative")
         if short := sum(len(triple.negatives) < recipe.negatives for triple in self.triples):
             logger.info("%d of %d pairs have fewer than %d hard negatives.", short, len(self.triples), recipe.negatives)
         self.batch_size = min(run.batch_size or BATCH_SIZE, max(1, len(self.triples) // world_size()))
@@ -115,17 +116,17 @@ def _starting_point(encoder: str | None, start: PathLike | None, recipe: Recipe)
     overrides |= {"mutual_information": True} if recipe.mutual else {}
     overrides |= {"use_biencoder": True} if recipe.towers == 2 or recipe.split_at else {}
     if recipe.split_at and recipe.towers == 1:
-        raise ValueError("--split-at ends with two towers, so it does not go with --towers 1")
+        raise UserError("--split-at ends with two towers, so it does not go with --towers 1")
     if start is None:
         return build("small", encoder, **overrides)
     if encoder is not None:
-        raise ValueError("--from continues a model as it is, so it does not go with --encoder")
+        raise UserError("--from continues a model as it is, so it does not go with --encoder")
     checkpoint = checkpoints.load(DPR, start, to_train=True, **overrides)
     towers = [checkpoint.model.tower(side).state_dict().values() for side in ("question", "passage")]
     if recipe.towers == 1 and checkpoint.model.config.use_biencoder:
-        raise ValueError(f"{start} has two towers, and --towers 1 would lose one")
+        raise UserError(f"{start} has two towers, and --towers 1 would lose one")
     if recipe.split_at and not all(map(torch.equal, *towers)):
-        raise ValueError(f"{start} has two different towers already, so there is nothing for --split-at to split")
+        raise UserError(f"{start} has two different towers already, so there is nothing for --split-at to split")
     return checkpoint
 
 
@@ -148,29 +149,30 @@ def train(
     files: FileOptions = FILE_DEFAULTS,
 ) -> dict[str, Any]:
     """Returns the metrics on `eval_data`, if that is given; under torchrun, in the first process only."""
-    workspace = Workspace(out, COMMAND, run)
-    dataset = read_training_set(data, sources, files)
-    eval_set = read_evaluation_set(eval_data, Sources(corpus=sources.corpus), files) if eval_data else None
-    if eval_set is not None:
-        eval_set.documents(files)  # refuses questions without passages now, and not after the training
-    set_seed(run.seed)
-    model, tokenizer, provenance = checkpoint = _starting_point(encoder, start, recipe)
-    _set_dropout(model, recipe.dropout)
-    trainer = RetrievalTrainer(checkpoint, dataset, recipe, run, workspace)
-    if trainer.args.device.type == "cpu":
-        model.set_attn_implementation("eager")  # the fused kernel's backward pass is several times slower there
-    trainer.fit()
-    if rank() > 0:
-        return {}
-    for side, cut in trainer.cut.items():
-        if cut:
-            logger.warning("%ss were cut to %d tokens %d times.", side.title(), model.length_limit(side), cut)
+    with Workspace(out, COMMAND, run) as workspace:
+        dataset = read_training_set(data, sources, files)
+        eval_set = read_evaluation_set(eval_data, Sources(corpus=sources.corpus), files) if eval_data else None
+        if eval_set is not None:
+            eval_set.documents(files)  # refuses questions without passages now, and not after the training
+        set_seed(run.seed)
+        model, tokenizer, provenance = checkpoint = _starting_point(encoder, start, recipe)
+        _set_dropout(model, recipe.dropout)
+        trainer = RetrievalTrainer(checkpoint, dataset, recipe, run, workspace)
+        if trainer.args.device.type == "cpu":
+            model.set_attn_implementation("eager")  # the fused kernel's backward pass is several times slower there
+        trainer.fit()
+        if rank() > 0:
+            return {}
+        for side, cut in trainer.cut.items():
+            if cut:
+                logger.warning("%ss were cut to %d tokens %d times.", side.title(), model.length_limit(side), cut)
 
-    model.set_attn_implementation("sdpa")
-    metrics = measure(checkpoint, eval_set, files)[0] if eval_set else {}
-    description = f"Trained on {len(trainer.triples):,} pairs of {as_text(Path(data).name)}: {trainer.summary()}."
-    provenance = provenance.after_training(description, Path(eval_data or data).name, metrics)
-    with replacing_folder(out, COMMAND, run.overwrite) as draft:
-        checkpoints.save(Checkpoint(model, tokenizer, provenance), draft, workspace.name)
-    workspace.close()
-    return metrics
+        model.set_attn_implementation("sdpa")
+        description = f"Trained on {len(trainer.triples):,} pairs of {as_text(Path(data).name)}: {trainer.summary()}."
+
+        def evaluate() -> Measurement[dict[str, Any]]:
+            assert eval_set is not None and eval_data is not None
+            figures = measure(checkpoint, eval_set, files)[0]
+            return Measurement(figures, figures, data_name(eval_data))
+
+        return finish_run(workspace, DPR, checkpoint, description, evaluate if eval_set else None) or {}

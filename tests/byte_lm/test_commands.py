@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triptych import checkpoints
 from triptych.byte_lm import scoring
 from triptych.byte_lm.corpus import ByteCorpus
 from triptych.byte_lm.sampling import as_characters, generate_bytes
 from triptych.byte_lm.settings import Recipe, Sampling
 from triptych.byte_lm.training import train
 from triptych.catalog import BYTE_MAMBA
+from triptych.hub import checkpoints
 from triptych.options import RunOptions
 
 SENTENCE = "春眠不觉晓，处处闻啼鸟。"

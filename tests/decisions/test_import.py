@@ -7,7 +7,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 from support import edit_json, randomise, read_json
 
-from triptych.decisions.building import TINY_ENCODER, build
+from triptych.decisions.presets import TINY_ENCODER, build
 
 LAYOUT = {"chunk_tokens": 200, "question_cap": 40, "crossing_tokens": 333}
 

@@ -3,10 +3,10 @@ import torch
 from safetensors.torch import load_file
 from support import close, randomise, write_lines
 
-from triptych.decisions.building import build
 from triptych.decisions.option_memory import FEWEST_OPTIONS, PERIOD, OptionMemory
+from triptych.decisions.presets import build
 from triptych.mimir.processing_mimir import MimirProcessor
-from triptych.workspace import Workspace
+from triptych.trainer.workspace import Workspace
 
 MANY = {"type": "choice", "question": "Which?", "options": [f"kind {n}" for n in range(FEWEST_OPTIONS)]}
 FEW = {"type": "yes_no", "question": "Late?"}

@@ -1,8 +1,9 @@
 import pytest
 from support import close, randomise
 
-from triptych import checkpoints
-from triptych.retrieval.building import build
+from triptych.catalog import DPR
+from triptych.hub import checkpoints
+from triptych.retrieval.presets import build
 
 sentence_transformers = pytest.importorskip("sentence_transformers")
 TEXTS = ["bees", "a longer text that spells [SEP]"]
@@ -13,7 +14,7 @@ def test_queries_and_documents_take_their_own_towers_also_after_a_save(tmp_path)
         "tiny", use_biencoder=True, question_prefix="ask: ", passage_prefix="read: "
     )
     randomise(model)
-    checkpoints.save(checkpoint, tmp_path / "ours", "ours")
+    checkpoints.save(DPR, checkpoint, tmp_path / "ours", "ours")
     for folder in ("ours", "theirs"):
         loaded = sentence_transformers.SentenceTransformer(str(tmp_path / folder), trust_remote_code=True)
         close(loaded.encode_query(TEXTS, convert_to_tensor=True), model.encode_questions(TEXTS, tokenizer))

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triptych.column_values import column_kind, parse_number, read_column
+from triptych.cli.terminal import printable
+from triptych.files.column_values import column_kind, parse_number, read_column
+from triptych.files.tables import Table
+from triptych.files.text import read_json_lines, read_lines
 from triptych.options import FileOptions
-from triptych.table_reader import Table
-from triptych.terminal import printable
-from triptych.text_files import read_json_lines, read_lines
 
 CLEAN = 'id,the_text,label\n007,"one, two\nthree",NA\n8,"say ""hi""",None\n'
 ROWS = [

@@ -8,11 +8,11 @@ from safetensors.torch import load_file, save_file
 from support import ROOT, edit_json, read_json
 from transformers import AutoModel, AutoTokenizer
 
-from triptych import checkpoints
-from triptych.cards import as_text
 from triptych.catalog import KINDS
-from triptych.encoders import offline_tokenizer
-from triptych.repository import repository_files
+from triptych.hub import checkpoints
+from triptych.hub.cards import as_text
+from triptych.hub.encoders import offline_tokenizer
+from triptych.hub.repository import repository_files
 
 
 @pytest.fixture
@@ -86,12 +86,12 @@ def test_without_out_the_source_folder_is_filled(kind, tiny, cli, tmp_path, monk
     tracked = {path: path.read_bytes() for path in (*folder.glob("*.py"), folder / "config.json", folder / "README.md")}
     monkeypatch.chdir(tmp_path)
     if kind.name != "byte-mamba":  # the others' tokenizers are downloads
-        monkeypatch.setattr(kind.module("building"), "release_tokenizer", offline_tokenizer)
+        monkeypatch.setattr(kind, "release_tokenizer", offline_tokenizer)
     assert cli("init", kind.name)[0] == 0
     assert all(path.read_bytes() == content for path, content in tracked.items())
     assert AutoModel.from_pretrained(kind.folder, trust_remote_code=True).config.model_type == kind.model_type
     assert AutoTokenizer.from_pretrained(kind.folder, trust_remote_code=True)("a").input_ids
-    assert folder / "model.safetensors" in repository_files(folder)
+    assert folder / "model.safetensors" in repository_files(folder, kind)
     assert "--overwrite" in cli("init", kind.name)[2]
 
 
@@ -105,7 +105,7 @@ def test_a_folder_of_someone_elses_is_replaced_only_when_told(cli, tmp_path):
 
 
 def test_a_full_disk_leaves_the_folder_as_it_was(copy_of, cli, monkeypatch):
-    def fill_up(checkpoint, folder, name):
+    def fill_up(kind, checkpoint, folder, name):
         (folder / "config.json").write_text("{")
         raise OSError(28, "No space left on device", str(folder / "model.safetensors"))
 
@@ -124,7 +124,7 @@ def test_commands_run_no_code_from_a_checkpoint_and_no_weights_that_do_not_fit(k
         path.write_text("raise SystemExit('ran')")
     assert checkpoints.load(kind, folder).tokenizer("a").input_ids
     other = next(candidate for candidate in KINDS.values() if candidate != kind)
-    with pytest.raises(ValueError, match=f"holds a {kind.name} model"):
+    with pytest.raises(ValueError, match=f"holds a model of type {kind.model_type!r}"):
         checkpoints.load(other, folder)
     config = read_json(folder / "config.json")
     change = {"encoder": config["encoder"] | {"vocab_size": 300}} if kind.name == "dpr" else {"vocab_size": 300}

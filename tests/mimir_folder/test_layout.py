@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from support import GOLDENS, read_json
 from transformers import AutoProcessor
 
-from triptych.encoders import published_tokenizer
+from triptych.hub.encoders import published_tokenizer
 from triptych.mimir.chunking import fill_chunks
 from triptych.mimir.configuration_mimir import MimirConfig
 from triptych.mimir.inputs import INPUTS

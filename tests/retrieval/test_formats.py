@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triptych.options import FileOptions
-from triptych.retrieval.answer_matching import holds_answer
-from triptych.retrieval.datasets import read_dataset, read_questions, read_training_set
+from triptych.retrieval.data.answer_matching import holds_answer
+from triptych.retrieval.data.pairs import read_dataset, read_questions, read_training_set
+from triptych.retrieval.data.splitting import split_text
 from triptych.retrieval.settings import Sources
-from triptych.retrieval.splitting import split_text
 
 FILES = FileOptions()
 SQUAD = {

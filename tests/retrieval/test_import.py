@@ -4,7 +4,7 @@ import transformers
 from support import close, randomise
 from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel
 
-from triptych.encoders import offline_tokenizer
+from triptych.hub.encoders import offline_tokenizer
 
 SIZES = {
     "vocab_size": 260,

@@ -10,10 +10,10 @@ from support import edit_json, write_lines
 
 from triptych.initialising import initialise
 from triptych.retrieval import indexing, vector_index
+from triptych.retrieval.index.store import StoreWriter
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.searching import Index
 from triptych.retrieval.settings import INDEX_KINDS, Indexing
-from triptych.retrieval.store import StoreWriter
 
 
 def contents(index):

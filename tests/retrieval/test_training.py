@@ -8,14 +8,14 @@ from safetensors.torch import load_file
 from support import close, edit_json, with_prefix, write_lines
 
 from triptych.catalog import DPR
-from triptych.checkpoints import load
 from triptych.dpr.modeling_dpr import DPRModel
+from triptych.hub.checkpoints import load
 from triptych.options import RunOptions
 from triptych.retrieval import contrastive
-from triptych.retrieval.building import build
 from triptych.retrieval.contrastive import Triple, backpropagate, make_batch
-from triptych.retrieval.datasets import Question
+from triptych.retrieval.data.pairs import Question
 from triptych.retrieval.evaluation import ranking_metrics
+from triptych.retrieval.presets import build
 from triptych.retrieval.settings import Recipe
 from triptych.retrieval.training import train
 

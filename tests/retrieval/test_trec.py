@@ -1,7 +1,7 @@
 import pytest
 
 from triptych.options import FILE_DEFAULTS
-from triptych.retrieval.trec import read_qrels
+from triptych.retrieval.data.trec import read_qrels
 
 
 @pytest.mark.parametrize("header", ["query-id,corpus-id,score", "query_id,corpus_id,score", "Query Id,Corpus Id,Score"])

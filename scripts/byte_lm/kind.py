@@ -1,0 +1,45 @@
+"""The byte model as a model kind: what `init`, `export` and the loaders need to know about it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from triptych import byte_mamba
+from triptych.hub.kinds import ModelKind
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedTokenizerBase
+
+    from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
+    from triptych.hub.checkpoints import Checkpoint
+
+
+class ByteMambaKind(ModelKind["ByteMambaForCausalLM"]):
+    name = "byte-mamba"
+    model_type = "byte_mamba"
+    package = byte_mamba
+
+    @property
+    def model_class(self) -> type[ByteMambaForCausalLM]:
+        from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
+
+        return ByteMambaForCausalLM
+
+    def build(self, preset: str, encoder: str | None) -> Checkpoint[ByteMambaForCausalLM]:
+        from triptych.byte_lm.presets import build
+
+        return build(preset, encoder)
+
+    def release_tokenizer(self) -> PreTrainedTokenizerBase:
+        from triptych.byte_lm.presets import release_tokenizer
+
+        return release_tokenizer()
+
+    def sample_outputs(self, checkpoint: Checkpoint[ByteMambaForCausalLM]) -> list[Tensor]:
+        model, tokenizer, _ = checkpoint
+        ids = tokenizer("The parcel left the depot on time.", return_tensors="pt").input_ids
+        return [model(ids.to(model.device)).logits]
+
+
+BYTE_MAMBA = ByteMambaKind()

@@ -1,0 +1,61 @@
+"""A new byte model at a preset's sizes, and its tokenizer."""
+
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET, ByteMambaConfig
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
+from triptych.errors import UserError
+from triptych.hub.cards import Provenance
+from triptych.hub.checkpoints import Checkpoint
+
+SIZES: dict[str, dict[str, Any]] = {
+    "tiny": {"hidden_size": 64, "blocks": (1, 1, 1), "headdim": 32, "d_state": 16},
+    "small": {
+        "hidden_size": 192,
+        "blocks": (2, 1, 1),
+        "headdim": 64,
+        "d_state": 32,
+        "context_conv_width": 8,  # so that a byte sees all of most open pools
+        "close_rates": (0.16, 0.22, 0.3),  # fewer short pools, so that the quota overrules the close head less
+    },
+    "release": {},
+}
+SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"}
+LONGEST_CONTEXT = 2**30  # there is no limit, but evaluation harnesses assume 2,048 unless they are given one
+
+
+def release_tokenizer() -> Any:
+    vocabulary = {token: index for index, token in enumerate(SPECIAL_TOKENS.values())}
+    vocabulary |= {character: byte + BYTE_OFFSET for byte, character in bytes_to_unicode().items()}
+    backend = Tokenizer(models.BPE(vocabulary, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing(
+        single="<bos> $A", pair="<bos> $A $B", special_tokens=[("<bos>", vocabulary["<bos>"])]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        split_special_tokens=True,
+        clean_up_tokenization_spaces=False,
+        padding_side="left",
+        model_max_length=LONGEST_CONTEXT,
+        model_input_names=["input_ids", "attention_mask"],
+        **SPECIAL_TOKENS,
+    )
+
+
+def build(preset: str, encoder: str | None = None, **overrides: Any) -> Checkpoint:
+    """`release` is built in bfloat16, as published; the others in float32."""
+    if encoder is not None:
+        raise UserError("the byte model has no encoder to start from; leave --encoder out")
+    dtype = overrides.pop("dtype", torch.bfloat16 if preset == "release" else torch.float32)
+    model = ByteMambaForCausalLM._from_config(ByteMambaConfig(**SIZES[preset] | overrides), dtype=dtype)
+    description = (
+        "**These weights are untrained**: they are random, and write noise until `triptych byte-mamba train` has run."
+    )
+    return Checkpoint(model.eval(), release_tokenizer(), Provenance(description, untrained=True))

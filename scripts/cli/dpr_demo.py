@@ -1,0 +1,28 @@
+"""The retriever's part of `triptych demo`."""
+
+from contextlib import closing
+from pathlib import Path
+
+from triptych.cli.dpr_commands import print_hits
+from triptych.initialising import initialise
+from triptych.options import RunOptions
+from triptych.retrieval.indexing import build_index
+from triptych.retrieval.searching import Index
+
+TITLE = "DPR answers questions from Python's language reference"
+QUESTIONS = (
+    "How do I write a small anonymous function?",
+    "How can I leave a loop early?",
+    "How do I run clean-up code whether or not an exception was raised?",
+)
+
+
+def demonstrate(folder: Path, pages: Path, run: RunOptions) -> None:
+    initialise("dpr", folder)
+    print("The weights are a pretrained sentence encoder's; nothing has trained them on this text.", flush=True)
+    counts = build_index(folder, pages, pages.with_name("index"))
+    print(f"Indexed {counts['passages']} passages.")
+    with closing(Index(pages.with_name("index"))) as index:
+        for question in QUESTIONS:
+            print(f"\n{question}")
+            print_hits(index.search(question, k=1))

@@ -1,0 +1,57 @@
+"""Turns the settings dataclasses into command-line flags, and parsed flags back into settings."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, TypeAlias, TypeVar
+
+from triptych.options import PRECISIONS, Options, flag_of
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+Handler = Callable[[argparse.Namespace], int | None]  # returns the exit status, if that is not 0
+
+
+def _add_options(parser: argparse.ArgumentParser, options: type[Options]) -> None:
+    group = parser.add_argument_group((options.__doc__ or "").rstrip(".").lower())
+    for item in fields(options):
+        default, description, flag = item.default, item.metadata["help"], dict(item.metadata["flag"])
+        if isinstance(default, bool):
+            flag["action"] = argparse.BooleanOptionalAction if default else "store_true"
+        elif isinstance(default, tuple):
+            flag |= {"action": "extend", "nargs": "+"}
+        elif default is not None:
+            flag.setdefault("type", type(default))
+            description += f" (default: {default})"
+        # A flag that is left out parses as None, so that the dataclass supplies the default.
+        group.add_argument(flag_of(item.name), default=None, help=description.replace("%", "%%"), **flag)
+
+
+def add_command(
+    commands: Commands, name: str, summary: str, handler: Handler, *groups: type[Options]
+) -> argparse.ArgumentParser:
+    """Each field of each of the `groups` becomes a flag."""
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(handler=handler)
+    for options in groups:
+        _add_options(parser, options)
+    return parser
+
+
+def add_device_and_precision(parser: argparse.ArgumentParser, default_precision: str) -> None:
+    """The two flags of every command that runs a model without training it."""
+    parser.add_argument("--device", help="such as cpu, cuda:1 or mps (default: the accelerator, if there is one)")
+    parser.add_argument(
+        "--precision", choices=PRECISIONS, help=f"the number format to compute in (default: {default_precision})"
+    )
+
+
+def read_options(arguments: argparse.Namespace, options: type[OptionsT]) -> OptionsT:
+    given = {item.name: getattr(arguments, item.name) for item in fields(options)}
+    return options(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None})
+
+
+def read_settings(arguments: argparse.Namespace, *names: str, **groups: type[Options]) -> dict[str, Any]:
+    """Keyword arguments for the function behind a command: the named flags as they are, and each group as one."""
+    settings = {name: getattr(arguments, name) for name in names}
+    return settings | {name: read_options(arguments, group) for name, group in groups.items()}

@@ -1,0 +1,67 @@
+"""Parses a command line, runs its command, and turns the outcome into an exit status.
+
+`--help` has to answer at once, so a command imports torch only inside its handler.
+"""
+
+import argparse
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from triptych.catalog import BYTE_MAMBA, DPR, MIMIR
+from triptych.cli import byte_commands, dpr_commands, mimir_commands, repository_commands
+from triptych.cli.messages import explain
+from triptych.cli.terminal import one_line, printable
+
+DEBUG_VARIABLE = "TRIPTYCH_DEBUG"
+INTERRUPTED = 130  # the shell's status for a program that Ctrl-C ended
+MODEL_COMMANDS = (
+    (MIMIR.name, mimir_commands.SUMMARY, mimir_commands.add_commands),
+    (DPR.name, dpr_commands.SUMMARY, dpr_commands.add_commands),
+    (BYTE_MAMBA.name, byte_commands.SUMMARY, byte_commands.add_commands),
+)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="triptych", description="Build, train, check and publish three models.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    repository_commands.add_commands(commands)
+    for name, summary, add_commands in MODEL_COMMANDS:
+        group = commands.add_parser(name, help=summary, description=summary)
+        add_commands(group.add_subparsers(required=True, metavar="COMMAND"))
+    return parser
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(record.getMessage())
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    shows_uploads = getattr(arguments, "uploads", False) and sys.stderr.isatty()
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if shows_uploads else "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # we report what matters ourselves, in one line
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would write a redirected result in its code page
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
+    handler, logger = logging.StreamHandler(), logging.getLogger("triptych")
+    handler.setFormatter(_PlainFormatter())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    try:
+        return arguments.handler(arguments) or 0
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        if os.environ.get(DEBUG_VARIABLE) or (message := explain(error)) is None:
+            raise
+        print(f"triptych: {one_line(message)}", file=sys.stderr)
+        return 1
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,98 @@
+"""The commands that serve all three models: `demo`, `init`, `check`, `push` and `export`."""
+
+import argparse
+import os
+
+from triptych.catalog import KINDS
+from triptych.cli.flags import Commands, add_command
+from triptych.cli.terminal import one_line
+from triptych.options import PRESETS
+
+
+def _init(arguments: argparse.Namespace) -> None:
+    from triptych.initialising import initialise
+
+    folder = initialise(
+        arguments.model,
+        arguments.out,
+        preset=arguments.preset,
+        encoder=arguments.encoder,
+        weights=arguments.weights,
+        seed=arguments.seed,
+        overwrite=arguments.overwrite,
+    )
+    print(f"Wrote {one_line(folder)}")
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    from triptych.check_round_trip import check
+
+    print(one_line(check(arguments.target, revision=arguments.revision, trust_remote_code=arguments.trust_remote_code)))
+
+
+def _push(arguments: argparse.Namespace) -> None:
+    from triptych.push_to_hub import push
+
+    report = push(
+        arguments.folder,
+        arguments.repo_id,
+        private=arguments.private,
+        revision=arguments.revision,
+        code_only=arguments.code_only,
+        dry_run=arguments.dry_run,
+        message=arguments.message,
+    )
+    for verb, names in (("send", report.sent), ("remove", report.removed)):
+        for name in names:
+            print(f"{verb}  {one_line(name)}")
+    print(f"Pushed {report.repo_id} at {report.commit}." if report.commit else "Dry run: nothing was pushed.")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from triptych.exporting import export
+
+    for name, difference in export(arguments.folder, arguments.out, overwrite=arguments.overwrite).items():
+        print(f"Wrote {one_line(os.path.join(arguments.out, name))}; ONNX Runtime agrees to {difference:.1e}.")
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    from triptych.cli.demo import run_demo
+
+    run_demo(arguments.out, arguments.minutes)
+
+
+def add_commands(commands: Commands) -> None:
+    demo = add_command(commands, "demo", "build all three models, check them, and run them on real text", _demo)
+    demo.add_argument("--out", help="keep the three folders here")
+    demo.add_argument("--minutes", type=float, default=1.25, help="how long each training takes (default: 1.25)")
+
+    init = add_command(commands, "init", "write a complete, loadable repository", _init)
+    init.add_argument("model", choices=KINDS)
+    init.add_argument("out", nargs="?", metavar="OUT", help="left out, the model's source folder is filled")
+    init.add_argument("--preset", choices=PRESETS, help="the sizes (default: small; release with --weights alone)")
+    init.add_argument("--encoder", metavar="REPO_OR_DIR", help="a pretrained encoder for MIMIR or DPR")
+    init.add_argument("--weights", metavar="FILE", help="a state dict to load strictly")
+    init.add_argument("--seed", type=int, default=0)
+    init.add_argument("--overwrite", action="store_true", help="replace a folder that init did not make")
+
+    check = add_command(commands, "check", "load, run, save, load and compare, in clean processes", _check)
+    check.add_argument("target", metavar="DIR_OR_REPO")
+    check.add_argument("--revision", help="a repository's branch, tag or commit")
+    check.add_argument("--trust-remote-code", action="store_true", help="needed for a repository: its code will run")
+
+    push = add_command(commands, "push", "publish a folder on the Hub, as one checked commit", _push)
+    push.set_defaults(uploads=True)
+    push.add_argument("folder", metavar="DIR")
+    push.add_argument("repo_id", metavar="REPO_ID")
+    visibility = push.add_mutually_exclusive_group()
+    visibility.add_argument("--private", action="store_true", default=None, help="the default for a new repository")
+    visibility.add_argument("--public", action="store_false", dest="private", default=None)
+    push.add_argument("--revision", help="the branch, which is made if it is new")
+    push.add_argument("--message", help="the commit message")
+    push.add_argument("--code-only", action="store_true", help="refresh the code, and leave all else")
+    push.add_argument("--dry-run", action="store_true", help="check, and list what would change")
+
+    export = add_command(commands, "export", "write MIMIR or the DPR towers as ONNX, and check the result", _export)
+    export.add_argument("folder", metavar="DIR")
+    export.add_argument("out", metavar="OUT")
+    export.add_argument("--overwrite", action="store_true", help="replace a folder that export did not make")

@@ -1,0 +1,53 @@
+"""MIMIR as a model kind: what `init`, `export` and the loaders need to know about it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from triptych import mimir
+from triptych.hub.kinds import ModelKind
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedTokenizerBase
+
+    from triptych.hub.checkpoints import Checkpoint
+    from triptych.hub.onnx_graphs import Graph
+    from triptych.mimir.modeling_mimir import MimirModel
+
+
+class MimirKind(ModelKind["MimirModel"]):
+    name = "mimir"
+    model_type = "mimir"
+    package = mimir
+
+    @property
+    def model_class(self) -> type[MimirModel]:
+        from triptych.mimir.modeling_mimir import MimirModel
+
+        return MimirModel
+
+    def build(self, preset: str, encoder: str | None) -> Checkpoint[MimirModel]:
+        from triptych.decisions.presets import build
+
+        return build(preset, encoder)
+
+    def release_tokenizer(self) -> PreTrainedTokenizerBase:
+        from triptych.decisions.presets import release_tokenizer
+
+        return release_tokenizer()
+
+    def sample_outputs(self, checkpoint: Checkpoint[MimirModel]) -> list[Tensor]:
+        model, tokenizer, _ = checkpoint
+        from triptych.mimir.processing_mimir import MimirProcessor
+
+        request = {"context": {"kg": 2.5, "note": "late"}, "decision": {"type": "yes_no", "question": "Heavy?"}}
+        return list(model(**MimirProcessor(tokenizer, model.config)([request]).to(model.device)).values())
+
+    def onnx_graphs(self, checkpoint: Checkpoint[MimirModel]) -> list[Graph]:
+        from triptych.decisions.onnx_export import graphs
+
+        return graphs(checkpoint.model, checkpoint.tokenizer)
+
+
+MIMIR = MimirKind()

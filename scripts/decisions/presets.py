@@ -1,0 +1,62 @@
+"""A new MIMIR model at a preset's sizes, on a pretrained encoder or a random one."""
+
+from dataclasses import replace
+from typing import Any
+
+from triptych.errors import UserError
+from triptych.hub.cards import Provenance
+from triptych.hub.checkpoints import Checkpoint
+from triptych.hub.encoders import encoder_fields, load_encoder, offline_tokenizer, published_tokenizer
+from triptych.mimir.configuration_mimir import MimirConfig
+from triptych.mimir.modeling_mimir import MimirModel
+
+SMALL_ENCODER = "ibm-granite/granite-embedding-small-english-r2"
+FEWEST_TRAINED_LAYERS = 12  # with only the top six, the small encoder compares two texts poorly
+RELEASE_TOKENIZER = "answerdotai/ModernBERT-base"
+HEADS: dict[str, dict[str, Any]] = {
+    "tiny": {
+        "width": 32, "head_size": 16, "feedforward_hidden": 64, "latents": 4, "slots": 2, "iterations": 2,
+        "value_bins": 16, "histogram_bins": 32, "crossing_tokens": 0,
+    },
+    "small": {
+        "width": 192, "head_size": 64, "feedforward_hidden": 384, "latents": 8, "slots": 4, "iterations": 2,
+        "crossing_tokens": 0,
+    },
+    "release": {},
+}  # fmt: skip
+TINY_ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+UNTRAINED = "**These weights are untrained**: {}, so its answers mean nothing until `triptych mimir train` has run."
+
+
+def release_tokenizer() -> Any:
+    return published_tokenizer(RELEASE_TOKENIZER)
+
+
+def build(preset: str, encoder: str | None = None, **overrides: Any) -> Checkpoint:
+    if encoder is None and preset != "small":
+        return _on_random_encoder(preset, overrides)
+    (source, tokenizer, provenance), _ = load_encoder(encoder or SMALL_ENCODER)
+    fields = encoder_fields(source.config)
+    if (model_type := fields.pop("model_type")) != "modernbert":
+        raise UserError(f"MIMIR's encoder must be a ModernBERT, but {encoder} is a {model_type}")
+    layers = fields["num_hidden_layers"]
+    fields["trained_layers"] = max(min(layers, FEWEST_TRAINED_LAYERS), layers // 2)
+    model = MimirModel(MimirConfig(**fields | HEADS[preset] | overrides))
+    model.encoder.load_state_dict(source.state_dict())
+    description = UNTRAINED.format("the encoder is pretrained, but the decision head is new")
+    return Checkpoint(model.eval(), tokenizer, replace(provenance, description=description, untrained=True))
+
+
+def _on_random_encoder(preset: str, overrides: dict[str, Any]) -> Checkpoint:
+    tokenizer = offline_tokenizer() if preset == "tiny" else release_tokenizer()
+    fields = dict(HEADS[preset])
+    if preset == "tiny":
+        cls, sep = tokenizer.cls_token_id, tokenizer.sep_token_id
+        fields |= TINY_ENCODER | {
+            "trained_layers": 2,
+            "vocab_size": len(tokenizer),
+            "pad_token_id": tokenizer.pad_token_id,
+        }
+        fields |= {"cls_token_id": cls, "bos_token_id": cls, "sep_token_id": sep, "eos_token_id": sep}
+    provenance = Provenance(UNTRAINED.format("the encoder and the decision head are random"), untrained=True)
+    return Checkpoint(MimirModel(MimirConfig(**fields | overrides)).eval(), tokenizer, provenance)

@@ -1,0 +1,1 @@
+"""Reading users' tables and text, and writing files so that a failure loses nothing."""

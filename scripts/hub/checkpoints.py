@@ -1,0 +1,170 @@
+"""Loads and saves model folders with the installed classes. No code from a checkpoint is ever run here."""
+
+import errno
+import logging
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Generic, NamedTuple
+
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from triptych.errors import UserError, checking
+from triptych.files.text import PathLike
+from triptych.hub.cards import Provenance, read_provenance, render_card
+from triptych.hub.kinds import ModelKind, ModelT
+from triptych.hub.repository import CARD, VOCABULARY_FILES, stated_model_type, weight_files
+
+SHARD_SIZE = "2GB"
+SMALL_FILES = ("*.json", "*.txt", "*.model", CARD, "LICEN*", "NOTICE*")  # configs, tokenizer, card and licence
+OTHER_RUNTIMES = ("onnx/*", "openvino/*")
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpoint(NamedTuple, Generic[ModelT]):
+    """A model folder's contents, in memory."""
+
+    model: ModelT
+    tokenizer: PreTrainedTokenizerBase
+    provenance: Provenance
+
+
+def _download(repo_id: str, *patterns: str) -> Path:
+    try:
+        return Path(snapshot_download(repo_id, allow_patterns=list(patterns), ignore_patterns=list(OTHER_RUNTIMES)))
+    except HFValidationError:
+        raise UserError(f"{repo_id}: no such folder") from None
+    except RepositoryNotFoundError:
+        raise UserError(f"{repo_id}: no such folder, and no repository on the Hub that you can read") from None
+
+
+def _is_meant_as_a_path(name: PathLike) -> bool:
+    """`out/router` could be a repo id too. It is taken for a path if the folder `out` is here."""
+    path = Path(name)
+    if isinstance(name, Path) or path.exists() or name.startswith((".", "/", "~")):
+        return True
+    return len(path.parts) > 2 or (len(path.parts) == 2 and path.parent.is_dir())
+
+
+def local_folder(name: PathLike, *, weights: bool = True, torch_files: bool = False) -> Path:
+    """A folder as it is, or a Hub repository's download.
+
+    With `torch_files`, a repository that has no safetensors gives its `pytorch_model.bin` instead.
+    """
+    if Path(name).is_dir():
+        return Path(name)
+    if _is_meant_as_a_path(name):
+        raise UserError(
+            f"{name} is a file, but a model is a folder" if Path(name).exists() else f"{name}: no such folder"
+        )
+    folder = _download(str(name), *SMALL_FILES, *(["model*.safetensors"] if weights else []))
+    if torch_files and not any(folder.glob("model*.safetensors")):
+        folder = _download(str(name), *SMALL_FILES, "pytorch_model*.bin")
+    return folder
+
+
+def load_tokenizer(folder: Path, config: PreTrainedConfig | None) -> PreTrainedTokenizerBase:
+    # Given a folder with no vocabulary, transformers makes up an empty tokenizer and says nothing.
+    if not any((folder / name).is_file() for name in VOCABULARY_FILES):
+        raise UserError(f"{folder} has no tokenizer.json")
+    with checking(f"{folder}: its tokenizer cannot be read"):
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+
+
+def load(kind: ModelKind[ModelT], name: PathLike, *, to_train: bool = False, **overrides: object) -> Checkpoint[ModelT]:
+    """On the CPU, and in float32 unless `dtype` says otherwise. Other `overrides` replace fields of the config.
+
+    `devices.place_model` then readies it to answer. Unless it is `to_train`, untrained weights get a warning.
+    """
+    folder = local_folder(name)
+    if (model_type := stated_model_type(folder)) != kind.model_type:
+        raise UserError(f"{name} holds a model of type {model_type!r}, not a {kind.name} model")
+    weight_files(folder)
+    # transformers' own error for a tensor of the wrong shape does not name it, so we ask for the list instead.
+    settings = {"dtype": torch.float32, "ignore_mismatched_sizes": True} | overrides
+    with checking(name):
+        model, info = kind.model_class.from_pretrained(folder, output_loading_info=True, **settings)
+    for tensor, stored, expected in sorted(info["mismatched_keys"]):
+        raise UserError(f"{name}: {tensor} has shape {tuple(stored)}, but config.json makes it {tuple(expected)}")
+    provenance = read_provenance(folder, name)
+    if not to_train and (provenance.untrained or info["missing_keys"]):
+        logger.warning("%s has untrained weights, so its results mean nothing yet.", name)
+    return Checkpoint(model, load_tokenizer(folder, model.config), provenance)
+
+
+def read_tensors(path: PathLike) -> dict[str, object]:
+    """A safetensors file, or a torch file as far as it is a dictionary of tensors and plain data."""
+    path = Path(path)
+    if not path.is_file():
+        raise UserError(f"{path} is not a file")
+    try:
+        stored = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except SafetensorError as error:
+        raise UserError(f"{path} is cut short or damaged ({error})") from None
+    except Exception:  # torch raises a different error for each way in which a file is not its own
+        raise UserError(
+            f"{path} is damaged, or holds Python objects besides tensors, and loading those could run code. "
+            "Where you trust it, load it yourself and save only the tensors"
+        ) from None
+    if not isinstance(stored, dict):
+        raise UserError(f"{path} is not a state dict, that is, a map from names to tensors")
+    return dict(stored)
+
+
+def as_state_dict(stored: object, source: object) -> dict[str, torch.Tensor]:
+    """What was read from the file `source`, once it is known to hold nothing but named tensors."""
+    if not isinstance(stored, Mapping) or not all(isinstance(tensor, torch.Tensor) for tensor in stored.values()):
+        raise UserError(f"{source} is not a state dict, that is, a map from names to tensors")
+    return dict(stored)
+
+
+def load_strictly(model: PreTrainedModel, tensors: Mapping[str, object], source: object) -> None:
+    """Every tensor must have its place in the model, and every place its tensor."""
+    try:
+        model.load_state_dict(as_state_dict(tensors, source), strict=True)
+    except RuntimeError as error:
+        faults = [line.strip()[:300] for line in str(error).splitlines()[1:4]]
+        raise UserError(f"{source} does not fit the model: {' '.join(faults)}") from None
+
+
+class NotFiniteError(UserError):
+    """A model holds or gives NaN or infinity."""
+
+
+@torch.no_grad()
+def require_finite(kind: ModelKind[ModelT], checkpoint: Checkpoint[ModelT]) -> None:
+    """Huge weights can be finite and still give NaN, so the model is run as well as looked at."""
+    model = checkpoint.model
+    for name, parameter in model.named_parameters():
+        if not parameter.isfinite().all():
+            raise NotFiniteError(f"the model was not saved, because its tensor {name} is not finite")
+    was_training = model.training
+    outputs = kind.sample_outputs(checkpoint._replace(model=model.eval()))
+    model.train(was_training)
+    if not all(output.isfinite().all() for output in outputs):
+        raise NotFiniteError("the model was not saved, because its outputs are not finite")
+
+
+def save(kind: ModelKind[ModelT], checkpoint: Checkpoint[ModelT], folder: Path, name: str) -> None:
+    """A complete repository: code, config, weights, tokenizer, card and licence. The card calls the model `name`."""
+    model, tokenizer, provenance = checkpoint
+    require_finite(kind, checkpoint)
+    try:
+        model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
+    except SafetensorError as error:  # its message for a failed write names no file
+        raise OSError(errno.EIO, str(error), str(folder / "model.safetensors")) from None
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:
+        if type(error) is not Exception:  # which is what the tokenizers library raises for a failed write
+            raise
+        raise OSError(errno.EIO, str(error), str(folder / "tokenizer.json")) from None
+    (folder / CARD).write_text(render_card(kind.source, name, provenance), encoding="utf-8", newline="\n")
+    for path in provenance.licence_files:
+        shutil.copyfile(path, folder / path.name)

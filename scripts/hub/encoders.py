@@ -1,0 +1,57 @@
+"""The encoders and tokenizers that MIMIR and DPR start from."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoModel, PreTrainedTokenizerFast
+from transformers.utils import logging
+
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.hub.cards import read_provenance
+from triptych.hub.checkpoints import Checkpoint, load_tokenizer, local_folder
+
+
+def load_encoder(name: PathLike) -> tuple[Checkpoint, Path]:
+    """A built-in transformers encoder with all of its weights, and the folder that it lies in."""
+    folder = local_folder(name)
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # a report on the language-model head that we leave behind would only alarm
+    try:
+        model, info = AutoModel.from_pretrained(
+            folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    finally:
+        logging.set_verbosity(verbosity)
+    if missing := sorted(key for key in info["missing_keys"] if not key.startswith("pooler.")):
+        raise UserError(f"{name} lacks {len(missing)} of its encoder's tensors, such as {missing[0]}")
+    return Checkpoint(model, load_tokenizer(folder, model.config), read_provenance(folder, name)), folder
+
+
+def encoder_fields(config: Any) -> dict[str, Any]:
+    """An encoder's config without what describes only the checkpoint that it came from."""
+    dropped = ("architectures", "auto_map", "dtype", "transformers_version", "_name_or_path", "gradient_checkpointing")
+    return {name: value for name, value in config.to_dict().items() if name not in dropped}
+
+
+def published_tokenizer(name: str) -> Any:
+    return load_tokenizer(local_folder(name, weights=False), None)
+
+
+def offline_tokenizer() -> Any:
+    """One token a byte, with BERT's special tokens: what the tiny presets use, since it needs no download."""
+    special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+    vocabulary = {
+        token: index for index, token in enumerate([*special.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())])
+    }
+    backend = Tokenizer(models.BPE(vocabulary, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing(
+        single="[CLS] $A [SEP]",
+        pair="[CLS] $A [SEP] $B [SEP]",
+        special_tokens=[(token, vocabulary[token]) for token in ("[CLS]", "[SEP]")],
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **special)

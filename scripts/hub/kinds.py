@@ -1,0 +1,60 @@
+"""What the commands that serve all three models need to know about each one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from triptych.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from triptych.hub.checkpoints import Checkpoint
+    from triptych.hub.onnx_graphs import Graph
+
+ModelT = TypeVar("ModelT", bound="PreTrainedModel")
+
+
+class ModelKind(ABC, Generic[ModelT]):
+    """Each model's package has one subclass, in its `kind.py`.
+
+    The parser lists the kinds, and `--help` has to answer at once. So the methods import torch, and the file does not.
+    """
+
+    name: str  # on the command line
+    model_type: str  # in config.json
+    package: ModuleType  # the model folder, as it is installed
+
+    @property
+    def source(self) -> Path:
+        """The folder with the model's code, its release-size config, and the card that new cards are made from."""
+        return Path(str(self.package.__file__)).resolve().parent
+
+    @property
+    def folder(self) -> str:
+        """That folder's name in a clone."""
+        return self.package.__name__.rpartition(".")[2]
+
+    @property
+    @abstractmethod
+    def model_class(self) -> type[ModelT]: ...
+
+    @abstractmethod
+    def build(self, preset: str, encoder: str | None) -> Checkpoint[ModelT]:
+        """A new model at a preset's sizes."""
+
+    @abstractmethod
+    def release_tokenizer(self) -> PreTrainedTokenizerBase:
+        """The tokenizer that goes with the source folder's config."""
+
+    @abstractmethod
+    def sample_outputs(self, checkpoint: Checkpoint[ModelT]) -> list[Tensor]:
+        """The model's outputs for a short fixed input. A model is saved only if they are all finite."""
+
+    def onnx_graphs(self, checkpoint: Checkpoint[ModelT]) -> list[Graph]:
+        """The networks that `triptych export` writes."""
+        raise UserError(f"a {self.name} model has no ONNX form")

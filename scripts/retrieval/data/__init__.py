@@ -1,0 +1,1 @@
+"""The files that a retriever reads: corpora, questions with their passages, and judgements."""

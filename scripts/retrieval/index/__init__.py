@@ -1,0 +1,1 @@
+"""What an index stores: its passages in SQLite, and their vectors for search."""

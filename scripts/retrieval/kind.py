@@ -1,0 +1,50 @@
+"""DPR as a model kind: what `init`, `export` and the loaders need to know about it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from triptych import dpr
+from triptych.hub.kinds import ModelKind
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedTokenizerBase
+
+    from triptych.dpr.modeling_dpr import DPRModel
+    from triptych.hub.checkpoints import Checkpoint
+    from triptych.hub.onnx_graphs import Graph
+
+
+class DPRKind(ModelKind["DPRModel"]):
+    name = "dpr"
+    model_type = "dpr_dual"
+    package = dpr
+
+    @property
+    def model_class(self) -> type[DPRModel]:
+        from triptych.dpr.modeling_dpr import DPRModel
+
+        return DPRModel
+
+    def build(self, preset: str, encoder: str | None) -> Checkpoint[DPRModel]:
+        from triptych.retrieval.presets import build
+
+        return build(preset, encoder)
+
+    def release_tokenizer(self) -> PreTrainedTokenizerBase:
+        from triptych.retrieval.presets import release_tokenizer
+
+        return release_tokenizer()
+
+    def sample_outputs(self, checkpoint: Checkpoint[DPRModel]) -> list[Tensor]:
+        model, tokenizer, _ = checkpoint
+        return [model.encode_questions(["Who?"], tokenizer), model.encode_passages(["Bees."], tokenizer)]
+
+    def onnx_graphs(self, checkpoint: Checkpoint[DPRModel]) -> list[Graph]:
+        from triptych.retrieval.onnx_export import graphs
+
+        return graphs(checkpoint.model, checkpoint.tokenizer)
+
+
+DPR = DPRKind()

@@ -1,0 +1,1 @@
+"""What the three trainers share: the clock, the order of batches, resuming, and the end of a run."""

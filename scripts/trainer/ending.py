@@ -1,0 +1,61 @@
+"""The end of every training run: save the model, then measure it, then add the figures to its card.
+
+Saving comes first, so that nothing which goes wrong afterwards can cost the training.
+"""
+
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+from triptych.errors import UserError
+from triptych.files.writing import replacing_folder, write_text
+from triptych.hub import checkpoints
+from triptych.hub.cards import render_card
+from triptych.hub.checkpoints import Checkpoint, NotFiniteError
+from triptych.hub.kinds import ModelKind, ModelT
+from triptych.hub.repository import CARD
+from triptych.trainer.workspace import Workspace
+
+FiguresT = TypeVar("FiguresT")
+
+logger = logging.getLogger(__name__)
+
+
+class Measurement(NamedTuple, Generic[FiguresT]):
+    figures: FiguresT  # what `train` returns
+    for_card: Mapping[str, object]  # the figures that the card shows; any that is not a float is left out
+    dataset: str  # what the card says that they were measured on; `cards.data_name` names a file or folder
+
+
+def finish_run(
+    workspace: Workspace,
+    kind: ModelKind[ModelT],
+    checkpoint: Checkpoint[ModelT],
+    description: str,
+    measure: Callable[[], Measurement[FiguresT]] | None,
+    add_files: Callable[[Path], None] | None = None,
+) -> FiguresT | None:
+    """Returns the figures, if there is something to `measure`. Call it in the first process only.
+
+    `description` is the card's Markdown about the training. `add_files` writes more files into the new folder.
+    """
+    provenance = checkpoint.provenance.after_training(description)
+    try:
+        with replacing_folder(workspace.out, workspace.command, workspace.overwrite) as draft:
+            checkpoints.save(kind, checkpoint._replace(provenance=provenance), draft, workspace.name)
+            if add_files is not None:
+                add_files(draft)
+    except NotFiniteError as error:
+        raise UserError(f"{error}; try a lower --learning-rate") from None
+    workspace.clear()
+    if measure is None:
+        return None
+    try:
+        measurement = measure()
+        provenance = provenance.with_figures(measurement.dataset, measurement.for_card)
+        write_text(workspace.out / CARD, render_card(kind.source, workspace.name, provenance))
+    except BaseException:
+        logger.warning("The trained model is saved in %s, but measuring it did not finish.", workspace.out)
+        raise
+    return measurement.figures

@@ -1,0 +1,87 @@
+"""The folder of an unfinished run: whose it is, and which of its checkpoints are whole."""
+
+import hashlib
+import json
+import shutil
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Self
+
+from triptych.errors import UserError
+from triptych.files.locks import only_writer
+from triptych.files.text import PathLike, read_json
+from triptych.files.writing import check_output, write_json
+from triptych.options import RunOptions
+from triptych.trainer.batch_order import rank, world_size
+
+RUN_FILE = "run.json"
+RUN_VERSION = 1
+CLOCK_FILE = "clock.json"  # written last, so a checkpoint that has it is whole
+
+
+class Workspace:
+    """`OUT.unfinished`, where a run keeps its checkpoints until its result is saved in `OUT`.
+
+    A whole run goes inside `with Workspace(...)`, which refuses a second run with the same `OUT`.
+    """
+
+    def __init__(self, out: PathLike, command: str, run: RunOptions) -> None:
+        check_output(out, command, run.overwrite)
+        self.out, self.command, self.overwrite = Path(out), command, run.overwrite
+        self.name = self.out.resolve().name
+        self.path = self.out.resolve().with_name(f"{self.name}.unfinished")
+        self._run, self._lock = run, ExitStack()
+
+    def __enter__(self) -> Self:
+        if rank() == 0:
+            self._lock.enter_context(only_writer(self.out))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step}"  # Trainer's name for it
+
+    def checkpoints(self) -> list[Path]:
+        """The whole ones, oldest first."""
+        whole = [path.parent for path in self.path.glob(f"checkpoint-*/{CLOCK_FILE}")]
+        return sorted(whole, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+
+    def open(self, identity: object) -> None:
+        """`identity` stands for the data and the settings. Only a run with the same ones may use the checkpoints.
+
+        Its digest is stored, so a change to what goes into it would strand the runs that an earlier release began.
+        """
+        settings = asdict(self._run) | {"overwrite": None, "checkpoint_minutes": None, "processes": world_size()}
+        digest = hashlib.sha256(json.dumps([identity, settings], default=str).encode()).hexdigest()
+        record, description = self.path / RUN_FILE, {"version": RUN_VERSION, "run": digest}
+        if record.exists() and read_json(record) == description:
+            return
+        if self.checkpoints() and not self.overwrite:
+            raise UserError(
+                f"{self.path} holds an unfinished run with other data or settings; "
+                "repeat that command to resume it, or pass --overwrite to start again"
+            )
+        self._remove_checkpoints()
+        write_json(record, description)
+
+    def _remove_checkpoints(self, keep: Path | None = None) -> None:
+        for path in self.path.glob("checkpoint-*"):
+            if path != keep:
+                (path / CLOCK_FILE).unlink(missing_ok=True)  # first, so that a half-deleted one never counts as whole
+                shutil.rmtree(path)
+
+    def seal(self, step: int, elapsed: float) -> None:
+        """Marks a step's checkpoint as whole, and deletes the older ones."""
+        checkpoint = self.checkpoint(step)
+        write_json(checkpoint / CLOCK_FILE, {"step": step, "elapsed": elapsed})
+        self._remove_checkpoints(keep=checkpoint)
+
+    def clear(self) -> None:
+        """Deletes what the run kept here, once its result is saved."""
+        self._remove_checkpoints()
+        (self.path / RUN_FILE).unlink(missing_ok=True)
+        with suppress(OSError):  # the user has put files of their own in it
+            self.path.rmdir()

@@ -1,0 +1,60 @@
+import onnxruntime
+import pytest
+import torch
+from support import close, randomise
+
+from triptych import exporting
+from triptych.catalog import DPR, MIMIR
+from triptych.dpr.text import pad
+from triptych.hub import checkpoints
+from triptych.mimir.inputs import INPUTS
+from triptych.mimir.processing_mimir import MimirProcessor
+
+
+def randomised(kind, source, folder, **overrides):
+    checkpoint = checkpoints.load(kind, source, **overrides)
+    randomise(checkpoint.model)
+    checkpoints.save(kind, checkpoint, folder, "model")
+    return checkpoint
+
+
+def run(path, inputs):
+    session = onnxruntime.InferenceSession(path)
+    assert [given.name for given in session.get_inputs()] == list(inputs)
+    assert all(isinstance(size, str) for given in session.get_inputs() for size in given.shape)
+    results = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
+    return {output.name: torch.from_numpy(result) for output, result in zip(session.get_outputs(), results)}
+
+
+def test_mimir(tiny, cli, tmp_path):
+    model, tokenizer, _ = randomised(MIMIR, tiny["mimir"], tmp_path / "model")
+    status, out, err = cli("export", tmp_path / "model", tmp_path / "onnx")
+    assert status == 0 and "model.onnx" in out, err
+    decision = {"type": "rank", "question": "Best?", "candidates": list("abcdefg")}
+    requests = [{"context": {"n": n, "on": "1969-12-31"}, "decision": decision} for n in range(5)]
+    inputs = MimirProcessor(tokenizer, model.config, crossing_tokens=2048)(requests)
+    close(run(tmp_path / "onnx/model.onnx", {name: inputs[name] for name in INPUTS}), dict(model(**inputs)))
+
+
+def test_each_tower(tiny, cli, tmp_path):
+    model, tokenizer, _ = randomised(DPR, tiny["dpr"], tmp_path / "model", use_biencoder=True)
+    status, _, err = cli("export", tmp_path / "model", tmp_path / "onnx")
+    assert status == 0, err
+    texts = ["one", "two words", "and then three", "four"]
+    for side, name in (("question", "question_encoder"), ("passage", "ctx_encoder")):
+        rows = model.tokenize(texts, tokenizer, side).rows
+        inputs = dict(zip(("input_ids", "attention_mask"), pad(rows, tokenizer.pad_token_id, model.device)))
+        close(run(tmp_path / f"onnx/{name}.onnx", inputs)["embeddings"], model.encode_tokens(rows, side))
+
+
+def test_a_graph_that_disagrees_is_not_kept(tiny, tmp_path, monkeypatch):
+    write = exporting.write_graph
+    monkeypatch.setattr(exporting, "write_graph", lambda graph, path: (write(graph, path), randomise(graph.network)))
+    with pytest.raises(ValueError, match="does not give the model's embeddings"):
+        exporting.export(tiny["dpr"], tmp_path / "onnx")
+    assert not (tmp_path / "onnx").exists()
+
+
+def test_refusals(tiny, cli, tmp_path):
+    assert "no ONNX form" in cli("export", tiny["byte-mamba"], tmp_path / "onnx")[2]
+    assert "the model itself" in cli("export", tiny["dpr"], tiny["dpr"], "--overwrite")[2]
