@@ -16,7 +16,10 @@ PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 def option(
     default: Any, description: str, *, above: float | None = None, below: float | None = None, **flag: Any
 ) -> Any:
-    """`above` and `below` are exclusive bounds, and `above=-1` means zero or more. `flag` goes to `add_argument`."""
+    """A field of a settings dataclass, with the help text and limits of its flag.
+
+    `above` and `below` are exclusive bounds, and `above=-1` means zero or more. `flag` goes to `add_argument`.
+    """
     return field(default=default, metadata={"help": description, "bounds": (above, below), "flag": flag})
 
 
@@ -26,6 +29,8 @@ def flag_of(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The base of every settings dataclass. It checks each field against the limits given to `option`."""
+
     def __post_init__(self) -> None:
         for item in fields(self):
             value, flag = getattr(self, item.name), flag_of(item.name)
@@ -33,7 +38,7 @@ class Options:
             if value is None:
                 continue
             if isinstance(value, str) and isinstance(item.default, tuple):
-                object.__setattr__(self, item.name, (value,))
+                object.__setattr__(self, item.name, (value,))  # one name, where several may be given
             if isinstance(value, float) and not math.isfinite(value):
                 raise UserError(f"{flag} must be a finite number")
             if above is not None and (value <= above or value < 0):
@@ -49,13 +54,22 @@ class Options:
 class FileOptions(Options):
     """Reading files."""
 
-    encoding: str = option("utf-8", "the files' text encoding")
+    encoding: str = option("utf-8", "the encoding of files that have no byte-order mark")
     delimiter: str | None = option(None, "a table's separator, or 'tab'; found from its header if left out")
     columns: tuple[str, ...] = option((), "the column names of a table that has no header", metavar="NAME")
     decimal: str | None = option(
         None, "the decimal mark, where a table leaves it open", choices=(".", ","), metavar="MARK"
     )
     date_order: str | None = option(None, "settles dates such as 04/03/2026", choices=("dmy", "mdy", "ymd"))
+    first_year: int | None = option(
+        None, "two-digit years fall in the hundred years from this one", type=int, above=0, below=9900, metavar="YEAR"
+    )
+    sheet: str | None = option(None, "the sheet to read, where a workbook has several", metavar="NAME")
+    quotes: str | None = option(
+        None,
+        "whether a table's quotes wrap cells, as in CSV, or are text; found from the table if left out",
+        choices=("csv", "text"),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
