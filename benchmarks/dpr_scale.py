@@ -20,7 +20,8 @@ from triptych.options import FILE_DEFAULTS
 from triptych.retrieval.data.corpus import read_corpus
 from triptych.retrieval.index import vectors as vector_index
 from triptych.retrieval.index.store import Store
-from triptych.retrieval.indexing import build_index, read_vector_file, write_index
+from triptych.retrieval.index.writer import read_vector_file, write_index
+from triptych.retrieval.indexing import build_index
 from triptych.retrieval.settings import INDEX_KINDS, Indexing
 
 PASSAGES = 100_000

@@ -1,7 +1,11 @@
-"""DPR's configuration: the towers, the pooling, the loss, and how text is prepared for them."""
+"""DPR's configuration: the towers, the pooling, the loss, and how text is prepared.
+
+A tower is an encoder that turns a text into one vector. A model has one for questions and one for passages, or a
+single one that does both.
+"""
 
 from dataclasses import fields
-from typing import Any
+from typing import Any, Literal, Self
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
@@ -10,8 +14,10 @@ POOLER_TYPES = ("cls", "mean", "ffn_pooler")
 TITLE_FORMATS = ("space", "separator")
 TOWER_FIELDS = ("encoder", "ctx_encoder")
 
+Side = Literal["question", "passage"]  # which of the two a text is, and so which tower and prefix it gets
 
-def _tower_config(given: Any, field: str) -> Any:
+
+def _tower_config(given: PreTrainedConfig | dict[str, Any], field: str) -> PreTrainedConfig:
     if not isinstance(given, dict):
         return given
     settings = dict(given)
@@ -25,19 +31,20 @@ class DPRConfig(PreTrainedConfig):
     model_type = "dpr_dual"  # transformers has a `dpr` of its own
     sub_configs = {"encoder": AutoConfig, "ctx_encoder": AutoConfig}
 
-    encoder: Any = None  # BERT-base if unset
-    ctx_encoder: Any = None  # the passage tower's own config, where it differs
-    use_biencoder: bool = True
-    pooler_type: str = "cls"
-    pooler_activation: str = "tanh"
+    # Either tower may be given as a dict with a `model_type`, which __post_init__ turns into that encoder's config.
+    encoder: PreTrainedConfig | dict[str, Any] | None = None  # BERT-base if unset
+    ctx_encoder: PreTrainedConfig | dict[str, Any] | None = None  # the passage tower's, if it differs from `encoder`
+    use_biencoder: bool = True  # two towers; if false, one tower encodes both questions and passages
+    pooler_type: str = "cls"  # how the tokens' states become one vector
+    pooler_activation: str = "tanh"  # used by "ffn_pooler" only
     projection_dim: int | None = None  # a linear map after pooling, as in transformers' DPR
-    normalize: bool = False
-    mutual_information: bool = False
-    softmax_temperature: float = 1.0
+    normalize: bool = False  # scale each vector to length 1
+    mutual_information: bool = False  # the loss also asks each positive passage to pick its question
+    softmax_temperature: float = 1.0  # divides the scores, in the loss only
 
     question_prefix: str = ""
     passage_prefix: str = ""
-    max_question_length: int | None = None  # in tokens; unset, the tower's own limit
+    max_question_length: int | None = None  # in tokens; if unset, as many as the tower has positions for
     max_passage_length: int | None = None
     title_format: str = "space"  # or "separator": [CLS] title [SEP] text [SEP], with all token types zero
     lower_case: bool = False
@@ -45,34 +52,46 @@ class DPRConfig(PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         self.encoder = _tower_config(self.encoder or {"model_type": "bert"}, "encoder")
-        self.ctx_encoder = _tower_config(self.ctx_encoder, "ctx_encoder")
+        if self.ctx_encoder is not None:
+            self.ctx_encoder = _tower_config(self.ctx_encoder, "ctx_encoder")
         super().__post_init__(**kwargs)
         self.check()
         self.auto_map = {"AutoConfig": "configuration_dpr.DPRConfig", "AutoModel": "modeling_dpr.DPRModel"}
 
+    def tower_config(self, side: Side) -> PreTrainedConfig:
+        return (self.ctx_encoder if side == "passage" else None) or self.encoder
+
+    def prefix_for(self, side: Side) -> str:
+        return self.question_prefix if side == "question" else self.passage_prefix
+
+    def max_length_for(self, side: Side) -> int | None:
+        return self.max_question_length if side == "question" else self.max_passage_length
+
     @property
     def embedding_size(self) -> int:
-        return self.projection_dim or self.encoder.hidden_size
+        return self.projection_dim or self.tower_config("question").hidden_size
 
     def check(self) -> None:
         if self.format_version > FORMAT_VERSION:
             raise ValueError(f"format_version {self.format_version} is newer than this code reads; upgrade it")
-        for name, allowed in (("pooler_type", POOLER_TYPES), ("title_format", TITLE_FORMATS)):
-            if getattr(self, name) not in allowed:
-                raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {getattr(self, name)!r}")
+        for name, value, allowed in (
+            ("pooler_type", self.pooler_type, POOLER_TYPES),
+            ("title_format", self.title_format, TITLE_FORMATS),
+        ):
+            if value not in allowed:
+                raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
         if not self.softmax_temperature > 0:
             raise ValueError(f"softmax_temperature must be above 0, not {self.softmax_temperature}")
         if self.ctx_encoder is not None and not self.use_biencoder:
             raise ValueError("ctx_encoder describes a second tower, but use_biencoder is false")
-        if (
-            self.ctx_encoder is not None
-            and (self.projection_dim or self.ctx_encoder.hidden_size) != self.embedding_size
-        ):
+        widths_differ = self.tower_config("question").hidden_size != self.tower_config("passage").hidden_size
+        if widths_differ and not self.projection_dim:
             raise ValueError("encoder and ctx_encoder differ in hidden_size, so they need a projection_dim")
 
     @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        # transformers sets overrides on the finished object, which skips the checks and can't change a tower's type.
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Self:
+        # transformers would set `from_pretrained`'s overrides on the finished config. That skips our checks and cannot
+        # change a tower's type, so we merge them in before the config is built.
         overrides = {
             name: kwargs.pop(name) for name in ({field.name for field in fields(cls)} - {"dtype"}) & kwargs.keys()
         }

@@ -1,23 +1,31 @@
-"""Dense Passage Retrieval on any built-in encoder: one or two towers whose vectors' dot product ranks passages."""
+"""Dense Passage Retrieval: one tower makes a vector of a question, one of a passage, and their dot product is a score.
+
+A tower is any encoder that is built into transformers, and one tower may do both jobs. Names with `ctx` (for context)
+are about passages, as in the published model. In shapes, B is the number of questions, C the number of passages for
+each, Lq and Lc their lengths in tokens, and H the size of a vector.
+"""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import ModelOutput, logging
 
-from .configuration_dpr import DPRConfig
-from .loss import contrastive_loss, dot_products
+from .configuration_dpr import DPRConfig, Side
 from .precision import PrecisionMixin
-from .text import Passage, Tokenized, batches_by_length, pad, tokenize
+from .tokenizing import Passage, Tokenized, batches_by_length, pad, tokenize
 from .towers import build_tower, position_limit, run_tower
 
-if TYPE_CHECKING:  # this makes save_pretrained copy the file, without the cost of importing sentence-transformers
+if TYPE_CHECKING:
+    from transformers.utils.loading_report import LoadStateDictInfo
+
+    # save_pretrained copies the files that this one names. Naming one here spares us the time to import it.
     from .sentence_module import Towers  # noqa: F401
 
 QUESTION_TOWER, PASSAGE_TOWER = "question_encoder.", "ctx_encoder."
@@ -33,13 +41,38 @@ logger = logging.get_logger("transformers.dpr_dual")
 
 @dataclass
 class DPRModelOutput(ModelOutput):
-    """B questions with C passages each, and vectors of H numbers."""
+    """Passages are numbered row by row, so question i's positive is passage i * C."""
 
     loss: Tensor | None = None
-    q2c_scores: Tensor | None = None  # B x B*C
+    q2c_scores: Tensor | None = None  # B x B*C, each question against every passage of the batch
     c2q_scores: Tensor | None = None  # B x B, positives against questions; only with mutual_information
     question_embeddings: Tensor | None = None  # B x H
     ctx_embeddings: Tensor | None = None  # B*C x H
+
+
+def dot_products(questions: Tensor, passages: Tensor) -> Tensor:
+    # Autocast would multiply in bfloat16, which keeps under three digits. A small temperature magnifies that error.
+    with torch.autocast(questions.device.type, enabled=False):
+        return questions @ passages.T
+
+
+def contrastive_loss(scores: Tensor, positives: Tensor, config: DPRConfig, excluded: Tensor | None = None) -> Tensor:
+    """The cross-entropy of each question picking its positive passage out of all the passages.
+
+    scores: questions x passages. positives: the column of each question's positive.
+    excluded: questions x passages, true where a passage must not count as a negative, because it is relevant too.
+    """
+    questions, passages = scores.shape
+    logits = scores / config.softmax_temperature
+    if excluded is not None:
+        is_own_positive = F.one_hot(positives, passages).bool()
+        logits = logits.masked_fill(excluded.bool() & ~is_own_positive, -torch.inf)
+    loss = F.cross_entropy(logits, positives)
+    if not config.mutual_information:
+        return loss
+    # Each positive picks its question, too. With C passages a question, the two directions weigh C to 1.
+    reverse = F.cross_entropy(logits[:, positives].T, torch.arange(questions, device=scores.device))
+    return (passages * loss + questions * reverse) / (passages + questions)
 
 
 class DPRModel(PrecisionMixin, PreTrainedModel):
@@ -52,16 +85,16 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
     def __init__(self, config: DPRConfig) -> None:
         super().__init__(config)
         config.check()
-        self.question_encoder = build_tower(config.encoder, config)
-        self.ctx_encoder = build_tower(config.ctx_encoder or config.encoder, config) if config.use_biencoder else None
+        self.question_encoder = build_tower(config.tower_config("question"), config)
+        self.ctx_encoder = build_tower(config.tower_config("passage"), config) if config.use_biencoder else None
         self._passage_tower_copied = False
         self.post_init()
 
-    def tower(self, side: str) -> Any:
+    def tower(self, side: Side) -> PreTrainedModel:
         return self.ctx_encoder if side == "passage" and self.ctx_encoder is not None else self.question_encoder
 
-    def embed(self, side: str, ids: Tensor, mask: Tensor | None = None, token_types: Tensor | None = None) -> Tensor:
-        """`side` is "question" or "passage"."""
+    def embed(self, side: Side, ids: Tensor, mask: Tensor | None = None, token_types: Tensor | None = None) -> Tensor:
+        """Texts x tokens in, texts x H out, in float32. Unlike the `encode` methods, it records gradients."""
         with self._at_precision():
             return run_tower(self.tower(side), self.config, ids, mask, token_types)
 
@@ -97,17 +130,19 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
             return DPRModelOutput(loss, *outputs)
         return outputs if loss is None else (loss, *outputs)
 
-    def length_limit(self, side: str) -> int:
+    def length_limit(self, side: Side) -> int:
         limit = position_limit(self.tower(side))
-        return min(limit, getattr(self.config, f"max_{side}_length") or limit)
+        return min(limit, self.config.max_length_for(side) or limit)
 
-    def tokenize(self, texts: Sequence[Passage], tokenizer: Any, side: str, prefix: str | None = None) -> Tokenized:
-        prefix = getattr(self.config, f"{side}_prefix") if prefix is None else prefix
+    def tokenize(
+        self, texts: Sequence[Passage], tokenizer: PreTrainedTokenizerBase, side: Side, prefix: str | None = None
+    ) -> Tokenized:
+        prefix = self.config.prefix_for(side) if prefix is None else prefix
         return tokenize(texts, tokenizer, self.config, prefix, self.length_limit(side))
 
     @torch.no_grad()
-    def encode_tokens(self, rows: Sequence[Sequence[int]], side: str) -> Tensor:
-        """One float32 vector a row, on the CPU."""
+    def encode_tokens(self, rows: Sequence[Sequence[int]], side: Side) -> Tensor:
+        """Rows of token ids, of any lengths, to one float32 vector each, on the CPU."""
         if self.training:
             raise ValueError("the model is in training mode, where dropout makes vectors random; call model.eval()")
         vectors = torch.empty(len(rows), self.config.embedding_size)
@@ -116,22 +151,23 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
             vectors[group] = self.embed(side, *pad([rows[index] for index in group], pad_id, self.device)).cpu()
         return vectors
 
-    def _encode(self, texts: Passage | Sequence[Passage], tokenizer: Any, side: str) -> Tensor:
+    def _encode(self, texts: Passage | Sequence[Passage], tokenizer: PreTrainedTokenizerBase, side: Side) -> Tensor:
         rows, cut = self.tokenize([texts] if isinstance(texts, str | dict) else list(texts), tokenizer, side)
         if cut:
             logger.warning(f"{cut} of {len(rows)} {side}s were cut to {self.length_limit(side)} tokens.")
         return self.encode_tokens(rows, side)
 
-    def encode_questions(self, texts: str | Sequence[str], tokenizer: Any) -> Tensor:
+    def encode_questions(self, texts: str | Sequence[str], tokenizer: PreTrainedTokenizerBase) -> Tensor:
         """Texts x H, with the saved prefix and length limit."""
         return self._encode(texts, tokenizer, "question")
 
-    def encode_passages(self, texts: Passage | Sequence[Passage], tokenizer: Any) -> Tensor:
+    def encode_passages(self, texts: Passage | Sequence[Passage], tokenizer: PreTrainedTokenizerBase) -> Tensor:
         """Texts x H. A passage is a text, or `{"title": ..., "text": ...}`."""
         return self._encode(texts, tokenizer, "passage")
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        # torch hands each module a copy of the dict, and loads the children from it afterwards.
+        """If a state dict has only the question tower, copies it into the passage tower. Refuses part of a tower."""
+        # torch loads the towers from this dict after we return. It is a copy, so the caller's dict stays as it was.
         *_, error_messages = args
         if self.ctx_encoder is not None:
             question, passage = prefix + QUESTION_TOWER, prefix + PASSAGE_TOWER
@@ -143,8 +179,11 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _initialize_weights(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        # from_pretrained goes round the hook above. It ends here instead, also when we sit inside another model,
-        # and by then it has flagged each tensor that it loaded.
+        """Makes the same copy for `from_pretrained`, which never calls `_load_from_state_dict`.
+
+        It does call this method, even when the model is part of a larger one, after marking each tensor that it loaded.
+        """
+
         def loaded(tower: nn.Module) -> set[bool]:
             return {getattr(parameter, "_is_hf_initialized", False) for parameter in tower.parameters()}
 
@@ -154,7 +193,8 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
             self._passage_tower_copied = True
         super()._initialize_weights(module, *args, **kwargs)
 
-    def _adjust_missing_and_unexpected_keys(self, loading_info: Any) -> None:
+    def _adjust_missing_and_unexpected_keys(self, loading_info: "LoadStateDictInfo") -> None:
+        """A passage tower that was copied is not reported as missing."""
         super()._adjust_missing_and_unexpected_keys(loading_info)
         if self._passage_tower_copied:
             loading_info.missing_keys = {
@@ -162,18 +202,21 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
             }
 
     @classmethod
-    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        """As in transformers, but missing tensors are an error, and so are those that no override accounts for."""
+    def from_pretrained(
+        cls, *args: Any, output_loading_info: bool = False, **kwargs: Any
+    ) -> Self | tuple[Self, dict[str, set[str]]]:
+        """As in transformers, except that a missing tensor, or one that the model has no place for, is an error."""
         model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)
         if missing := sorted(info["missing_keys"]):
             raise ValueError(f"the checkpoint lacks {len(missing)} tensors: {', '.join(missing[:5])}")
-        # Asking for one tower, or for another pooler, leaves tensors over on purpose. transformers lists them.
+        # A caller who asks for one tower of two, or for another pooler, means to leave those tensors unused.
         spare = (PASSAGE_TOWER + ("" if model.ctx_encoder is None else "pooler."), QUESTION_TOWER + "pooler.")
         if unexpected := sorted(name for name in info["unexpected_keys"] if not name.startswith(spare)):
             raise ValueError(f"the config has no place for {len(unexpected)} tensors: {', '.join(unexpected[:5])}")
         return (model, info) if output_loading_info else model
 
-    def save_pretrained(self, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
+        """Also writes the two files that let sentence-transformers load the folder."""
         super().save_pretrained(save_directory, *args, **kwargs)
         for name, content in SENTENCE_TRANSFORMERS_FILES.items():
             if not (path := Path(save_directory) / name).exists():

@@ -1,10 +1,16 @@
-"""Lets sentence-transformers load this folder: `encode_query` takes the question tower, all else the passage tower."""
+"""Lets sentence-transformers load this folder, whose modules.json names the class `Towers`.
 
-from typing import Any
+`encode_query` uses the question tower. `encode_document` and plain `encode` use the passage tower.
+"""
 
-from transformers import AutoModel, AutoTokenizer
+from collections.abc import Sequence
+from typing import Any, TypedDict
 
-from .text import pad
+from torch import Tensor
+from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from .configuration_dpr import Side
+from .tokenizing import Passage, pad
 
 try:
     from sentence_transformers.base.modules import InputModule
@@ -12,14 +18,23 @@ except ImportError:  # transformers refuses a repository in which any file needs
     InputModule = object
 
 
-def _side(task: str | None) -> str:
+class Features(TypedDict, total=False):
+    """What sentence-transformers hands from `preprocess` to `forward`, and reads the vectors from."""
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    side: Side
+    sentence_embedding: Tensor
+
+
+def _side(task: str | None) -> Side:
     return "question" if task == "query" else "passage"
 
 
 class Towers(InputModule):
     save_in_root = True
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
         self.model, self.tokenizer = model, tokenizer
 
@@ -35,7 +50,7 @@ class Towers(InputModule):
         model = AutoModel.from_pretrained(model_name_or_path, **settings)
         return cls(model, AutoTokenizer.from_pretrained(model_name_or_path, **hub))
 
-    def save(self, output_path: str, *_: Any, **__: Any) -> None:
+    def save(self, output_path: str, *_: object, **__: object) -> None:
         self.model.save_pretrained(output_path)
         self.tokenizer.save_pretrained(output_path)
 
@@ -50,12 +65,14 @@ class Towers(InputModule):
     def get_embedding_dimension(self) -> int:
         return self.model.config.embedding_size
 
-    def preprocess(self, inputs: Any, prompt: str | None = None, task: str | None = None, **_: Any) -> dict[str, Any]:
+    def preprocess(
+        self, inputs: Sequence[Passage], prompt: str | None = None, task: str | None = None, **_: object
+    ) -> Features:
         """A prompt takes the place of the saved prefix."""
         rows = self.model.tokenize(inputs, self.tokenizer, _side(task), prefix=prompt or None).rows
         ids, mask = pad(rows, self.tokenizer.pad_token_id or 0, self.model.device)
         return {"input_ids": ids, "attention_mask": mask, "side": _side(task)}
 
-    def forward(self, features: dict[str, Any], **_: Any) -> dict[str, Any]:
+    def forward(self, features: Features, **_: object) -> Features:
         vectors = self.model.embed(features["side"], features["input_ids"], features["attention_mask"])
         return features | {"sentence_embedding": vectors}

@@ -1,18 +1,23 @@
-"""A tower is a stock encoder under its own tensor names, with its pooler replaced by the one the config asks for."""
+"""Builds and runs a tower: one of transformers' own encoders, and the pooling that makes one vector of its states.
+
+The pooler and the projection are set on the encoder itself, and not on a wrapper around it, because the published
+checkpoints name their tensors that way (`question_encoder.pooler.dense.weight`).
+"""
 
 import inspect
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import MODEL_MAPPING, AutoModel
+from transformers import MODEL_MAPPING, AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 
 from .configuration_dpr import DPRConfig
 
 
 class Pooler(nn.Module):
+    """The "ffn_pooler": a dense layer and an activation on the first token's state."""
+
     def __init__(self, width: int, activation: str) -> None:
         super().__init__()
         self.dense = nn.Linear(width, width)
@@ -22,11 +27,10 @@ class Pooler(nn.Module):
         return self.activation(self.dense(states[:, 0]))
 
 
-def build_tower(encoder: Any, config: DPRConfig) -> Any:
+def build_tower(encoder: PreTrainedConfig, config: DPRConfig) -> PreTrainedModel:
     has_pooler = "add_pooling_layer" in inspect.signature(MODEL_MAPPING[type(encoder)]).parameters
-    tower = AutoModel.from_config(
-        encoder, dtype=torch.get_default_dtype(), **({"add_pooling_layer": False} if has_pooler else {})
-    )
+    without_own_pooler = {"add_pooling_layer": False} if has_pooler else {}
+    tower = AutoModel.from_config(encoder, dtype=torch.get_default_dtype(), **without_own_pooler)
     if config.pooler_type == "ffn_pooler":
         tower.pooler = Pooler(encoder.hidden_size, config.pooler_activation)
     if config.projection_dim:
@@ -34,13 +38,17 @@ def build_tower(encoder: Any, config: DPRConfig) -> Any:
     return tower
 
 
-def position_limit(tower: Any) -> int:
-    # RoBERTa's family counts positions from past its padding index.
-    padding = getattr(getattr(getattr(tower, "embeddings", None), "position_embeddings", None), "padding_idx", None)
+def position_limit(tower: PreTrainedModel) -> int:
+    """The most tokens that the tower can read."""
+    # RoBERTa's family numbers its positions from just past the padding index, so it never uses the table's first rows.
+    position_table = getattr(getattr(tower, "embeddings", None), "position_embeddings", None)
+    padding = getattr(position_table, "padding_idx", None)
     return tower.config.max_position_embeddings - (0 if padding is None else padding + 1)
 
 
-def run_tower(tower: Any, config: DPRConfig, ids: Tensor, mask: Tensor | None, token_types: Tensor | None) -> Tensor:
+def run_tower(
+    tower: PreTrainedModel, config: DPRConfig, ids: Tensor, mask: Tensor | None, token_types: Tensor | None
+) -> Tensor:
     """B x L tokens to B float32 vectors."""
     mask = torch.ones_like(ids) if mask is None else mask
     has_types = token_types is not None and getattr(tower.config, "type_vocab_size", 0) > 0

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from torch import Tensor
@@ -32,18 +32,26 @@ LAYER_NAMES = {
 _NAME = re.compile(r"(?:model\.)?(question_encoder|ctx_encoder)\.(?:transformer_encoder\.layers\.(\d+)\.)?(.+)\.(\w+)")
 
 
+class Converted(NamedTuple):
+    """A checkpoint of another layout, in our terms."""
+
+    fields: dict[str, Any]  # for DPRConfig
+    tensors: dict[str, Tensor]
+
+
 def bert_name(name: str) -> str:
     for part, variant in WITHOUT_BERT_FORM.items():
         if part in name:
-            raise UserError(f"{name} belongs to {variant}, which BERT has no form for")
+            raise UserError(f"{name} belongs to {variant}, which BERT does not have, so it cannot be imported")
     match = _NAME.fullmatch(name)
     if not match or match[3] not in (LAYER_NAMES if match[2] else TOWER_NAMES):
         raise UserError(f"{name} is not a tensor of Cerebras's DPR")
     tower, layer, module, parameter = match.groups()
-    return f"{tower}.{f'encoder.layer.{layer}.{LAYER_NAMES[module]}' if layer else TOWER_NAMES[module]}.{parameter}"
+    renamed = f"encoder.layer.{layer}.{LAYER_NAMES[module]}" if layer else TOWER_NAMES[module]
+    return f"{tower}.{renamed}.{parameter}"
 
 
-def _find(tree: Any, key: str, depth: int = 6) -> Any:
+def _find(tree: object, key: str, depth: int = 6) -> Any:
     """The key's value, however deep the run's YAML nests it."""
     if not isinstance(tree, dict) or not depth:
         return None
@@ -52,14 +60,14 @@ def _find(tree: Any, key: str, depth: int = 6) -> Any:
     return next((found for child in tree.values() if (found := _find(child, key, depth - 1)) is not None), None)
 
 
-def _bert_config(tensors: Mapping[str, Tensor], tower: str, settings: Any, path: PathLike) -> dict[str, Any]:
+def _bert_config(tensors: Mapping[str, Tensor], tower: str, settings: object, path: PathLike) -> dict[str, Any]:
     def shape(module: str) -> tuple[int, ...]:
         if f"{tower}.{module}.weight" not in tensors:
             raise UserError(f"the checkpoint has nothing for {tower}.{module}.weight")
         return tuple(tensors[f"{tower}.{module}.weight"].shape)
 
     if _find(settings, "num_heads") is None:
-        raise UserError(f"{path} does not state num_heads, and the tensors cannot")
+        raise UserError(f"{path} does not state num_heads, which cannot be worked out from the tensors")
     return {
         "model_type": "bert",
         "vocab_size": shape("embeddings.word_embeddings")[0],
@@ -74,8 +82,8 @@ def _bert_config(tensors: Mapping[str, Tensor], tower: str, settings: Any, path:
     }
 
 
-def convert(stored: Mapping[str, Tensor], params: PathLike) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Our config's fields, and the tensors under our names."""
+def convert(stored: Mapping[str, Tensor], params: PathLike) -> Converted:
+    """`params` is the YAML file of the training run. It has the settings that the tensors' shapes do not show."""
     tensors = {bert_name(name): tensor for name, tensor in stored.items()}
     run = yaml.safe_load("".join(read_lines(params)))
     pooling = _find(run, "pooler_type") or "cls"
@@ -92,4 +100,4 @@ def convert(stored: Mapping[str, Tensor], params: PathLike) -> tuple[dict[str, A
     if fields["use_biencoder"]:
         passages = _bert_config(tensors, "ctx_encoder", _find(run, "ctx_encoder") or run, params)
         fields["ctx_encoder"] = None if passages == fields["encoder"] else passages
-    return fields, tensors
+    return Converted(fields, tensors)

@@ -1,43 +1,49 @@
-"""One contrastive step over a batch that all processes share: its columns, its loss and its gradients.
+"""One training step: lays out a batch, scores each question against all its passages, and computes the gradients.
 
-Every process builds the whole batch and encodes a share of it. Each then computes the whole loss, with gradients
-only through its own share, so the sum of their gradients is that of one process with the whole batch.
+Under torchrun, every process builds the whole batch but encodes only a share of it. Each then computes the whole loss,
+with gradients through its own share alone. The sum of their gradients is what one process would get for the batch.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from triptych.dpr.loss import contrastive_loss, dot_products
-from triptych.dpr.modeling_dpr import BATCH_TOKENS, GPU_BATCH_TOKENS
-from triptych.dpr.text import batches_by_length, pad
+from triptych.dpr.configuration_dpr import Side
+from triptych.dpr.modeling_dpr import BATCH_TOKENS, GPU_BATCH_TOKENS, DPRModel, contrastive_loss, dot_products
+from triptych.dpr.tokenizing import batches_by_length, pad
 from triptych.trainer.batch_order import rank, world_size
 
 
 class Triple(NamedTuple):
+    """One training example. The question is a text, and the passages are ids."""
+
     question: str
     positive: str
     negatives: Sequence[str]
-    relevant: set[str]  # all the question's positives
+    relevant: set[str]  # all of the question's positives, none of which may count as its negative
 
 
 class Batch(NamedTuple):
-    questions: list[list[int]]  # token rows
-    passages: list[list[int]]  # each once
-    columns: Tensor  # the passage in each column: the questions' positives in order, then the other negatives
-    excluded: Tensor  # questions x columns
+    """The scores have a row for each question. The columns are their positives in order, then the negatives."""
+
+    questions: list[list[int]]  # token ids
+    passages: list[list[int]]  # token ids; a passage that fills several columns is here, and is encoded, only once
+    columns: Tensor  # for each column, the place of its passage in `passages`
+    excluded: Tensor  # questions x columns, true where the passage is relevant to the question
 
 
-def make_batch(triples: Sequence[Triple], tokens: Callable[[list[str], str], list[list[int]]]) -> Batch:
-    """`tokens` takes questions' texts or passages' ids, and their side."""
+def make_batch(triples: Sequence[Triple], tokens: Callable[[list[str], Side], list[list[int]]]) -> Batch:
+    """`tokens` gives the token ids for a list of questions' texts, or for a list of passages' ids."""
     positives = [triple.positive for triple in triples]
-    distinct = list(dict.fromkeys([*positives, *(name for triple in triples for name in triple.negatives)]))
-    columns = positives + distinct[len(set(positives)) :]
+    negatives = [name for triple in triples for name in triple.negatives]
+    distinct = list(dict.fromkeys(positives + negatives))
+    only_negatives = distinct[len(set(positives)) :]
+    columns = positives + only_negatives
     position = {name: number for number, name in enumerate(distinct)}
     return Batch(
         tokens([triple.question for triple in triples], "question"),
@@ -47,10 +53,12 @@ def make_batch(triples: Sequence[Triple], tokens: Callable[[list[str], str], lis
     )
 
 
-Autocast = Callable[[], AbstractContextManager[Any]]
+Autocast = Callable[[], AbstractContextManager[object]]
 
 
-def _vectors(model: Any, rows: list[list[int]], side: str, caching: bool, autocast: Autocast) -> Tensor:
+def _vectors(model: DPRModel, rows: list[list[int]], side: Side, caching: bool, autocast: Autocast) -> Tensor:
+    """The vectors of all `rows`, with gradients through those that this process encodes."""
+
     def embed(ids: Tensor, mask: Tensor) -> Tensor:
         with autocast():
             return model.embed(side, ids, mask)
@@ -61,17 +69,18 @@ def _vectors(model: Any, rows: list[list[int]], side: str, caching: bool, autoca
     for group in batches_by_length([rows[index] for index in own], budget):
         indices = [own[index] for index in group]
         piece = pad([rows[index] for index in indices], model.tower(side).config.pad_token_id or 0, model.device)
-        # Gradient caching is a checkpoint around each piece: it is run again, with the same dropout, once its
-        # vectors' gradients are known.
+        # With gradient caching a piece keeps no activations. It is encoded again, with the same dropout, once the
+        # gradients of its vectors are known.
         vectors[indices] = checkpoint(embed, *piece, use_reentrant=False) if caching else embed(*piece)
     if world_size() == 1:
         return vectors
     everyones = vectors.detach().clone()
     dist.all_reduce(everyones)
-    return vectors + (everyones - vectors.detach())
+    from_other_processes = everyones - vectors.detach()
+    return vectors + from_other_processes
 
 
-def backpropagate(model: Any, batch: Batch, caching: bool = False, autocast: Autocast = nullcontext) -> Tensor:
+def backpropagate(model: DPRModel, batch: Batch, caching: bool = False, autocast: Autocast = nullcontext) -> Tensor:
     """Leaves the whole batch's gradients on the model, and returns its loss."""
     questions = _vectors(model, batch.questions, "question", caching, autocast)
     passages = _vectors(model, batch.passages, "passage", caching, autocast)

@@ -17,7 +17,7 @@ from triptych.retrieval.data.answer_matching import holds_answer
 from triptych.retrieval.data.corpus import Passage
 from triptych.retrieval.data.pairs import Dataset, Question, read_dataset
 from triptych.retrieval.data.trec import Run, read_run, run_lines
-from triptych.retrieval.indexing import load_for_index
+from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.searching import Hit, index_for
 from triptych.retrieval.settings import SOURCE_DEFAULTS, Sources
 

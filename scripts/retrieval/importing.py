@@ -18,13 +18,12 @@ from triptych.hub.cards import Provenance, as_text, read_provenance
 from triptych.hub.encoders import encoder_fields
 from triptych.hub.repository import weight_files
 from triptych.retrieval import cerebras
+from triptych.retrieval.cerebras import Converted
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import RELEASE_TOKENIZER
 
 COMMAND = "dpr import"
 FACEBOOK_TOWERS = {"question_model": "question_encoder", "ctx_model": "ctx_encoder"}
-
-Converted = tuple[dict[str, Any], dict[str, Tensor]]  # our config's fields, and the tensors under our names
 
 
 def _bert_config(folder: Path) -> dict[str, Any]:
@@ -34,19 +33,24 @@ def _bert_config(folder: Path) -> dict[str, Any]:
 
 
 def _as_published(fields: dict[str, Any], tensors: Mapping[str, Tensor]) -> Converted:
-    """Both layouts pool by [CLS], and may carry a pooler and a position table that they never use."""
+    """Adds what transformers' and Facebook's layouts share.
+
+    Both put [SEP] between title and text. Both use the [CLS] state as it is, so a stored pooler is left out.
+    """
     used = {name: t for name, t in tensors.items() if ".pooler." not in name and not name.endswith(".position_ids")}
     projection = used.get("question_encoder.encode_proj.weight")
-    return fields | {
-        "projection_dim": None if projection is None else len(projection),
-        "title_format": "separator",
-    }, used
+    projection_dim = None if projection is None else len(projection)
+    return Converted(fields | {"projection_dim": projection_dim, "title_format": "separator"}, used)
 
 
 def _tower_tensors(folder: Path, tower: str) -> dict[str, Tensor]:
     legacy = folder / "pytorch_model.bin"
     paths = [legacy] if legacy.exists() and not any(folder.glob("*.safetensors")) else weight_files(folder)
-    tensors = {name: tensor for path in paths for name, tensor in checkpoints.read_tensors(path).items()}
+    tensors = {
+        name: tensor
+        for path in paths
+        for name, tensor in checkpoints.as_state_dict(checkpoints.read_tensors(path), path).items()
+    }
     if stray := [name for name in tensors if not name.startswith(f"{tower}.")]:
         raise UserError(f"{folder} should hold {tower}.* tensors, but has {stray[0]}; are the two folders swapped?")
     return {name.replace(".bert_model.", ".", 1): tensor for name, tensor in tensors.items()}
@@ -58,23 +62,26 @@ def _from_transformers(questions: Path, passages: Path) -> Converted:
     return _as_published({"encoder": first, "ctx_encoder": None if second == first else second}, tensors)
 
 
-def _from_facebook(stored: Mapping[str, Any], encoder: Path) -> Converted:
-    parts = ((*name.partition("."), tensor) for name, tensor in stored["model_dict"].items())
-    tensors = {FACEBOOK_TOWERS.get(tower, tower) + dot + rest: tensor for tower, dot, rest, tensor in parts}
-    length = (stored.get("encoder_params") or {}).get("sequence_length")
+def _from_facebook(stored: Mapping[str, Tensor], settings: object, encoder: Path) -> Converted:
+    tensors = {}
+    for name, tensor in stored.items():
+        tower, dot, rest = name.partition(".")
+        tensors[FACEBOOK_TOWERS.get(tower, tower) + dot + rest] = tensor
+    length = settings.get("sequence_length") if isinstance(settings, Mapping) else None
     fields = {"encoder": _bert_config(encoder), "max_question_length": length, "max_passage_length": length}
     return _as_published(fields, tensors)
 
 
 def _from_file(path: PathLike, encoder: Path, params: PathLike | None) -> Converted:
     stored = checkpoints.read_tensors(path)
-    if isinstance(stored, dict) and "model_dict" in stored:
-        return _from_facebook(stored, encoder)
-    if not isinstance(stored, dict) or "model" not in stored:
+    if "model_dict" in stored:
+        tensors = checkpoints.as_state_dict(stored["model_dict"], path)
+        return _from_facebook(tensors, stored.get("encoder_params"), encoder)
+    if "model" not in stored:
         raise UserError(f"{path} has neither Facebook's `model_dict` nor Cerebras's `model`")
     if params is None:
         raise UserError(f"{path} is a Cerebras checkpoint, which lacks its sizes; name the run's YAML with --params")
-    return cerebras.convert(stored["model"], params)
+    return cerebras.convert(checkpoints.as_state_dict(stored["model"], path), params)
 
 
 def import_checkpoint(
@@ -86,7 +93,12 @@ def import_checkpoint(
     params: PathLike | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """`source` is a torch file, or a question encoder that goes with `context`. `encoder` gives the tokenizer."""
+    """Writes a model folder at `out`, and returns its path.
+
+    `source` is Facebook's or Cerebras's torch file, or the folder of transformers' question encoder. That folder needs
+    the context encoder's as `context`, and a Cerebras file needs its run's YAML as `params`. A torch file has no
+    tokenizer, so `encoder` names the BERT to take one from.
+    """
     check_output(out, COMMAND, overwrite)
     if Path(source).suffix == ".mdl":
         raise UserError(f"{source} is Cerebras's HDF5; load it with their tools, and save it again with torch.save")
@@ -95,7 +107,9 @@ def import_checkpoint(
         fields, tensors = _from_file(source, vocabulary, params)
         provenance = Provenance(licence={"license": "unknown"})
     elif context is None:
-        raise UserError(f"{source} is not a file; as transformers' question encoder it needs its pair, --context")
+        raise UserError(
+            f"{source} is not a file; if it is transformers' question encoder, name the other one with --context"
+        )
     else:
         questions, passages = (checkpoints.local_folder(name, torch_files=True) for name in (source, context))
         vocabulary = checkpoints.local_folder(encoder, weights=False) if encoder else questions

@@ -14,7 +14,7 @@ from triptych.options import FILE_DEFAULTS, FileOptions
 from triptych.retrieval.data.answer_matching import holds_answer
 from triptych.retrieval.data.corpus import Passage
 from triptych.retrieval.data.pairs import Dataset, Question, read_training_set
-from triptych.retrieval.indexing import load_for_index
+from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.searching import Hit, index_for
 from triptych.retrieval.settings import MINING_DEFAULTS, SOURCE_DEFAULTS, Mining, Sources
 

@@ -1,20 +1,23 @@
 """The towers as graphs to export: token ids and their mask in, pooled vectors out."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
-from triptych.dpr.text import pad
+from triptych.dpr.configuration_dpr import Side
+from triptych.dpr.modeling_dpr import DPRModel
+from triptych.dpr.tokenizing import pad
 from triptych.hub.onnx_graphs import Graph
 
 AXES: dict[str, Sequence[str]] = {"input_ids": ("texts", "tokens"), "attention_mask": ("texts", "tokens")}
+# The graph is traced on the first batch, and compared with the model on the others, which have other shapes.
 TRACED = ["Who makes honey?", "Bees make it from the nectar of flowers."]
 OTHERS = [[""], ["Why?", "Bees dance to show the way. " * 60, "Wasps make none."]]
 
 
 class Tower(nn.Module):
-    def __init__(self, model: Any, side: str) -> None:
+    def __init__(self, model: DPRModel, side: Side) -> None:
         super().__init__()
         self.model, self.side = model, side
 
@@ -22,10 +25,12 @@ class Tower(nn.Module):
         return (self.model.embed(self.side, *inputs),)
 
 
-def graphs(model: Any, tokenizer: Any) -> list[Graph]:
-    names = {"question": "question_encoder", "passage": "ctx_encoder"}
+def graphs(model: DPRModel, tokenizer: PreTrainedTokenizerBase) -> list[Graph]:
+    names: dict[Side, str] = {"passage": "model"}
+    if model.config.use_biencoder:
+        names = {"question": "question_encoder", "passage": "ctx_encoder"}
     found = []
-    for side, name in (names if model.config.use_biencoder else {"passage": "model"}).items():
+    for side, name in names.items():
         rows = (model.tokenize(texts, tokenizer, side).rows for texts in (TRACED, *OTHERS))
         traced, *others = (pad(batch, tokenizer.pad_token_id or 0, model.device) for batch in rows)
         found.append(Graph(name, Tower(model, side), AXES, ["embeddings"], traced, others))

@@ -17,8 +17,9 @@ from triptych.options import FileOptions
 from triptych.retrieval.data.corpus import Passage
 from triptych.retrieval.data.pairs import Dataset
 from triptych.retrieval.index import vectors as vector_index
+from triptych.retrieval.index.fingerprint import fingerprint, load_for_index, require_same_model
 from triptych.retrieval.index.store import STORE_FILE, Store
-from triptych.retrieval.indexing import fingerprint, load_for_index, read_vector_file, require_same_model, write_index
+from triptych.retrieval.index.writer import read_vector_file, write_index
 from triptych.retrieval.settings import INDEXING_DEFAULTS
 
 QUESTIONS_AT_ONCE = 256

@@ -155,7 +155,8 @@ def train(
         if eval_set is not None:
             eval_set.documents(files)  # refuses questions without passages now, and not after the training
         set_seed(run.seed)
-        model, tokenizer, provenance = checkpoint = _starting_point(encoder, start, recipe)
+        checkpoint = _starting_point(encoder, start, recipe)
+        model = checkpoint.model
         _set_dropout(model, recipe.dropout)
         trainer = RetrievalTrainer(checkpoint, dataset, recipe, run, workspace)
         if trainer.args.device.type == "cpu":

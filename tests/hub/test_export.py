@@ -5,7 +5,7 @@ from support import close, randomise
 
 from triptych import exporting
 from triptych.catalog import DPR, MIMIR
-from triptych.dpr.text import pad
+from triptych.dpr.tokenizing import pad
 from triptych.hub import checkpoints
 from triptych.mimir.inputs import INPUTS
 from triptych.mimir.processing_mimir import MimirProcessor
@@ -26,6 +26,7 @@ def run(path, inputs):
     return {output.name: torch.from_numpy(result) for output, result in zip(session.get_outputs(), results)}
 
 
+@pytest.mark.slow
 def test_mimir(tiny, cli, tmp_path):
     model, tokenizer, _ = randomised(MIMIR, tiny["mimir"], tmp_path / "model")
     status, out, err = cli("export", tmp_path / "model", tmp_path / "onnx")
@@ -36,6 +37,7 @@ def test_mimir(tiny, cli, tmp_path):
     close(run(tmp_path / "onnx/model.onnx", {name: inputs[name] for name in INPUTS}), dict(model(**inputs)))
 
 
+@pytest.mark.slow
 def test_each_tower(tiny, cli, tmp_path):
     model, tokenizer, _ = randomised(DPR, tiny["dpr"], tmp_path / "model", use_biencoder=True)
     status, _, err = cli("export", tmp_path / "model", tmp_path / "onnx")
@@ -47,6 +49,7 @@ def test_each_tower(tiny, cli, tmp_path):
         close(run(tmp_path / f"onnx/{name}.onnx", inputs)["embeddings"], model.encode_tokens(rows, side))
 
 
+@pytest.mark.slow
 def test_a_graph_that_disagrees_is_not_kept(tiny, tmp_path, monkeypatch):
     write = exporting.write_graph
     monkeypatch.setattr(exporting, "write_graph", lambda graph, path: (write(graph, path), randomise(graph.network)))

@@ -9,7 +9,8 @@ from filelock import FileLock
 from support import edit_json, write_lines
 
 from triptych.initialising import initialise
-from triptych.retrieval import indexing, vector_index
+from triptych.retrieval.index import vectors as vector_index
+from triptych.retrieval.index import writer
 from triptych.retrieval.index.store import StoreWriter
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.searching import Index
@@ -85,7 +86,7 @@ def test_an_interrupted_writer_leaves_the_index_and_a_rerun_continues(victim, ti
         real(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(indexing, "PASSAGES_AT_ONCE", 2)
+        patch.setattr(writer, "PASSAGES_AT_ONCE", 2)
         patch.setattr(StoreWriter, victim, interrupted)
         build_index(tiny["dpr"], corpus(tmp_path, **texts), tmp_path / "index")
     assert contents(Index(tmp_path / "index")) == {"a": "old"}
@@ -102,7 +103,7 @@ def test_an_index_refuses_another_model_a_second_writer_and_a_repeated_id(tiny, 
     prefixed = shutil.copytree(tiny["dpr"], tmp_path / "prefixed")
     edit_json(prefixed / "config.json", passage_prefix="read: ")
     assert "differs in passage_prefix" in cli("dpr", "search", out, "one", "--model", prefixed)[2]
-    with FileLock(out / indexing.LOCK_FILE):
+    with FileLock(out / writer.LOCK_FILE):
         assert "another process" in cli("dpr", "index", tiny["dpr"], path, "--out", out)[2]
     assert "is not an index" in cli("dpr", "index", tiny["dpr"], path, "--out", other)[2]
     twice = write_lines(tmp_path / "twice.jsonl", [{"id": 1, "text": "a"}, {"id": 1, "text": "b"}])
