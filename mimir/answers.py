@@ -1,7 +1,6 @@
 """From one record's network outputs to its answer, with or without a calibration."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -10,6 +9,28 @@ from torch import Tensor
 from .decisions import NULLABLE_TYPES, Decision
 from .distributions import choice_log_probs, multilabel_logits, ordinal_log_probs, ranking_log_probs
 from .records import Record
+from .tasks import Calibration
+
+Answer = str | bool | float | list[str] | None  # which of these depends on the request's type
+
+
+class Evidence(TypedDict):
+    source: str  # where in the context the segment lies, such as tables[0].rows[3]
+    text: str
+    relevance: float  # the share of the head's attention that it got
+
+
+class Result(TypedDict):
+    answer: Answer
+    probabilities: dict[str, float]  # by option id
+    confidence: float | None
+    status: Literal["decided", "deferred", "uncalibrated"]
+    none_probability: NotRequired[float]  # for the types that may answer None
+    histogram: NotRequired[list[float]]  # for an estimate
+    prediction_set: NotRequired[list[str | bool | None]]  # when calibrated
+    interval: NotRequired[list[float] | list[str]]  # in its place, for a rating or an estimate
+    question_tokens_cut: NotRequired[int]
+    evidence: list[Evidence]
 
 
 class Scores(NamedTuple):
@@ -24,7 +45,7 @@ class Scores(NamedTuple):
 
 
 def distribution(decision: Decision, scores: Scores, temperature: float = 1.0, bias: float = 0.0) -> np.ndarray:
-    """By option (then "none applies", where the type has it), or by bin for an estimate."""
+    """The probability of each option, followed by "none applies" if the type has it. For an estimate, of each bin."""
     utilities, present = scores.utilities.double(), torch.ones_like(scores.utilities, dtype=torch.bool)
     if decision.type == "multi_choice":
         return multilabel_logits(utilities, scores.abstain, temperature, bias).sigmoid().numpy()
@@ -45,10 +66,14 @@ def cumulative(decision: Decision, probabilities: np.ndarray) -> tuple[np.ndarra
     return edges, np.concatenate([[0.0], probabilities.cumsum()])
 
 
-def best_answer(decision: Decision, probabilities: np.ndarray) -> Any:
+def _mean(decision: Decision, probabilities: np.ndarray) -> float:
+    edges, _ = cumulative(decision, probabilities)
+    return float(probabilities @ (edges[:-1] + edges[1:]) / 2)
+
+
+def best_answer(decision: Decision, probabilities: np.ndarray) -> Answer:
     if decision.type == "estimate":
-        edges, _ = cumulative(decision, probabilities)
-        return float(probabilities @ (edges[:-1] + edges[1:]) / 2)
+        return _mean(decision, probabilities)
     if decision.type == "multi_choice":
         return [name for name, probability in zip(decision.ids, probabilities) if probability > 0.5]
     if decision.type == "rank":
@@ -57,32 +82,34 @@ def best_answer(decision: Decision, probabilities: np.ndarray) -> Any:
 
 
 def confidence(decision: Decision, probabilities: np.ndarray, tolerance: float | None = None) -> float | None:
-    """An estimate has one only once a calibration says how near counts as right."""
+    """The model's own chance that its answer is right. An estimate has none without a `tolerance` to be right in."""
     if decision.type == "multi_choice":
         return float(np.maximum(probabilities, 1 - probabilities).prod())
     if decision.type != "estimate":
         return float(probabilities.max())
     if tolerance is None:
         return None
-    answer = best_answer(decision, probabilities)
+    answer = _mean(decision, probabilities)
     below, above = np.interp([answer - tolerance, answer + tolerance], *cumulative(decision, probabilities))
     return float(above - below)
 
 
-def conformal_fields(decision: Decision, probabilities: np.ndarray, cutoff: float) -> dict[str, Any]:
-    """All that is at least `cutoff` plausible: by its probability, or for a number by the smaller of its two tails."""
-    if decision.type == "estimate":
-        edges, below = cumulative(decision, probabilities)
-        low, high = np.interp([cutoff, 1 - cutoff], below, edges).tolist() if cutoff > 0 else edges[[0, -1]].tolist()
-        return {"interval": [low, high]}
-    plausible = [int(index) for index in np.argsort(-probabilities, kind="stable") if probabilities[index] >= cutoff]
+def _plausible(probabilities: np.ndarray, cutoff: float) -> list[int]:
+    """The indices whose probability reaches the cutoff, likeliest first."""
+    return [int(index) for index in np.argsort(-probabilities, kind="stable") if probabilities[index] >= cutoff]
+
+
+def _interval(decision: Decision, probabilities: np.ndarray, cutoff: float) -> list[float] | list[str]:
+    """A rating's lowest and highest plausible level, or an estimate's range without `cutoff` of each tail."""
     if decision.type == "rate":
-        levels = plausible or [int(probabilities.argmax())]
-        return {"interval": [decision.ids[min(levels)], decision.ids[max(levels)]]}
-    return {"prediction_set": [decision.spell(index) for index in plausible]}
+        levels = _plausible(probabilities, cutoff) or [int(probabilities.argmax())]
+        return [decision.ids[min(levels)], decision.ids[max(levels)]]
+    edges, below = cumulative(decision, probabilities)
+    return np.interp([cutoff, 1 - cutoff], below, edges).tolist() if cutoff > 0 else edges[[0, -1]].tolist()
 
 
-def _evidence(record: Record, weights: Tensor, most: int | None) -> list[dict[str, Any]]:
+def _evidence(record: Record, weights: Tensor, most: int | None) -> list[Evidence]:
+    # Sums the keys' weights by segment. The last sum is that of [CLS] and the separators, and is dropped.
     relevance = np.bincount(record.key_segments, weights.numpy(), len(record.segments) + 1)[:-1]
     return [
         {
@@ -94,25 +121,29 @@ def _evidence(record: Record, weights: Tensor, most: int | None) -> list[dict[st
     ]
 
 
-def answer(
-    record: Record, scores: Scores, calibration: Mapping[str, Any] | None, max_evidence: int | None = None
-) -> dict[str, Any]:
-    decision, fitted = record.decision, calibration or {}
-    probabilities = distribution(decision, scores, fitted.get("temperature", 1.0), fitted.get("bias", 0.0))
-    result = {
+def answer(record: Record, scores: Scores, calibration: Calibration | None, max_evidence: int | None = None) -> Result:
+    decision = record.decision
+    temperature, bias = (calibration["temperature"], calibration["bias"]) if calibration else (1.0, 0.0)
+    probabilities = distribution(decision, scores, temperature, bias)
+    sure = confidence(decision, probabilities, calibration["tolerance"] if calibration else None)
+    result: Result = {
         "answer": best_answer(decision, probabilities),
         "probabilities": dict(zip(decision.ids, probabilities.tolist())),
-        "confidence": confidence(decision, probabilities, fitted.get("tolerance")),
+        "confidence": sure,
         "status": "uncalibrated",
+        "evidence": _evidence(record, scores.evidence, max_evidence),
     }
     if decision.type in NULLABLE_TYPES:
         result["none_probability"] = float(probabilities[-1])
     if decision.type == "estimate":
         result["histogram"] = probabilities.tolist()
     if calibration:
-        threshold = calibration["threshold"]
-        result["status"] = "decided" if threshold is not None and result["confidence"] >= threshold else "deferred"
-        result |= conformal_fields(decision, probabilities, calibration["cutoff"])
+        threshold, cutoff = calibration["threshold"], calibration["cutoff"]
+        result["status"] = "decided" if threshold is not None and sure is not None and sure >= threshold else "deferred"
+        if decision.type in ("rate", "estimate"):
+            result["interval"] = _interval(decision, probabilities, cutoff)
+        else:
+            result["prediction_set"] = [decision.spell(index) for index in _plausible(probabilities, cutoff)]
     if record.question_tokens_cut:
         result["question_tokens_cut"] = record.question_tokens_cut
-    return result | {"evidence": _evidence(record, scores.evidence, max_evidence)}
+    return result

@@ -17,7 +17,7 @@ _POSITIVE_FIELDS = (
 
 
 class MimirConfig(ModernBertConfig):
-    """The defaults are the release's sizes. The release's text layout is not published; ours is a choice."""
+    """The defaults are the sizes of the published MIMIR-1. It does not publish its text layout, so that is ours."""
 
     model_type = "mimir"
 
@@ -25,27 +25,29 @@ class MimirConfig(ModernBertConfig):
     num_hidden_layers: int = 28
     num_attention_heads: int = 16
     intermediate_size: int = 2624
-    trained_layers: int = 14
+    trained_layers: int = 14  # the top encoder layers that training tunes; typed values enter just below them
 
-    width: int = 512
-    head_size: int = 64
+    width: int = 512  # of the decision head
+    head_size: int = 64  # of each attention head in it
     feedforward_hidden: int = 1408
-    latents: int = 32
-    slots: int = 4
-    iterations: int = 4
-    serving_step: int | None = None  # unset: the release's step 1, or the only step
-    value_bins: int = 64
-    histogram_bins: int = 64
+    latents: int = 32  # rows that summarise the context
+    slots: int = 4  # rows of the workspace, which the reasoning steps update
+    iterations: int = 4  # reasoning steps
+    serving_step: int | None = None  # the step that answers, counted from 0; by default 1, or 0 if there is only one
+    value_bins: int = 64  # bins that describe a number or date in the context
+    histogram_bins: int = 64  # bins of an estimate's range
 
-    question_cap: int = 96
-    chunk_tokens: int = 512
+    question_cap: int = 96  # a question is cut to this many tokens
+    chunk_tokens: int = 512  # the length of the encoder rows that a context is cut into
+    # A request is "crossed" when the encoder reads each option together with the context, and not only with the
+    # question. That is done if all of the request's rows then come to at most this many tokens.
     crossing_tokens: int = 2048
     use_typed_values: bool = True
     max_options: int = 4096
     max_levels: int = 1024
     max_context_tokens: int = 262_144
 
-    tasks: dict[str, Any] | None = None
+    tasks: dict[str, Any] | None = None  # JSON here; tasks.py describes each entry
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -97,11 +99,14 @@ class MimirConfig(ModernBertConfig):
         return json.dumps(stored | ({"tasks": self.tasks} if self.tasks else {}), indent=2) + "\n"
 
     @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+    def from_dict(
+        cls, config_dict: dict[str, Any], **kwargs: Any
+    ) -> "MimirConfig | tuple[MimirConfig, dict[str, object]]":
         # transformers sets overrides on the finished object, which skips the checks and leaves layer_types stale.
         names = {field.name for field in fields(cls)} - {"dtype"} | {"global_attn_every_n_layers", *DERIVED_FIELDS}
         overrides = {name: kwargs.pop(name) for name in names & kwargs.keys()}
         changed = {name for name, value in overrides.items() if config_dict.get(name) != value}
+        # A stored value that follows from an overridden one is dropped, so that it is worked out again.
         stale = set(DERIVED_FIELDS) if changed else set()
         if changed & {"num_hidden_layers", "global_attn_every_n_layers"}:
             stale.add("layer_types")

@@ -1,12 +1,12 @@
 """Tells whether a model is still the one that a cache, a calibration or an index was made with."""
 
 import hashlib
-from typing import Any
 
 import torch
+from torch import nn
 
 
-def weights_digest(model: Any) -> str:
+def weights_digest(model: nn.Module) -> str:
     """Reads every tensor, so it takes about a second a gigabyte."""
     digest = hashlib.sha256()
     for name, tensor in sorted(model.state_dict().items()):
@@ -15,10 +15,11 @@ def weights_digest(model: Any) -> str:
     return digest.hexdigest()
 
 
-def weights_stamp(model: Any) -> tuple[Any, ...]:
-    """Cheap, and changes when a tensor is replaced, moved or written to.
+def weights_stamp(model: nn.Module) -> tuple[object, ...]:
+    """A cheap stand-in for the digest within one process. It changes when a tensor is replaced, moved or written to.
 
-    Fused optimisers and writes through `.data` don't count up a tensor's version, so each first value is read too.
+    torch counts the writes to a tensor, but misses those of fused optimisers and those through `.data`. So the stamp
+    also holds the first value of each tensor.
     """
     tensors = [*model.parameters(), *model.buffers()]
     places = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in tensors]

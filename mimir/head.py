@@ -1,4 +1,8 @@
-"""The decision head: a few workspace slots gather evidence from the context and weigh the options, step by step."""
+"""The decision head, which turns the encoder's vectors into scores.
+
+Its *workspace* is a few vectors, the *slots*. At each reasoning step the slots look up evidence in the context, and
+then slots and options attend to each other. The scores are read out after every step.
+"""
 
 from typing import NamedTuple
 
@@ -12,8 +16,10 @@ from .typed_values import TypedValues
 
 
 class Rows(NamedTuple):
+    """Some vectors of each record, padded to N."""
+
     vectors: Tensor  # R x N x width
-    mask: Tensor  # R x N
+    mask: Tensor  # R x N: true at real rows
 
 
 class StateMemory(nn.Module):
@@ -35,6 +41,8 @@ class StateMemory(nn.Module):
 
 
 class CandidateProcessor(nn.Module):
+    """Lets the options read the question, and then each other, before the first step."""
+
     def __init__(self, config: MimirConfig) -> None:
         super().__init__()
         self.read_question = Block(config)
@@ -47,11 +55,11 @@ class CandidateProcessor(nn.Module):
 
 
 class Recollection(NamedTuple):
-    """What the cell's three attentions read besides the slots. The first and last grow by each step's evidence."""
+    """The keys and values that the cell's attentions read at every step. They are computed once, and then extended."""
 
-    recall: Memory
-    gap: Memory
-    candidates: Memory
+    recall: Memory  # for the slots: the latents, the question, and the evidence found so far
+    gap: Memory  # for the search for evidence: the context's tokens
+    candidates: Memory  # for the options: the latents, the context's tokens, and the evidence found so far
 
 
 class Cell(nn.Module):
@@ -81,10 +89,12 @@ class Cell(nn.Module):
         )
 
     def forward(self, slots: Tensor, options: Rows, known: Recollection) -> tuple[Tensor, Rows, Recollection, Tensor]:
+        """Returns the new slots, options and recollection, and the attention that each key got, R x S."""
         slots = self.recall(slots, known.recall.join(self.recall.remember(slots)))
         asking = self.slot_norm(slots)
         found, evidence = self.gap.with_weights(asking, known.gap)
         normed = self.evidence_norm(found)
+        # The three shares say whether what was found supports a slot, contradicts it, or is irrelevant.
         relation = self.relation(torch.cat([asking, normed, asking * normed], dim=-1)).softmax(-1)
         slots = slots + relation[..., :1] * self.support(normed) + relation[..., 1:2] * self.contradict(normed)
         known = known._replace(
@@ -98,6 +108,8 @@ class Cell(nn.Module):
 
 
 class Reasoner(nn.Module):
+    """Holds the cell that every step shares. Calling it gives the slots that the first step starts from."""
+
     def __init__(self, config: MimirConfig) -> None:
         super().__init__()
         self.slots = nn.Parameter(torch.empty(config.slots, config.width))
@@ -105,7 +117,7 @@ class Reasoner(nn.Module):
         self.question = nn.Linear(config.width, config.width, bias=False)
         self.cell = Cell(config)
 
-    def first_slots(self, decision_type: Tensor, question_mean: Tensor) -> Tensor:
+    def forward(self, decision_type: Tensor, question_mean: Tensor) -> Tensor:
         return self.slots + (self.schemas(decision_type) + self.question(question_mean))[:, None]
 
 
@@ -124,13 +136,15 @@ class Readout(nn.Module):
         self.histogram = _readout_mlp(width, width, config.histogram_bins)
 
     def forward(self, workspace: Tensor, options: Tensor) -> tuple[Tensor, ...]:
+        """The utilities, thresholds, abstain, ordinal_score and histogram_logits of one step."""
         # The last option is paired with the first and dropped afterwards, so that K = 1 exports like any other size.
         pairs = torch.cat([options, options.roll(-1, dims=1)], dim=-1)
         raw = self.threshold(pairs)[..., 0].float()
         is_first = torch.arange(raw.shape[1], device=raw.device) == 0
+        thresholds = torch.where(is_first, raw, F.softplus(raw)).cumsum(1)  # each adds a positive gap to the last
         return (
             self.utility(options)[..., 0].float(),
-            torch.where(is_first, raw, F.softplus(raw)).cumsum(1)[:, :-1],
+            thresholds[:, :-1],
             self.abstain(workspace)[..., 0].float(),
             self.ordinal_score(workspace)[..., 0].float(),
             self.histogram(workspace).float(),
@@ -159,7 +173,7 @@ class DecisionHead(nn.Module):
         question_mean = masked_mean(*question)
         known = self.reasoner.cell.recollect(self.state_memory(tokens, question_mean), question, tokens)
         options = self.candidate_processor(options, question)
-        slots = self.reasoner.first_slots(decision_type, question_mean)
+        slots = self.reasoner(decision_type, question_mean)
         readouts = []
         for _ in range(steps):
             slots, options, known, evidence = self.reasoner.cell(slots, options, known)

@@ -1,4 +1,4 @@
-"""The parts that MIMIR's head is built from. Rows are B x N x W; a mask is B x N, true where a row is valid."""
+"""The parts that MIMIR's head is built from. Rows are R x N x W, and their mask is R x N, true at real rows."""
 
 from typing import NamedTuple
 
@@ -34,14 +34,18 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, d
 
 
 class Memory(NamedTuple):
-    """Rows as one attention sees them. Rows that stay the same between steps are mapped only once."""
+    """Rows, mapped to one attention's keys and values. Rows that no step changes are mapped only once."""
 
-    keys: Tensor  # B x heads x N x head_size
+    keys: Tensor  # R x heads x N x head_size
     values: Tensor
     mask: Tensor
 
     def join(self, other: "Memory") -> "Memory":
-        return Memory(*(torch.cat(pair, axis) for pair, axis in zip(zip(self, other), (2, 2, 1))))
+        return Memory(
+            torch.cat([self.keys, other.keys], dim=2),
+            torch.cat([self.values, other.values], dim=2),
+            torch.cat([self.mask, other.mask], dim=1),
+        )
 
 
 class Attention(nn.Module):
@@ -71,7 +75,7 @@ class Attention(nn.Module):
         return self.output(mixed.transpose(1, 2).flatten(2))
 
     def with_weights(self, x: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
-        """The result, and the weights (B x keys) averaged over heads and queries."""
+        """The result, and the weights (R x keys) averaged over heads and queries."""
         mask = memory.mask[:, None, None]
         queries = self.query_norm(self._split(self.query(x)))
         scores = (queries @ memory.keys.transpose(2, 3)).float() * queries.shape[-1] ** -0.5
@@ -81,6 +85,8 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention with its norms and its residual connection."""
+
     def __init__(self, config: MimirConfig) -> None:
         super().__init__()
         self.query_norm = RMSNorm(config.width)
@@ -110,6 +116,6 @@ class FeedForward(nn.Module):
 
 
 def masked_mean(rows: Tensor, mask: Tensor) -> Tensor:
-    """B x W; zero where the mask is empty."""
+    """R x W; zero where the mask is empty."""
     total = (rows.float() * mask[..., None]).sum(1)
     return (total / mask.sum(1, keepdim=True).clamp(min=1)).to(rows.dtype)

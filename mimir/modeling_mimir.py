@@ -1,7 +1,8 @@
-"""MIMIR: a stock ModernBERT encoder and a decision head, under the release's tensor names.
+"""MIMIR: a stock ModernBERT encoder and a decision head, under the tensor names of the published MIMIR-1.
 
-The network is stateless. `forward` checks its inputs and skips their padding; under `torch.export` it takes the
-plain path, `forward_padded`, which does neither.
+The network keeps nothing between calls. `forward` checks its inputs, and spends no work on their padding. Both
+depend on the tensors' values, so under `torch.export` it takes a plain path instead, `forward_padded`.
+inputs.py describes the 21 inputs, and the letters that the shapes are written in.
 """
 
 from dataclasses import dataclass
@@ -14,12 +15,11 @@ from transformers import initialization as init
 from transformers.utils import ModelOutput, logging
 
 from .configuration_mimir import DECISION_TYPES, MimirConfig
-from .distributions import checked_labels, negative_log_likelihood
 from .encoding import Encoded, encode_packed, encode_padded, gather_records
-from .guidance import alignment_loss, distance_loss
 from .head import DecisionHead, Reasoner, StateMemory
 from .inputs import INPUTS, Inputs, check_inputs
 from .layers import RMSNorm, ZeroLinear
+from .losses import alignment_loss, checked_labels, distance_loss, negative_log_likelihood
 from .pipeline_mimir import DecisionPipeline  # save_pretrained copies only the files that this one imports
 from .precision import PrecisionMixin
 from .typed_values import TypedValues
@@ -34,13 +34,13 @@ class MimirModelOutput(ModelOutput):
     """I steps, R records, K options, S keys. Always float32; entries for absent options mean nothing."""
 
     loss: Tensor | None = None
-    utilities: Tensor | None = None  # I x R x K
-    thresholds: Tensor | None = None  # I x R x (K - 1)
-    abstain: Tensor | None = None  # I x R
-    ordinal_score: Tensor | None = None  # I x R
-    histogram_logits: Tensor | None = None  # I x R x bins
-    evidence: Tensor | None = None  # I x R x S
-    workspace: Tensor | None = None  # R x width, after the last step
+    utilities: Tensor | None = None  # I x R x K: each option's score
+    thresholds: Tensor | None = None  # I x R x (K - 1): the rising cuts between a rating's levels
+    abstain: Tensor | None = None  # I x R: the score of "none applies"
+    ordinal_score: Tensor | None = None  # I x R: where a rating falls among the thresholds
+    histogram_logits: Tensor | None = None  # I x R x histogram_bins: an estimate's distribution over its range
+    evidence: Tensor | None = None  # I x R x S: the share of attention that each key got
+    workspace: Tensor | None = None  # R x W: the mean of the slots after the last step
 
 
 class MimirModel(PrecisionMixin, PreTrainedModel):
@@ -74,11 +74,14 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
             rows = module.latents if isinstance(module, StateMemory) else module.slots
             init.copy_(rows, nn.init.orthogonal_(torch.empty_like(rows, dtype=torch.float32)))
         elif isinstance(module, TypedValues):
-            for name, edges in module.unfitted_edges(self.config.value_bins).items():
-                init.copy_(getattr(module, name), edges)
+            number_edges, day_edges = module.unfitted_edges(self.config.value_bins)
+            init.copy_(module.number_edges, number_edges)
+            init.copy_(module.day_edges, day_edges)
 
     @classmethod
-    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+    def from_pretrained(
+        cls, *args: Any, output_loading_info: bool = False, **kwargs: Any
+    ) -> "MimirModel | tuple[MimirModel, dict[str, object]]":
         """As in transformers, but weights that don't match the config are an error, unless the whole head is absent."""
         model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)
         missing = set(info["missing_keys"])
@@ -96,11 +99,13 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         self.encoder.layers[: self.config.injection_layer].requires_grad_(False)
 
     def encode(self, inputs: Inputs) -> Encoded:
+        """The encoder's half of `forward`. The pipeline calls the halves itself, to cache options between them."""
         typed_vectors = self.head.typed_values(inputs)
         with self._at_precision():
             return encode_packed(self.encoder, inputs, typed_vectors)
 
     def reason(self, encoded: Encoded, inputs: Inputs, steps: int) -> MimirModelOutput:
+        """The head's half of `forward`, for the first `steps` reasoning steps."""
         question_positions = max(1, min(self.config.question_cap, int(inputs.question_length.max())))
         rows = gather_records(encoded, inputs, question_positions)
         with self._at_precision():
@@ -147,8 +152,9 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         option_labels: R x K, true at the right options; a row with none means "none applies".
         value_labels: R, where a continuous record's label lies between low (0) and high (1).
         value_smoothing: spreads that label over the bins as a Gaussian of this width, on the same scale.
-        guidance_weight: adds this much of the losses in guidance.py.
-        option_vectors: U x E, stand in for the candidate rows whose text mask is empty, which cost nothing to encode.
+        guidance_weight: adds this much of the two guidance losses in losses.py.
+        option_vectors: U x E, vectors from an earlier pass. A candidate row whose text mask is all false is not
+            encoded, and takes its vector from here.
         """
         inputs = Inputs(
             chunk_ids, chunk_mask, chunk_record, question_length, key_chunk, key_position, key_mask,

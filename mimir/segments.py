@@ -1,17 +1,35 @@
-"""A request's context as segments of text, each with the numbers and dates that it spells."""
+"""A request's context as segments of text, each with the numbers and dates that it spells.
+
+A *segment* is one passage, one table row, a table's *head* (its caption and header), or one `key: value` field.
+The wording of each, and which spellings count as numbers and dates, are part of what the weights were trained on.
+"""
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime, time
 from decimal import Decimal
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
-from .spellings import read_date, read_number, write_datetime, write_number
+from .errors import RequestError
 
 MAX_STATE_DEPTH = 100
 CELL_SEPARATOR = " | "
 FIELD_KINDS = ("text", "number", "category", "datetime", "list")
+
+_NUMBER = re.compile(r"([-+−]?)[$€£]?((?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?)%?")
+_MONTH_NAMES = (
+    "january", "february", "march", "april", "may", "june",
+    "july", "august", "september", "october", "november", "december",
+)  # fmt: skip
+_MONTHS = {form: number for number, name in enumerate(_MONTH_NAMES, 1) for form in (name, name[:3])} | {"sept": 9}
+_DAY, _MONTH, _YEAR = r"(?P<day>[0-9]{1,2})(?:st|nd|rd|th)?", r"(?P<month>[a-z]+)\.?", r"(?P<year>[0-9]{4})"
+_DATES = (
+    re.compile(rf"{_YEAR}-(?P<month>[0-9]{{2}})-(?P<day>[0-9]{{2}})"),
+    re.compile(rf"{_MONTH} {_DAY}, {_YEAR}"),
+    re.compile(rf"{_DAY} {_MONTH},? {_YEAR}"),
+)
 
 Value = float | datetime
 
@@ -31,8 +49,59 @@ class Segment(NamedTuple):
     head: int | None = None  # for a table row, the index of its table's head segment
 
 
-def segments_of(context: Any) -> list[Segment]:
-    """Passages, then tables, then fields. Raises a ValueError that names the part at fault."""
+@runtime_checkable
+class DataFrame(Protocol):
+    """What is used of a pandas DataFrame. This folder does not import pandas."""
+
+    columns: Iterable[object]
+
+    def astype(self, dtype: type) -> "DataFrame": ...
+    def notna(self) -> "DataFrame": ...
+    def where(self, condition: "DataFrame", other: None) -> "DataFrame": ...
+    def itertuples(self, index: bool, name: None) -> Iterator[tuple[object, ...]]: ...
+
+
+def frame_rows(frame: DataFrame) -> Iterator[tuple[object, ...]]:
+    """Its rows, with None for each empty cell, which pandas spells as NaN, NaT or NA."""
+    return frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
+
+
+def read_number(text: str) -> float | None:
+    """Reads `-$1,200.5`, `7%` and the like. Round brackets, as in accounts, flip the sign."""
+    text = text.strip()
+    bracketed = text.startswith("(") and text.endswith(")")
+    match = _NUMBER.fullmatch(text[1:-1].strip() if bracketed else text)
+    if not match:
+        return None
+    size = float(match[2].replace(",", ""))
+    if not math.isfinite(size):
+        return None
+    return -size if bracketed != (match[1] in ("-", "−")) else size
+
+
+def read_date(text: str) -> datetime | None:
+    """Reads `2026-03-04`, `March 4, 2026` and `4th Mar 2026`. A date that does not exist is no date."""
+    text = " ".join(text.lower().split())
+    for pattern in _DATES:
+        if match := pattern.fullmatch(text):
+            month = int(match["month"]) if match["month"].isdigit() else _MONTHS.get(match["month"], 0)
+            try:
+                return datetime(int(match["year"]), month, int(match["day"]))
+            except ValueError:
+                return None
+    return None
+
+
+def write_number(number: float) -> str:
+    return str(int(number)) if number.is_integer() and abs(number) < 1e15 else repr(number)
+
+
+def write_datetime(moment: datetime) -> str:
+    return moment.replace(tzinfo=None).isoformat(" ").removesuffix(" 00:00:00")
+
+
+def segments_of(context: object) -> list[Segment]:
+    """Passages, then tables, then fields. Raises a RequestError that names the part at fault."""
     parts = _parts(context)
     segments: list[Segment] = []
     for index, passage in enumerate(_list(parts.get("passages"), "passages")):
@@ -46,64 +115,62 @@ def segments_of(context: Any) -> list[Segment]:
     return segments
 
 
-def _is_frame(value: Any) -> bool:
-    return hasattr(value, "columns") and hasattr(value, "itertuples")
-
-
-def _parts(context: Any) -> Mapping[str, Any]:
+def _parts(context: object) -> Mapping[str, object]:
     if isinstance(context, str):
         return {"passages": [context]}
     if isinstance(context, list | tuple):
         return {"passages": context}
-    if _is_frame(context):
+    if isinstance(context, DataFrame):
         return {"tables": [context]}
     if isinstance(context, Mapping):
         return context if context.keys() <= {"passages", "tables", "fields", "state"} else {"state": context}
-    raise ValueError(f"context must be a text, a list of texts or an object, not {type(context).__name__}")
+    raise RequestError(f"context must be a text, a list of texts or an object, not {type(context).__name__}")
 
 
-def _list(value: Any, where: str) -> list[Any]:
+def _list(value: object, where: str) -> Sequence[object]:
     if value is not None and not isinstance(value, list | tuple):
-        raise ValueError(f"{where} must be a list, not {type(value).__name__}")
-    return list(value or ())
+        raise RequestError(f"{where} must be a list, not {type(value).__name__}")
+    return value or ()
 
 
-def _text(value: Any, where: str) -> str:
+def _text(value: object, where: str) -> str:
     if not isinstance(value, str):
-        raise ValueError(f"{where} must be a text, not {type(value).__name__}")
+        raise RequestError(f"{where} must be a text, not {type(value).__name__}")
     return value
 
 
-def _object(value: Any, where: str, required: tuple[str, ...], optional: tuple[str, ...] = ()) -> Mapping[str, Any]:
+def _object(
+    value: object, where: str, required: tuple[str, ...], optional: tuple[str, ...] = ()
+) -> Mapping[str, object]:
     if not isinstance(value, Mapping) or not set(required) <= value.keys():
-        raise ValueError(f"{where} must be an object with {', '.join(required)}")
+        raise RequestError(f"{where} must be an object with {', '.join(required)}")
     if unknown := [key for key in value if key not in required + optional]:
-        raise ValueError(f"{where} has the unknown key {unknown[0]!r}; it takes {', '.join(required + optional)}")
+        raise RequestError(f"{where} has the unknown key {unknown[0]!r}; it takes {', '.join(required + optional)}")
     return value
 
 
-def finite_number(value: Any, where: str) -> float:
+def finite_number(value: object, where: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real | Decimal):
-        raise ValueError(f"{where} must be a number, not {type(value).__name__}")
+        raise RequestError(f"{where} must be a number, not {type(value).__name__}")
     try:
         number = float(value)
     except OverflowError:
         number = math.inf
     if not math.isfinite(number):
-        raise ValueError(f"{where} is not a finite number")
+        raise RequestError(f"{where} is not a finite number")
     return number
 
 
-def _moment(value: Any, where: str) -> datetime:
+def as_moment(value: object, where: str) -> datetime:
     if isinstance(value, date):
         return value if isinstance(value, datetime) else datetime.combine(value, time())
     try:
         return datetime.fromisoformat(_text(value, where))
     except ValueError:
-        raise ValueError(f"{where} must be an ISO date or time, not {value!r}") from None
+        raise RequestError(f"{where} must be an ISO date or time, not {value!r}") from None
 
 
-def _passage(passage: Any, where: str) -> Iterator[Segment]:
+def _passage(passage: object, where: str) -> Iterator[Segment]:
     passage = _object({"text": passage} if isinstance(passage, str) else passage, where, ("text",), ("title",))
     text = _text(passage["text"], f"{where}.text")
     if passage.get("title"):
@@ -112,7 +179,8 @@ def _passage(passage: Any, where: str) -> Iterator[Segment]:
         yield Segment(where, text)
 
 
-def _cell(cell: Any, where: str) -> tuple[str, list[Value]]:
+def _cell(cell: object, where: str) -> tuple[str, list[Value]]:
+    """A table cell's text, and the number or date that it holds."""
     if cell is None:
         return "", []
     if isinstance(cell, bool):
@@ -120,24 +188,25 @@ def _cell(cell: Any, where: str) -> tuple[str, list[Value]]:
     if isinstance(cell, str):
         return cell, [value for value in (read_number(cell), read_date(cell)) if value is not None]
     if isinstance(cell, date):
-        moment = _moment(cell, where)
+        moment = as_moment(cell, where)
         return write_datetime(moment), [datetime.combine(moment.date(), time())]
     if isinstance(cell, Mapping):
         _object(cell, where, ("text",), ("number", "date"))
-        readers = {"number": finite_number, "date": _moment}
-        values: list[Any] = [
-            read(cell[key], f"{where}.{key}") for key, read in readers.items() if cell.get(key) is not None
-        ]
+        values: list[Value] = []
+        if cell.get("number") is not None:
+            values.append(finite_number(cell["number"], f"{where}.number"))
+        if cell.get("date") is not None:
+            values.append(as_moment(cell["date"], f"{where}.date"))
         return _text(cell["text"], f"{where}.text"), values
     number = finite_number(cell, where)
     return str(cell) if isinstance(cell, Integral | Decimal) else write_number(number), [number]
 
 
-def _table(table: Any, where: str, first_index: int) -> list[Segment]:
-    if _is_frame(table):
-        cells = table.astype(object).where(table.notna(), None)  # pandas spells an empty cell as NaN
-        table = {"header": [str(name) for name in table.columns], "rows": cells.to_numpy().tolist()}
-    _object(table, where, ("rows",), ("header", "caption"))
+def _table(table: object, where: str, first_index: int) -> list[Segment]:
+    """`first_index` is the number of segments before this table's."""
+    if isinstance(table, DataFrame):
+        table = {"header": [str(name) for name in table.columns], "rows": list(frame_rows(table))}
+    table = _object(table, where, ("rows",), ("header", "caption"))
     header = [_cell(name, f"{where}.header")[0] for name in _list(table.get("header"), f"{where}.header")]
     caption = _text(table.get("caption") or "", f"{where}.caption")
     head_text = "\n".join(filter(None, [caption, CELL_SEPARATOR.join(header)]))
@@ -161,27 +230,29 @@ def _field(source: str, key: str, text: str, value: Value | None = None) -> Segm
     return Segment(source, line, () if value is None else (Span(len(line) - len(text), len(line), value),))
 
 
-def _explicit_field(field: Any, where: str) -> Segment:
-    _object(field, where, ("key", "kind", "value"))
+def _explicit_field(field: object, where: str) -> Segment:
+    """A field that states its own kind, so that its text is never searched for a number or a date."""
+    field = _object(field, where, ("key", "kind", "value"))
     key, kind, value = _text(field["key"], f"{where}.key"), field["kind"], field["value"]
     source, at_value = f"fields.{key}", f"{where}.value"
     if kind not in FIELD_KINDS:
-        raise ValueError(f"{where}.kind must be one of {', '.join(FIELD_KINDS)}, not {kind!r}")
+        raise RequestError(f"{where}.kind must be one of {', '.join(FIELD_KINDS)}, not {kind!r}")
     if kind == "number":
         number = finite_number(value, at_value)
         return _field(source, key, write_number(number), number)
     if kind == "datetime":
-        moment = _moment(value, at_value)
+        moment = as_moment(value, at_value)
         return _field(source, key, value if isinstance(value, str) else write_datetime(moment), moment)
     if kind == "list":
         return _field(source, key, ", ".join(_text(item, at_value) for item in _list(value, at_value)))
     return _field(source, key, _text(value, at_value))
 
 
-def _flatten(value: Any, key: str, depth: int) -> Iterator[Segment]:
+def _flatten(value: object, key: str, depth: int) -> Iterator[Segment]:
+    """One field for each leaf of a JSON value, with keys like `orders[0].total`."""
     source = f"state.{key}" if key and not key.startswith("[") else f"state{key}"
     if depth > MAX_STATE_DEPTH:
-        raise ValueError(f"state is nested more than {MAX_STATE_DEPTH} deep")
+        raise RequestError(f"state is nested more than {MAX_STATE_DEPTH} deep")
     if isinstance(value, Mapping):
         for name, inner in value.items():
             yield from _flatten(inner, f"{key}.{name}" if key else str(name), depth + 1)
@@ -196,7 +267,7 @@ def _flatten(value: Any, key: str, depth: int) -> Iterator[Segment]:
     elif isinstance(value, str):
         yield _field(source, key, value, read_date(value))
     elif isinstance(value, date):
-        moment = _moment(value, source)
+        moment = as_moment(value, source)
         yield _field(source, key, write_datetime(moment), moment)
     else:
         number = finite_number(value, source)

@@ -30,7 +30,10 @@ def days_since_1970(year: Tensor, month: Tensor, day: Tensor) -> Tensor:
 
 
 def bin_features(values: Tensor, edges: Tensor) -> Tensor:
-    """V x bins: how far each value has got through each bin. The outer bins extrapolate."""
+    """V x bins: 1 for each bin below the value, 0 for each above it, and a fraction for the bin that holds it.
+
+    The first bin may go below 0 and the last above 1, so that values outside the edges still differ.
+    """
     lower, upper, values = edges[:-1], edges[1:], values[:, None]
     widths = upper - lower
     filled = (values - lower) / torch.where(widths > 0, widths, 1.0)
@@ -46,18 +49,17 @@ class TypedValues(nn.Module):
 
     def __init__(self, config: MimirConfig) -> None:
         super().__init__()
-        for name, edges in self.unfitted_edges(config.value_bins).items():
-            self.register_buffer(name, edges)
+        number_edges, day_edges = self.unfitted_edges(config.value_bins)
+        self.register_buffer("number_edges", number_edges)
+        self.register_buffer("day_edges", day_edges)
         self.hidden = nn.Linear(2 * config.value_bins + CALENDAR_FEATURES, config.width, bias=False)
         self.output = ZeroLinear(config.width, config.hidden_size, bias=False)
 
     @staticmethod
-    def unfitted_edges(bins: int) -> dict[str, Tensor]:
-        """Even bins over about -9e6 to 9e6, and 1970 to 2050."""
-        return {
-            "number_edges": torch.linspace(-16, 16, bins + 1, dtype=torch.float32),
-            "day_edges": torch.linspace(0, 29_220, bins + 1, dtype=torch.float32),
-        }
+    def unfitted_edges(bins: int) -> tuple[Tensor, Tensor]:
+        """Even bins for numbers from about -9e6 to 9e6, on the log scale, and for days from 1970 to 2050."""
+        number_edges = torch.linspace(-16, 16, bins + 1, dtype=torch.float32)
+        return number_edges, torch.linspace(0, 29_220, bins + 1, dtype=torch.float32)
 
     def fit_edges(self, numbers: Tensor, days: Tensor) -> None:
         """Sets the edges to quantiles of the training values. A kind with no values keeps its edges."""
@@ -68,15 +70,15 @@ class TypedValues(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The edges follow the device but not the dtype: bfloat16 would round a date to 128 days.
-        exact = dict(self.named_buffers(recurse=False))
+        number_edges, day_edges = self.number_edges, self.day_edges
         super()._apply(fn, recurse)
-        for name, edges in exact.items():
-            if getattr(self, name).dtype != torch.float32:
-                setattr(self, name, edges.to(getattr(self, name).device, torch.float32))
+        if self.number_edges.dtype != torch.float32:
+            self.number_edges = number_edges.to(self.number_edges.device, torch.float32)
+            self.day_edges = day_edges.to(self.day_edges.device, torch.float32)
         return self
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """V x E."""
+        """V x E: one vector for each typed value."""
         month, day = inputs.typed_month, inputs.typed_day
         days = days_since_1970(inputs.typed_year, month, day)
         weekday = (days + 3) % 7  # 1970-01-01 was a Thursday

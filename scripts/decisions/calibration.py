@@ -24,7 +24,7 @@ from triptych.files.text import PathLike
 from triptych.files.writing import replacing_file
 from triptych.mimir.answers import Scores, best_answer, confidence, distribution
 from triptych.mimir.configuration_mimir import DECISION_TYPES
-from triptych.mimir.distributions import negative_log_likelihood
+from triptych.mimir.losses import negative_log_likelihood
 from triptych.mimir.modeling_mimir import MimirModelOutput
 from triptych.mimir.pipeline_mimir import CALIBRATION_VERSION, DecisionPipeline
 from triptych.mimir.records import collate_labels

@@ -19,7 +19,7 @@ from triptych.mimir.decisions import FIELDS, parse_decision
 from triptych.mimir.processing_mimir import MimirProcessor
 from triptych.mimir.records import Record
 from triptych.mimir.segments import finite_number
-from triptych.mimir.tasks import fits_task, resolve_request
+from triptych.mimir.tasks import fits_task, resolve_request, same_field
 from triptych.options import FileOptions
 
 ROWS_OF_A_FIXED_TASK = 10  # decisions that recur less than this, on average, are one task with varying wording
@@ -127,7 +127,7 @@ def _task_of(decisions: Sequence[Mapping[str, Any]], where: str) -> dict[str, An
     shared = [
         name
         for name in FIELDS[first["type"]]
-        if name != "claim" and all(fits_task(decision, {"decision": {name: first[name]}}) for decision in decisions)
+        if name != "claim" and all(same_field(decision[name], first[name]) for decision in decisions)
     ]
     decision = {name: first[name] for name in ("type", *shared, "unit") if name in first}
     return {"decision": decision, "varying": [name for name in FIELDS[first["type"]] if name not in shared]}

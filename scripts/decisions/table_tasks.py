@@ -13,7 +13,7 @@ from triptych.files.column_values import column_kind, read_column
 from triptych.files.tables import Table, column_key
 from triptych.files.text import PathLike, place
 from triptych.mimir.decisions import FIELDS, parse_decision
-from triptych.mimir.spellings import write_datetime
+from triptych.mimir.segments import write_datetime
 from triptych.mimir.tasks import context_of_row
 from triptych.options import FileOptions
 

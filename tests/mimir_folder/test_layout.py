@@ -11,12 +11,11 @@ from support import GOLDENS, read_json
 from transformers import AutoProcessor
 
 from triptych.hub.encoders import published_tokenizer
-from triptych.mimir.chunking import fill_chunks
 from triptych.mimir.configuration_mimir import MimirConfig
 from triptych.mimir.inputs import INPUTS
 from triptych.mimir.processing_mimir import MimirProcessor
-from triptych.mimir.segments import segments_of
-from triptych.mimir.spellings import read_date, read_number
+from triptych.mimir.records import fill_chunks
+from triptych.mimir.segments import read_date, read_number, segments_of
 
 GOLDEN = read_json(GOLDENS / "mimir/requests.json")
 YES_NO = {"type": "yes_no", "question": "Is it?"}
