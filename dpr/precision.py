@@ -1,7 +1,8 @@
 """The number format that inference multiplies in. Each Triptych folder has this same file.
 
-The model's own tensors never change, so it saves and trains as before. A lower format works on copies of the linear
-layers' weights, which are made on first use and dropped when the model is trained, moved or written to.
+bfloat16 and int8 work on copies of the linear layers' weights, so the model saves and trains as before. The copies are
+made on first use, and dropped when the model is trained, moved or written to. Only `set_precision("float32")` changes
+the model's own tensors: it converts narrower weights to float32, and they are saved that way afterwards.
 """
 
 import math
@@ -17,8 +18,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
-SMALLEST_WEIGHT = 2**16  # numbers; a smaller layer gains nothing, and stays exact
-SHORT_ROW = 2048  # numbers; up to here MKL streams a matrix faster as the left factor, and beyond as the right
+SMALLEST_WEIGHT = 2**16  # a layer with fewer weights gains nothing from a lower format, so it stays exact
+SHORT_ROW = 2048  # MKL reads a matrix with rows up to this long faster as the left factor, and others as the right
 POINTWISE = ([1, 1], [0, 0], [1, 1], 1)  # a convolution's stride, padding, dilation and groups
 Kernel = Callable[[Tensor, Tensor | None], Tensor]
 
@@ -35,6 +36,7 @@ def _has_onednn(device: torch.device) -> bool:
 
 
 def _cpu() -> dict[str, Any]:
+    """The CPU's name and instruction sets. It is empty on a torch that is too old to say."""
     return dict(getattr(torch.cpu, "get_capabilities", dict)())
 
 
@@ -48,11 +50,15 @@ def _multiplies_as_convolution() -> bool:
 
 
 class Int8Kernel:
-    """Each output channel has its own scale, and so has each token, so no answer depends on the rest of its batch."""
+    """A linear layer in 8-bit integers.
+
+    Each output channel has its own scale, and so has each token, so no answer depends on the rest of its batch.
+    """
 
     def __init__(self, weight: Tensor) -> None:
         self.is_convolution = _multiplies_as_convolution()
-        largest = 127 if torch.cpu._is_vnni_supported() else 63  # without it, two products are added in 16 bits
+        # A CPU without VNNI adds pairs of products in 16 bits, which weights of the full 8 bits could overflow.
+        largest = 127 if torch.cpu._is_vnni_supported() else 63
         weight = weight.float()
         self.scales = weight.abs().amax(1).clamp(min=1e-30) / largest
         rounded = (weight / self.scales[:, None]).round_()
@@ -78,9 +84,10 @@ class Int8Kernel:
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).float()
+        # Each token's values become 256 levels, where a value is about `low + level * step`.
         low = rows.amin(1, keepdim=True).clamp_(max=0)
         step = (rows.amax(1, keepdim=True).clamp_(min=1e-30) - low) / 255
-        # The cast rounds down. Torch vectorises neither addcdiv here nor a cast straight to uint8.
+        # The cast rounds down, hence the 0.5. It goes by way of int16, since torch's cast straight to uint8 is slow.
         levels = (rows * step.reciprocal()).add_(0.5 - low / step).to(torch.int16).to(torch.uint8)
         y = self._multiply(levels).mul_(step).addcmul_(low, self.row_sums)
         return (y if bias is None else y.add_(bias)).to(x.dtype).view(*x.shape[:-1], len(self.scales))
@@ -88,11 +95,14 @@ class Int8Kernel:
 
 def _bfloat16_kernel(weight: Tensor) -> Kernel:
     narrow = weight.to(torch.bfloat16)
-    return lambda x, bias: F.linear(x, narrow, bias)  # autocast narrows the other two
+    return lambda x, bias: F.linear(x, narrow, bias)  # autocast converts the input and the bias
 
 
 def _one_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """MKL gives a matrix times a vector to one thread on AMD's CPUs, but shares out a batch of them."""
+    """A linear layer on one input row, as a batch of products with blocks of the weight's rows.
+
+    On AMD's CPUs, MKL computes one matrix-vector product on a single thread, but shares a batch among all threads.
+    """
     blocks = weight.unflatten(0, (math.gcd(len(weight), 64), -1))
     rows = x.reshape(1, -1).expand(len(blocks), -1, -1)
     is_short = weight.shape[1] <= SHORT_ROW and weight.is_contiguous()
@@ -118,7 +128,7 @@ class _Kernels(TorchFunctionMode):
         )
         if (copy := self.copies.get(key)) is None or copy[1] != version:
             kernel = Int8Kernel(weight) if self.precision == "int8" else _bfloat16_kernel(weight)
-            copy = self.copies[key] = (weight.detach(), version, kernel)  # held, its address cannot be reused
+            copy = self.copies[key] = (weight.detach(), version, kernel)  # holding it keeps its address unique
         return copy[2]
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -139,11 +149,16 @@ class _Kernels(TorchFunctionMode):
 
 @cache
 def _reuse_freed_memory() -> None:
-    """glibc maps a block afresh, page by page, until the program has once freed a larger one of under 32 MiB."""
+    """Allocates and frees one large tensor, after which glibc reuses freed memory for tensors up to that size.
+
+    Until then it asks the system for new pages for each large tensor, which is slow. No allocator setting is made.
+    """
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 class PrecisionMixin:
+    """Gives a model `precision` and `set_precision`."""
+
     device: torch.device
     dtype: torch.dtype
     training: bool
@@ -175,11 +190,14 @@ class PrecisionMixin:
 
     @contextmanager
     def _at_precision(self, brief: bool = False) -> Iterator[None]:
-        """`brief` work would lose more by the rerouting than float32 gains."""
+        """Runs the block's linear layers in the chosen format.
+
+        `brief` says that the block does little work. In float32, rerouting would then cost more than it gains.
+        """
         kernels, device = self._kernels, self.device
         if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
             if kernels:
-                kernels.copies.clear()  # a fused optimiser's writes leave no other trace
+                kernels.copies.clear()  # a fused optimiser changes weights without counting up their version
             kernels = None
         elif kernels is None and not brief and self.dtype == torch.float32 and _onednn_is_faster(device):
             kernels = _Kernels()

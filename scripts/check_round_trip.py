@@ -84,7 +84,8 @@ def check(
         name = str(Path(target).resolve())
     elif not trust_remote_code:
         raise UserError(
-            f"{target} is not a folder. Checking a Hub repository runs its code, so that needs --trust-remote-code"
+            f"{target}: no such folder. If it is a Hub repository, checking it runs its code, "
+            "so that needs --trust-remote-code"
         )
     else:
         name, api = str(target), HfApi()

@@ -12,7 +12,9 @@ class UserError(ValueError):
 
 
 @contextmanager
-def checking(where: object = None, refusal: type[Exception] = ValueError) -> Iterator[None]:
+def checking(
+    where: object = None, refusal: type[Exception] | tuple[type[Exception], ...] = ValueError
+) -> Iterator[None]:
     """Raises a `refusal` from inside the block again as a UserError, with `where` in front of its message.
 
     The model folders and other libraries cannot import UserError, so they refuse bad input with errors of their own.

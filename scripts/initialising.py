@@ -9,6 +9,7 @@ from transformers import set_seed
 
 from triptych.catalog import KINDS
 from triptych.errors import UserError
+from triptych.files.locks import only_writer
 from triptych.files.text import PathLike
 from triptych.files.writing import WEIGHT_PATTERNS, check_output, replacing_folder
 from triptych.hub import checkpoints
@@ -18,6 +19,7 @@ from triptych.hub.kinds import ModelKind, ModelT
 from triptych.options import PRESETS
 
 COMMAND = "init"
+# What `init` without OUT adds to a source folder. Git ignores all of these.
 FILLED_PATTERNS = (
     *WEIGHT_PATTERNS,
     "tokenizer*.json",
@@ -43,9 +45,18 @@ def _with_weights(checkpoint: Checkpoint[ModelT], weights: PathLike) -> Checkpoi
     return checkpoint._replace(provenance=provenance)
 
 
+def _source_folder(kind: ModelKind[ModelT]) -> Path:
+    """The model's folder in the working directory, or in the clone that we run from. Never the installed copy."""
+    if Path(kind.folder, f"modeling_{kind.folder}.py").is_file():
+        return Path(kind.folder)
+    if (kind.source.parent / "scripts" / Path(__file__).name).is_file():
+        return kind.source
+    raise UserError(f"name a folder to write, as in `triptych init {kind.name} OUT`; only a clone can go without one")
+
+
 def _fill_source(kind: ModelKind[ModelT], encoder: str | None, weights: PathLike | None, overwrite: bool) -> Path:
     """Adds weights and a tokenizer for the folder's own config.json, and changes no tracked file."""
-    folder = Path(kind.folder) if Path(kind.folder, f"modeling_{kind.folder}.py").is_file() else kind.source
+    folder = _source_folder(kind)
     present = [path for pattern in WEIGHT_PATTERNS for path in folder.glob(pattern)]
     if present and not overwrite:
         raise UserError(f"{folder} has weights already; pass --overwrite to replace them")
@@ -55,8 +66,8 @@ def _fill_source(kind: ModelKind[ModelT], encoder: str | None, weights: PathLike
     model = kind.model_class._from_config(config, dtype=config.dtype)
     checkpoint = Checkpoint(model, kind.release_tokenizer(), Provenance())
     if weights is not None:
-        _with_weights(checkpoint, weights)
-    with tempfile.TemporaryDirectory(prefix=".staging-", dir=folder) as draft:
+        checkpoints.require_finite(kind, _with_weights(checkpoint, weights))
+    with only_writer(folder), tempfile.TemporaryDirectory(prefix=".staging-", dir=folder) as draft:
         model.save_pretrained(draft, max_shard_size=SHARD_SIZE)
         checkpoint.tokenizer.save_pretrained(draft)
         for path in present:
@@ -76,9 +87,14 @@ def initialise(
     seed: int = 0,
     overwrite: bool = False,
 ) -> Path:
-    """Returns the folder. The preset is `release` with `weights` and no encoder, and otherwise `small`."""
+    """Returns the folder. Without `out`, that is the model's source folder in a clone.
+
+    The default preset is `small`. With `weights` and no `encoder`, it is `release`.
+    """
     if model not in KINDS or preset not in (None, *PRESETS):
         raise UserError(f"the model must be one of {', '.join(KINDS)}, and the preset one of {', '.join(PRESETS)}")
+    if not 0 <= seed < 2**32:
+        raise UserError(f"--seed must be from 0 to {2**32 - 1}, not {seed}")
     set_seed(seed)
     if out is None:
         if preset not in (None, "release"):

@@ -82,6 +82,7 @@ class RunOptions(Options):
     batch_size: int | None = option(None, "examples a step and process", type=int, above=0)
     learning_rate: float | None = option(None, "the peak learning rate", type=float, above=0)
     seed: int = option(0, "seeds new weights, splits and the order of the data", above=-1, below=2**32)
+    device: str | None = option(None, "cpu, cuda or mps; the accelerator if left out and there is one")
     mixed_precision: bool = option(True, "compute in bfloat16 where the hardware has it")
     gradient_checkpointing: bool = option(False, "recompute activations, to save memory")
     checkpoint_minutes: float = option(3.0, "how often to save the state that a rerun resumes from", above=0)

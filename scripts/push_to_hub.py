@@ -17,13 +17,29 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from triptych.catalog import folder_kind
+from triptych.catalog import KINDS, folder_kind
 from triptych.check_round_trip import check
-from triptych.errors import UserError
-from triptych.files.text import PathLike, read_json
-from triptych.hub.cards import with_repo
+from triptych.errors import UserError, checking
+from triptych.files.text import PathLike
+from triptych.hub.cards import read_card, with_repo
 from triptych.hub.kinds import ModelKind, ModelT
-from triptych.hub.repository import CARD, belongs_to_a_model, code_files, is_code, repository_files
+from triptych.hub.published_files import (
+    RECORD,
+    WEIGHTS_ENTRIES,
+    Published,
+    record_content,
+    written_by_us,
+    written_entries,
+)
+from triptych.hub.repository import (
+    CARD,
+    SETTINGS_FILES,
+    TOKENIZER_FILES,
+    code_files,
+    is_code,
+    is_licence,
+    repository_files,
+)
 
 REQUEST_SECONDS = 60
 
@@ -39,7 +55,7 @@ class PushReport:
 
 
 def _head(api: HfApi, repo_id: str, revision: str | None) -> tuple[ModelInfo | None, bool]:
-    """The commit to build on, if the repository exists, and whether `revision` does."""
+    """The commit to build on, which is None for a new repository, and whether the branch `revision` exists."""
     try:
         return api.model_info(repo_id, revision=revision, timeout=REQUEST_SECONDS), True
     except RevisionNotFoundError:
@@ -48,21 +64,40 @@ def _head(api: HfApi, repo_id: str, revision: str | None) -> tuple[ModelInfo | N
         return None, False
 
 
-def _require_same_kind(api: HfApi, repo_id: str, head: ModelInfo | None, kind: ModelKind[ModelT]) -> None:
-    if head is None or "config.json" not in _names(head):
+def _published(api: HfApi, repo_id: str, head: ModelInfo | None) -> Published:
+    def download(name: str) -> Path:
+        return Path(api.hf_hub_download(repo_id, name, revision=head.sha if head else None))
+
+    return Published([sibling.rfilename for sibling in (head.siblings if head else None) or ()], download)
+
+
+def _require_same_kind(published: Published, repo_id: str, kind: ModelKind[ModelT]) -> None:
+    if "config.json" not in published.names:
         raise UserError(f"--code-only refreshes a published model, but {repo_id} holds none")
-    model_type = read_json(api.hf_hub_download(repo_id, "config.json", revision=head.sha)).get("model_type")
-    if model_type != kind.model_type:
+    if (model_type := published.model_type()) != kind.model_type:
         raise UserError(f"{repo_id} holds a model of type {model_type!r}, but this code is for {kind.model_type!r}")
 
 
-def _names(head: ModelInfo | None) -> list[str]:
-    return [sibling.rfilename for sibling in (head.siblings if head else None) or ()]
+def _report_files_of_others(names: list[str], repo_id: str) -> None:
+    """These files stay in the repository, because no push wrote them. Some of them affect the new model."""
+    for name in names:
+        if name in WEIGHTS_ENTRIES:
+            raise UserError(
+                f"{repo_id} has a {name} that no push wrote, and that could be loaded in place of these weights; "
+                "delete it on the Hub, or push to another repository"
+            )
+        if name in (*TOKENIZER_FILES, *SETTINGS_FILES) or is_licence(name):
+            logger.warning(
+                "%s keeps its %s, which is not known to be from a push. If it belongs to an earlier model, "
+                "delete it on the Hub.", repo_id, name
+            )  # fmt: skip
 
 
-def _addition(path: Path, repo_id: str) -> CommitOperationAdd:
-    content = with_repo(path.read_text(encoding="utf-8-sig"), repo_id).encode() if path.name == CARD else path
-    return CommitOperationAdd(path.name, content)
+def _card(path: Path, repo_id: str) -> bytes:
+    """The card with its examples pointed at the repository, once the Hub has accepted its metadata."""
+    with checking(f"the Hub refuses the metadata of {path}"):
+        read_card(path).validate()
+    return with_repo(path.read_text(encoding="utf-8-sig"), repo_id).encode()
 
 
 def push(
@@ -75,7 +110,10 @@ def push(
     dry_run: bool = False,
     message: str | None = None,
 ) -> PushReport:
-    """A new repository is private unless `private` is False. An existing one's visibility is never changed."""
+    """Removes the files of an earlier push that this one does not replace, and leaves all other files alone.
+
+    A new repository is private unless `private` is False. An existing one's visibility is never changed.
+    """
     folder, api = Path(folder), HfApi()
     validate_repo_id(repo_id)
     kind = folder_kind(folder)
@@ -86,14 +124,22 @@ def push(
     if head is not None and private is not None and head.private != private:
         state = "private" if head.private else "public"
         raise UserError(f"{repo_id} is {state}; change that in its settings on the Hub, or push with --{state}")
+    published = _published(api, repo_id, head)
     if code_only:
-        _require_same_kind(api, repo_id, head, kind)
-    is_bare = code_only and not any(folder.glob("model*.safetensors"))
-    if not is_bare:
+        _require_same_kind(published, repo_id, kind)
+    earlier = written_by_us(published, {each.model_type: f"modeling_{each.folder}.py" for each in KINDS.values()})
+    kept = {name: digest for name, digest in earlier.items() if code_only and not is_code(name)}
+    written = kept | written_entries(files)
+    if not code_only:
+        _report_files_of_others([name for name in published.names if name not in earlier | written], repo_id)
+    uploads: dict[str, Path | bytes] = {
+        path.name: _card(path, repo_id) if path.name == CARD else path for path in files
+    }
+    uploads[RECORD] = record_content(written)
+    if not code_only or any(folder.glob("model*.safetensors")):  # a source folder has no weights to check
         logger.info("%s", check(folder))
 
-    sent, replaced = [path.name for path in files], is_code if code_only else belongs_to_a_model
-    report = PushReport(repo_id, sent, [name for name in _names(head) if replaced(name) and name not in sent])
+    report = PushReport(repo_id, list(uploads), sorted(earlier.keys() - written.keys()))
     if dry_run:
         return report
     if head is None:
@@ -102,9 +148,10 @@ def push(
     assert head is not None
     if revision and not has_revision:
         api.create_branch(repo_id, branch=revision, revision=head.sha)
+    additions = [CommitOperationAdd(name, content) for name, content in uploads.items()]
     commit = api.create_commit(
         repo_id,
-        [*(_addition(path, repo_id) for path in files), *(CommitOperationDelete(name) for name in report.removed)],
+        [*additions, *map(CommitOperationDelete, report.removed)],
         commit_message=message or (f"Refresh the {kind.name} code" if code_only else f"Upload a {kind.name} model"),
         revision=revision,
         parent_commit=head.sha,  # the Hub refuses the commit if someone else has pushed since we looked

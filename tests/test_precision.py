@@ -8,8 +8,9 @@ import pytest
 import torch
 from support import ROOT, close, randomise, write_lines
 
+from triptych import options
 from triptych.catalog import KINDS
-from triptych.hub import checkpoints, options
+from triptych.hub import checkpoints
 from triptych.mimir import precision
 from triptych.mimir.processing_mimir import MimirProcessor
 
@@ -151,7 +152,7 @@ def test_a_cpu_without_bfloat16_convolves_in_float32(tiny, monkeypatch, stored):
     monkeypatch.setattr("torch.nn.functional.conv2d", noted)
     results = []
     for has_it in (True, False):
-        monkeypatch.setattr("triptych.byte_mamba.blocks.has_bfloat16", lambda _, answer=has_it: answer)
+        monkeypatch.setattr("triptych.byte_mamba.mixer.has_bfloat16", lambda _, answer=has_it: answer)
         formats.clear()
         with torch.no_grad():
             results.append(model.set_precision("bfloat16")(ids).logits.float())

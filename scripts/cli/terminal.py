@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -17,11 +16,12 @@ def one_line(text: object) -> str:
     return printable(" ".join(str(text).split()))
 
 
-def print_json(value: Any) -> None:
-    print(printable(json.dumps(value, ensure_ascii=False)), flush=True)
+def print_json(value: object) -> None:
+    """NaN and infinity are not JSON. The commands refuse them earlier, so one that gets here is a fault of ours."""
+    print(printable(json.dumps(value, ensure_ascii=False, allow_nan=False)), flush=True)
 
 
-def print_figures(figures: Mapping[str, Any], as_json: bool = False, indent: str = "") -> None:
+def print_figures(figures: Mapping[str, object], as_json: bool = False, indent: str = "") -> None:
     if as_json:
         print_json(figures)
         return
@@ -31,6 +31,5 @@ def print_figures(figures: Mapping[str, Any], as_json: bool = False, indent: str
             print(f"{indent}{one_line(name)}:")
             print_figures(value, indent=indent + "  ")
         elif value is not None:
-            print(
-                f"{indent}{one_line(name):{width}}  {f'{value:.4f}' if isinstance(value, float) else one_line(value)}"
-            )
+            shown = f"{value:.4f}" if isinstance(value, float) else one_line(value)
+            print(f"{indent}{one_line(name):{width}}  {shown}")

@@ -133,7 +133,7 @@ def _finish_swap(draft: Path, folder: Path, previous: Path) -> None:
     for path in previous.iterdir():
         if path.name not in outdated and not (folder / path.name).exists():
             path.rename(folder / path.name)
-    # Renamed first: if a kill left it half deleted and without its manifest, a rerun would take our files for the user's.
+    # It is renamed first. A kill could leave it without its manifest, and a rerun would take our files for the user's.
     shutil.rmtree(previous.rename(draft))
 
 

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple
 
 import torch
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -42,6 +42,9 @@ def _download(repo_id: str, *patterns: str) -> Path:
         raise UserError(f"{repo_id}: no such folder") from None
     except RepositoryNotFoundError:
         raise UserError(f"{repo_id}: no such folder, and no repository on the Hub that you can read") from None
+    except LocalEntryNotFoundError as error:  # the Hub did not answer, and the cache has no copy
+        cause = str(error.__cause__ or error).partition("\n")[0]
+        raise UserError(f"{repo_id}: no such folder, and it could not be downloaded from the Hub ({cause})") from None
 
 
 def _is_meant_as_a_path(name: PathLike) -> bool:

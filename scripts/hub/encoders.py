@@ -1,28 +1,35 @@
 """The encoders and tokenizers that MIMIR and DPR start from."""
 
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoModel, PreTrainedTokenizerFast
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.utils import logging
 
-from triptych.errors import UserError
+from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
 from triptych.hub.cards import read_provenance
 from triptych.hub.checkpoints import Checkpoint, load_tokenizer, local_folder
+from triptych.hub.repository import stated_model_type
 
 
-def load_encoder(name: PathLike) -> tuple[Checkpoint, Path]:
+def load_encoder(name: PathLike) -> tuple[Checkpoint[PreTrainedModel], Path]:
     """A built-in transformers encoder with all of its weights, and the folder that it lies in."""
-    folder = local_folder(name)
+    folder = local_folder(name, torch_files=True)
+    stated_model_type(folder)  # names a missing config.json
     verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # a report on the language-model head that we leave behind would only alarm
+    logging.set_verbosity_error()  # transformers would warn about a language-model head, which we do not need
     try:
-        model, info = AutoModel.from_pretrained(
-            folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
+        with checking(name):
+            # With `weights_only`, an older pytorch_model.bin can give tensors, but can run no code.
+            model, info = AutoModel.from_pretrained(
+                folder, dtype=torch.float32, trust_remote_code=False, weights_only=True, output_loading_info=True
+            )
+    except UnpicklingError:
+        raise UserError(f"{name}: pytorch_model.bin is damaged, or holds Python objects that could run code") from None
     finally:
         logging.set_verbosity(verbosity)
     if missing := sorted(key for key in info["missing_keys"] if not key.startswith("pooler.")):
@@ -30,17 +37,17 @@ def load_encoder(name: PathLike) -> tuple[Checkpoint, Path]:
     return Checkpoint(model, load_tokenizer(folder, model.config), read_provenance(folder, name)), folder
 
 
-def encoder_fields(config: Any) -> dict[str, Any]:
+def encoder_fields(config: PreTrainedConfig) -> dict[str, Any]:
     """An encoder's config without what describes only the checkpoint that it came from."""
     dropped = ("architectures", "auto_map", "dtype", "transformers_version", "_name_or_path", "gradient_checkpointing")
     return {name: value for name, value in config.to_dict().items() if name not in dropped}
 
 
-def published_tokenizer(name: str) -> Any:
+def published_tokenizer(name: str) -> PreTrainedTokenizerBase:
     return load_tokenizer(local_folder(name, weights=False), None)
 
 
-def offline_tokenizer() -> Any:
+def offline_tokenizer() -> PreTrainedTokenizerBase:
     """One token a byte, with BERT's special tokens: what the tiny presets use, since it needs no download."""
     special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
     vocabulary = {

@@ -1,14 +1,12 @@
 """Which files of a model folder make up its repository. Nothing here imports torch."""
 
 import re
-from fnmatch import fnmatch
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from triptych.errors import UserError
 from triptych.files.text import read_json
-from triptych.files.writing import WEIGHT_PATTERNS
 from triptych.hub.kinds import ModelKind, ModelT
 
 CARD = "README.md"
@@ -86,9 +84,3 @@ def is_licence(name: str) -> bool:
 
 def is_code(name: str) -> bool:
     return "/" not in name and name.endswith(".py")
-
-
-def belongs_to_a_model(name: str) -> bool:
-    """Whether a file, left over from an earlier push, could be loaded in place of the new ones or beside them."""
-    is_weights = "/" not in name and any(fnmatch(name, pattern) for pattern in WEIGHT_PATTERNS)
-    return is_code(name) or is_weights or name in TOKENIZER_FILES + SETTINGS_FILES

@@ -13,10 +13,12 @@ from triptych.options import RunOptions
 
 
 def rank() -> int:
+    """This process's number under torchrun, from 0."""
     return int(os.environ.get("RANK", 0))
 
 
 def world_size() -> int:
+    """How many processes train together."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -30,7 +32,7 @@ def _shuffled(examples: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def step_indices(examples: int, batch_size: int, seed: int, step: int) -> list[int]:
-    """All processes' examples for a step, out of an endless run of shuffled passes."""
+    """The examples that all processes together take at a step. Each pass over the data has its own order."""
     size = batch_size * world_size()
     places = (divmod(position, examples) for position in range(step * size, (step + 1) * size))
     return [int(_shuffled(examples, seed, epoch)[offset]) for epoch, offset in places]

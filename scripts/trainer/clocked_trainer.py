@@ -3,104 +3,114 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, IterableDataset
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    PreTrainedModel,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from triptych.errors import UserError
 from triptych.files.text import read_json
+from triptych.hub.devices import find_device
 from triptych.mimir.precision import has_bfloat16
 from triptych.options import RunOptions
 from triptych.trainer.batch_order import rank, world_size
+from triptych.trainer.clock import Clock
 from triptych.trainer.workspace import CLOCK_FILE, Workspace
 
 LOG_SECONDS = 15
 UNLIMITED_STEPS = 10**9
 
+Batch = dict[str, Any]  # keyword arguments of the model's `forward`
+
 logger = logging.getLogger(__name__)
 
 
-def adamw(groups: list[tuple[Iterator[torch.nn.Parameter], float]], weight_decay: float, **settings: Any) -> Any:
-    """Each group is some parameters and their rate. Only matrices decay."""
+def adamw(groups: Sequence[tuple[Iterable[nn.Parameter], float]], weight_decay: float) -> torch.optim.AdamW:
+    """Each group is some parameters and their learning rate. Matrices decay; biases and norms' weights do not."""
     split = []
     for parameters, rate in groups:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         split.append({"params": [p for p in trained if p.dim() > 1], "lr": rate, "weight_decay": weight_decay})
         split.append({"params": [p for p in trained if p.dim() <= 1], "lr": rate, "weight_decay": 0.0})
-    return torch.optim.AdamW([group for group in split if group["params"]], fused=True, **settings)
+    return torch.optim.AdamW([group for group in split if group["params"]], fused=True)
 
 
-@dataclass
-class Clock:
-    """A run is as far along as its steps or its time say, whichever is further."""
-
-    steps: int
-    seconds: float
-    step: int = 0
-    elapsed: float = 0.0
-
-    @property
-    def progress(self) -> float:
-        return min(1.0, max(self.step / self.steps, self.elapsed / self.seconds))
+def _trains_on_cpu(name: str | None) -> bool:
+    device = find_device(name)
+    if device.index:
+        raise UserError(
+            f"Trainer takes the first GPU that it sees; in place of --device {name}, set CUDA_VISIBLE_DEVICES"
+        )
+    return device.type == "cpu"
 
 
 class _Steps(IterableDataset):
-    def __init__(self, batch: Callable[[], Any]) -> None:
+    """An endless data set. Each item is a whole batch, made for the step that the clock is at."""
+
+    def __init__(self, batch: Callable[[], Batch]) -> None:
         self.batch = batch
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         while True:
             yield self.batch()
 
 
 class _Pacer(TrainerCallback):
-    """Sets the rate, and decides when to log, save and stop, all by the first process's clock."""
+    """Sets the learning rate, and decides when to log, save and stop.
+
+    Every process follows the first one's clock, so that they all save and stop at the same step.
+    """
 
     def __init__(self, trainer: "ClockedTrainer") -> None:
         self.trainer, self.clock = trainer, trainer.clock
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         self.started = time.monotonic() - self.clock.elapsed
         self.logged = self.saved = self.clock.elapsed
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, *_: object, **__: object) -> None:
         for group in self.trainer.optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * self.trainer.rate_factor()
+            group["lr"] = group["initial_lr"] * self.clock.rate_factor(self.trainer.warmup)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         now = torch.tensor(time.monotonic() - self.started, device=args.device)
         if dist.is_initialized():
             dist.broadcast(now, 0)
         clock = self.clock
         clock.step, clock.elapsed = state.global_step, now.item()
-        out_of_time = clock.elapsed * (1 + 1 / clock.step) > clock.seconds  # the next step would overrun
-        done = control.should_training_stop = clock.step >= clock.steps or out_of_time
+        done = control.should_training_stop = clock.is_done
         control.should_log = done or clock.elapsed - self.logged >= LOG_SECONDS
         control.should_save = not done and clock.elapsed - self.saved >= 60 * self.trainer.run.checkpoint_minutes
 
-    def on_save(self, *_: Any, **__: Any) -> None:
+    def on_save(self, *_: object, **__: object) -> None:
         self.saved = self.clock.elapsed
         self.trainer.save_own_state(self.trainer.workspace.checkpoint(self.clock.step))
         self.trainer.accelerator.wait_for_everyone()
         if rank() == 0:
             self.trainer.workspace.seal(self.clock.step, self.clock.elapsed)
 
-    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+    def on_log(self, *_: object, logs: dict[str, float], **__: object) -> None:
         clock = self.clock
         self.logged = clock.elapsed
         if "loss" not in logs:
             return
         if not math.isfinite(logs["loss"]):
             raise UserError(f"the loss is no longer finite at step {clock.step}; try a lower --learning-rate")
-        left = min(clock.seconds - clock.elapsed, clock.elapsed / clock.step * (clock.steps - clock.step))
-        minutes, seconds = divmod(max(0, round(left)), 60)
+        minutes, seconds = divmod(round(clock.seconds_left), 60)
         details = f"loss {logs['loss']:.4f}{self.trainer.log_details()}"
         if rank() == 0:
             logger.info(
@@ -109,18 +119,28 @@ class _Pacer(TrainerCallback):
 
 
 class ClockedTrainer(Trainer):
-    """A subclass gives `next_batch` and `create_optimizer`. `steps=None` trains for all of `max_minutes`."""
+    """A Trainer that ends by steps or by minutes, and resumes by itself.
 
-    model: Any
+    A subclass gives `next_batch` and `create_optimizer`. With `steps=None` it trains for all of `max_minutes`.
+    `identity` stands for the run's data and settings, as `Workspace.open` describes.
+    """
+
+    model: PreTrainedModel
     warmup = 0.06  # share of the run over which the rate rises; it then falls in a line to zero
     unused_parameters = True  # whether some batches leave parameters without a gradient
 
     def __init__(
-        self, model: Any, run: RunOptions, workspace: Workspace, steps: int | None, identity: Any, fsdp: bool = False
+        self,
+        model: PreTrainedModel,
+        run: RunOptions,
+        workspace: Workspace,
+        steps: int | None,
+        identity: object,
+        fsdp: bool = False,
     ) -> None:
         self.run, self.workspace = run, workspace
         self.clock = Clock(steps or UNLIMITED_STEPS, 60 * (run.max_minutes or math.inf))
-        on_cpu = not torch.accelerator.is_available()
+        on_cpu = _trains_on_cpu(run.device)
         if rank() == 0:
             workspace.open(identity)
         if run.gradient_checkpointing:
@@ -154,22 +174,19 @@ class ClockedTrainer(Trainer):
         self.remove_callback(PrinterCallback)
         self.add_callback(_Pacer(self))
 
-    def next_batch(self) -> dict[str, Any]:
+    def next_batch(self) -> Batch:
         """This process's batch for `self.clock.step`."""
         raise NotImplementedError
 
     def log_details(self) -> str:
+        """What this model adds to a line of the log, after the loss."""
         return ""
 
     def save_own_state(self, folder: Path) -> None:
         """Adds to a checkpoint what this process carries from step to step, besides weights and optimiser."""
 
     def load_own_state(self, folder: Path) -> None:
-        """Takes that back."""
-
-    def rate_factor(self) -> float:
-        progress = self.clock.progress
-        return min((progress + 1 / self.clock.steps) / self.warmup, (1 - progress) / (1 - self.warmup), 1.0)
+        """Restores what `save_own_state` saved."""
 
     def autocast(self) -> torch.autocast:
         device = self.args.device
@@ -179,19 +196,19 @@ class ClockedTrainer(Trainer):
         # With a generator of its own, starting the loader doesn't disturb dropout's random state on resuming.
         return DataLoader(_Steps(self.next_batch), batch_size=None, collate_fn=dict, generator=torch.Generator())
 
-    def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> torch.Tensor:
+    def compute_loss(self, model: nn.Module, inputs: Batch, **_: object) -> torch.Tensor:
         with self.autocast():
             return model(**inputs).loss
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def _save_checkpoint(self, *args: object, **kwargs: object) -> None:
         try:
             super()._save_checkpoint(*args, **kwargs)
-        except RuntimeError as error:  # torch.save's only word for a failed write
+        except RuntimeError as error:  # torch.save reports a failed write as a RuntimeError
             raise OSError(
                 f"cannot save to {self.workspace.path}; is the disk full? A rerun resumes ({error})"
             ) from None
 
-    def floating_point_ops(self, inputs: Any) -> int:
+    def floating_point_ops(self, inputs: Batch) -> int:
         return 0  # Trainer would count the parameters at every step, for a figure that we don't report
 
     def fit(self) -> None:
@@ -208,7 +225,8 @@ class ClockedTrainer(Trainer):
             self._gather_shards(model_class)
         self.model.eval()
 
-    def _gather_shards(self, model_class: Any) -> None:
+    def _gather_shards(self, model_class: type[PreTrainedModel]) -> None:
+        """FSDP leaves each process a part of every tensor. This gives the first process a whole, plain model."""
         whole = {}
         for name, shard in self.model.state_dict().items():
             tensor = shard.full_tensor() if isinstance(shard, DTensor) else shard  # all processes must take part

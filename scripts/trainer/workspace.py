@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -18,6 +19,10 @@ from triptych.trainer.batch_order import rank, world_size
 RUN_FILE = "run.json"
 RUN_VERSION = 1
 CLOCK_FILE = "clock.json"  # written last, so a checkpoint that has it is whole
+
+
+def _record(described: str) -> dict[str, object]:
+    return {"version": RUN_VERSION, "run": hashlib.sha256(described.encode()).hexdigest()}
 
 
 class Workspace:
@@ -55,9 +60,10 @@ class Workspace:
         Its digest is stored, so a change to what goes into it would strand the runs that an earlier release began.
         """
         settings = asdict(self._run) | {"overwrite": None, "checkpoint_minutes": None, "processes": world_size()}
-        digest = hashlib.sha256(json.dumps([identity, settings], default=str).encode()).hexdigest()
-        record, description = self.path / RUN_FILE, {"version": RUN_VERSION, "run": digest}
-        if record.exists() and read_json(record) == description:
+        del settings["device"]  # a run may go on elsewhere
+        described, record = json.dumps([identity, settings], default=str), self.path / RUN_FILE
+        if record.exists() and read_json(record) in map(_record, (described, self._before_upgrade(described))):
+            write_json(record, _record(described))
             return
         if self.checkpoints() and not self.overwrite:
             raise UserError(
@@ -65,7 +71,18 @@ class Workspace:
                 "repeat that command to resume it, or pass --overwrite to start again"
             )
         self._remove_checkpoints()
-        write_json(record, description)
+        write_json(record, _record(described))
+
+    def _before_upgrade(self, described: str) -> str:
+        """The run's description as it was at the last checkpoint, if transformers has been upgraded since.
+
+        A description includes the model's config, and transformers writes its own version into every config.
+        """
+        configs = [path for folder in self.checkpoints() if (path := folder / "config.json").is_file()]
+        if not configs:
+            return described
+        version = json.dumps(read_json(configs[-1]).get("transformers_version"))
+        return re.sub(r'(?<="transformers_version": )"[^"]*"', lambda _: version, described)
 
     def _remove_checkpoints(self, keep: Path | None = None) -> None:
         for path in self.path.glob("checkpoint-*"):

@@ -1,3 +1,5 @@
+import pytest
+
 from triptych.byte_lm import training as byte_training
 from triptych.check_round_trip import CheckReport
 from triptych.cli import demo
@@ -5,6 +7,7 @@ from triptych.decisions import training as mimir_training
 from triptych.retrieval import presets
 
 
+@pytest.mark.slow
 def test_the_demo_builds_checks_and_runs_all_three(cli, tmp_path, monkeypatch):
     """With the tiny presets for the small ones, and two pages of text, so that it needs no download."""
     checked = []

@@ -89,6 +89,7 @@ def job(request, tiny, cli, tmp_path):
     return second, describe, before, after, reset
 
 
+@pytest.mark.slow
 def test_a_kill(job, cli, tmp_path):
     words, describe, before, after, reset = job
     moment, draw, kills = 0, random.Random(0), 0
@@ -110,8 +111,8 @@ def test_a_kill_at_each_moment_of_replacing_a_folder(in_one_step, tmp_path, monk
             for name in names:
                 (draft / name).touch()
 
-    def ours():
-        return {path.name for path in out.glob("*.bin")}
+    def ours(folder):
+        return {path.name for path in folder.glob("*.bin")}
 
     old, new = {f"{n}.bin" for n in range(8)}, {"0.bin", "new.bin"}
     for moment in itertools.count():
@@ -120,22 +121,32 @@ def test_a_kill_at_each_moment_of_replacing_a_folder(in_one_step, tmp_path, monk
         (out / "notes.txt").write_text("mine")
         if not killed_at(moment, lambda: write(*new)):
             break
-        assert ours() in (old, new) or not (in_one_step or out.exists())
+        # Without the exchange, one moment lies between two renames, when the old folder is whole under another name.
+        between_renames = not in_one_step and not out.exists()
+        assert ours(out.with_name(".previous-out")) == old if between_renames else ours(out) in (old, new)
         write(*new)
-        assert ours() == new and (out / "notes.txt").read_text() == "mine" and os.listdir(out.parent) == ["out"]
+        assert ours(out) == new and (out / "notes.txt").read_text() == "mine" and os.listdir(out.parent) == ["out"]
     assert moment > 10
 
 
-@pytest.mark.parametrize("room", [500, 50_000, 1_500_000, 3_500_000])
-def test_a_full_disk(job, cli, room):
-    """A limit on any one file's size makes writes fail as a full disk does."""
-    words, describe, before, after, _ = job
+@pytest.mark.slow
+def test_a_full_disk(job, cli, tmp_path):
+    """A limit on any one file's size makes writes fail as a full disk does.
+
+    Each limit here is below the size of a file that the command has to write, so it must fail under each.
+    """
+    words, describe, before, after, reset = job
+    assert cli(*words)[0] == 0
+    written = (tmp_path / "out").glob("config.json" if "calibrate" in words else "*")
+    largest = max(path.stat().st_size for path in written)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
-    try:
-        status, _, err = cli(*words)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert status == 1 or room > 500
-    assert describe() == (before if status else after) and (not status or err.splitlines()[-1].startswith("triptych: "))
-    assert cli(*words)[0] == 0 and describe() == after
+    for room in (50, largest // 10, largest // 2):
+        reset()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            status, _, err = cli(*words)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert status == 1 and describe() == before
+        assert err.splitlines()[-1].startswith("triptych: ") and str(tmp_path / "out") in err.splitlines()[-1]
+        assert cli(*words)[0] == 0 and describe() == after

@@ -14,8 +14,12 @@ def break_the_card(folder):
 
 
 def import_our_package(folder):
-    path = folder / "rows.py"
+    path = folder / "precision.py"
     path.write_text(path.read_text() + '\n__import__("triptych")\n')
+
+
+def misstate_the_dtype(folder):
+    edit_json(folder / "config.json", dtype="bfloat16")
 
 
 def cut_the_weights(folder):
@@ -26,13 +30,13 @@ def cut_the_weights(folder):
 @pytest.mark.parametrize(
     ("damage", "named"),
     [
-        (lambda folder: (folder / "scan.py").unlink(), "scan.py is missing"),
+        (lambda folder: (folder / "precision.py").unlink(), "precision.py is missing"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer.json is missing"),
         (cut_the_weights, "model.safetensors is missing, cut short"),
-        (rename_a_tensor, "lm_head.weight"),
-        (break_the_card, "README.md, Python example 2"),
-        (import_our_package, "rows.py"),
-        (lambda folder: edit_json(folder / "config.json", dtype="bfloat16"), "from torch.float32"),
+        pytest.param(rename_a_tensor, "lm_head.weight", marks=pytest.mark.slow),
+        pytest.param(break_the_card, "README.md, Python example 2", marks=pytest.mark.slow),
+        pytest.param(import_our_package, "precision.py", marks=pytest.mark.slow),
+        pytest.param(misstate_the_dtype, "from torch.float32", marks=pytest.mark.slow),
     ],
 )
 def test_check_names_the_fault(damage, named, copy_of, cli):
@@ -42,11 +46,12 @@ def test_check_names_the_fault(damage, named, copy_of, cli):
     assert status == 1 and named in err
 
 
+@pytest.mark.slow
 def test_a_commit_is_checked_as_it_was_whatever_came_after(hub, unchecked, tiny, cli):
     commit = push(tiny["dpr"], "team/model").commit
     repository = hub.repositories["team/model"]
-    repository.commit("main", {name: data for name, data in repository.files().items() if name != "towers.py"})
+    repository.commit("main", {name: data for name, data in repository.files().items() if name != "precision.py"})
     status, out, err = cli("check", "team/model", "--revision", commit, "--trust-remote-code")
     assert status == 0 and "card examples run: 1" in out, err
     status, _, err = cli("check", "team/model", "--trust-remote-code")
-    assert status == 1 and "towers.py" in err
+    assert status == 1 and "precision.py" in err

@@ -4,13 +4,13 @@ import shutil
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from loopback_hub import Repository
 from safetensors.torch import load_file, save_file
 from support import ROOT, edit_json, read_json
 from transformers import AutoModel, AutoTokenizer
 
 from triptych.catalog import KINDS
 from triptych.hub import checkpoints
-from triptych.hub.cards import as_text
 from triptych.hub.encoders import offline_tokenizer
 from triptych.hub.repository import repository_files
 
@@ -133,5 +133,45 @@ def test_commands_run_no_code_from_a_checkpoint_and_no_weights_that_do_not_fit(k
         checkpoints.load(kind, folder)
 
 
-def test_users_words_stay_text_in_a_card():
-    assert not set(as_text("<b>[x](y)</b>\n```python\n| $a$ |")) & set("<>[]`|$\n")
+def test_an_installed_copy_is_never_filled(cli, tmp_path, monkeypatch):
+    installed = tmp_path / "site-packages/triptych/byte_mamba"
+    installed.mkdir(parents=True)
+    monkeypatch.setattr(KINDS["byte-mamba"].package, "__file__", str(installed / "__init__.py"))
+    monkeypatch.chdir(tmp_path)
+    status, _, err = cli("init", "byte-mamba")
+    assert status == 1 and "triptych init byte-mamba OUT" in err and not any(installed.iterdir())
+
+
+@pytest.mark.parametrize("model", KINDS)
+@pytest.mark.parametrize("value", [float("nan"), 1e30])
+def test_weights_that_give_no_finite_output_are_not_saved(model, value, tiny, cli, tmp_path):
+    tensors = load_file(tiny[model] / "model.safetensors")
+    save_file({name: t.sign() * value if t.dim() > 1 else t for name, t in tensors.items()}, tmp_path / "w.safetensors")
+    status, _, err = cli("init", model, tmp_path / "out", "--preset", "tiny", "--weights", tmp_path / "w.safetensors")
+    assert status == 1 and "not finite" in err and not (tmp_path / "out").exists()
+
+
+def test_an_encoder_on_the_hub_with_only_a_torch_file(encoder, hub, cli, tmp_path):
+    tensors = load_file(encoder / "model.safetensors")
+    torch.save({name: tensor.clone() for name, tensor in tensors.items()}, encoder / "pytorch_model.bin")
+    names = ("config.json", "tokenizer.json", "tokenizer_config.json", "pytorch_model.bin")
+    hub.repositories["team/encoder"] = repository = Repository(private=False)
+    repository.commit("main", {name: (encoder / name).read_bytes() for name in names})
+    status, _, err = cli("init", "mimir", tmp_path / "out", "--encoder", "team/encoder")
+    assert status == 0, err
+    ours = load_file(tmp_path / "out/model.safetensors")
+    assert all(torch.equal(ours[f"encoder.{name}"], tensor) for name, tensor in tensors.items())
+
+    torch.save({"weights": torch.nn.Linear(1, 1)}, encoder / "pytorch_model.bin")
+    repository.commit("main", {name: (encoder / name).read_bytes() for name in names})
+    status, _, err = cli("init", "mimir", tmp_path / "other", "--encoder", "team/encoder")
+    assert status == 1 and "could run code" in err
+
+
+@pytest.mark.parametrize("name", ["out/ruoter", "ruoter", "other/ruoter", "./ruoter", "my ruoter"])
+def test_a_mistyped_folder_is_no_such_folder(name, hub, cli, tmp_path, monkeypatch):
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir(tmp_path)
+    for words in (("export", name, "onnx"), ("push", name, "team/model"), ("check", name)):
+        status, _, err = cli(*words)
+        assert status == 1 and "no such folder" in err and "token" not in err

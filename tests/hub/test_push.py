@@ -1,5 +1,6 @@
 import itertools
 import multiprocessing
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,10 +8,11 @@ import time
 
 import pytest
 import torch
-from loopback_hub import TOKEN, Refusal
+from loopback_hub import TOKEN, Refusal, Repository
 from support import ROOT
 from transformers import AutoModel
 
+from triptych.hub.published_files import RECORD
 from triptych.push_to_hub import push
 
 MODELS = ["mimir", "dpr", "byte-mamba"]
@@ -21,6 +23,16 @@ def same_weights(one, other):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
+def with_an_old_helper(source, tmp_path):
+    """The model as an earlier version might have had it: with a file of code that is now gone."""
+    folder = shutil.copytree(source, tmp_path / "earlier")
+    (folder / "old_helper.py").write_text("OLD = 1\n")
+    modeling = folder / "modeling_dpr.py"
+    modeling.write_text(modeling.read_text() + "from .old_helper import OLD\n")
+    return folder
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_a_private_push_is_one_checked_commit_that_loads_by_repo_id(model, hub, copy_of, cli):
     folder = copy_of(model)
@@ -37,10 +49,10 @@ def test_a_private_push_is_one_checked_commit_that_loads_by_repo_id(model, hub, 
     assert same_weights("team/model", folder)
 
 
-def test_shards_pushed_over_a_single_file_leave_no_old_weights_or_code(hub, unchecked, tiny, copy_of):
-    push(tiny["dpr"], "team/model")
+def test_shards_pushed_over_a_single_file_leave_no_old_weights_or_code(hub, unchecked, tiny, copy_of, tmp_path):
+    push(with_an_old_helper(tiny["dpr"], tmp_path), "team/model")
     repository = hub.repositories["team/model"]
-    repository.commit("main", repository.files() | {"old_helper.py": b"", "paper.pdf": b"kept"})
+    repository.commit("main", repository.files() | {"paper.pdf": b"kept"})
     folder = copy_of("dpr")
     model = AutoModel.from_pretrained(tiny["dpr"], trust_remote_code=True)
     torch.nn.init.normal_(model.question_encoder.embeddings.word_embeddings.weight)
@@ -52,15 +64,59 @@ def test_shards_pushed_over_a_single_file_leave_no_old_weights_or_code(hub, unch
     assert same_weights("team/model", folder) and not same_weights("team/model", tiny["dpr"])
 
 
+@pytest.mark.parametrize("code_only", [False, True])
+@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "pushed by the first release"])
+def test_a_users_own_files_stay(code_only, recorded, hub, unchecked, tiny, tmp_path):
+    push(with_an_old_helper(tiny["dpr"], tmp_path), "team/model")
+    repository = hub.repositories["team/model"]
+    theirs = dict.fromkeys(("handler.py", "LICENSE", "pytorch_model.bin", "model_q4.safetensors"), b"theirs")
+    repository.commit("main", {n: data for n, data in repository.files().items() if recorded or n != RECORD} | theirs)
+    assert push(tiny["dpr"], "team/model", code_only=code_only).removed == ["old_helper.py"]
+    assert theirs.items() <= repository.files().items()
+    assert {"modeling_dpr.py", "modules.json"} <= set(push(tiny["mimir"], "team/model").removed)
+    assert theirs.items() <= repository.files().items()
+
+
+def test_an_earlier_models_licence_goes_unless_the_user_has_rewritten_it(hub, unchecked, tiny, copy_of, cli):
+    licensed = copy_of("dpr")
+    for name in ("LICENSE", "NOTICE"):
+        (licensed / name).write_text("the encoder's terms")
+    push(licensed, "team/model")
+    assert push(tiny["dpr"], "team/model", code_only=True).removed == []
+    repository = hub.repositories["team/model"]
+    repository.commit("main", repository.files() | {"NOTICE": b"our own"})
+    status, out, err = cli("push", tiny["dpr"], "team/model")
+    assert status == 0 and "remove  LICENSE" in out and "keeps its NOTICE" in err
+    assert "LICENSE" not in repository.files() and repository.files()["NOTICE"] == b"our own"
+
+
+def test_weights_of_another_model_are_neither_removed_nor_left_to_load(hub, unchecked, tiny):
+    hub.repositories["team/model"] = repository = Repository(private=True)
+    repository.commit("main", {"config.json": b'{"model_type": "bert"}', "model.safetensors.index.json": b"{}"})
+    with pytest.raises(ValueError, match=r"model\.safetensors\.index\.json that no push wrote"):
+        push(tiny["dpr"], "team/model")
+    assert len(repository.commits) == 1
+
+
+def test_a_dry_run_has_the_hub_validate_the_card(hub, unchecked, tiny, cli):
+    def refuse(request):
+        if "validate-yaml" in request:
+            raise Refusal(400, error="dataset.name is not allowed to be empty")
+
+    hub.before = refuse
+    status, _, err = cli("push", tiny["dpr"], "team/model", "--dry-run")
+    assert status == 1 and "README.md" in err and "dataset.name" in err
+
+
 def test_code_only_leaves_all_but_the_code(hub, unchecked, copy_of):
     folder = copy_of("dpr")
     push(folder, "team/model")
     before = hub.repositories["team/model"].files()
-    (folder / "loss.py").write_text((folder / "loss.py").read_text() + "# refreshed\n")
+    (folder / "precision.py").write_text((folder / "precision.py").read_text() + "# refreshed\n")
     (folder / "model.safetensors").unlink()
     report = push(folder, "team/model", code_only=True)
     after = hub.repositories["team/model"].files()
-    assert [name for name in before | after if before.get(name) != after.get(name)] == ["loss.py"]
+    assert [name for name in before | after if before.get(name) != after.get(name)] == ["precision.py"]
     assert unchecked[-1] == ("team/model", {"revision": report.commit, "trust_remote_code": True})
     with pytest.raises(ValueError, match="holds a model of type 'dpr_dual'"):
         push(ROOT / "mimir", "team/model", code_only=True)
@@ -89,9 +145,9 @@ def test_a_push_does_not_land_on_a_commit_that_it_did_not_see(hub, unchecked, ti
 
 def test_a_folder_that_fails_its_check_is_not_sent(hub, copy_of, cli):
     folder = copy_of("dpr")
-    (folder / "towers.py").unlink()
+    (folder / "precision.py").unlink()
     status, _, err = cli("push", folder, "team/model")
-    assert status == 1 and "towers.py" in err and not hub.repositories
+    assert status == 1 and "precision.py" in err and not hub.repositories
 
 
 @pytest.mark.parametrize("stage", ["GET /api/models", "PUT /lfs", "/commit/"])
@@ -113,6 +169,7 @@ def test_a_failing_hub_gives_one_line_and_no_half_published_model(stage, fault, 
     assert hub.repositories["team/model"].files() == before
 
 
+@pytest.mark.slow
 def test_a_push_killed_at_any_request_leaves_a_whole_model(hub, unchecked, tiny):
     push(tiny["dpr"], "team/model")
     before = hub.repositories["team/model"].files()
@@ -147,6 +204,7 @@ def test_a_missing_model_is_named(hub, cli, tmp_path):
     assert status == 1 and "team/absent" in err and len(err.splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_the_models_own_push_to_hub_gives_repositories_that_load(hub, tiny, tmp_path):
     for name, folder in tiny.items():
         AutoModel.from_pretrained(folder, trust_remote_code=True).push_to_hub(f"team/{name}")
@@ -160,9 +218,10 @@ def test_the_models_own_push_to_hub_gives_repositories_that_load(hub, tiny, tmp_
     assert done.stdout.split() == ["mimir", "dpr_dual", "byte_mamba"], done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "arguments", "message"),
-    [("push_to_hub", ["absent", "team/model"], "no config.json"), ("check_round_trip", ["a/b"], "--trust-remote-code")],
+    [("push_to_hub", ["absent", "team/model"], "no such folder"), ("check_round_trip", ["a/b"], "--trust-remote-code")],
 )
 def test_the_named_scripts_run_as_files(script, arguments, message, hub):
     command = [sys.executable, f"scripts/{script}.py", *arguments]

@@ -11,6 +11,11 @@ import torch
 from safetensors.torch import load_file
 from support import ROOT, close, write_lines
 
+from triptych.catalog import KINDS
+from triptych.hub import checkpoints
+from triptych.hub.cards import read_card
+from triptych.options import RunOptions
+from triptych.trainer.ending import Measurement, finish_run
 from triptych.trainer.workspace import CLOCK_FILE, Workspace
 
 MODELS = ["mimir", "dpr", "byte-mamba"]
@@ -51,6 +56,7 @@ def weights(folder):
     return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(folder / "model.safetensors").items())])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(model, command, cli, tmp_path, monkeypatch):
     flags = (
@@ -81,19 +87,23 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(model, command, 
     assert not torch.equal(weights(tmp_path / "whole"), weights(tmp_path / "other"))
 
 
-def test_a_killed_run_resumes_on_its_own_clock(command, cli, tmp_path):
+@pytest.mark.slow
+def test_a_run_keeps_a_second_one_out_and_resumes_on_its_own_clock_after_a_kill(command, cli, tmp_path):
     words = command("dpr", "out", "--max-minutes", 10, "--max-steps", 10**6, "--checkpoint-minutes", 0.002)
     with subprocess.Popen([sys.executable, "-m", "triptych", *words]) as process:
         deadline = time.monotonic() + 120
         while not list(tmp_path.glob(f"out.unfinished/*/{CLOCK_FILE}")) and time.monotonic() < deadline:
             time.sleep(0.05)
+        status, _, err = cli(*words)
         process.kill()
+    assert status == 1 and "another command is writing" in err
     for clock in tmp_path.glob(f"out.unfinished/*/{CLOCK_FILE}"):
         clock.write_text(json.dumps(json.loads(clock.read_text()) | {"elapsed": 600}))
     status, _, err = cli(*words)
     assert status == 0 and "10.0 minutes in" in err and "100%" in err and "0:00 left" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_two_processes(model, command, cli, tmp_path):
     """The first process's clock ends the byte model's run; the others must equal one process with both batches."""
@@ -111,6 +121,7 @@ def test_two_processes(model, command, cli, tmp_path):
         close((weights(tmp_path / "one") - weights(tmp_path / "two")).abs().mean(), torch.tensor(0.0), 1e-5)
 
 
+@pytest.mark.slow
 def test_fsdp_equals_data_parallel_and_resumes(command, cli, tmp_path):
     flags = ("--max-steps", 4, "--batch-size", 2, "--gradient-checkpointing", "--checkpoint-minutes", 1e-9)
     sharded = [*TORCHRUN, ROOT / "tests/fsdp_on_cpus.py", *command("byte-mamba", "sharded", *flags, "--fsdp")]
@@ -122,3 +133,57 @@ def test_fsdp_equals_data_parallel_and_resumes(command, cli, tmp_path):
     assert "Resuming at step 2" in resumed.stderr and resumed.returncode == 0, [run.stderr for run in runs]
     close((weights(tmp_path / "plain") - weights(tmp_path / "sharded")).abs().mean(), torch.tensor(0.0), 1e-6)
     assert "torchrun" in cli(*command("byte-mamba", "alone", "--fsdp"))[2]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_model_that_is_not_finite_does_not_replace_a_good_one(model, command, cli, tmp_path):
+    assert cli(*command(model, "out", "--max-steps", 1))[0] == 0
+    good = weights(tmp_path / "out")
+    status, _, err = cli(*command(model, "out", "--max-steps", 1, "--learning-rate", 1e30))
+    assert status == 1 and "not finite" in err and "--learning-rate" in err
+    assert torch.equal(weights(tmp_path / "out"), good)
+
+
+def test_a_run_saves_before_it_measures_and_then_adds_the_figures(tiny, tmp_path, caplog):
+    kind, out = KINDS["dpr"], tmp_path / "out"
+    checkpoint = checkpoints.load(kind, tiny["dpr"])
+
+    def finish(measure):
+        with Workspace(out, "test", RunOptions()) as workspace:
+            return finish_run(workspace, kind, checkpoint, "Trained.", measure)
+
+    with pytest.raises(ZeroDivisionError):
+        finish(lambda: 1 / 0)
+    assert torch.equal(weights(out), weights(tiny["dpr"])) and f"is saved in {out}" in caplog.text
+    assert "untrained" not in read_card(out / "README.md").data.tags
+    assert finish(lambda: Measurement("figures", {"MRR": 0.25}, "dev.jsonl")) == "figures"
+    (result,) = read_card(out / "README.md").data.eval_results
+    assert (result.dataset_name, result.metric_type, result.metric_value) == ("dev.jsonl", "MRR", 0.25)
+
+
+def test_a_run_resumes_after_transformers_is_upgraded_and_on_another_device(tmp_path):
+    def reopen(version, width=8, **run):
+        workspace = Workspace(tmp_path / "out", "test", RunOptions(**run))
+        workspace.open([{"width": width, "transformers_version": version}])
+        return workspace
+
+    first = reopen("5.17.0")
+    first.seal(3, 1.0)
+    (first.checkpoint(3) / "config.json").write_text('{"transformers_version": "5.17.0"}')
+    with pytest.raises(ValueError, match="other data or settings"):
+        reopen("5.27.1", width=9)
+    assert reopen("5.27.1").checkpoints() == reopen("5.27.1", device="cpu").checkpoints() == [first.checkpoint(3)]
+
+
+def test_training_refuses_a_device_that_is_not_there(command, cli):
+    status, _, err = cli(*command("dpr", "out", "--device", "xpu:7"))
+    assert status == 1 and "not on this machine" in err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", MODELS)
+def test_training_on_a_gpu_starts_from_the_loss_that_the_cpu_has(model, command, cli, tmp_path):
+    runs = [cli(*command(model, device, "--max-steps", 1, "--device", device)) for device in ("auto", "cpu")]
+    assert [status for status, _, _ in runs] == [0, 0], runs
+    on_gpu, on_cpu = (float(err.partition("loss ")[2].split()[0]) for _, _, err in runs)
+    assert on_gpu == pytest.approx(on_cpu, rel=0.02)

@@ -1,0 +1,96 @@
+"""Imports point one way, and the commands start without the heavy libraries."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+from support import ROOT
+
+MODEL_FOLDERS = ("mimir", "dpr", "byte_mamba")
+OWN_FOLDER = {"decisions": "mimir", "retrieval": "dpr", "byte_lm": "byte_mamba"}
+# A part may import only from the layers after its own. The three models' packages share a layer.
+LAYERS = [
+    {"__main__"},
+    {"cli"},
+    {"push_to_hub"},
+    {"initialising", "check_round_trip", "exporting"},
+    {"catalog"},
+    set(OWN_FOLDER),
+    {"trainer"},
+    {"hub"},
+    {"files"},
+    {"options"},
+    {"__init__"},
+    {"errors"},
+]
+DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
+# Every model folder has the same precision.py, and the digest of weights is the same for a calibration and an index.
+SHARED_FROM_A_FOLDER = ("triptych.mimir.precision", "triptych.mimir.fingerprint")
+
+
+def imports(path):
+    """Every dotted name that a file imports, inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def may_import(part, name):
+    other = name.split(".")[1]
+    if other in MODEL_FOLDERS:
+        return part == "cli" or OWN_FOLDER.get(part) == other or name.startswith(SHARED_FROM_A_FOLDER)
+    return other == part or DEPTH[other] > DEPTH[part]
+
+
+def test_imports_point_one_way():
+    wrong = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for path in (ROOT / "scripts").rglob("*.py")
+        for name in imports(path)
+        if name.startswith("triptych.") and not may_import(path.relative_to(ROOT).parts[1].removesuffix(".py"), name)
+    ]
+    assert not wrong
+
+
+@pytest.mark.parametrize("folder", MODEL_FOLDERS)
+def test_a_model_folder_imports_nothing_of_ours(folder):
+    assert not [name for path in (ROOT / folder).glob("*.py") for name in imports(path) if name.startswith("triptych")]
+
+
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = [path.parent.relative_to(ROOT / "scripts").parts for path in (ROOT / "scripts").rglob("__init__.py")]
+    assert {".".join(("triptych", *parts)) for parts in [*found, *zip(MODEL_FOLDERS)]} == set(listed)
+
+
+def test_only_the_command_line_tunes_the_allocator():
+    sources = [path for folder in ("scripts", *MODEL_FOLDERS) for path in (ROOT / folder).rglob("*.py")]
+    assert [path.parent.name for path in sources if "mallopt" in path.read_text(encoding="utf-8")] == ["cli"]
+
+
+def test_help_imports_no_heavy_library():
+    program = "import sys; from triptych.cli import build_parser; build_parser(); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60).stdout.split()
+    assert "argparse" in loaded
+    assert not {"torch", "transformers", "numpy", "scipy", "pyarrow", "huggingface_hub"} & set(loaded)
+
+
+@pytest.mark.parametrize(("script", "command"), [("push_to_hub", "push"), ("check_round_trip", "check")])
+def test_the_named_scripts_run_in_a_clone_with_only_the_requirements(script, command, tmp_path):
+    for folder in ("scripts", *MODEL_FOLDERS):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    # -S leaves out the hook that makes this checkout importable as `triptych`. The libraries are put back by path.
+    libraries = ":".join(entry for entry in sys.path if entry.endswith("site-packages"))
+
+    def run(*words):
+        settings = {"cwd": tmp_path, "env": {"PYTHONPATH": libraries}, "capture_output": True, "text": True}
+        return subprocess.run([sys.executable, "-S", *words], timeout=60, **settings)
+
+    assert "No module named 'triptych'" in run("-c", "import triptych").stderr
+    done = run(f"scripts/{script}.py", "--help")
+    assert done.returncode == 0 and f"usage: triptych {command}" in done.stdout, done.stderr
