@@ -13,7 +13,7 @@ from byte_flat import FlatMamba
 from common import LOWER_PRECISIONS, RUNS, arguments, record
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import set_seed
+from transformers import PreTrainedModel, set_seed
 
 from triptych.byte_lm.corpus import ByteCorpus
 from triptych.byte_lm.presets import SIZES, build
@@ -21,6 +21,8 @@ from triptych.byte_lm.scoring import read_blocks, score_file
 from triptych.byte_lm.settings import Recipe
 from triptych.byte_lm.training import ByteTrainer
 from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
+from triptych.cli.allocator import keep_freed_memory
 from triptych.options import RunOptions
 from triptych.trainer.workspace import Workspace
 
@@ -44,29 +46,33 @@ def books(data: Path) -> tuple[list[Path], Path]:
     return [path for path in paths if path != test], test
 
 
-def nested_model(**overrides: Any) -> Any:
-    return build("small", **overrides).model
+def nested_model(**overrides: object) -> ByteMambaForCausalLM:
+    return build("small", None, **overrides).model
 
 
-def without_third_level() -> Any:
-    """It never closes a pool, so the decoder sees only its start vector, which is a bias."""
-    model = nested_model(blocks=(*SIZES["small"]["blocks"][:2], 0))
-    model.levels[2].decide = lambda scored, *_: torch.zeros_like(scored.close_logits, dtype=torch.bool)
+def without_third_level() -> ByteMambaForCausalLM:
+    """The third level never closes a pool. So the decoder always reads one vector from it, as a bias."""
+    model = nested_model(blocks=(*ByteMambaConfig(**SIZES["small"]).blocks[:2], 0))
+    third_level: torch.nn.Module = model.levels[2]
+    vars(third_level)["decide"] = lambda scored, *_: torch.zeros_like(scored.close_logits, dtype=torch.bool)
     return model
 
 
-def trained(name: str, make: Callable[[], Any], minutes: float, data: Path) -> tuple[Any, dict[str, Any]]:
+def trained(
+    name: str, make: Callable[[], PreTrainedModel], minutes: float, data: Path
+) -> tuple[PreTrainedModel, dict[str, Any]]:
     """Trains unless the weights are there already. The figures are for the test book as one context."""
     (training, test), run = books(data), RunOptions(max_minutes=minutes)
     weights, result = RUNS / f"byte-{name}.safetensors", RUNS / f"byte-{name}.result"
     set_seed(run.seed)
     model = make()
     if not result.exists():
+        keep_freed_memory()  # as `triptych byte-mamba train` does; the steps that fit in the minutes depend on it
         workspace = Workspace(RUNS / f"byte-{name}", "benchmark", run)
         trainer = ByteTrainer(model, ByteCorpus(training), Recipe(), run, workspace)
         trainer.fit()
         save_file(model.state_dict(), weights)
-        figures = {"parameters": model.num_parameters(), "training": trainer.summary()} | score_file(model, test)
+        figures = {"parameters": model.num_parameters(), "training": trainer.summary(), **score_file(model, test)}
         result.write_text(json.dumps(figures))
         workspace.clear()
     model.load_state_dict(load_file(weights))
@@ -74,7 +80,7 @@ def trained(name: str, make: Callable[[], Any], minutes: float, data: Path) -> t
 
 
 def closing_at_neither_limit(closes: Tensor, config: ByteMambaConfig) -> list[float]:
-    """Each level's share of pools, from bytes x levels."""
+    """For each level, the share of its pools whose length is neither the least nor the greatest allowed."""
     shares = []
     for level, (items, ends) in enumerate(pairwise([torch.ones_like(closes[:, 0]), *closes.T])):
         lengths = items.cumsum(0)[ends].diff()
@@ -102,7 +108,7 @@ def flat(data: Path) -> dict[str, Any]:
 
 
 def ablations(data: Path) -> dict[str, Any]:
-    variants: dict[str, Callable[[], Any]] = {
+    variants: dict[str, Callable[[], PreTrainedModel]] = {
         "whole": nested_model,
         "fixed_pools": partial(nested_model, min_pool=FIXED_POOLS, max_pool=FIXED_POOLS, quota_length=1),
         "no_third_level": without_third_level,

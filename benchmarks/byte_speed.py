@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from byte_quality import ABLATION_MINUTES, books, nested_model, trained
 from timing import Timing, apart, compared, time_calls
-from transformers import Mamba2Config, Mamba2ForCausalLM
+from transformers import Mamba2Config, Mamba2ForCausalLM, PreTrainedModel
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
 from triptych.byte_lm.corpus import BOS
 from triptych.byte_lm.presets import SIZES, build
 from triptych.byte_lm.scoring import read_blocks
-from triptych.byte_mamba.blocks import Mamba2
 from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig
+from triptych.byte_mamba.mixer import Mamba2
 
 POOLS = (6, 6, 4)
 CYCLE = math.prod(POOLS)  # bytes from one third-level close to the next
 FLAT_SIZES: dict[str, Any] = {"hidden_size": 2560, "num_heads": 80, "n_groups": 1, "num_hidden_layers": 62}
-FLAT_BYTES = 12  # a call; each of its bytes costs the same
+FLAT_BYTES = 12  # bytes in a timed call; a few are enough, since each costs the flat model the same
 REPEATS = 3
 SCORED_BYTES = 2048
 PROBE_SHAPE = (2**17, 2**12)  # 2 GiB, far more than any cache
@@ -29,7 +29,7 @@ MIXER_SIZES = (SIZES["small"], {"hidden_size": 768, "headdim": 64}, SIZES["relea
 
 def _time_mixer(config: ByteMambaConfig, ours: bool) -> Timing:
     torch.manual_seed(0)
-    layer: Any = Mamba2(config)
+    layer = Mamba2(config)
     layer.init_own_parameters()
     if not ours:
         sizes = {"num_heads": layer.heads, "head_dim": config.headdim, "state_size": config.d_state, "n_groups": 1}
@@ -49,16 +49,16 @@ def mixer() -> dict[str, Any]:
     }
 
 
-def _release(dtype: torch.dtype) -> Any:
+def _release(dtype: torch.dtype) -> PreTrainedModel:
     return build("release", dtype=dtype, min_pool=POOLS, max_pool=POOLS).model
 
 
 def weights_read_a_byte() -> float:
-    """Each matrix, times how often it is used."""
+    """How many weights an average byte reads: each layer's size, times the share of bytes at which it runs."""
     with torch.device("meta"):
         model = _release(torch.bfloat16)
 
-    def size(*modules: Any) -> int:
+    def size(*modules: torch.nn.Module) -> int:
         return sum(weight.numel() for module in modules for weight in module.parameters())
 
     share = model.decoder.up.weight.numel() / 5
@@ -82,8 +82,8 @@ def _bandwidth() -> float:
 
 
 @torch.inference_mode()
-def _decode(model: Any, bytes_a_call: int) -> Timing:
-    """The times are scaled to one cycle."""
+def _decode(model: PreTrainedModel, bytes_a_call: int) -> Timing:
+    """Times greedy decoding. The times are scaled to CYCLE bytes, so that calls of different lengths compare."""
     output = model(torch.tensor([[BOS]]), use_cache=True)
 
     def write(count: int) -> None:

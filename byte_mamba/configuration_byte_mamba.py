@@ -1,8 +1,11 @@
-"""The nested byte model's configuration. Lists have one entry a level, fine first. The defaults are the release's."""
+"""The nested byte model's configuration. The defaults are the published sizes, which the `release` preset uses.
+
+A list has one entry for each level, the fine level first.
+"""
 
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, Self
 
 from transformers import PreTrainedConfig
 
@@ -26,27 +29,28 @@ class ByteMambaConfig(PreTrainedConfig):
 
     hidden_size: int = 2000  # D
     blocks: Sequence[int] = (6, 20, 30)
-    d_state: int = 64  # N
-    headdim: int = 100  # P
-    d_conv: int = 4
-    expand: int = 2
-    ffn_expand: int = 2
-    decoder_expand: int = 4
-    context_conv_width: int = 4
-    position_period: int = 8192
+    d_state: int = 64  # N: the size of the mixer's state for each number of a head
+    headdim: int = 100  # P: the numbers in each of the mixer's heads
+    d_conv: int = 4  # how many items the mixer's convolution sees
+    expand: int = 2  # the mixer's inner width, in multiples of D
+    ffn_expand: int = 2  # the same for the feed-forward layers
+    decoder_expand: int = 4  # and for the decoder
+    context_conv_width: int = 4  # how many bytes a local context sees
+    position_period: int = 8192  # positions count up to here, and then start again
     norm_eps: float = 1e-5
 
-    min_pool: Sequence[int] = (1, 4, 2)
+    min_pool: Sequence[int] = (1, 4, 2)  # a pool's least length, in the level's items
     max_pool: Sequence[int] = (96, 16, 16)
-    close_threshold: float = 0.98
-    midpoint_weight: float = 0.05
-    quota_window: int = 6000  # any this many fine pools in a row hold at most
-    quota_limit: int = 3000  # this many that are
-    quota_length: int = 6  # shorter than this
-    controller_gain: float = 1.0
+    close_threshold: float = 0.98  # the probability from which a pool closes
+    midpoint_weight: float = 0.05  # how much lower that is for a fine pool of half the greatest length
+    # Any `quota_window` fine pools in a row hold at most `quota_limit` that are shorter than `quota_length` bytes.
+    quota_window: int = 6000
+    quota_limit: int = 3000
+    quota_length: int = 6
+    controller_gain: float = 1.0  # the most that the controller adds to a close logit; 0 turns it off
     close_rates: Sequence[float] = (0.22, 0.25, 0.3)  # the share of items after which the close loss asks for a close
 
-    chunk_size: int = 32  # of the scan; changes speed, not results
+    chunk_size: int = 32  # how many positions the scan takes at once; this changes its speed, and not its result
     use_cache: bool = True
     format_version: int = FORMAT_VERSION
 
@@ -54,7 +58,7 @@ class ByteMambaConfig(PreTrainedConfig):
         for name in ("blocks", "min_pool", "max_pool", "close_rates"):
             value = getattr(self, name)
             if not isinstance(value, list | tuple) or len(value) != LEVELS:
-                raise ValueError(f"{name} must list {LEVELS} values, one a level, not {value!r}")
+                raise ValueError(f"{name} must list {LEVELS} values, one for each level, not {value!r}")
             setattr(self, name, list(value))
         super().__post_init__(**kwargs)
         self.check()
@@ -87,8 +91,8 @@ class ByteMambaConfig(PreTrainedConfig):
             raise ValueError("close_threshold and close_rates must lie between 0 and 1")
 
     @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        # transformers sets overrides on the finished object, which skips the checks.
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Self | tuple[Self, dict[str, Any]]:
+        # transformers would set `from_pretrained`'s overrides on the finished object, and so skip our checks.
         overrides = {
             name: kwargs.pop(name) for name in ({field.name for field in fields(cls)} - {"dtype"}) & kwargs.keys()
         }

@@ -1,7 +1,11 @@
-"""Joins a byte's local context with four readouts, and decodes the five.
+"""The decoder: it joins five vectors for each byte, and turns them into the vector that predicts the next byte.
 
-The first layer is `Linear(LayerNorm(five vectors))`. Four of them change only when a pool closes, so the layer is
-split into one share for each, with the norm folded in, and a readout's share is computed once for all its bytes.
+The five are the byte's local context, the latest fine readout, the fine readout that the byte before read, and the
+latest readouts of the second and third level. The first layer is `Linear(LayerNorm(the five, joined))`.
+
+Four of the five change only when a pool closes, so running that layer at every byte would repeat most of its work.
+Instead its weight is cut into five blocks of columns. A vector times its block is that vector's *share* of the output.
+A readout's share is computed once, for all the bytes that read it, and the norm is applied to the sum of the shares.
 """
 
 from collections.abc import Sequence
@@ -12,20 +16,32 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .configuration_byte_mamba import ByteMambaConfig
-from .rows import take, wide
+from .rows import marks_before, prepend, take, take_one, wide
 
 SHARES = 5
 CONTEXT, FINE, PREVIOUS_FINE, SECOND, THIRD = range(SHARES)
 
 
-class Share(NamedTuple):
-    """What some vectors add to the first layer's output, and to the norm's sum and sum of squares."""
+class Readouts(NamedTuple):
+    """What the levels offer the decoder for a piece of T bytes. Each sequence has one entry a level."""
 
-    output: Tensor  # B x N x 4D
-    moments: Tensor  # B x N x 2
+    used_fine: Tensor  # B x D: the fine readout that the byte before the piece read
+    latest: Sequence[Tensor]  # B x D: the level's latest readout before the piece
+    new: Sequence[Tensor]  # B x pools x D: the readouts of the pools that close in the piece
+    closes: Sequence[Tensor]  # B x items: true after each of the level's items that closes a pool
+
+
+class Share(NamedTuple):
+    """What each of N vectors adds to the first layer."""
+
+    output: Tensor  # B x N x 4D: to the layer's output, before the norm has centred and scaled it
+    moments: Tensor  # B x N x 2: to the sum and the sum of squares, from which the norm gets its mean and variance
 
     def at(self, index: Tensor) -> "Share":
         return Share(take(self.output, index), take(self.moments, index))
+
+    def between(self, start: int, end: int | None) -> "Share":
+        return Share(self.output[:, start:end], self.moments[:, start:end])
 
     def plus(self, other: "Share") -> "Share":
         return Share(self.output + other.output, self.moments + other.moments)
@@ -35,13 +51,19 @@ class Share(NamedTuple):
 
 
 class Memo(NamedTuple):
-    """The shares of the readouts that the next byte starts from. They follow from the state and the weights."""
+    """The shares that the next byte will need. They are kept only to save time, and can be computed again."""
 
-    fine: Share  # the latest fine readout
-    previous_fine: Share  # the one that the last byte used, then the latest
+    fine: Share  # of the latest fine readout
+    previous_fine: Share  # of two vectors: the fine readout that the last byte read, and the latest one
     second: Share
     third: Share
-    constants: Tensor  # B x 2 x 4D: the layer's output for the norm's scale, and for the norm's bias
+    constants: Tensor  # B x 2 x 4D: the first layer applied to the norm's weight, and to the norm's bias
+
+
+class Decoded(NamedTuple):
+    hidden: Tensor  # B x T x D
+    used_fine: Tensor  # B x D: the fine readout that each row's last real byte read
+    memo: Memo
 
 
 class Decoder(nn.Module):
@@ -53,6 +75,7 @@ class Decoder(nn.Module):
         self.down = nn.Linear(config.decoder_expand * self.width, self.width)
 
     def share(self, slot: int, vectors: Tensor) -> Share:
+        """`slot` says which of the five the vectors are."""
         columns = slice(slot * self.width, (slot + 1) * self.width)
         exact = wide(vectors)
         moments = torch.stack([exact.sum(-1), exact.square().sum(-1)], dim=-1)
@@ -68,33 +91,51 @@ class Decoder(nn.Module):
             torch.stack([scale, bias + self.up.bias.to(bias.dtype)]).expand(len(fine), -1, -1),
         )
 
-    def forward(
-        self, context: Share, readouts: Sequence[Tensor], closes: Sequence[Tensor], counts: Tensor, memo: Memo
-    ) -> tuple[Tensor, Memo]:
-        """B x T x D, and the memo after each row's `counts` bytes. `closes` marks each level's own items."""
-
-        def extended(known: Share, slot: int, level: int) -> Share:
-            return known.then(self.share(slot, readouts[level])) if readouts[level].shape[1] else known
-
-        fine, previous = extended(memo.fine, FINE, 0), extended(memo.previous_fine, PREVIOUS_FINE, 0)
-        second, third = extended(memo.second, SECOND, 1), extended(memo.third, THIRD, 2)
-        # How many pools each level had closed before each of its items: the index of the readout to read there.
-        fine_at, second_at, third_at = (F.pad(marks.cumsum(1), (1, 0)) for marks in closes)
-        upper = second.plus(third.at(third_at))
-        stretches = fine.plus(upper.at(second_at))  # one for the bytes between two fine closes
-        first_bytes, later_bytes = (stretches.plus(Share(*(part[:, rows] for part in previous))) for rows in _SHIFTS)
-        follows_close = F.pad(closes[0], (1, 0), value=True)[:, :-1]
-        total = context.plus(first_bytes.then(later_bytes).at(fine_at[:, :-1] + ~follows_close * fine.output.shape[1]))
-
+    def _normalised(self, total: Share, constants: Tensor) -> Tensor:
+        """The first layer's output, from the sum of the five shares."""
         mean, mean_square = (total.moments / (SHARES * self.width)).split(1, dim=-1)
         scale = ((mean_square - mean.square()).clamp(min=0) + self.norm.eps).rsqrt().to(total.output.dtype)
-        centred = torch.addcmul(total.output, mean.to(scale.dtype), memo.constants[:, :1], value=-1)
-        hidden = F.gelu(self.down(F.gelu(torch.addcmul(memo.constants[:, 1:], centred, scale))))
+        centred = torch.addcmul(total.output, mean.to(scale.dtype), constants[:, :1], value=-1)
+        return torch.addcmul(constants[:, 1:], centred, scale)
 
-        latest = [index[:, -1:] for index in (fine_at, second_at, third_at)]
-        used = F.pad(fine_at + 1, (1, 0)).gather(1, counts[:, None])
-        previous = previous.at(torch.cat([used, latest[0] + 1], dim=1))
-        return hidden, Memo(fine.at(latest[0]), previous, second.at(latest[1]), third.at(latest[2]), memo.constants)
+    def _first_layer_by_shares(
+        self, context: Share, readouts: Readouts, memo: Memo, fine_at: Tensor, last_used: Tensor
+    ) -> tuple[Tensor, Memo]:
+        def extended(known: Share, slot: int, new: Tensor) -> Share:
+            return known.then(self.share(slot, new)) if new.shape[1] else known
 
+        new_fine, new_second, new_third = readouts.new
+        fine, previous = extended(memo.fine, FINE, new_fine), extended(memo.previous_fine, PREVIOUS_FINE, new_fine)
+        second, third = extended(memo.second, SECOND, new_second), extended(memo.third, THIRD, new_third)
 
-_SHIFTS = (slice(None, -1), slice(1, None))  # a stretch's first byte reads the readout before; the rest, its own
+        # A stretch is the run of bytes between two fine closes, and all its bytes read the same three latest readouts.
+        # Their sum is built from the top down, so that no addition is done more often than its terms change.
+        second_at, third_at = marks_before(readouts.closes[1]), marks_before(readouts.closes[2])
+        stretches = fine.plus(second.plus(third.at(third_at)).at(second_at))
+        # The byte before a stretch's first byte read the fine readout before; for the later bytes it read their own.
+        for_first_bytes = stretches.plus(previous.between(0, -1))
+        for_later_bytes = stretches.plus(previous.between(1, None))
+        is_later_byte = ~prepend(True, readouts.closes[0])[:, :-1]
+        entry = fine_at[:, :-1] + is_later_byte * stretches.output.shape[1]
+        total = context.plus(for_first_bytes.then(for_later_bytes).at(entry))
+
+        latest_fine = fine_at[:, -1:]
+        after = Memo(
+            fine.at(latest_fine),
+            previous.at(torch.cat([last_used, latest_fine + 1], dim=1)),
+            second.at(second_at[:, -1:]),
+            third.at(third_at[:, -1:]),
+            memo.constants,
+        )
+        return self._normalised(total, memo.constants), after
+
+    def forward(self, context: Share, readouts: Readouts, counts: Tensor, memo: Memo) -> Decoded:
+        # A byte reads the readout of the last pool that closed before it: 0 is the one from before the piece.
+        fine_at = marks_before(readouts.closes[0])
+        # In this table a byte's readout is one place further on. A row without real bytes keeps its `used_fine`.
+        fine_table = torch.cat([readouts.used_fine[:, None], readouts.latest[0][:, None], readouts.new[0]], dim=1)
+        used_after_so_many_bytes = prepend(0, fine_at + 1)
+        last_used = used_after_so_many_bytes.gather(1, counts[:, None])
+
+        first_layer, memo = self._first_layer_by_shares(context, readouts, memo, fine_at, last_used)
+        return Decoded(F.gelu(self.down(F.gelu(first_layer))), take_one(fine_table, last_used[:, 0]), memo)

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation.utils import ALL_CACHE_NAMES
+from transformers.utils import ModelOutput
 
 CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")  # each is the name in some version of transformers
 GENERATE_CACHE_KEYWORD = ALL_CACHE_NAMES[0]
@@ -39,8 +40,8 @@ class ByteGenerationMixin(GenerationMixin):
         return {"input_ids": input_ids, "attention_mask": attention_mask, "cache": cache, "use_cache": use_cache}
 
     def _update_model_kwargs_for_generation(
-        self, outputs: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> Any:
+        self, outputs: ModelOutput, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
         model_kwargs = super()._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kwargs)
         if outputs.cache is not None:
             model_kwargs[GENERATE_CACHE_KEYWORD] = outputs.cache

@@ -1,36 +1,44 @@
-"""c[t]: what a byte and the few before it say, before any pooling."""
+"""The local context: one vector for each byte, made from that byte and the few before it."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .blocks import FeedForward
 from .cache import State
 from .configuration_byte_mamba import ByteMambaConfig
+from .layers import FeedForward
 from .rows import last_items
 
 
 class PositionTable(nn.Embedding):
-    """Starts near zero, so that rows which training seldom reaches add no noise."""
+    """Its rows start near zero, so that those which training seldom reaches add no noise."""
 
 
 class LocalContext(nn.Module):
     def __init__(self, config: ByteMambaConfig) -> None:
         super().__init__()
+        self.period, self.conv_width = config.position_period, config.context_conv_width
         self.bytes = nn.Embedding(config.vocab_size, config.hidden_size)
         self.positions = PositionTable(config.position_period, config.hidden_size)
         self.conv = nn.Conv1d(config.hidden_size, config.hidden_size, config.context_conv_width, bias=False)
         self.feedforward = FeedForward(config)
 
+    def _convolve(self, inputs: Tensor) -> Tensor:
+        """B x (conv_width - 1 + T) x D gives B x T x D."""
+        if self.training:
+            # Seen as an image one pixel high, the input can keep its channels last. That saves a copy, and a fifth
+            # of the time.
+            image = inputs[:, None].permute(0, 3, 1, 2)
+            return F.conv2d(image, self.conv.weight[:, :, None])[:, :, 0].mT
+        # Written as a linear layer, it can run in the lower precisions, and is quicker for a single byte.
+        length = inputs.shape[1] - self.conv_width + 1
+        windows = torch.stack([inputs[:, shift : shift + length] for shift in range(self.conv_width)], dim=-1)
+        return F.linear(windows.flatten(2), self.conv.weight.flatten(1))
+
     def forward(self, ids: Tensor, counts: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        """B x T x D, and the convolution's latest inputs."""
+        """Returns the contexts, B x T x D, and the latest embeddings, which the next call's convolution needs."""
         positions = state.position[:, None] + torch.arange(ids.shape[1], device=ids.device)
-        embedded = self.bytes(ids) + self.positions(positions % self.positions.num_embeddings)
-        padded, width = torch.cat([state.embeddings, embedded], dim=1), self.conv.kernel_size[0]
-        if self.training:  # a fifth quicker: in two dimensions the channels may stay last, so nothing is copied
-            mixed = F.conv2d(padded[:, None].permute(0, 3, 1, 2), self.conv.weight[:, :, None])[:, :, 0].mT
-        else:  # as a linear layer, which has lower precisions and is quicker for one byte
-            windows = torch.stack([padded[:, shift : shift + ids.shape[1]] for shift in range(width)], dim=-1)
-            mixed = F.linear(windows.flatten(2), self.conv.weight.flatten(1))
-        context = embedded + mixed
-        return context + self.feedforward(context), last_items(padded, counts, width - 1)
+        embedded = self.bytes(ids) + self.positions(positions % self.period)
+        with_history = torch.cat([state.embeddings, embedded], dim=1)
+        context = embedded + self._convolve(with_history)
+        return context + self.feedforward(context), last_items(with_history, counts, self.conv_width - 1)

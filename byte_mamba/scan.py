@@ -2,32 +2,39 @@
 
     x: batch x L x H x P    dt: batch x L x H    A, D: H    B, C: batch x L x N    state: batch x H x P x N
 
-Where dt is 0 the state stays as it is, which is how padding is skipped. dt, A and the state are float32 or wider.
+The state is h. Where dt is 0 it stays as it is, which is how padding is skipped. dt, A and h are float32 or wider.
 """
 
+import math
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-LOWEST_LOG_DECAY = -40.0  # exp of less is lost in rounding anyway, and soon a denormal, which is slow
+LOWEST_LOG_DECAY = -40.0  # a smaller decay is lost in rounding anyway, and could be a denormal number, which is slow
 KERNEL_CHUNK = 256
 
 
+class Kernels(NamedTuple):
+    chunk_scan: Callable[..., tuple[Tensor, Tensor]]
+    state_update: Callable[..., Tensor]
+
+
 @cache
-def _kernels() -> Any:
+def _kernels() -> Kernels | None:
     try:
         from mamba_ssm.ops.triton.selective_state_update import selective_state_update
         from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
     except ImportError:
         return None
-    return mamba_chunk_scan_combined, selective_state_update
+    return Kernels(mamba_chunk_scan_combined, selective_state_update)
 
 
 def step(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """L = 1."""
+    """The recurrence for a single position, without its `D x` term."""
     written = (x[:, 0] * dt[:, 0, :, None])[..., None]
     state = torch.addcmul(state * (dt[:, 0] * A).exp()[..., None, None], written, B[:, :, None].to(state.dtype))
     return (C.to(state.dtype) @ state.flatten(1, 2).mT).view_as(x).to(x.dtype), state
@@ -36,10 +43,14 @@ def step(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor) 
 def chunked(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor, chunk: int
 ) -> tuple[Tensor, Tensor]:
-    """Within a chunk of Q positions the recurrence is one masked product; only the states run from chunk to chunk."""
+    """The recurrence for many positions, in chunks of Q.
+
+    Within a chunk, every output is a weighted sum of the chunk's earlier inputs, which is one matrix product. Only the
+    state has to be carried from chunk to chunk in a loop.
+    """
     batch, length, heads, _ = x.shape
-    chunks = -(-length // chunk)
-    chunk = -(-length // chunks)
+    chunks = math.ceil(length / chunk)
+    chunk = math.ceil(length / chunks)  # evened out, so that the last chunk needs little padding
 
     def split(tensor: Tensor) -> Tensor:
         if spare := chunks * chunk - length:
@@ -53,11 +64,13 @@ def chunked(
     dtype = x.dtype
     log_decay = (dt * A).cumsum(2)  # batch x chunks x Q x H, from the chunk's start
     by_head = log_decay.transpose(2, 3)
-    # dt and D go into the Q x Q matrices, which saves passes over x, the largest tensor.
+    # For each head, Q x Q: how much of each input reaches each output. dt and D are folded into these small matrices,
+    # which saves two passes over x, the largest tensor.
     mixing = decay(by_head[..., None] - by_head[..., None, :]).to(dtype) * (C @ B.mT).tril()[:, :, None]
     mixing = mixing * dt.transpose(2, 3)[..., None, :].to(dtype) + D[:, None].expand(-1, chunk).diag_embed().to(dtype)
     within = (mixing @ x.transpose(2, 3)).transpose(2, 3)
 
+    # What each chunk's inputs add to the state, and from that the state with which each chunk is entered.
     at_chunk_end = x * (dt * decay(log_decay[:, :, -1:] - log_decay))[..., None].to(dtype)
     added = (at_chunk_end.flatten(3).mT @ B).unflatten(2, (heads, -1))  # batch x chunks x H x P x N
     entering = []
@@ -69,27 +82,32 @@ def chunked(
     return y.reshape(batch, chunks * chunk, heads, -1)[:, :length], state
 
 
-def with_kernels(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    chunk_scan, update = _kernels()
-    if x.shape[1] > 1 or torch.is_grad_enabled():  # the step kernel has no backward
-        y, final = chunk_scan(
+def with_kernels(
+    kernels: Kernels, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The recurrence on mamba-ssm's kernels, without its `D x` term."""
+    if x.shape[1] > 1 or torch.is_grad_enabled():  # the kernel for a single position has no backward pass
+        y, final = kernels.chunk_scan(
             x, dt, A, B[:, :, None], C[:, :, None], KERNEL_CHUNK, initial_states=state, return_final_states=True
         )
         return y, final.to(state.dtype)
-    state = state.clone(memory_format=torch.contiguous_format)  # the kernel writes in place
-    zeros = A.new_zeros(len(A), 1).expand(x.shape[2:])  # it cannot do without a dt_bias and a D
-    rates = A[:, None, None].expand(state.shape[1:])
-    return update(state, x[:, 0], dt[:, 0, :, None].expand_as(x[:, 0]), rates, B, C, D=zeros, dt_bias=zeros)[
-        :, None
-    ], state
+    state = state.clone(
+        memory_format=torch.contiguous_format
+    )  # the kernel writes in place, and a cache must not change
+    zeros = A.new_zeros(len(A), 1).expand(x.shape[2:])  # the kernel fails unless it is given a D and a dt_bias
+    rates, steps = A[:, None, None].expand(state.shape[1:]), dt[:, 0, :, None].expand_as(x[:, 0])
+    y = kernels.state_update(state, x[:, 0], steps, rates, B, C, D=zeros, dt_bias=zeros)
+    return y[:, None], state
 
 
 def scan(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor, chunk: int
 ) -> tuple[Tensor, Tensor]:
-    """y, shaped like x, and the last state."""
-    has_kernels = x.is_cuda and x.dtype != torch.float64 and _kernels()
-    if x.shape[1] > 1 and not has_kernels:
+    """Returns y, which is shaped like x, and the last state."""
+    if x.is_cuda and x.dtype != torch.float64 and (kernels := _kernels()):
+        y, state = with_kernels(kernels, x, dt, A, B, C, state)
+    elif x.shape[1] == 1:
+        y, state = step(x, dt, A, B, C, state)
+    else:
         return chunked(x, dt, A, B, C, D, state, chunk)
-    y, state = (with_kernels if has_kernels else step)(x, dt, A, B, C, state)
     return torch.addcmul(y, x, D[:, None].to(x.dtype)), state

@@ -1,24 +1,31 @@
-"""AdamW, except that groups marked `orthogonal` take Muon's update: momentum with its singular values evened out.
+"""The optimiser: Muon for the parameter groups that are marked `orthogonal`, and AdamW for the rest.
 
-Trainer takes one optimiser, and torch's own Muon takes only matrices. A group's `parts` says how many matrices lie
-side by side in each of its weights.
+Muon's update is a matrix's momentum with all its singular values brought near 1. torch has a Muon, but that takes only
+matrices, and Trainer takes only one optimiser.
+
+A group may also set `parts`. Each of its weights is then cut into that many blocks of columns, and every block is
+treated as a matrix of its own.
 """
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 MOMENTUM = 0.95
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the published coefficients, for five steps
-ADAMW_UPDATE_SIZE = 0.2  # its usual root mean square; matching that lets both kinds of group share a rate
-LARGEST_STACKED = 2**20  # numbers; smaller matrices of one shape are a third quicker together
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Muon's published coefficients for five steps of that iteration
+# The usual root mean square of AdamW's update. Muon's is scaled to match, so that both can use one learning rate.
+ADAMW_UPDATE_SIZE = 0.2
+LARGEST_STACKED = 2**20  # matrices of one shape and up to this many numbers are stacked, which is a third quicker
+
+Group = dict[str, Any]  # torch's parameter group: `params`, and any settings
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """For a stack of matrices. The entries come out with a root mean square near 1."""
+    """Evens out the singular values of each matrix in a stack. The entries come out with a root mean square near 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = (matrices.mT if tall else matrices) / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     a, b, c = NEWTON_SCHULZ
@@ -29,21 +36,23 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.AdamW):
-    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype, **settings: Any) -> None:
+    def __init__(self, groups: list[Group], dtype: torch.dtype, **settings: Any) -> None:
+        """`dtype` is the type to orthogonalise in, and `settings` are AdamW's."""
         super().__init__(groups, **settings)
         self.dtype = dtype
 
-    def _direction(self, parameter: Any) -> Tensor:
-        state = self.state[parameter]
+    def _direction(self, parameter: Tensor) -> Tensor:
+        """Nesterov's momentum, as a matrix."""
+        state, gradient = self.state[parameter], cast(Tensor, parameter.grad)
         if not state:
             state["momentum"] = torch.zeros_like(parameter)
-            state["step"] = torch.zeros(())  # AdamW's loader wants one
-        momentum = state["momentum"].lerp_(parameter.grad, 1 - MOMENTUM)
-        direction = parameter.grad.lerp(momentum, MOMENTUM).to(self.dtype)
+            state["step"] = torch.zeros(())  # never read, but AdamW's `load_state_dict` expects it
+        momentum = state["momentum"].lerp_(gradient, 1 - MOMENTUM)
+        direction = gradient.lerp(momentum, MOMENTUM).to(self.dtype)
         # Under FSDP each process has only some rows, and needs them all.
         return (direction.full_tensor() if isinstance(direction, DTensor) else direction).flatten(1)
 
-    def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+    def _update(self, parameters: list[Tensor], group: Group) -> None:
         parts = group.get("parts", 1)
         stack = torch.stack([part for one in parameters for part in self._direction(one).chunk(parts, dim=1)])
         for parameter, own in zip(parameters, orthogonalised(stack).split(parts)):
@@ -52,15 +61,16 @@ class Muon(torch.optim.AdamW):
                 update = distribute_tensor(update, parameter.device_mesh, parameter.placements, src_data_rank=None)
             parameter.mul_(1 - group["lr"] * group["weight_decay"])
             parameter.add_(update, alpha=-group["lr"] * ADAMW_UPDATE_SIZE)
-            parameter.grad = None  # so that AdamW passes it by
+            parameter.grad = None  # AdamW skips a parameter that has no gradient
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         for group in self.param_groups:
             stacks = defaultdict(list)
             for parameter in group["params"] if group.get("orthogonal") else ():
                 if parameter.grad is not None:
-                    stacks[parameter.shape if parameter.numel() <= LARGEST_STACKED else id(parameter)].append(parameter)
+                    is_small = parameter.numel() <= LARGEST_STACKED
+                    stacks[parameter.shape if is_small else id(parameter)].append(parameter)
             for parameters in stacks.values():
                 self._update(parameters, group)
         return super().step(closure)

@@ -1,10 +1,8 @@
 """A new byte model at a preset's sizes, and its tokenizer."""
 
-from typing import Any
-
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET, ByteMambaConfig
@@ -13,15 +11,15 @@ from triptych.errors import UserError
 from triptych.hub.cards import Provenance
 from triptych.hub.checkpoints import Checkpoint
 
-SIZES: dict[str, dict[str, Any]] = {
+SIZES: dict[str, dict[str, object]] = {
     "tiny": {"hidden_size": 64, "blocks": (1, 1, 1), "headdim": 32, "d_state": 16},
     "small": {
         "hidden_size": 192,
         "blocks": (2, 1, 1),
         "headdim": 64,
         "d_state": 32,
-        "context_conv_width": 8,  # so that a byte sees all of most open pools
-        "close_rates": (0.16, 0.22, 0.3),  # fewer short pools, so that the quota overrules the close head less
+        "context_conv_width": 8,  # wide enough that a byte usually sees all of the pool that it is in
+        "close_rates": (0.16, 0.22, 0.3),  # fewer pools are short, so the quota overrules the close head less often
     },
     "release": {},
 }
@@ -29,7 +27,8 @@ SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos
 LONGEST_CONTEXT = 2**30  # there is no limit, but evaluation harnesses assume 2,048 unless they are given one
 
 
-def release_tokenizer() -> Any:
+def release_tokenizer() -> PreTrainedTokenizerBase:
+    """A BPE tokenizer without merges, so each byte is a token. A literal `<eos>` in a text stays five bytes."""
     vocabulary = {token: index for index, token in enumerate(SPECIAL_TOKENS.values())}
     vocabulary |= {character: byte + BYTE_OFFSET for byte, character in bytes_to_unicode().items()}
     backend = Tokenizer(models.BPE(vocabulary, merges=[]))
@@ -49,8 +48,8 @@ def release_tokenizer() -> Any:
     )
 
 
-def build(preset: str, encoder: str | None = None, **overrides: Any) -> Checkpoint:
-    """`release` is built in bfloat16, as published; the others in float32."""
+def build(preset: str, encoder: str | None = None, **overrides: object) -> Checkpoint[ByteMambaForCausalLM]:
+    """`release` is built in bfloat16, as published, and the others in float32. `overrides` are config fields."""
     if encoder is not None:
         raise UserError("the byte model has no encoder to start from; leave --encoder out")
     dtype = overrides.pop("dtype", torch.bfloat16 if preset == "release" else torch.float32)

@@ -1,9 +1,8 @@
-"""Generates for as long as anyone reads. Unlike transformers' `generate`, it keeps no list of what it has made."""
+"""Generates bytes. Unlike transformers' `generate`, it keeps no record of them, so it can go on forever."""
 
 import codecs
 from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import Any
 
 import torch
 from transformers import (
@@ -17,13 +16,16 @@ from transformers import (
 from triptych.byte_lm.corpus import BOS, EOS, byte_ids
 from triptych.byte_lm.settings import SAMPLING_DEFAULTS, Sampling
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 
 PENALISED_BYTES = 64  # over a longer span, nearly every letter would count as a repeat
 
 
 @torch.inference_mode()
-def generate_bytes(model: Any, prompt: bytes, sampling: Sampling = SAMPLING_DEFAULTS) -> Iterator[bytes]:
-    """One byte at a time."""
+def generate_bytes(
+    model: ByteMambaForCausalLM, prompt: bytes, sampling: Sampling = SAMPLING_DEFAULTS
+) -> Iterator[bytes]:
+    """Yields the bytes that follow `prompt`, one at a time."""
     steps = [
         (RepetitionPenaltyLogitsProcessor, float(sampling.repetition_penalty)),
         (TemperatureLogitsWarper, float(sampling.temperature)),
@@ -51,5 +53,8 @@ def generate_bytes(model: Any, prompt: bytes, sampling: Sampling = SAMPLING_DEFA
 
 
 def as_characters(pieces: Iterable[bytes]) -> Iterator[str]:
-    """Holds a character back until it is whole. Bytes that make none become U+FFFD; a cut-off last one is dropped."""
+    """Decodes UTF-8 as it comes, and holds each character back until all its bytes are there.
+
+    Bytes that form no character become U+FFFD. A last character that is cut short is dropped.
+    """
     return filter(None, map(codecs.getincrementaldecoder("utf-8")("replace").decode, pieces))

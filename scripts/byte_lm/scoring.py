@@ -1,4 +1,7 @@
-"""How many bits the model needs for each byte of a file, read as one context in bounded memory."""
+"""How many bits the model needs for each byte of a file.
+
+The whole file is one context. It is read in blocks, with the model's state carried on, so its size costs no memory.
+"""
 
 import bz2
 import lzma
@@ -6,7 +9,7 @@ import math
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +18,7 @@ from torch import Tensor
 from triptych.byte_lm.corpus import BOS, byte_ids
 from triptych.byte_lm.kind import BYTE_MAMBA
 from triptych.byte_mamba.configuration_byte_mamba import LEVELS
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints
@@ -23,20 +27,29 @@ from triptych.hub.devices import place_model
 BLOCK_BYTES = 16_384
 
 
+class Score(TypedDict, total=False):
+    bytes: int
+    bits_per_byte: float
+    xz_bits_per_byte: float
+    bzip2_bits_per_byte: float
+    mean_pool_lengths: dict[str, float | None]  # by level, in the level's items; None if it closed no pool
+
+
 class Reading(NamedTuple):
     data: bytes
-    bits: Tensor  # each byte's surprise
+    bits: Tensor  # each byte's surprise: minus log2 of the probability that the model gave it
     closes: Tensor  # bytes x levels: true where a pool closed after the byte
 
 
 @torch.inference_mode()
-def read_blocks(model: Any, blocks: Iterable[bytes]) -> Iterator[Reading]:
-    """The blocks follow each other, and BOS comes before the first."""
+def read_blocks(model: ByteMambaForCausalLM, blocks: Iterable[bytes]) -> Iterator[Reading]:
+    """Reads the blocks as consecutive parts of one text, which begins with BOS."""
     output = model(torch.tensor([[BOS]], device=model.device), use_cache=True)
     for block in blocks:
-        ids, last = torch.from_numpy(byte_ids(block)).to(model.device), output.logits[0, -1:]
+        ids = torch.from_numpy(byte_ids(block)).to(model.device)
+        for_first_byte = output.logits[0, -1:]  # predicted at the end of the block before
         output = model(ids[None], cache=output.cache)
-        nats = F.cross_entropy(torch.cat([last, output.logits[0, :-1]]), ids, reduction="none")
+        nats = F.cross_entropy(torch.cat([for_first_byte, output.logits[0, :-1]]), ids, reduction="none")
         yield Reading(block, nats.cpu().double() / math.log(2), output.closes[0].cpu())
 
 
@@ -44,9 +57,12 @@ class PoolTally:
     """Counts each level's pools over readings that follow each other."""
 
     def __init__(self) -> None:
-        self.items, self.pooled_items, self.pools = ([0] * LEVELS for _ in range(3))
+        self.items = [0] * LEVELS
+        self.pooled_items = [0] * LEVELS  # those in closed pools
+        self.pools = [0] * LEVELS
 
     def add(self, closes: Tensor) -> Self:
+        # The fine level has an item at every byte, and a higher level wherever the one below closed a pool.
         for level, (items, ends) in enumerate(pairwise([torch.ones_like(closes[:, 0]), *closes.T])):
             if ends.any():
                 self.pooled_items[level] = self.items[level] + int(items.cumsum(0)[ends][-1])
@@ -55,35 +71,38 @@ class PoolTally:
         return self
 
     def mean_lengths(self) -> list[float | None]:
-        """Of the closed pools, in items of the level below."""
+        """For each level, how many items its closed pools hold on average."""
         return [items / pools if pools else None for items, pools in zip(self.pooled_items, self.pools)]
 
 
-def score_file(model: Any, path: PathLike) -> dict[str, Any]:
-    compressors: dict[str, Any] = {"xz": lzma.LZMACompressor(), "bzip2": bz2.BZ2Compressor()}
-    compressed = dict.fromkeys(compressors, 0)
-    size, bits, pools = 0, 0.0, PoolTally()
+def score_file(model: ByteMambaForCausalLM, path: PathLike) -> Score:
+    xz, bzip2 = lzma.LZMACompressor(), bz2.BZ2Compressor()
+    size, xz_size, bzip2_size, bits, pools = 0, 0, 0, 0.0, PoolTally()
     with Path(path).open("rb") as file:
         for reading in read_blocks(model, iter(lambda: file.read(BLOCK_BYTES), b"")):
-            size, bits = size + len(reading.data), bits + reading.bits.sum().item()
+            size += len(reading.data)
+            xz_size += len(xz.compress(reading.data))
+            bzip2_size += len(bzip2.compress(reading.data))
+            bits += reading.bits.sum().item()
             pools.add(reading.closes)
-            for name, compressor in compressors.items():
-                compressed[name] += len(compressor.compress(reading.data))
     if not size:
         raise UserError(f"{path} is empty")
-    return {
-        "bytes": size,
-        "bits_per_byte": bits / size,
-        **{f"{name}_bits_per_byte": 8 * (compressed[name] + len(c.flush())) / size for name, c in compressors.items()},
-        "mean_pool_lengths": dict(zip(("fine", "second", "third"), pools.mean_lengths())),
-    }
+    return Score(
+        bytes=size,
+        bits_per_byte=bits / size,
+        xz_bits_per_byte=8 * (xz_size + len(xz.flush())) / size,
+        bzip2_bits_per_byte=8 * (bzip2_size + len(bzip2.flush())) / size,
+        mean_pool_lengths=dict(zip(("fine", "second", "third"), pools.mean_lengths())),
+    )
 
 
-def load_model(name: PathLike, precision: str | None = None) -> Any:
-    model = checkpoints.load(BYTE_MAMBA, name, dtype="auto").model  # float32 would double the release's 5 GB
+def load_model(name: PathLike, precision: str | None = None) -> ByteMambaForCausalLM:
+    """The weights keep the type that they are stored in, because float32 would double the release size's 5 GB."""
+    model = checkpoints.load(BYTE_MAMBA, name, dtype="auto").model
     place_model(model, None, precision)
     return model
 
 
-def score(model: PathLike, path: PathLike, *, precision: str | None = None) -> dict[str, Any]:
+def score(model: PathLike, path: PathLike, *, precision: str | None = None) -> Score:
+    """Scores the file at `path` with the model in the folder or repository `model`."""
     return score_file(load_model(model, precision), path)

@@ -10,8 +10,8 @@ class Recipe(Options):
     """Training a byte model."""
 
     preset: str | None = option(None, "a new model's sizes; small if left out", choices=PRESETS)
-    window: int = option(256, "bytes a row and step; the state is carried from one window to the next", above=1)
-    optimizer: str = option("muon", "muon orthogonalises the matrices' updates", choices=("muon", "adamw"))
+    window: int = option(256, "how many bytes each row of the batch reads in a step", above=1)
+    optimizer: str = option("muon", "for the weight matrices; all else uses adamw", choices=("muon", "adamw"))
     fsdp: bool = option(False, "under torchrun, shard weights, gradients and optimiser state across the GPUs")
 
 
@@ -19,12 +19,14 @@ class Recipe(Options):
 class Sampling(Options):
     """Sampling."""
 
-    max_bytes: int = option(256, "how many to generate; 0 goes on until EOS", above=-1)
-    temperature: float = option(0.8, "0 takes the likeliest byte", above=-1)
-    top_k: int | None = option(None, "draw from this many likeliest bytes", type=int, above=0)
-    top_p: float | None = option(None, "draw from the likeliest bytes that make up this much", type=float, above=0)
-    repetition_penalty: float = option(1.0, "above 1, makes the latest 64 bytes less likely", above=0)
-    ignore_eos: bool = option(False, "never end at EOS")
+    max_bytes: int = option(256, "how many bytes to write; with 0, until the model ends the text", above=-1)
+    temperature: float = option(0.8, "higher is more random; 0 always takes the likeliest byte", above=-1)
+    top_k: int | None = option(None, "draw only from this many of the likeliest bytes", type=int, above=0)
+    top_p: float | None = option(
+        None, "draw only from the likeliest bytes whose probabilities add up to this", type=float, above=0
+    )
+    repetition_penalty: float = option(1.0, "above 1, a byte is less likely if it is among the last 64", above=0)
+    ignore_eos: bool = option(False, "never let the model end the text")
     seed: int | None = option(None, "makes the draw repeatable", type=int, above=-1, below=2**32)
 
 

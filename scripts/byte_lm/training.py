@@ -1,16 +1,18 @@
 """Trains the byte model on raw files, and saves a complete repository.
 
-Each row reads a stretch of several windows, then jumps, and keeps its state all the while. So the model meets the
-states, the late positions and the quota of a long context at the cost of a short window.
+A step gives each row of the batch one *window* of bytes, and gradients flow only within it. A row reads a *stretch* of
+consecutive windows, and then jumps to another place in the corpus. It keeps its state from step to step, also across
+jumps. Short windows are cheap, but on their own they would never show the model a high position, a state that has
+built up over many bytes, or a used-up quota. The kept state does.
 """
 
 import logging
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,33 +22,35 @@ from transformers import set_seed
 
 from triptych.byte_lm.corpus import BOS, ByteCorpus
 from triptych.byte_lm.kind import BYTE_MAMBA
-from triptych.byte_lm.muon import Muon
+from triptych.byte_lm.muon import Group, Muon
 from triptych.byte_lm.presets import build
-from triptych.byte_lm.scoring import score_file
+from triptych.byte_lm.scoring import Score, score_file
 from triptych.byte_lm.settings import RECIPE_DEFAULTS, Recipe
 from triptych.byte_mamba.cache import ByteMambaCache, map_tensors
 from triptych.byte_mamba.decoder import SHARES, Decoder
 from triptych.byte_mamba.local_context import PositionTable
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.byte_mamba.precision import has_bfloat16
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
-from triptych.hub.checkpoints import Checkpoint
 from triptych.options import RUN_DEFAULTS, RunOptions
 from triptych.trainer.batch_order import batch_indices, planned_steps, rank, world_size
-from triptych.trainer.clocked_trainer import ClockedTrainer
+from triptych.trainer.clocked_trainer import Batch, ClockedTrainer
 from triptych.trainer.ending import Measurement, finish_run
 from triptych.trainer.workspace import Workspace
 
 COMMAND = "byte-mamba train"
 BATCH_SIZE = 16
-RATE_TIMES_WIDTH = 1.0  # wider layers need a lower rate
-POSITION_RATE_SHARE = 0.02  # a row's gradient is mostly noise, which at the full rate drowns the byte's embedding
+RATE_TIMES_WIDTH = 1.0  # the default learning rate is this divided by the width, since wider layers need a lower one
+# The position table learns at this share of the rate. Its gradient is mostly noise, which at the full rate would drown
+# the byte embeddings that it is added to.
+POSITION_RATE_SHARE = 0.02
 WEIGHT_DECAY = 0.1
 STRETCH_WINDOWS = 8
-STRETCHES_A_STATE = 16  # after so many a row starts afresh from BOS, as a prompt does
-SMALLEST_MUON_SIDE = 16
+STRETCHES_A_STATE = 16  # after so many stretches a row starts afresh from BOS, as a prompt does
+SMALLEST_MUON_SIDE = 16  # a narrower matrix, such as a head's last layer, is left to AdamW
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +58,9 @@ logger = logging.getLogger(__name__)
 class ByteTrainer(ClockedTrainer):
     warmup = 0.03
 
-    def __init__(self, model: Any, corpus: ByteCorpus, recipe: Recipe, run: RunOptions, workspace: Workspace) -> None:
+    def __init__(
+        self, model: ByteMambaForCausalLM, corpus: ByteCorpus, recipe: Recipe, run: RunOptions, workspace: Workspace
+    ) -> None:
         self.corpus, self.recipe, self.rows = corpus, recipe, run.batch_size or BATCH_SIZE
         self.cache = ByteMambaCache()
         self.totals = torch.zeros(5, dtype=torch.float64)  # since the last log: nats, bytes, and each level's pools
@@ -63,7 +69,8 @@ class ByteTrainer(ClockedTrainer):
         identity = [model.config.to_diff_dict(), asdict(recipe), corpus.identity()]
         super().__init__(model, run, workspace, steps, identity, recipe.fsdp)
 
-    def create_optimizer(self, *_: Any, **__: Any) -> Any:
+    def create_optimizer(self, *_: object, **__: object) -> Muon:
+        # These dicts serve as ordered sets. A checkpoint matches its optimiser state to the parameters by their order.
         layers = [module for module in self.model.modules() if isinstance(module, nn.Linear | nn.Conv1d)]
         matrices = {
             layer.weight: None
@@ -72,10 +79,10 @@ class ByteTrainer(ClockedTrainer):
         }
         positions = {module.weight: None for module in self.model.modules() if isinstance(module, PositionTable)}
         rate = self.run.learning_rate or RATE_TIMES_WIDTH / self.model.config.hidden_size
-        # The decoder's first layer is five layers side by side, and as one it would take 40% of Muon's time.
+        # The decoder's first layer is five matrices side by side. Taken as one, it would use 40% of Muon's time.
         joined = {module.up.weight: None for module in self.model.modules() if isinstance(module, Decoder)}
         as_matrices = {"orthogonal": self.recipe.optimizer == "muon", "weight_decay": WEIGHT_DECAY}
-        groups: list[dict[str, Any]] = [
+        groups: list[Group] = [
             {"params": [p for p in matrices if p not in joined], **as_matrices},
             {"params": list(joined), "parts": SHARES, **as_matrices},
             {"params": list(positions), "lr": POSITION_RATE_SHARE * rate},
@@ -85,7 +92,7 @@ class ByteTrainer(ClockedTrainer):
         self.optimizer = Muon(groups, dtype, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         return self.optimizer
 
-    def next_batch(self) -> dict[str, Any]:
+    def next_batch(self) -> Batch:
         window, rows, restart = self.recipe.window, [], []
         stretches = math.ceil(len(self.corpus) / (STRETCH_WINDOWS * window))
         for row in range(self.rows):
@@ -97,7 +104,7 @@ class ByteTrainer(ClockedTrainer):
         ids[torch.tensor(restart), 0] = BOS
         return {"input_ids": ids[:, :-1], "shift_labels": ids[:, 1:].contiguous(), "restart": torch.tensor(restart)}
 
-    def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> Tensor:
+    def compute_loss(self, model: nn.Module, inputs: Batch, **_: object) -> Tensor:
         with self.autocast():
             output = model(**inputs, cache=self.cache)
         self.cache = output.cache
@@ -108,6 +115,7 @@ class ByteTrainer(ClockedTrainer):
 
     def log_details(self) -> str:
         (nats, *items), self.totals = self.totals.tolist(), torch.zeros_like(self.totals)
+        # The counts are of bytes and then of each level's pools, so each ratio of neighbours is a mean pool length.
         lengths = " / ".join(f"{below / pools:.1f}" if pools else "-" for below, pools in pairwise(items))
         return f"  {nats / max(1, items[0]) / math.log(2):.3f} bits per byte  pools of {lengths}"
 
@@ -125,6 +133,28 @@ class ByteTrainer(ClockedTrainer):
         self.cache.state = map_tensors(lambda _: next(tensors), self.cache.state)
 
 
+def _check_inputs(corpus: ByteCorpus, start: PathLike | None, eval_data: PathLike | None, recipe: Recipe) -> None:
+    if eval_data is not None and not (Path(eval_data).is_file() and Path(eval_data).stat().st_size):
+        raise UserError(f"--eval {eval_data} is empty, or not a file")
+    if eval_data is not None and any(file.samefile(eval_data) for file, _ in corpus.files):
+        raise UserError(f"--eval {eval_data} is among the files to train on, so its score would mean nothing")
+    if start is not None and recipe.preset is not None:
+        raise UserError("--from continues a model as it is, so it does not go with --preset")
+    if recipe.fsdp and world_size() == 1:
+        raise UserError("--fsdp shards across processes; start two or more with torchrun")
+
+
+def _description(corpus: ByteCorpus, trainer: ByteTrainer) -> str:
+    """What the card says about the training."""
+    others = f" and {len(corpus.files) - 1} more" if len(corpus.files) > 1 else ""
+    return f"Trained on {corpus.bytes:,} bytes of {as_text(corpus.files[0][0].name)}{others}: {trainer.summary()}."
+
+
+def _measure(model: ByteMambaForCausalLM, eval_data: PathLike) -> Measurement[Score]:
+    figures = score_file(model, eval_data)
+    return Measurement(figures, {"bits_per_byte": figures["bits_per_byte"]}, data_name(eval_data))
+
+
 def train(
     data: PathLike | Sequence[PathLike],
     out: PathLike,
@@ -133,40 +163,26 @@ def train(
     eval_data: PathLike | None = None,
     recipe: Recipe = RECIPE_DEFAULTS,
     run: RunOptions = RUN_DEFAULTS,
-) -> dict[str, Any]:
-    """One pass over the files, or all of `max_minutes`. Returns the score of `eval_data`, if that is given."""
+) -> Score:
+    """Trains a new model, or the one in `start`, on the files and folders `data`, and saves it in `out`.
+
+    By default it makes one pass over the files, or uses all of `run.max_minutes` if that is set. It returns the score
+    of the file `eval_data`, or an empty dict without one.
+    """
     with Workspace(out, COMMAND, run) as workspace:
         corpus = ByteCorpus([data] if isinstance(data, str | Path) else data)
-        if eval_data is not None and not (Path(eval_data).is_file() and Path(eval_data).stat().st_size):
-            raise UserError(f"--eval {eval_data} is empty, or not a file")
-        if eval_data is not None and any(file.samefile(eval_data) for file, _ in corpus.files):
-            raise UserError(f"--eval {eval_data} is among the files to train on, so its score would mean nothing")
-        if start is not None and recipe.preset is not None:
-            raise UserError("--from continues a model as it is, so it does not go with --preset")
-        if recipe.fsdp and world_size() == 1:
-            raise UserError("--fsdp shards across processes; start two or more with torchrun")
+        _check_inputs(corpus, start, eval_data, recipe)
         set_seed(run.seed)
-        model, tokenizer, provenance = (
-            checkpoints.load(BYTE_MAMBA, start, to_train=True)
-            if start
-            else build(recipe.preset or "small", dtype=torch.float32)
-        )
-        logger.info("Training %.1fM parameters on %.1f MB.", model.num_parameters() / 1e6, corpus.bytes / 1e6)
-        trainer = ByteTrainer(model, corpus, recipe, run, workspace)
+        if start is None:
+            checkpoint = build(recipe.preset or "small", dtype=torch.float32)
+        else:
+            checkpoint = checkpoints.load(BYTE_MAMBA, start, to_train=True)
+        parameters = checkpoint.model.num_parameters()
+        logger.info("Training %.1fM parameters on %.1f MB.", parameters / 1e6, corpus.bytes / 1e6)
+        trainer = ByteTrainer(checkpoint.model, corpus, recipe, run, workspace)
         trainer.fit()
         if rank() > 0:
             return {}
-
-        model = trainer.model
-        first = as_text(corpus.files[0][0].name) + (
-            f" and {len(corpus.files) - 1} more" if len(corpus.files) > 1 else ""
-        )
-        description = f"Trained on {corpus.bytes:,} bytes of {first}: {trainer.summary()}."
-
-        def measure() -> Measurement[dict[str, Any]]:
-            assert eval_data is not None
-            figures = score_file(model, eval_data)
-            return Measurement(figures, {"bits_per_byte": figures["bits_per_byte"]}, data_name(eval_data))
-
-        checkpoint = Checkpoint(model, tokenizer, provenance)
-        return finish_run(workspace, BYTE_MAMBA, checkpoint, description, measure if eval_data else None) or {}
+        trained = checkpoint._replace(model=trainer.model)
+        measure = None if eval_data is None else partial(_measure, trained.model, eval_data)
+        return finish_run(workspace, BYTE_MAMBA, trained, _description(corpus, trainer), measure) or {}

@@ -3,11 +3,12 @@
 import sys
 from pathlib import Path
 
-from triptych.byte_lm.pools import find_pools, for_terminal
+from triptych.byte_lm.pools import find_pools
 from triptych.byte_lm.sampling import generate_bytes
 from triptych.byte_lm.settings import Sampling
 from triptych.byte_lm.training import train
 from triptych.catalog import BYTE_MAMBA
+from triptych.cli.byte_pools import for_terminal
 from triptych.hub import checkpoints
 from triptych.options import RunOptions
 
@@ -16,7 +17,7 @@ PROMPT = b"When an exception is raised, the"
 
 
 def demonstrate(folder: Path, pages: Path, run: RunOptions) -> None:
-    print("The weights start random. So short a training gives words, but little sense.", flush=True)
+    print("The weights start random. A training this short gives words, but little sense.", flush=True)
     train(pages, folder, run=run)
     model = checkpoints.load(BYTE_MAMBA, folder).model
     text = PROMPT + b"".join(generate_bytes(model, PROMPT, Sampling(temperature=0.6, ignore_eos=True, seed=0)))

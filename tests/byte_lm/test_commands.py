@@ -27,7 +27,7 @@ def trained(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bytes")
     for name, repeats in (("train", 300), ("test", 20)):
         (folder / name).write_text(SENTENCE * repeats, encoding="utf-8")
-    run = RunOptions(max_steps=60, mixed_precision=False, gradient_checkpointing=True)
+    run = RunOptions(max_steps=60, batch_size=4, mixed_precision=False, gradient_checkpointing=True)
     train(
         folder / "train",
         folder / "model",
@@ -49,6 +49,10 @@ def test_a_corpus_is_a_ring_of_files_between_bos_and_eos(tmp_path):
 def test_it_learns_text_without_spaces_and_streams_whole_characters(trained, cli):
     status, out, _ = cli("byte-mamba", "generate", trained, SENTENCE, "--temperature", 0, "--max-bytes", 37)
     assert (status, out) == (0, SENTENCE * 2 + "\n")
+
+
+@pytest.mark.slow
+def test_a_trained_folder_passes_check_and_its_card_has_the_score(trained, cli):
     assert cli("check", trained)[0] == 0 and "bits&#95;per&#95;byte" in (trained / "README.md").read_text()
 
 

@@ -5,10 +5,10 @@ from support import write_lines
 
 from triptych.byte_lm.scoring import score
 
-lm_eval = pytest.importorskip("lm_eval")
 TEXT = "The tide was out, and the boats lay on their sides. Zwei Möwen."
 
 
+@pytest.mark.slow
 def test_the_hf_backend_gives_our_bits_per_byte(tiny, tmp_path):
     data = write_lines(tmp_path / "texts.jsonl", [{"text": TEXT}])
     task = {
@@ -23,6 +23,7 @@ def test_the_hf_backend_gives_our_bits_per_byte(tiny, tmp_path):
     }
     (tmp_path / "local_text.yaml").write_text(json.dumps(task))
     (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    import lm_eval  # here, because importing it takes seconds
     from lm_eval.tasks import TaskManager
 
     results = lm_eval.simple_evaluate(

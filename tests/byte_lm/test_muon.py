@@ -1,6 +1,41 @@
+import copy
+
 import torch
 
 from triptych.byte_lm.muon import ADAMW_UPDATE_SIZE, Muon
+
+
+def nearest_orthogonal(matrix):
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    return left @ right
+
+
+def test_several_steps_follow_torchs_muon_and_adamw_and_survive_a_reload():
+    """torch's Muon orthogonalises in bfloat16, which sets the tolerance. A momentum of 0.9 is well outside it."""
+    torch.manual_seed(0)
+    start, rates = [torch.randn(64, 16), torch.randn(16)], {"lr": 0.1, "weight_decay": 0.1}
+    gradients = [[torch.randn_like(tensor) for tensor in start] for _ in range(12)]
+
+    def moved(make):
+        matrix, vector = parameters = [torch.nn.Parameter(tensor.clone()) for tensor in start]
+        optimisers = make(matrix, vector)
+        for step, (matrix.grad, vector.grad) in enumerate(copy.deepcopy(gradients)):
+            if step == 6:
+                saved, optimisers = [one.state_dict() for one in optimisers], make(matrix, vector)
+                for optimiser, state in zip(optimisers, saved):
+                    optimiser.load_state_dict(state)
+            for optimiser in optimisers:
+                optimiser.step()
+        return [parameter.detach() for parameter in parameters]
+
+    def theirs(momentum):
+        settings = {"momentum": momentum, "adjust_lr_fn": "match_rms_adamw", **rates}
+        return moved(lambda m, v: [torch.optim.Muon([m], **settings), torch.optim.AdamW([v], **rates)])
+
+    ours = moved(lambda m, v: [Muon([{"params": [m], "orthogonal": True}, {"params": [v]}], torch.float32, **rates)])
+    same, other = theirs(0.95), theirs(0.9)
+    assert (ours[0] - same[0]).abs().mean() < 0.003 < (ours[0] - other[0]).abs().mean() / 3
+    assert torch.equal(ours[1], same[1])
 
 
 def test_each_matrix_and_each_part_gets_its_own_orthogonal_update():
@@ -12,5 +47,5 @@ def test_each_matrix_and_each_part_gets_its_own_orthogonal_update():
     groups = [{"params": [first, second], "orthogonal": True}, {"params": [joined], "orthogonal": True, "parts": 3}]
     Muon(groups, torch.float32, lr=1 / ADAMW_UPDATE_SIZE / 64**0.5).step()
     for weight, gradient in zip([first, second, *joined.chunk(3, dim=1)], gradients, strict=True):
-        left, _, right = torch.linalg.svd(gradient, full_matrices=False)
-        assert torch.linalg.matrix_norm(weight + left @ right, ord=2) < 0.35  # five steps are only that close
+        # Five steps of the iteration come only this close.
+        assert torch.linalg.matrix_norm(weight + nearest_orthogonal(gradient), ord=2) < 0.35

@@ -60,13 +60,13 @@ def our_scan(x, dt, A, B, C, state):
 @torch.no_grad()
 def test_outputs_and_states_are_those_of_our_scan(length):
     given = arguments(length)
-    close(scan.with_kernels(*given), our_scan(*arguments(length)), TOLERANCE)
+    close(scan.with_kernels(scan._kernels(), *given), our_scan(*arguments(length)), TOLERANCE)
     close(given, arguments(length), 0)  # a cache's tensors are never written to
 
 
 @pytest.mark.parametrize("length", [1, 37])
 def test_gradients_are_those_of_our_scan(length):
     given, gradients = arguments(length), []
-    for y, state in (scan.with_kernels(*given), our_scan(*given)):
+    for y, state in (scan.with_kernels(scan._kernels(), *given), our_scan(*given)):
         gradients.append(torch.autograd.grad(y.sin().sum() + state.cos().sum(), given))
     close(*gradients, 10 * TOLERANCE)

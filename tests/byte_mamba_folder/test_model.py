@@ -181,10 +181,12 @@ def test_gradient_checkpointing_gives_the_same_gradients(model):
 
 
 @torch.no_grad()
-def test_the_cache_does_not_grow(model):
+def test_the_cache_does_not_grow(model, monkeypatch):
+    monkeypatch.setattr(modeling_byte_mamba, "PIECE_BYTES", 64)
+
     def size(length):
         sizes = []
         map_tensors(lambda tensor: sizes.append(tensor.numel()), model(text(1, length)).cache.state)
         return sum(sizes)
 
-    assert size(1) == size(1500)
+    assert size(1) == size(150)

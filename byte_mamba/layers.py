@@ -1,0 +1,26 @@
+"""The small layers that several parts of the network share."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .configuration_byte_mamba import ByteMambaConfig
+
+
+class QuietLinear(nn.Linear):
+    """A linear layer whose weights start small.
+
+    It ends a residual branch, which should add little at first, or a head, which should start undecided.
+    """
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: ByteMambaConfig, hidden: int | None = None, outputs: int | None = None) -> None:
+        super().__init__()
+        width = config.hidden_size
+        hidden = hidden or config.ffn_expand * width
+        self.norm = nn.LayerNorm(width, config.norm_eps)
+        self.up = nn.Linear(width, hidden)
+        self.down = QuietLinear(hidden, outputs or width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.gelu(self.up(self.norm(x))))
