@@ -13,6 +13,7 @@ if __name__ == "__main__":  # run as a file, perhaps in a clone where `triptych`
     runpy.run_path(str(Path(__file__).with_name("__main__.py")), run_name="__main__")
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -25,12 +26,14 @@ from huggingface_hub import HfApi, get_token
 from triptych.catalog import folder_kind
 from triptych.errors import UserError
 from triptych.files.text import PathLike
-from triptych.hub.cards import python_examples
+from triptych.hub.cards import python_examples, read_card
 from triptych.hub.repository import CARD, repository_files
 
 PROBE = Path(__file__).with_name("hub") / "round_trip_probe.py"
 CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_MODULES_CACHE", "TRANSFORMERS_CACHE")
 TIMEOUT_MINUTES = 60.0
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class CheckReport:
 
 
 def _run_half(half: str, name: str, commit: str | None, work: Path, minutes: float) -> str | None:
-    """The fault, if there is one."""
+    """Runs one half of the round trip in a clean process. Returns what is wrong, or None."""
     environment = {key: value for key, value in os.environ.items() if key not in CACHE_VARIABLES}
     environment |= {"HF_HOME": str(work / "home"), "HF_MODULES_CACHE": str(work / f"modules-{half}")}
     token = get_token() if commit else None  # the empty HF_HOME hides the user's login
@@ -75,7 +78,10 @@ def check(
     trust_remote_code: bool = False,
     timeout_minutes: float = TIMEOUT_MINUTES,
 ) -> CheckReport:
-    """Raises a UserError that names the file or tensor at fault. It runs the target's code and its card's examples."""
+    """Raises a UserError that names the file or tensor at fault.
+
+    It runs the target's code, its card's Python examples, and the pipeline that the card's `pipeline_tag` names.
+    """
     commit, card = None, Path(target) / CARD
     if Path(target).is_dir():
         if revision is not None:
@@ -93,10 +99,13 @@ def check(
         if api.file_exists(name, CARD, revision=commit):
             card = Path(api.hf_hub_download(name, CARD, revision=commit))
     examples = python_examples(card.read_text(encoding="utf-8-sig")) if card.is_file() else []
+    tag = read_card(card).data.get("pipeline_tag") if card.is_file() else None
     with tempfile.TemporaryDirectory(prefix="triptych-check-") as directory:
         work = Path(directory)
-        (work / "examples.json").write_text(json.dumps(examples))
+        (work / "card.json").write_text(json.dumps({"examples": examples, "pipeline_tag": tag}, default=str))
         for half in ("first", "second"):
             if fault := _run_half(half, name, commit, work, timeout_minutes):
                 raise UserError(f"{target} fails its check: {fault}")
+        if (work / "warning.txt").exists():
+            logger.warning("%s: %s.", target, (work / "warning.txt").read_text())
         return CheckReport(str(target), commit, int((work / "tensors.json").read_text()), len(examples))

@@ -1,36 +1,56 @@
 """One half of a round trip, run by `check_round_trip` in a process of its own. It imports nothing of ours.
 
-    first MODEL REVISION WORK     load, run, save to WORK/saved, and run the examples in WORK/examples.json
+    first MODEL REVISION WORK     load, run, save to WORK/saved, and run what WORK/card.json lists
     second MODEL REVISION WORK    load WORK/saved, run, and compare with the first half
 
-A fault is written to WORK/fault.txt.
+A fault is written to WORK/fault.txt, and a warning to WORK/warning.txt.
 """
 
 import ast
+import inspect
 import json
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoProcessor, AutoTokenizer
+from transformers import (
+    AutoModel,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+    pipeline,
+)
+from transformers.pipelines import get_supported_tasks
 
 TEXTS = ["The parcel left the depot on time.", "Zwei Pakete, 東京 🚚"]
 REQUESTS = [
     {"context": TEXTS, "decision": {"type": "rate", "question": "How late?", "levels": ["not", "a bit", "very"]}},
     {"context": {"kg": 2.5, "sent": "2026-03-04"}, "decision": {"type": "yes_no", "question": "Heavy?"}},
 ]
+# What a pipeline needs besides a text, for each tag that our cards use.
+PIPELINE_ARGUMENTS: dict[str, dict[str, object]] = {
+    "zero-shot-classification": {"candidate_labels": ["delivery", "billing"]},
+    "feature-extraction": {},
+    "text-generation": {"max_new_tokens": 2},
+}
+# The first release's cards had these tags, but its code did not serve them.
+ONCE_UNSERVED = {"mimir": "zero-shot-classification", "dpr_dual": "feature-extraction"}
+
+TextReader: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 
 
 class Fault(Exception):
-    pass
+    """Something that is wrong with the folder, worded for its owner."""
 
 
-def load_and_run(name: str, hub: dict[str, Any]) -> tuple[Any, Any, dict[str, torch.Tensor]]:
+def load_and_run(name: str, hub: dict[str, object]) -> tuple[PreTrainedModel, TextReader, dict[str, torch.Tensor]]:
     model, info = AutoModel.from_pretrained(name, output_loading_info=True, ignore_mismatched_sizes=True, **hub)
     for kind in ("missing_keys", "unexpected_keys", "mismatched_keys"):
         if info[kind]:
@@ -50,7 +70,7 @@ def load_and_run(name: str, hub: dict[str, Any]) -> tuple[Any, Any, dict[str, to
     return model, text, {key: tensor.contiguous() for key, tensor in outputs.items()}
 
 
-def stored_tensors(folder: Path) -> dict[str, Any]:
+def stored_tensors(folder: Path) -> dict[str, safe_open]:
     """The open file that holds each tensor."""
     index = folder / "model.safetensors.index.json"
     single = (folder / "model.safetensors").exists()
@@ -91,14 +111,42 @@ def pinned(example: str, name: str, revision: str | None) -> ast.Module:
     return ast.fix_missing_locations(tree)
 
 
+def predates_pipeline(model: PreTrainedModel, tag: str | None) -> bool:
+    """Whether this is the first release's code, which never mentions its card's tag."""
+    code = Path(inspect.getfile(type(model))).parent.glob("*.py")
+    is_unserved = tag is not None and ONCE_UNSERVED.get(model.config.model_type) == tag
+    return is_unserved and not any(f'"{tag}"' in path.read_text(encoding="utf-8") for path in code)
+
+
+def run_hub_snippet(tag: str, name: str, revision: str | None) -> None:
+    """The Hub's "Use this model" button builds a pipeline from the card's `pipeline_tag`."""
+    try:
+        pipe = pipeline(tag, model=name, revision=revision, trust_remote_code=True, device="cpu")
+        if tag in PIPELINE_ARGUMENTS:
+            pipe(TEXTS[0], **PIPELINE_ARGUMENTS[tag])
+    except Exception as error:
+        raise Fault(
+            f"README.md has the pipeline_tag {tag}, whose pipeline fails: {type(error).__name__}: {error}"
+        ) from None
+
+
 def first_half(name: str, revision: str | None, work: Path) -> None:
     model, text, outputs = load_and_run(name, {"trust_remote_code": True, "revision": revision})
     model.save_pretrained(work / "saved", max_shard_size="2GB")
     text.save_pretrained(work / "saved")
     save_file(outputs, work / "outputs.safetensors")
-    del model
+    card = json.loads((work / "card.json").read_text())
+    tag, is_older = card["pipeline_tag"], predates_pipeline(model, card["pipeline_tag"])
+    del model  # the pipeline and the examples each load it again, and it may take gigabytes
+    if is_older:
+        (work / "warning.txt").write_text(
+            f"its code is older than the {tag} pipeline, so the snippet that the Hub shows for it fails. "
+            "`triptych push --code-only`, from the model's source folder, updates the code on the Hub"
+        )
+    elif tag in PIPELINE_ARGUMENTS or tag in get_supported_tasks():  # for other tags the Hub shows no pipeline
+        run_hub_snippet(tag, name, revision)
     namespace = {"__name__": "__main__", "repo": name}
-    for number, example in enumerate(json.loads((work / "examples.json").read_text()), 1):
+    for number, example in enumerate(card["examples"], 1):
         try:
             exec(compile(pinned(example, name, revision), "README.md", "exec"), namespace)
         except (Exception, SystemExit) as error:

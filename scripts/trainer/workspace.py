@@ -54,24 +54,31 @@ class Workspace:
         whole = [path.parent for path in self.path.glob(f"checkpoint-*/{CLOCK_FILE}")]
         return sorted(whole, key=lambda path: int(path.name.removeprefix("checkpoint-")))
 
+    def _describe(self, identity: object) -> str:
+        settings = asdict(self._run) | {"overwrite": None, "checkpoint_minutes": None, "processes": world_size()}
+        del settings["device"]  # a run may go on elsewhere
+        return json.dumps([identity, settings], default=str)
+
+    def holds(self, identity: object) -> bool:
+        """Whether there is a checkpoint here of the run that `identity` stands for."""
+        described, record = self._describe(identity), self.path / RUN_FILE
+        if not self.checkpoints() or not record.exists():
+            return False
+        return read_json(record) in (_record(described), _record(self._before_upgrade(described)))
+
     def open(self, identity: object) -> None:
         """`identity` stands for the data and the settings. Only a run with the same ones may use the checkpoints.
 
         Its digest is stored, so a change to what goes into it would strand the runs that an earlier release began.
         """
-        settings = asdict(self._run) | {"overwrite": None, "checkpoint_minutes": None, "processes": world_size()}
-        del settings["device"]  # a run may go on elsewhere
-        described, record = json.dumps([identity, settings], default=str), self.path / RUN_FILE
-        if record.exists() and read_json(record) in map(_record, (described, self._before_upgrade(described))):
-            write_json(record, _record(described))
-            return
-        if self.checkpoints() and not self.overwrite:
-            raise UserError(
-                f"{self.path} holds an unfinished run with other data or settings; "
-                "repeat that command to resume it, or pass --overwrite to start again"
-            )
-        self._remove_checkpoints()
-        write_json(record, _record(described))
+        if not self.holds(identity):
+            if self.checkpoints() and not self.overwrite:
+                raise UserError(
+                    f"{self.path} holds an unfinished run with other data or settings; "
+                    "repeat that command to resume it, or pass --overwrite to start again"
+                )
+            self._remove_checkpoints()
+        write_json(self.path / RUN_FILE, _record(self._describe(identity)))
 
     def _before_upgrade(self, described: str) -> str:
         """The run's description as it was at the last checkpoint, if transformers has been upgraded since.

@@ -1,5 +1,8 @@
+import tarfile
+
 import pytest
-from support import edit_json, edit_weights
+from release.observations import ARCHIVE, DPR, MIMIR
+from support import ROOT, edit_json, edit_weights
 
 from triptych.push_to_hub import push
 
@@ -22,6 +25,11 @@ def misstate_the_dtype(folder):
     edit_json(folder / "config.json", dtype="bfloat16")
 
 
+def name_another_pipeline(folder):
+    card = folder / "README.md"
+    card.write_text(card.read_text().replace("pipeline_tag: text-generation", "pipeline_tag: fill-mask"))
+
+
 def cut_the_weights(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
@@ -35,6 +43,7 @@ def cut_the_weights(folder):
         (cut_the_weights, "model.safetensors is missing, cut short"),
         pytest.param(rename_a_tensor, "lm_head.weight", marks=pytest.mark.slow),
         pytest.param(break_the_card, "README.md, Python example 2", marks=pytest.mark.slow),
+        pytest.param(name_another_pipeline, "pipeline_tag fill-mask", marks=pytest.mark.slow),
         pytest.param(import_our_package, "precision.py", marks=pytest.mark.slow),
         pytest.param(misstate_the_dtype, "from torch.float32", marks=pytest.mark.slow),
     ],
@@ -55,3 +64,20 @@ def test_a_commit_is_checked_as_it_was_whatever_came_after(hub, unchecked, tiny,
     assert status == 0 and "card examples run: 1" in out, err
     status, _, err = cli("check", "team/model", "--trust-remote-code")
     assert status == 1 and "precision.py" in err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "source"), [(MIMIR, "mimir"), (DPR, "dpr")])
+def test_a_first_release_folder_passes_with_a_warning_until_its_code_is_refreshed(
+    name, source, hub, cli, tmp_path, monkeypatch
+):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    with monkeypatch.context() as patch:
+        patch.setattr("triptych.push_to_hub.check", lambda *_, **__: None)
+        push(tmp_path / name, "team/model")
+    if source == "dpr":  # once is enough, since each check starts two processes
+        status, _, err = cli("check", "team/model", "--trust-remote-code")
+        assert status == 0 and "--code-only" in err
+    status, _, err = cli("push", ROOT / source, "team/model", "--code-only")
+    assert status == 0 and "came back the same" in err and "--code-only" not in err, err
