@@ -3,8 +3,10 @@
 A list has one entry for each level, the fine level first.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import fields
+from numbers import Real
 from typing import Any, Self
 
 from transformers import PreTrainedConfig
@@ -12,17 +14,24 @@ from transformers import PreTrainedConfig
 FORMAT_VERSION = 1
 LEVELS = 3
 BYTE_OFFSET = 4  # byte b has the id b + 4, after PAD, BOS, EOS and UNK
+BYTE_IDS = BYTE_OFFSET + 256
 _POSITIVE_FIELDS = (
     "hidden_size", "d_state", "headdim", "d_conv", "expand", "ffn_expand", "decoder_expand", "context_conv_width",
-    "position_period", "quota_window", "chunk_size",
+    "position_period", "quota_window", "chunk_size", "vocab_size",
 )  # fmt: skip
+_NUMBER_FIELDS = ("norm_eps", "close_threshold", "midpoint_weight", "quota_limit", "quota_length", "controller_gain")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
 
 
 class ByteMambaConfig(PreTrainedConfig):
     model_type = "byte_mamba"
-    keys_to_ignore_at_inference = ["cache", "closes"]
+    # Trainer leaves these fields of the output out of its predictions.
+    keys_to_ignore_at_inference = ["cache", "closes", "lm_loss"]
 
-    vocab_size: int = 256 + BYTE_OFFSET
+    vocab_size: int = BYTE_IDS
     pad_token_id: int | None = 0
     bos_token_id: int | None = 1
     eos_token_id: int | None = 2
@@ -79,6 +88,12 @@ class ByteMambaConfig(PreTrainedConfig):
         for name in _POSITIVE_FIELDS:
             if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
                 raise ValueError(f"{name} must be a positive integer, not {getattr(self, name)!r}")
+        for name in _NUMBER_FIELDS:
+            if not _is_number(getattr(self, name)):
+                raise ValueError(f"{name} must be a finite number, not {getattr(self, name)!r}")
+        for name in ("blocks", "min_pool", "max_pool"):
+            if not all(isinstance(value, int) and value >= 0 for value in getattr(self, name)):
+                raise ValueError(f"{name} must list whole numbers, not {getattr(self, name)!r}")
         if self.expand * self.hidden_size % self.headdim:
             raise ValueError(
                 f"headdim ({self.headdim}) must divide expand * hidden_size ({self.expand * self.hidden_size})"
@@ -87,7 +102,7 @@ class ByteMambaConfig(PreTrainedConfig):
             raise ValueError("each min_pool must be from 1 to its level's max_pool")
         if self.quota_length > self.max_pool[0]:
             raise ValueError("quota_length must not exceed the fine level's max_pool")
-        if not all(0 < share < 1 for share in (self.close_threshold, *self.close_rates)):
+        if not all(_is_number(share) and 0 < share < 1 for share in (self.close_threshold, *self.close_rates)):
             raise ValueError("close_threshold and close_rates must lie between 0 and 1")
 
     @classmethod

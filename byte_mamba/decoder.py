@@ -6,16 +6,18 @@ latest readouts of the second and third level. The first layer is `Linear(LayerN
 Four of the five change only when a pool closes, so running that layer at every byte would repeat most of its work.
 Instead its weight is cut into five blocks of columns. A vector times its block is that vector's *share* of the output.
 A readout's share is computed once, for all the bytes that read it, and the norm is applied to the sum of the shares.
+That reads the two layers' weights directly, so if either has an adapter or a hook, they are called at every byte.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .configuration_byte_mamba import ByteMambaConfig
+from .layers import is_plain
 from .rows import marks_before, prepend, take, take_one, wide
 
 SHARES = 5
@@ -29,6 +31,16 @@ class Readouts(NamedTuple):
     latest: Sequence[Tensor]  # B x D: the level's latest readout before the piece
     new: Sequence[Tensor]  # B x pools x D: the readouts of the pools that close in the piece
     closes: Sequence[Tensor]  # B x items: true after each of the level's items that closes a pool
+
+    def by_byte(self) -> list[Tensor]:
+        """For each level, B x T x D: the readout of its last pool that closed before the byte."""
+        index, read = None, []
+        for latest, new, closes in zip(self.latest, self.new, self.closes):
+            # The pools that the level below has closed by a byte are the items that this level has seen by then.
+            closed = marks_before(closes)
+            index = closed[:, :-1] if index is None else closed.gather(1, index)
+            read.append(take(torch.cat([latest[:, None], new], dim=1), index))
+        return read
 
 
 class Share(NamedTuple):
@@ -63,7 +75,7 @@ class Memo(NamedTuple):
 class Decoded(NamedTuple):
     hidden: Tensor  # B x T x D
     used_fine: Tensor  # B x D: the fine readout that each row's last real byte read
-    memo: Memo
+    memo: Memo | None
 
 
 class Decoder(nn.Module):
@@ -73,6 +85,10 @@ class Decoder(nn.Module):
         self.norm = nn.LayerNorm(SHARES * self.width, config.norm_eps)
         self.up = nn.Linear(SHARES * self.width, config.decoder_expand * self.width)
         self.down = nn.Linear(config.decoder_expand * self.width, self.width)
+
+    @property
+    def uses_shares(self) -> bool:
+        return is_plain(self.up, nn.Linear) and is_plain(self.norm, nn.LayerNorm)
 
     def share(self, slot: int, vectors: Tensor) -> Share:
         """`slot` says which of the five the vectors are."""
@@ -129,7 +145,13 @@ class Decoder(nn.Module):
         )
         return self._normalised(total, memo.constants), after
 
-    def forward(self, context: Share, readouts: Readouts, counts: Tensor, memo: Memo) -> Decoded:
+    def _first_layer_by_byte(self, context: Tensor, readouts: Readouts) -> Tensor:
+        fine, second, third = readouts.by_byte()
+        previous_fine = torch.cat([readouts.used_fine[:, None], fine[:, :-1]], dim=1)
+        return self.up(self.norm(torch.cat([context, fine, previous_fine, second, third], dim=-1)))
+
+    def forward(self, context: Share | Tensor, readouts: Readouts, counts: Tensor, memo: Memo | None) -> Decoded:
+        """If `uses_shares`, pass the local contexts' share and a memo. Otherwise pass the contexts themselves."""
         # A byte reads the readout of the last pool that closed before it: 0 is the one from before the piece.
         fine_at = marks_before(readouts.closes[0])
         # In this table a byte's readout is one place further on. A row without real bytes keeps its `used_fine`.
@@ -137,5 +159,8 @@ class Decoder(nn.Module):
         used_after_so_many_bytes = prepend(0, fine_at + 1)
         last_used = used_after_so_many_bytes.gather(1, counts[:, None])
 
-        first_layer, memo = self._first_layer_by_shares(context, readouts, memo, fine_at, last_used)
+        if isinstance(context, Share):
+            first_layer, memo = self._first_layer_by_shares(context, readouts, cast(Memo, memo), fine_at, last_used)
+        else:
+            first_layer, memo = self._first_layer_by_byte(context, readouts), None
         return Decoded(F.gelu(self.down(F.gelu(first_layer))), take_one(fine_table, last_used[:, 0]), memo)

@@ -6,6 +6,20 @@ from torch import Tensor, nn
 from .configuration_byte_mamba import ByteMambaConfig
 
 
+def is_plain(layer: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling `layer` would do nothing but what torch's `kind` does with its `weight`.
+
+    Only then may a fast path read the weight itself. An adapter or a quantiser replaces the layer or its weight, and
+    other tools give it hooks or a new `forward`. Hooks on all modules at once are for profilers, and do not count.
+    """
+    return (
+        type(layer) is kind
+        and type(layer.weight) is nn.Parameter
+        and "forward" not in vars(layer)
+        and not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+    )
+
+
 class QuietLinear(nn.Linear):
     """A linear layer whose weights start small.
 

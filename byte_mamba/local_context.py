@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from .cache import State
 from .configuration_byte_mamba import ByteMambaConfig
-from .layers import FeedForward
+from .layers import FeedForward, is_plain
 from .rows import last_items
 
 
@@ -25,6 +25,8 @@ class LocalContext(nn.Module):
 
     def _convolve(self, inputs: Tensor) -> Tensor:
         """B x (conv_width - 1 + T) x D gives B x T x D."""
+        if not is_plain(self.conv, nn.Conv1d):
+            return self.conv(inputs.mT).mT
         if self.training:
             # Seen as an image one pixel high, the input can keep its channels last. That saves a copy, and a fifth
             # of the time.
@@ -35,10 +37,14 @@ class LocalContext(nn.Module):
         windows = torch.stack([inputs[:, shift : shift + length] for shift in range(self.conv_width)], dim=-1)
         return F.linear(windows.flatten(2), self.conv.weight.flatten(1))
 
-    def forward(self, ids: Tensor, counts: Tensor, state: State) -> tuple[Tensor, Tensor]:
+    def embed(self, inputs: Tensor) -> Tensor:
+        """`inputs` are ids, B x T, or the caller's own embeddings of them, B x T x D."""
+        return self.bytes(inputs) if inputs.dim() == 2 else inputs
+
+    def forward(self, inputs: Tensor, counts: Tensor, state: State) -> tuple[Tensor, Tensor]:
         """Returns the contexts, B x T x D, and the latest embeddings, which the next call's convolution needs."""
-        positions = state.position[:, None] + torch.arange(ids.shape[1], device=ids.device)
-        embedded = self.bytes(ids) + self.positions(positions % self.period)
+        positions = state.position[:, None] + torch.arange(inputs.shape[1], device=inputs.device)
+        embedded = self.embed(inputs) + self.positions(positions % self.period)
         with_history = torch.cat([state.embeddings, embedded], dim=1)
         context = embedded + self._convolve(with_history)
         return context + self.feedforward(context), last_items(with_history, counts, self.conv_width - 1)

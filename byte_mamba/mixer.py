@@ -13,7 +13,7 @@ from torch.autograd.function import BackwardCFunction, once_differentiable
 from transformers import initialization as init
 
 from .configuration_byte_mamba import ByteMambaConfig
-from .layers import QuietLinear
+from .layers import QuietLinear, is_plain
 from .precision import has_bfloat16
 from .rows import last_items, valid_items, wide
 from .scan import scan
@@ -92,6 +92,8 @@ class Mamba2(nn.Module):
 
     def _convolve(self, inputs: Tensor) -> Tensor:
         """B x (d_conv - 1 + L) x channels gives B x L x channels."""
+        if not is_plain(self.conv1d, nn.Conv1d):
+            return self.conv1d(inputs.mT).mT
         # Seen as an image one pixel wide, the input can keep its channels last. The backward pass is then many
         # times quicker than conv1d's.
         image, taps = inputs[:, :, None].permute(0, 3, 1, 2), self.conv1d.weight[..., None]

@@ -9,22 +9,24 @@ before the first changed decision is already final, so the loop ends, and its re
 In shapes, B is the batch, T the bytes of a row, and D the model's width.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers import initialization as init
 from transformers.utils import ModelOutput
 
-from .cache import ByteMambaCache, State, map_tensors
+from .cache import ByteMambaCache, Columns, State, as_byte_cache, map_tensors
 from .configuration_byte_mamba import LEVELS, ByteMambaConfig
 from .controller import ACTIONS, Controller, action_logits, control_by_byte
 from .decoder import CONTEXT, Decoder, Readouts, Share
-from .generation import ByteGenerationMixin
+from .generation import CACHE_KEYWORDS, ByteGenerationMixin
 from .layers import QuietLinear
 from .levels import Level, Scored
 from .local_context import LocalContext, PositionTable
@@ -50,12 +52,18 @@ class ByteMambaOutput(ModelOutput):
     lm_loss: Tensor | None = None  # the cross-entropy of the next byte, in nats
     close_loss: Tensor | None = None
     controller_loss: Tensor | None = None
+    # Five of B x T x D: the local context, the readout that each byte reads from each level, and the decoder's output.
+    hidden_states: tuple[Tensor, ...] | None = None
 
     @property
     def past_key_values(self) -> ByteMambaCache | None:
         return self.cache
 
     cache_params = past_key_values
+
+    def get(self, key: str, default: object = None) -> object:
+        """transformers 5.17's classifier-free guidance asks for the cache in this way, under its older name."""
+        return super().get("cache" if key in CACHE_KEYWORDS else key, default)
 
 
 class Pass(NamedTuple):
@@ -66,6 +74,9 @@ class Pass(NamedTuple):
     item_bytes: list[Tensor]  # by level, B x items: the byte at which the level decides about each item
     readouts: Readouts
     state: State
+
+    def hidden_states(self) -> list[Tensor]:
+        return [self.scored[0].items, *self.readouts.by_byte(), self.hidden]
 
     def closes_by_byte(self) -> Tensor:
         """B x T x levels."""
@@ -82,14 +93,21 @@ class Reading(NamedTuple):
 
     logits: Tensor
     closes: Tensor
+    hidden_states: list[Tensor]  # empty unless they were asked for
     last_pass: Pass  # over the last piece, which in training is the only one
+
+
+def _check_shapes(batch: int, length: int, mask: Tensor | None, closes: Tensor | None) -> None:
+    if mask is not None and (mask.dim() != 2 or len(mask) != batch or mask.shape[1] < length):
+        raise ValueError(f"attention_mask must be {batch} x {length} like the input, but has shape {tuple(mask.shape)}")
+    if closes is not None and (closes.shape != (batch, length, LEVELS) or (closes[..., 1:] > closes[..., :-1]).any()):
+        raise ValueError(f"closes must be B x T x {LEVELS}, and close a level only where the one below closes")
 
 
 class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin):
     config_class = ByteMambaConfig
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = False
-    _is_stateful = True
     _no_split_modules = ["Block"]
 
     def __init__(self, config: ByteMambaConfig) -> None:
@@ -104,6 +122,16 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.context.bytes
+
+    def set_input_embeddings(self, embeddings: nn.Embedding) -> None:
+        self.context.bytes = embeddings
+
+    def _set_gradient_checkpointing(
+        self, enable: bool = True, gradient_checkpointing_func: Callable[..., object] = checkpoint, **kwargs: Any
+    ) -> None:
+        # The reentrant kind does not see tensors inside tuples, so it would drop the gradient of a block's state.
+        not_reentrant = partial(gradient_checkpointing_func, use_reentrant=False)
+        super()._set_gradient_checkpointing(enable, not_reentrant, **kwargs)
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Linear | nn.Conv1d):
@@ -126,8 +154,16 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
     def from_pretrained(
         cls, *args: Any, output_loading_info: bool = False, **kwargs: Any
     ) -> Self | tuple[Self, dict[str, Any]]:
-        """As in transformers, but weights that don't match the config are an error."""
+        """As in transformers, but weights that don't match the config are an error, and the model takes one device."""
+        if kwargs.get("device_map") in ("auto", "balanced", "balanced_low_0"):
+            kwargs["device_map"] = "sequential"  # which fills the first GPU before it uses another
         model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)
+        places = {str(place) for place in (getattr(model, "hf_device_map", None) or {}).values()}
+        if len(places) > 1 or "disk" in places:
+            raise ValueError(
+                f"the byte model must be on a single device, but device_map puts it on {', '.join(sorted(places))}; "
+                "name one that it fits on, as in device_map='cpu'"
+            )
         for kind, fault in (
             ("missing_keys", "the checkpoint lacks"),
             ("unexpected_keys", "the config has no place for"),
@@ -162,10 +198,11 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
                 return torch.where(restart.view(-1, *[1] * (fresh.dim() - 1)), fresh, old)
 
             state = map_tensors(by_row, self._first_state(batch), cached)
-        memo = state.memo or self.decoder.memo(state.used_fine, *(level.readout for level in state.levels))
-        return state._replace(memo=memo)
+        if state.memo is None and self.decoder.uses_shares:
+            return state._replace(memo=self.decoder.memo(state.used_fine, *(level.readout for level in state.levels)))
+        return state
 
-    def _pass(self, fine: Scored, context: Share, state: State, control: Tensor, given: Tensor | None) -> Pass:
+    def _pass(self, fine: Scored, context: Share | Tensor, state: State, control: Tensor, given: Tensor | None) -> Pass:
         """`control` is the guess at the controller's output, and `given` the caller's own closes, if there are any."""
         batch, length, _ = fine.items.shape
         scored, item_bytes = [fine], [torch.arange(length, device=control.device).expand(batch, -1)]
@@ -206,7 +243,8 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
         """Reads one piece, in which each row's first `counts` bytes are real."""
         length, gain = inputs.shape[1], self.config.controller_gain
         local, embeddings = self.context(inputs, counts, state)
-        fine, context = self.levels[0].score(local, counts), self.decoder.share(CONTEXT, local)
+        fine = self.levels[0].score(local, counts)
+        context = self.decoder.share(CONTEXT, local) if self.decoder.uses_shares else local
         # The control at the first byte is known. The first guess for all the others is zero.
         control = F.pad(state.control[:, None], (0, 0, 0, length))
         one_pass_is_enough = length == 1 or given is not None or self.training or gain == 0
@@ -224,12 +262,14 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
         )
         return done._replace(state=after)
 
-    def _read(self, inputs: Tensor, packing: Packing, state: State, closes: Tensor | None) -> Reading:
+    def _read(
+        self, inputs: Tensor, packing: Packing, state: State, closes: Tensor | None = None, keep_hidden: bool = False
+    ) -> Reading:
         batch, length = inputs.shape[:2]
         inputs, given = packing.pack(inputs), None if closes is None else packing.pack(closes.bool())
         size = length if self.training else PIECE_BYTES
         is_brief = batch * length * self.config.hidden_size**2 < BRIEF_WORK
-        logits, marks = [], []
+        logits, marks, hidden = [], [], []
         for start in range(0, length, size):
             piece = slice(start, start + size)
             counts = (packing.counts - start).clamp(0, min(size, length - start))
@@ -238,11 +278,21 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
             state = done.state
             logits.append(wide(self.lm_head(done.hidden.to(self.dtype))))
             marks.append(done.closes_by_byte())
-        return Reading(torch.cat(logits, dim=1), torch.cat(marks, dim=1), done)
+            if keep_hidden:
+                hidden.append(done.hidden_states())
+        hidden_states = [torch.cat(pieces, dim=1) for pieces in zip(*hidden)]
+        return Reading(torch.cat(logits, dim=1), torch.cat(marks, dim=1), hidden_states, done)
+
+    def _catch_up(self, cache: ByteMambaCache) -> None:
+        """Reads again what a cropped cache has kept."""
+        if cache.unread is not None:
+            embeddings, mask = cache.unread
+            state = self._starting_state(len(mask), cache.state, None)
+            cache.catch_up(self._read(embeddings, Packing(mask, embeddings), state).last_pass.state)
 
     def _losses(self, logits: Tensor, targets: Tensor, reading: Reading) -> dict[str, Tensor]:
         """The output's loss fields, by name."""
-        losses = {"lm_loss": F.cross_entropy(logits.flatten(0, 1), targets.flatten())}
+        losses = {"lm_loss": F.cross_entropy(logits.flatten(0, 1), targets.to(logits.device).flatten())}
         if self.training:
             done = reading.last_pass
             levels = [Decisions(own.close_logits, at, own.counts) for own, at in zip(done.scored, done.item_bytes)]
@@ -251,61 +301,91 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
             )
         return losses | {"loss": torch.stack(list(losses.values())).sum()}
 
-    def _check(self, input_ids: Tensor, closes: Tensor | None) -> None:
-        if input_ids.dim() != 2 or not input_ids.numel():
-            raise ValueError(f"input_ids must be B x T and not empty, but has shape {tuple(input_ids.shape)}")
-        if input_ids.min() < 0 or input_ids.max() >= self.config.vocab_size:
-            raise ValueError(f"input_ids must be from 0 to {self.config.vocab_size - 1}")
-        if closes is not None and (
-            closes.shape != (*input_ids.shape, LEVELS) or (closes[..., 1:] > closes[..., :-1]).any()
-        ):
-            raise ValueError(f"closes must be B x T x {LEVELS}, and close a level only where the one below closes")
+    def _checked_inputs(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+        """Whichever of the two was given."""
+        if input_ids is not None and inputs_embeds is None:
+            if input_ids.dim() != 2 or not input_ids.numel():
+                raise ValueError(f"input_ids must be B x T and not empty, but has shape {tuple(input_ids.shape)}")
+            if input_ids.min() < 0 or input_ids.max() >= self.config.vocab_size:
+                raise ValueError(f"input_ids must be from 0 to {self.config.vocab_size - 1}")
+            return input_ids
+        if inputs_embeds is not None and input_ids is None:
+            if inputs_embeds.shape[2:] != (self.config.hidden_size,) or not inputs_embeds.numel():
+                raise ValueError(
+                    f"inputs_embeds must be B x T x {self.config.hidden_size} and not empty, "
+                    f"but has shape {tuple(inputs_embeds.shape)}"
+                )
+            return inputs_embeds
+        raise ValueError("pass either input_ids or inputs_embeds, and not both")
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         *,
-        shift_labels: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         closes: Tensor | None = None,
         restart: Tensor | None = None,
         cache: ByteMambaCache | None = None,
         past_key_values: ByteMambaCache | None = None,
         cache_params: ByteMambaCache | None = None,
         use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
         return_dict: bool | None = None,
+        **kwargs: Tensor | None,
     ) -> ByteMambaOutput | tuple[object, ...]:
         """Predicts the byte after each byte.
 
         input_ids: B x T.
         attention_mask: B x T, and 0 at padding, which may be anywhere. A padded position repeats the logits of the last
-            real byte before it. Extra columns on the left stand for what the cache has read, and are ignored.
+            real byte before it in this call. Extra columns on the left stand for the cache's bytes, and are ignored.
         labels: B x T, usually a copy of input_ids; they are shifted here. A label of -100 is left out of the loss.
         shift_labels: B x T, in place of labels: the id that follows each position.
+        inputs_embeds: B x T x D, in place of input_ids. The positions' embeddings are added here.
         closes: B x T x levels, as in the output: pools to use in place of the model's own.
         restart: B, true for the rows that should forget what the cache holds.
         cache: the cache that an earlier call returned. past_key_values and cache_params are other names for it.
         """
-        self._check(input_ids, closes)
-        cache = cache or past_key_values or cache_params
-        batch, length = input_ids.shape
-        packing = Packing(None if attention_mask is None else attention_mask[:, -length:].bool(), input_ids)
-        state = self._starting_state(batch, cache.state if cache else None, restart)
-        reading = self._read(input_ids, packing, state, closes)
-
+        # It is not a named parameter, because Trainer would then give no eval loss for a batch that lacks it.
+        shift_labels = kwargs.pop("shift_labels", None)
+        if unknown := [name for name, value in kwargs.items() if value is not None]:
+            raise TypeError(f"the byte model's forward takes no {', '.join(unknown)}")
+        if output_attentions:
+            raise ValueError("the byte model has no attention to output; the output's `closes` shows its pools")
+        inputs = self._checked_inputs(input_ids, inputs_embeds)
+        batch, length = inputs.shape[:2]
+        _check_shapes(batch, length, attention_mask, closes)
+        packing = Packing(None if attention_mask is None else attention_mask[:, -length:].bool(), inputs)
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
         if use_cache is None:
             use_cache = self.config.use_cache and not self.training
+
+        cache = as_byte_cache(cache) or as_byte_cache(past_key_values) or as_byte_cache(cache_params)
         if cache is None and use_cache:
             cache = ByteMambaCache()
         if cache is not None:
+            self._catch_up(cache)
+        state = self._starting_state(batch, cache.state if cache else None, restart)
+        reading = self._read(inputs, packing, state, closes, output_hidden_states)
+        if cache is not None:
             cache.state, cache.length = reading.last_pass.state, cache.length + length
+            if cache.is_recording:
+                mask = valid_items(packing.counts, length) if packing.mask is None else packing.mask
+                cache.record(Columns(self.context.embed(inputs), mask))
 
         logits = packing.unpack(reading.logits)
         if shift_labels is None and labels is not None:
-            shift_labels = next_ids(labels, packing.mask)
-        losses = {} if shift_labels is None else self._losses(logits, shift_labels, reading)
-        output = ByteMambaOutput(logits=logits, cache=cache, closes=packing.unpack_marks(reading.closes), **losses)
+            shift_labels = next_ids(labels.to(logits.device), packing.mask)
+        output = ByteMambaOutput(
+            logits=logits,
+            cache=cache,
+            closes=packing.unpack_marks(reading.closes),
+            hidden_states=tuple(map(packing.unpack, reading.hidden_states)) or None,
+            **({} if shift_labels is None else self._losses(logits, shift_labels, reading)),
+        )
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
 

@@ -6,16 +6,21 @@ The state is h. Where dt is 0 it stays as it is, which is how padding is skipped
 """
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import cache
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from packaging.version import Version
 from torch import Tensor
 
 LOWEST_LOG_DECAY = -40.0  # a smaller decay is lost in rounding anyway, and could be a denormal number, which is slow
 KERNEL_CHUNK = 256
+KERNEL_DEVICE = "cuda"
+OLDEST_MAMBA_SSM = "2.3"  # earlier ones cannot be imported beside transformers 5
 
 
 class Kernels(NamedTuple):
@@ -25,10 +30,21 @@ class Kernels(NamedTuple):
 
 @cache
 def _kernels() -> Kernels | None:
+    """None without a usable mamba-ssm. The answer is cached, so the warning comes only once."""
     try:
+        import mamba_ssm
+
+        if Version(mamba_ssm.__version__) < Version(OLDEST_MAMBA_SSM):
+            raise ImportError(f"its version is {mamba_ssm.__version__}")
         from mamba_ssm.ops.triton.selective_state_update import selective_state_update
         from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
-    except ImportError:
+    except Exception as error:  # a build for another torch or CUDA fails in many ways
+        if find_spec("mamba_ssm") is not None:
+            warnings.warn(
+                f"mamba-ssm is installed but cannot be used ({type(error).__name__}: {error}), so the byte model runs "
+                f"its scan in plain PyTorch. It needs mamba-ssm {OLDEST_MAMBA_SSM} or later, built for this torch.",
+                stacklevel=1,
+            )
         return None
     return Kernels(mamba_chunk_scan_combined, selective_state_update)
 
@@ -104,7 +120,7 @@ def scan(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor, chunk: int
 ) -> tuple[Tensor, Tensor]:
     """Returns y, which is shaped like x, and the last state."""
-    if x.is_cuda and x.dtype != torch.float64 and (kernels := _kernels()):
+    if x.device.type == KERNEL_DEVICE and x.dtype != torch.float64 and (kernels := _kernels()):
         y, state = with_kernels(kernels, x, dt, A, B, C, state)
     elif x.shape[1] == 1:
         y, state = step(x, dt, A, B, C, state)

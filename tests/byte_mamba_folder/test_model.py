@@ -3,7 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, close, randomise
+from support import ROOT, close
 from transformers import AutoConfig, AutoModel, Mamba2Config
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
@@ -11,20 +11,7 @@ from triptych.byte_mamba import modeling_byte_mamba
 from triptych.byte_mamba.cache import ByteMambaCache, map_tensors
 from triptych.byte_mamba.closing import CloseRule
 from triptych.byte_mamba.losses import Decisions, pooling_losses
-from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, ByteMambaForCausalLM
-
-SIZES = {
-    "hidden_size": 16, "blocks": [2, 1, 1], "headdim": 8, "d_state": 4, "chunk_size": 8, "position_period": 50,
-    "min_pool": [1, 2, 2], "max_pool": [9, 4, 3], "quota_window": 8, "quota_limit": 4, "quota_length": 3,
-}  # fmt: skip
-
-
-@pytest.fixture
-def model():
-    torch.manual_seed(0)
-    model = randomise(ByteMambaForCausalLM(ByteMambaConfig(**SIZES)), 0.2).double().eval()
-    randomise(model.controller, 2.0)
-    return model
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig
 
 
 def text(rows=2, length=130):
@@ -173,10 +160,12 @@ def test_the_eval_loss_is_the_cross_entropy_of_real_bytes(model):
     close(model(ids, mask, labels=ids).loss, expected, 1e-9)
 
 
-def test_gradient_checkpointing_gives_the_same_gradients(model):
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_gives_the_same_gradients(model, reentrant):
     ids = text()
     plain = torch.autograd.grad(model.train()(ids, labels=ids).loss, list(model.parameters()))
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     close(torch.autograd.grad(model(ids, labels=ids).loss, list(model.parameters())), plain, 1e-10)
 
 
