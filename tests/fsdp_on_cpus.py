@@ -1,6 +1,6 @@
 """`triptych`, with accelerate told that CPUs can shard. torch's FSDP can; accelerate only ever asks it to on GPUs.
 
-With STOP_AT_STEP set, the run is interrupted once that step's checkpoint is whole.
+On GPUs that changes nothing. With STOP_AT_STEP set, the run is interrupted once that step's checkpoint is whole.
 """
 
 import os

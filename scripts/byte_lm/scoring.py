@@ -6,9 +6,9 @@ The whole file is one context. It is read in blocks, with the model's state carr
 import bz2
 import lzma
 import math
+import os
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from pathlib import Path
 from typing import NamedTuple, Self, TypedDict
 
 import torch
@@ -17,7 +17,8 @@ from torch import Tensor
 
 from triptych.byte_lm.corpus import BOS, byte_ids
 from triptych.byte_lm.kind import BYTE_MAMBA
-from triptych.byte_mamba.configuration_byte_mamba import LEVELS
+from triptych.byte_lm.sources import blocks_of
+from triptych.byte_mamba.configuration_byte_mamba import BYTE_IDS, LEVELS
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.errors import UserError
 from triptych.files.text import PathLike
@@ -41,6 +42,13 @@ class Reading(NamedTuple):
     closes: Tensor  # bytes x levels: true where a pool closed after the byte
 
 
+def check_finite(results: Tensor) -> None:
+    if not results.isfinite().all():
+        raise UserError(
+            "the model's outputs are not finite; its weights are damaged, or come from a training that diverged"
+        )
+
+
 @torch.inference_mode()
 def read_blocks(model: ByteMambaForCausalLM, blocks: Iterable[bytes]) -> Iterator[Reading]:
     """Reads the blocks as consecutive parts of one text, which begins with BOS."""
@@ -50,6 +58,7 @@ def read_blocks(model: ByteMambaForCausalLM, blocks: Iterable[bytes]) -> Iterato
         for_first_byte = output.logits[0, -1:]  # predicted at the end of the block before
         output = model(ids[None], cache=output.cache)
         nats = F.cross_entropy(torch.cat([for_first_byte, output.logits[0, :-1]]), ids, reduction="none")
+        check_finite(nats)
         yield Reading(block, nats.cpu().double() / math.log(2), output.closes[0].cpu())
 
 
@@ -78,13 +87,12 @@ class PoolTally:
 def score_file(model: ByteMambaForCausalLM, path: PathLike) -> Score:
     xz, bzip2 = lzma.LZMACompressor(), bz2.BZ2Compressor()
     size, xz_size, bzip2_size, bits, pools = 0, 0, 0, 0.0, PoolTally()
-    with Path(path).open("rb") as file:
-        for reading in read_blocks(model, iter(lambda: file.read(BLOCK_BYTES), b"")):
-            size += len(reading.data)
-            xz_size += len(xz.compress(reading.data))
-            bzip2_size += len(bzip2.compress(reading.data))
-            bits += reading.bits.sum().item()
-            pools.add(reading.closes)
+    for reading in read_blocks(model, blocks_of(path, BLOCK_BYTES)):
+        size += len(reading.data)
+        xz_size += len(xz.compress(reading.data))
+        bzip2_size += len(bzip2.compress(reading.data))
+        bits += reading.bits.sum().item()
+        pools.add(reading.closes)
     if not size:
         raise UserError(f"{path} is empty")
     return Score(
@@ -96,13 +104,20 @@ def score_file(model: ByteMambaForCausalLM, path: PathLike) -> Score:
     )
 
 
-def load_model(name: PathLike, precision: str | None = None) -> ByteMambaForCausalLM:
+def check_vocabulary(model: ByteMambaForCausalLM, name: PathLike) -> None:
+    if model.config.vocab_size < BYTE_IDS:
+        raise UserError(f"{name} has a vocab_size of {model.config.vocab_size}, but any byte may need up to {BYTE_IDS}")
+
+
+def load_model(name: PathLike, precision: str | None = None, device: str | None = None) -> ByteMambaForCausalLM:
     """The weights keep the type that they are stored in, because float32 would double the release size's 5 GB."""
     model = checkpoints.load(BYTE_MAMBA, name, dtype="auto").model
-    place_model(model, None, precision)
+    check_vocabulary(model, name)
+    place_model(model, device, precision)
     return model
 
 
-def score(model: PathLike, path: PathLike, *, precision: str | None = None) -> Score:
-    """Scores the file at `path` with the model in the folder or repository `model`."""
-    return score_file(load_model(model, precision), path)
+def score(model: PathLike, path: PathLike, *, precision: str | None = None, device: str | None = None) -> Score:
+    """Scores the file at `path` with the model in the folder or repository `model`. A .gz file is unpacked."""
+    os.stat(path)  # a mistyped name should fail before a large model is loaded
+    return score_file(load_model(model, precision, device), path)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from triptych.errors import UserError
 from triptych.options import PRESETS, Options, option
 
 
@@ -28,6 +29,11 @@ class Sampling(Options):
     repetition_penalty: float = option(1.0, "above 1, a byte is less likely if it is among the last 64", above=0)
     ignore_eos: bool = option(False, "never let the model end the text")
     seed: int | None = option(None, "makes the draw repeatable", type=int, above=-1, below=2**32)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.top_p is not None and self.top_p > 1:
+            raise UserError(f"--top-p must be at most 1, not {self.top_p}")
 
 
 RECIPE_DEFAULTS = Recipe()

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import set_seed
@@ -24,9 +25,10 @@ from triptych.byte_lm.corpus import BOS, ByteCorpus
 from triptych.byte_lm.kind import BYTE_MAMBA
 from triptych.byte_lm.muon import Group, Muon
 from triptych.byte_lm.presets import build
-from triptych.byte_lm.scoring import Score, score_file
+from triptych.byte_lm.scoring import BLOCK_BYTES, Score, check_vocabulary, score_file
 from triptych.byte_lm.settings import RECIPE_DEFAULTS, Recipe
-from triptych.byte_mamba.cache import ByteMambaCache, map_tensors
+from triptych.byte_lm.sources import blocks_of, is_gzip, report
+from triptych.byte_mamba.cache import ByteMambaCache, map_tensors, state_layout
 from triptych.byte_mamba.decoder import SHARES, Decoder
 from triptych.byte_mamba.local_context import PositionTable
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
@@ -51,6 +53,10 @@ WEIGHT_DECAY = 0.1
 STRETCH_WINDOWS = 8
 STRETCHES_A_STATE = 16  # after so many stretches a row starts afresh from BOS, as a prompt does
 SMALLEST_MUON_SIDE = 16  # a narrower matrix, such as a head's last layer, is left to AdamW
+
+ROWS_FILE = "rows-{rank}.safetensors"  # in a checkpoint: the state of one process's rows
+# The version in that file's metadata. A file without one is of version 1, whose runs read a .gz file as stored.
+ROWS_VERSION = "2"
 
 logger = logging.getLogger(__name__)
 
@@ -120,24 +126,41 @@ class ByteTrainer(ClockedTrainer):
         return f"  {nats / max(1, items[0]) / math.log(2):.3f} bits per byte  pools of {lengths}"
 
     def save_own_state(self, folder: Path) -> None:
+        """The state's tensors are numbered in the order in which `map_tensors` meets them."""
         tensors: dict[str, Tensor] = {}
         map_tensors(lambda tensor: tensors.setdefault(str(len(tensors)), tensor.contiguous().clone()), self.cache.state)
-        save_file(tensors, folder / f"rows-{rank()}.safetensors")
+        version = ROWS_VERSION if self.corpus.unpacks else "1"
+        save_file(tensors, folder / ROWS_FILE.format(rank=rank()), {"version": version})
 
     def load_own_state(self, folder: Path) -> None:
-        with torch.no_grad():  # any pass gives the cache its shape
-            self.model(torch.full((self.rows, 1), BOS, device=self.args.device), cache=self.cache)
-        self.cache.detach()
-        stored = load_file(folder / f"rows-{rank()}.safetensors")
+        # This must not run the model. Under FSDP it is still on the CPU here, since Trainer moves and shards it later.
+        stored = load_file(folder / ROWS_FILE.format(rank=rank()))
         tensors = (stored[str(number)].to(self.args.device) for number in range(len(stored)))
-        self.cache.state = map_tensors(lambda _: next(tensors), self.cache.state)
+        self.cache.state = map_tensors(lambda _: next(tensors), state_layout(self.model.config))
 
 
-def _check_inputs(corpus: ByteCorpus, start: PathLike | None, eval_data: PathLike | None, recipe: Recipe) -> None:
-    if eval_data is not None and not (Path(eval_data).is_file() and Path(eval_data).stat().st_size):
-        raise UserError(f"--eval {eval_data} is empty, or not a file")
-    if eval_data is not None and any(file.samefile(eval_data) for file, _ in corpus.files):
-        raise UserError(f"--eval {eval_data} is among the files to train on, so its score would mean nothing")
+def _open_corpus(paths: Sequence[PathLike], workspace: Workspace) -> ByteCorpus:
+    """An unfinished run that began by reading .gz files as stored goes on so, since its data must stay the same."""
+    unpack = True
+    if (saved := workspace.checkpoints()) and not workspace.overwrite:
+        with safe_open(saved[-1] / ROWS_FILE.format(rank=0), "pt") as rows:
+            unpack = (rows.metadata() or {}).get("version", "1") != "1"
+    corpus = ByteCorpus(paths, [workspace.out, workspace.path], unpack)
+    packed = [file.path for file in corpus.files if is_gzip(file.path) and not unpack]
+    report("Read as stored, as when this run began (--overwrite starts again and unpacks them)", packed)
+    return corpus
+
+
+def _check_eval_file(path: PathLike, corpus: ByteCorpus) -> None:
+    if not Path(path).is_file():
+        raise UserError(f"--eval {path} is not a file")
+    if any(file.path.samefile(path) for file in corpus.files):
+        raise UserError(f"--eval {path} is among the files to train on, so its score would mean nothing")
+    if not sum(map(len, blocks_of(path, BLOCK_BYTES))):  # read to its end, which finds a damaged .gz file now
+        raise UserError(f"--eval {path} is empty")
+
+
+def _check_flags(start: PathLike | None, recipe: Recipe) -> None:
     if start is not None and recipe.preset is not None:
         raise UserError("--from continues a model as it is, so it does not go with --preset")
     if recipe.fsdp and world_size() == 1:
@@ -147,7 +170,7 @@ def _check_inputs(corpus: ByteCorpus, start: PathLike | None, eval_data: PathLik
 def _description(corpus: ByteCorpus, trainer: ByteTrainer) -> str:
     """What the card says about the training."""
     others = f" and {len(corpus.files) - 1} more" if len(corpus.files) > 1 else ""
-    return f"Trained on {corpus.bytes:,} bytes of {as_text(corpus.files[0][0].name)}{others}: {trainer.summary()}."
+    return f"Trained on {corpus.bytes:,} bytes of {as_text(corpus.files[0].path.name)}{others}: {trainer.summary()}."
 
 
 def _measure(model: ByteMambaForCausalLM, eval_data: PathLike) -> Measurement[Score]:
@@ -170,13 +193,16 @@ def train(
     of the file `eval_data`, or an empty dict without one.
     """
     with Workspace(out, COMMAND, run) as workspace:
-        corpus = ByteCorpus([data] if isinstance(data, str | Path) else data)
-        _check_inputs(corpus, start, eval_data, recipe)
+        _check_flags(start, recipe)
+        corpus = _open_corpus([data] if isinstance(data, str | Path) else data, workspace)
+        if eval_data is not None:
+            _check_eval_file(eval_data, corpus)
         set_seed(run.seed)
         if start is None:
             checkpoint = build(recipe.preset or "small", dtype=torch.float32)
         else:
             checkpoint = checkpoints.load(BYTE_MAMBA, start, to_train=True)
+            check_vocabulary(checkpoint.model, start)
         parameters = checkpoint.model.num_parameters()
         logger.info("Training %.1fM parameters on %.1f MB.", parameters / 1e6, corpus.bytes / 1e6)
         trainer = ByteTrainer(checkpoint.model, corpus, recipe, run, workspace)

@@ -3,13 +3,12 @@
 import os
 import sys
 from argparse import Namespace
-from pathlib import Path
 
 from triptych.byte_lm.settings import Recipe, Sampling
 from triptych.cli.allocator import keep_freed_memory
 from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
 from triptych.cli.terminal import print_figures, printable
-from triptych.files.writing import write_text
+from triptych.files.writing import check_output_file, write_text
 from triptych.options import RunOptions
 
 SUMMARY = "train the byte model, generate, score, and see its pools"
@@ -29,7 +28,7 @@ def _generate(arguments: Namespace) -> None:
     from triptych.byte_lm.sampling import as_characters, generate_bytes
     from triptych.byte_lm.scoring import load_model
 
-    pieces = generate_bytes(load_model(arguments.model, arguments.precision), prompt, sampling)
+    pieces = generate_bytes(load_model(arguments.model, arguments.precision, arguments.device), prompt, sampling)
     if arguments.raw:
         for piece in pieces:
             sys.stdout.buffer.write(piece)
@@ -44,19 +43,23 @@ def _generate(arguments: Namespace) -> None:
 def _score(arguments: Namespace) -> None:
     from triptych.byte_lm.scoring import score
 
-    print_figures(score(arguments.model, arguments.file, precision=arguments.precision), arguments.json)
+    figures = score(arguments.model, arguments.file, precision=arguments.precision, device=arguments.device)
+    print_figures(figures, arguments.json)
 
 
 def _pools(arguments: Namespace) -> None:
-    from triptych.byte_lm.pools import MOST_BYTES, find_pools
+    from triptych.byte_lm.pools import MOST_BYTES, check_length, find_pools
     from triptych.byte_lm.scoring import load_model
+    from triptych.byte_lm.sources import blocks_of
     from triptych.cli.byte_pools import as_page, for_terminal
 
     data = os.fsencode(arguments.text)
     if os.path.isfile(arguments.text):
-        with Path(arguments.text).open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    pools = find_pools(load_model(arguments.model, arguments.precision), data)
+        data = next(blocks_of(arguments.text, MOST_BYTES + 1), b"")
+    check_length(data)
+    if arguments.html:
+        check_output_file(arguments.html)
+    pools = find_pools(load_model(arguments.model, arguments.precision, arguments.device), data)
     if arguments.html:
         write_text(arguments.html, as_page(pools))
     print(for_terminal(pools, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
@@ -64,7 +67,9 @@ def _pools(arguments: Namespace) -> None:
 
 def add_commands(commands: Commands) -> None:
     train = add_command(commands, "train", "train on the raw bytes of files and folders", _train, Recipe, RunOptions)
-    train.add_argument("data", nargs="+", metavar="FILES_OR_DIRS", help="files of any kind, or folders of them")
+    train.add_argument(
+        "data", nargs="+", metavar="FILES_OR_DIRS", help="files of any kind, or folders of them; .gz is unpacked"
+    )
     train.add_argument("--out", required=True, metavar="DIR", help="the folder to save the model in")
     train.add_argument("--from", dest="start", metavar="DIR", help="a byte model to go on training")
     train.add_argument("--eval", dest="eval_data", metavar="FILE", help="a file to score the result on")
@@ -77,7 +82,7 @@ def add_commands(commands: Commands) -> None:
         add_device_and_precision(parser, "that of the weights")
     generate.add_argument("prompt", metavar="PROMPT", help="the text to continue")
     generate.add_argument("--raw", action="store_true", help="write only the new bytes, as they are")
-    score.add_argument("file", metavar="FILE", help="a file of any kind and size")
+    score.add_argument("file", metavar="FILE", help="a file of any kind and size; .gz is unpacked")
     score.add_argument("--json", action="store_true", help="print the figures as one JSON object")
     pools.add_argument("text", metavar="TEXT_OR_FILE", help="read as a file if there is one of that name")
     pools.add_argument("--html", metavar="FILE", help="also write them as a web page")
