@@ -8,13 +8,25 @@ from dataclasses import fields
 from typing import Any, Literal, Self
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers.activations import ACT2CLS
 
-FORMAT_VERSION = 1
+NEWEST_FORMAT = 2
+# A model is of format 2 only if it sets one of these fields, which code for format 1 would ignore in silence.
+FORMAT_2_DEFAULTS = {"truncate_dim": None, "similarity": "dot"}
 POOLER_TYPES = ("cls", "mean", "ffn_pooler")
+SIMILARITIES = ("dot", "cosine", "euclidean", "manhattan")
 TITLE_FORMATS = ("space", "separator")
 TOWER_FIELDS = ("encoder", "ctx_encoder")
 
 Side = Literal["question", "passage"]  # which of the two a text is, and so which tower and prefix it gets
+
+
+class DPRError(ValueError):
+    """A config, a checkpoint or a text that this model refuses, as opposed to a fault in its code."""
+
+
+def custom_pipelines() -> dict[str, dict[str, object]]:
+    return {"feature-extraction": {"impl": "pipeline_dpr.VectorPipeline", "pt": ["AutoModel"]}}
 
 
 def _tower_config(given: PreTrainedConfig | dict[str, Any], field: str) -> PreTrainedConfig:
@@ -23,7 +35,7 @@ def _tower_config(given: PreTrainedConfig | dict[str, Any], field: str) -> PreTr
     settings = dict(given)
     model_type = settings.pop("model_type", None)
     if model_type not in CONFIG_MAPPING:
-        raise ValueError(f"{field} needs the model_type of an encoder built into transformers, not {model_type!r}")
+        raise DPRError(f"{field} needs the model_type of an encoder built into transformers, not {model_type!r}")
     return CONFIG_MAPPING[model_type](**settings)
 
 
@@ -39,6 +51,10 @@ class DPRConfig(PreTrainedConfig):
     pooler_activation: str = "tanh"  # used by "ffn_pooler" only
     projection_dim: int | None = None  # a linear map after pooling, as in transformers' DPR
     normalize: bool = False  # scale each vector to length 1
+    truncate_dim: int | None = None  # then keep only this many of its first numbers, as Matryoshka models allow
+    # How two vectors are scored. Under "cosine" they are scaled to length 1 after truncation, so that their dot product
+    # is the cosine. Under "euclidean" and "manhattan" the score is minus their distance.
+    similarity: str = "dot"
     mutual_information: bool = False  # the loss also asks each positive passage to pick its question
     softmax_temperature: float = 1.0  # divides the scores, in the loss only
 
@@ -48,7 +64,7 @@ class DPRConfig(PreTrainedConfig):
     max_passage_length: int | None = None
     title_format: str = "space"  # or "separator": [CLS] title [SEP] text [SEP], with all token types zero
     lower_case: bool = False
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
 
     def __post_init__(self, **kwargs: Any) -> None:
         self.encoder = _tower_config(self.encoder or {"model_type": "bert"}, "encoder")
@@ -56,6 +72,9 @@ class DPRConfig(PreTrainedConfig):
             self.ctx_encoder = _tower_config(self.ctx_encoder, "ctx_encoder")
         super().__post_init__(**kwargs)
         self.check()
+        if self.format_2_fields():
+            self.format_version = 2
+        self.custom_pipelines = custom_pipelines()
         self.auto_map = {"AutoConfig": "configuration_dpr.DPRConfig", "AutoModel": "modeling_dpr.DPRModel"}
 
     def tower_config(self, side: Side) -> PreTrainedConfig:
@@ -69,24 +88,45 @@ class DPRConfig(PreTrainedConfig):
 
     @property
     def embedding_size(self) -> int:
-        return self.projection_dim or self.tower_config("question").hidden_size
+        whole = self.projection_dim or self.tower_config("question").hidden_size
+        return min(whole, self.truncate_dim or whole)
+
+    @property
+    def metric(self) -> str:
+        """What scores the finished vectors: "dot", "euclidean" or "manhattan"."""
+        return "dot" if self.similarity == "cosine" else self.similarity
+
+    def format_2_fields(self) -> dict[str, object]:
+        """Those of the fields that format 2 added which this model sets."""
+        given = {"truncate_dim": self.truncate_dim, "similarity": self.similarity}
+        return {name: value for name, value in given.items() if value != FORMAT_2_DEFAULTS[name]}
 
     def check(self) -> None:
-        if self.format_version > FORMAT_VERSION:
-            raise ValueError(f"format_version {self.format_version} is newer than this code reads; upgrade it")
+        if self.format_version > NEWEST_FORMAT:
+            raise DPRError(f"format_version {self.format_version} is newer than this code reads; upgrade it")
         for name, value, allowed in (
             ("pooler_type", self.pooler_type, POOLER_TYPES),
             ("title_format", self.title_format, TITLE_FORMATS),
+            ("similarity", self.similarity, SIMILARITIES),
+            ("pooler_activation", self.pooler_activation, tuple(ACT2CLS)),
         ):
             if value not in allowed:
-                raise ValueError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
-        if not self.softmax_temperature > 0:
-            raise ValueError(f"softmax_temperature must be above 0, not {self.softmax_temperature}")
+                raise DPRError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+        for name, size in (
+            ("projection_dim", self.projection_dim or None),
+            ("truncate_dim", self.truncate_dim),
+            ("max_question_length", self.max_question_length or None),
+            ("max_passage_length", self.max_passage_length or None),
+        ):
+            if size is not None and not (isinstance(size, int) and size > 0):
+                raise DPRError(f"{name} must be a whole number above 0, not {size!r}")
+        if not (isinstance(self.softmax_temperature, int | float) and self.softmax_temperature > 0):
+            raise DPRError(f"softmax_temperature must be above 0, not {self.softmax_temperature}")
         if self.ctx_encoder is not None and not self.use_biencoder:
-            raise ValueError("ctx_encoder describes a second tower, but use_biencoder is false")
+            raise DPRError("ctx_encoder describes a second tower, but use_biencoder is false")
         widths_differ = self.tower_config("question").hidden_size != self.tower_config("passage").hidden_size
         if widths_differ and not self.projection_dim:
-            raise ValueError("encoder and ctx_encoder differ in hidden_size, so they need a projection_dim")
+            raise DPRError("encoder and ctx_encoder differ in hidden_size, so they need a projection_dim")
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Self:

@@ -17,24 +17,22 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import ModelOutput, logging
 
-from .configuration_dpr import DPRConfig, Side
+from .configuration_dpr import DPRConfig, DPRError, Side
+from .inputs import Texts
 from .precision import PrecisionMixin
-from .tokenizing import Passage, Tokenized, batches_by_length, pad, tokenize
+from .tokenizing import Tokenized, batches_by_length, pad, tokenize
 from .towers import build_tower, position_limit, run_tower
 
 if TYPE_CHECKING:
     from transformers.utils.loading_report import LoadStateDictInfo
 
-    # save_pretrained copies the files that this one names. Naming one here spares us the time to import it.
+    # save_pretrained copies the files that this one names. Naming them here spares the time to import them.
+    from .pipeline_dpr import VectorPipeline  # noqa: F401
     from .sentence_module import Towers  # noqa: F401
 
 QUESTION_TOWER, PASSAGE_TOWER = "question_encoder.", "ctx_encoder."
 BATCH_TOKENS = 2048  # larger batches fall out of a CPU's caches
 GPU_BATCH_TOKENS = 32_768
-SENTENCE_TRANSFORMERS_FILES = {
-    "modules.json": [{"idx": 0, "name": "0", "path": "", "type": "sentence_module.Towers"}],
-    "config_sentence_transformers.json": {"model_type": "SentenceTransformer", "similarity_fn_name": "dot"},
-}
 
 logger = logging.get_logger("transformers.dpr_dual")
 
@@ -48,12 +46,20 @@ class DPRModelOutput(ModelOutput):
     c2q_scores: Tensor | None = None  # B x B, positives against questions; only with mutual_information
     question_embeddings: Tensor | None = None  # B x H
     ctx_embeddings: Tensor | None = None  # B*C x H
+    # The towers' own outputs, one tensor for each layer, if they were asked for. The passages' have B*C rows.
+    question_hidden_states: tuple[Tensor, ...] | None = None
+    ctx_hidden_states: tuple[Tensor, ...] | None = None
+    question_attentions: tuple[Tensor, ...] | None = None
+    ctx_attentions: tuple[Tensor, ...] | None = None
 
 
-def dot_products(questions: Tensor, passages: Tensor) -> Tensor:
+def score_matrix(questions: Tensor, passages: Tensor, metric: str) -> Tensor:
+    """Questions x passages. A higher score is always better, so a distance is negated."""
     # Autocast would multiply in bfloat16, which keeps under three digits. A small temperature magnifies that error.
     with torch.autocast(questions.device.type, enabled=False):
-        return questions @ passages.T
+        if metric == "dot":
+            return questions @ passages.T
+        return -torch.cdist(questions, passages, p=2 if metric == "euclidean" else 1)
 
 
 def contrastive_loss(scores: Tensor, positives: Tensor, config: DPRConfig, excluded: Tensor | None = None) -> Tensor:
@@ -66,7 +72,7 @@ def contrastive_loss(scores: Tensor, positives: Tensor, config: DPRConfig, exclu
     logits = scores / config.softmax_temperature
     if excluded is not None:
         is_own_positive = F.one_hot(positives, passages).bool()
-        logits = logits.masked_fill(excluded.bool() & ~is_own_positive, -torch.inf)
+        logits = logits.masked_fill(excluded.to(scores.device, torch.bool) & ~is_own_positive, -torch.inf)
     loss = F.cross_entropy(logits, positives)
     if not config.mutual_information:
         return loss
@@ -75,10 +81,19 @@ def contrastive_loss(scores: Tensor, positives: Tensor, config: DPRConfig, exclu
     return (passages * loss + questions * reverse) / (passages + questions)
 
 
+def _ids_or_embeddings(ids: Tensor | None, embeddings: Tensor | None, name: str, shape: str, axes: int) -> Tensor:
+    if ids is not None and embeddings is None and ids.dim() == axes:
+        return ids
+    if ids is None and embeddings is not None and embeddings.dim() == axes + 1:
+        return embeddings
+    raise DPRError(f"give either {name}_input_ids, as {shape}, or {name}_inputs_embeds, as {shape} x width")
+
+
 class DPRModel(PrecisionMixin, PreTrainedModel):
     config_class = DPRConfig
     main_input_name = "questions_input_ids"
     supports_gradient_checkpointing = True
+    accepts_loss_kwargs = False  # tells Trainer not to pass num_items_in_batch, and to average the loss itself
     _supports_sdpa = True
     _supports_flash_attn = True
 
@@ -96,74 +111,131 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
     def embed(self, side: Side, ids: Tensor, mask: Tensor | None = None, token_types: Tensor | None = None) -> Tensor:
         """Texts x tokens in, texts x H out, in float32. Unlike the `encode` methods, it records gradients."""
         with self._at_precision():
-            return run_tower(self.tower(side), self.config, ids, mask, token_types)
+            return run_tower(self.tower(side), self.config, ids, mask, token_types).vectors
+
+    def similarity(self, questions: Tensor, passages: Tensor) -> Tensor:
+        """Each question's score for each passage: `questions @ passages.T`, unless the config names a distance."""
+        return score_matrix(questions, passages, self.config.metric)
 
     def forward(
         self,
-        questions_input_ids: Tensor,
+        questions_input_ids: Tensor | None = None,
         questions_attention_mask: Tensor | None = None,
         questions_token_type_ids: Tensor | None = None,
         ctx_input_ids: Tensor | None = None,
         ctx_attention_mask: Tensor | None = None,
         ctx_token_type_ids: Tensor | None = None,
         *,
+        questions_inputs_embeds: Tensor | None = None,
+        ctx_inputs_embeds: Tensor | None = None,
         return_loss: bool = False,
         false_negatives: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
         return_dict: bool | None = None,
-    ) -> DPRModelOutput | tuple[Tensor | None, ...]:
-        """Questions are B x Lq and passages B x C x Lc: each question's positive, then its hard negatives.
+        **others: object,
+    ) -> DPRModelOutput | tuple[object, ...]:
+        """Questions are B x Lq, and passages B x C x Lc: each question's positive, and then its hard negatives.
 
-        false_negatives: B x B*C, true for the pairs that the loss should leave out.
+        questions_inputs_embeds, ctx_inputs_embeds: in place of the ids, with one more axis for the tower's width.
+        false_negatives: B x B*C, true where a passage is relevant to a question, and so must not be its negative.
         """
-        if ctx_input_ids is None or ctx_input_ids.dim() != 3 or ctx_input_ids.shape[0] != questions_input_ids.shape[0]:
-            raise ValueError("ctx_input_ids must be B x C x Lc, with the B of questions_input_ids")
-        questions = self.embed("question", questions_input_ids, questions_attention_mask, questions_token_type_ids)
-        mask, types = (
-            None if part is None else part.flatten(0, 1) for part in (ctx_attention_mask, ctx_token_type_ids)
-        )
-        passages = self.embed("passage", ctx_input_ids.flatten(0, 1), mask, types)
-        scores = dot_products(questions, passages)
-        positives = torch.arange(scores.shape[0], device=scores.device) * ctx_input_ids.shape[1]
-        outputs = (scores, scores[:, positives].T if self.config.mutual_information else None, questions, passages)
-        loss = contrastive_loss(scores, positives, self.config, false_negatives) if return_loss else None
-        if self.config.return_dict if return_dict is None else return_dict:
-            return DPRModelOutput(loss, *outputs)
-        return outputs if loss is None else (loss, *outputs)
+        # PEFT passes a single encoder's arguments to every model, as None.
+        if given := [name for name, value in others.items() if value is not None]:
+            raise TypeError(
+                f"DPRModel takes questions_input_ids and ctx_input_ids together, and has no {given[0]}; "
+                "for one side alone, call encode_questions, encode_passages or embed"
+            )
+        asked = _ids_or_embeddings(questions_input_ids, questions_inputs_embeds, "questions", "B x Lq", 2)
+        offered = _ids_or_embeddings(ctx_input_ids, ctx_inputs_embeds, "ctx", "B x C x Lc", 3)
+        if offered.shape[0] != asked.shape[0]:
+            raise DPRError("ctx_input_ids must be B x C x Lc, with the B of questions_input_ids")
+        config = self.config
+        states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        attentions = config.output_attentions if output_attentions is None else output_attentions
+        mask = None if ctx_attention_mask is None else ctx_attention_mask.flatten(0, 1)
+        types = None if ctx_token_type_ids is None else ctx_token_type_ids.flatten(0, 1)
+        with self._at_precision():
+            questions = run_tower(
+                self.question_encoder,
+                config,
+                asked,
+                questions_attention_mask,
+                questions_token_type_ids,
+                states,
+                attentions,
+            )
+            passages = run_tower(self.tower("passage"), config, offered.flatten(0, 1), mask, types, states, attentions)
+
+        scores = self.similarity(questions.vectors, passages.vectors.to(questions.vectors.device))
+        positives = torch.arange(scores.shape[0], device=scores.device) * offered.shape[1]
+        reverse_scores = scores[:, positives].T if config.mutual_information else None
+        loss = contrastive_loss(scores, positives, config, false_negatives) if return_loss else None
+        outputs = (scores, reverse_scores, questions.vectors, passages.vectors)
+        insides = (questions.hidden_states, passages.hidden_states, questions.attentions, passages.attentions)
+        if config.return_dict if return_dict is None else return_dict:
+            return DPRModelOutput(loss, *outputs, *insides)
+        as_tuple = (*outputs, *(part for part in insides if part is not None))
+        return as_tuple if loss is None else (loss, *as_tuple)
 
     def length_limit(self, side: Side) -> int:
         limit = position_limit(self.tower(side))
         return min(limit, self.config.max_length_for(side) or limit)
 
     def tokenize(
-        self, texts: Sequence[Passage], tokenizer: PreTrainedTokenizerBase, side: Side, prefix: str | None = None
+        self, texts: Texts, tokenizer: PreTrainedTokenizerBase, side: Side, prefix: str | None = None
     ) -> Tokenized:
         prefix = self.config.prefix_for(side) if prefix is None else prefix
-        return tokenize(texts, tokenizer, self.config, prefix, self.length_limit(side))
+        return tokenize(texts, tokenizer, self.config, side, prefix, self.length_limit(side))
 
     @torch.no_grad()
     def encode_tokens(self, rows: Sequence[Sequence[int]], side: Side) -> Tensor:
         """Rows of token ids, of any lengths, to one float32 vector each, on the CPU."""
         if self.training:
-            raise ValueError("the model is in training mode, where dropout makes vectors random; call model.eval()")
+            raise DPRError("the model is in training mode, where dropout makes vectors random; call model.eval()")
         vectors = torch.empty(len(rows), self.config.embedding_size)
         pad_id = self.tower(side).config.pad_token_id or 0
         for group in batches_by_length(rows, BATCH_TOKENS if self.device.type == "cpu" else GPU_BATCH_TOKENS):
             vectors[group] = self.embed(side, *pad([rows[index] for index in group], pad_id, self.device)).cpu()
+        if not vectors.isfinite().all():
+            raise DPRError(
+                f"the model's vector for a {side} is not finite; its weights are damaged, or its training diverged, "
+                f"or {self.precision} overflows"
+            )
         return vectors
 
-    def _encode(self, texts: Passage | Sequence[Passage], tokenizer: PreTrainedTokenizerBase, side: Side) -> Tensor:
-        rows, cut = self.tokenize([texts] if isinstance(texts, str | dict) else list(texts), tokenizer, side)
+    def _encode(self, texts: Texts, tokenizer: PreTrainedTokenizerBase, side: Side) -> Tensor:
+        rows, cut = self.tokenize(texts, tokenizer, side)
         if cut:
             logger.warning(f"{cut} of {len(rows)} {side}s were cut to {self.length_limit(side)} tokens.")
         return self.encode_tokens(rows, side)
 
-    def encode_questions(self, texts: str | Sequence[str], tokenizer: PreTrainedTokenizerBase) -> Tensor:
-        """Texts x H, with the saved prefix and length limit."""
+    def encode_questions(self, texts: Texts, tokenizer: PreTrainedTokenizerBase) -> Tensor:
+        """Texts x H, on the CPU. The config's prefix and length limit are applied.
+
+        `texts` is one text, a list of them, or a DataFrame or Dataset with a `query`, `question` or `text` column.
+        """
         return self._encode(texts, tokenizer, "question")
 
-    def encode_passages(self, texts: Passage | Sequence[Passage], tokenizer: PreTrainedTokenizerBase) -> Tensor:
-        """Texts x H. A passage is a text, or `{"title": ..., "text": ...}`."""
+    def encode_passages(self, texts: Texts, tokenizer: PreTrainedTokenizerBase) -> Tensor:
+        """Texts x H, on the CPU. A passage is a text, or a dict or a table's row with `text` and perhaps `title`."""
         return self._encode(texts, tokenizer, "passage")
+
+    def get_input_embeddings(self) -> nn.Module:
+        """The question tower's. `model.tower("passage").get_input_embeddings()` gives the other's."""
+        return self.question_encoder.get_input_embeddings()
+
+    def set_input_embeddings(self, embeddings: nn.Module) -> None:
+        if self.ctx_encoder is not None:
+            raise DPRError("each tower has its own embeddings; call set_input_embeddings on model.tower(side)")
+        self.question_encoder.set_input_embeddings(embeddings)
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Module:
+        """Resizes both towers' embeddings, since they share a tokenizer. Returns the question tower's."""
+        for side in ("passage", "question") if self.ctx_encoder is not None else ("question",):
+            embeddings = self.tower(side).resize_token_embeddings(*args, **kwargs)
+            self.config.tower_config(side).vocab_size = self.tower(side).config.vocab_size
+        return embeddings
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         """If a state dict has only the question tower, copies it into the passage tower. Refuses part of a tower."""
@@ -208,17 +280,19 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
         """As in transformers, except that a missing tensor, or one that the model has no place for, is an error."""
         model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)
         if missing := sorted(info["missing_keys"]):
-            raise ValueError(f"the checkpoint lacks {len(missing)} tensors: {', '.join(missing[:5])}")
+            raise DPRError(f"the checkpoint lacks {len(missing)} tensors: {', '.join(missing[:5])}")
         # A caller who asks for one tower of two, or for another pooler, means to leave those tensors unused.
         spare = (PASSAGE_TOWER + ("" if model.ctx_encoder is None else "pooler."), QUESTION_TOWER + "pooler.")
         if unexpected := sorted(name for name in info["unexpected_keys"] if not name.startswith(spare)):
-            raise ValueError(f"the config has no place for {len(unexpected)} tensors: {', '.join(unexpected[:5])}")
+            raise DPRError(f"the config has no place for {len(unexpected)} tensors: {', '.join(unexpected[:5])}")
         return (model, info) if output_loading_info else model
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
         """Also writes the two files that let sentence-transformers load the folder."""
         super().save_pretrained(save_directory, *args, **kwargs)
-        for name, content in SENTENCE_TRANSFORMERS_FILES.items():
+        modules = [{"idx": 0, "name": "0", "path": "", "type": "sentence_module.Towers"}]
+        settings = {"model_type": "SentenceTransformer", "similarity_fn_name": self.config.metric}
+        for name, content in (("modules.json", modules), ("config_sentence_transformers.json", settings)):
             if not (path := Path(save_directory) / name).exists():
                 path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 

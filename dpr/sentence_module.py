@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from .configuration_dpr import Side
-from .tokenizing import Passage, pad
+from .inputs import Text
+from .tokenizing import pad
 
 try:
     from sentence_transformers.base.modules import InputModule
@@ -66,7 +67,7 @@ class Towers(InputModule):
         return self.model.config.embedding_size
 
     def preprocess(
-        self, inputs: Sequence[Passage], prompt: str | None = None, task: str | None = None, **_: object
+        self, inputs: Sequence[Text], prompt: str | None = None, task: str | None = None, **_: object
     ) -> Features:
         """A prompt takes the place of the saved prefix."""
         rows = self.model.tokenize(inputs, self.tokenizer, _side(task), prefix=prompt or None).rows

@@ -5,6 +5,7 @@ checkpoints name their tensors that way (`question_encoder.pooler.dense.weight`)
 """
 
 import inspect
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -46,18 +47,40 @@ def position_limit(tower: PreTrainedModel) -> int:
     return tower.config.max_position_embeddings - (0 if padding is None else padding + 1)
 
 
-def run_tower(
-    tower: PreTrainedModel, config: DPRConfig, ids: Tensor, mask: Tensor | None, token_types: Tensor | None
-) -> Tensor:
-    """B x L tokens to B float32 vectors."""
-    mask = torch.ones_like(ids) if mask is None else mask
-    has_types = token_types is not None and getattr(tower.config, "type_vocab_size", 0) > 0
-    types = {"token_type_ids": token_types} if has_types else {}
-    states = tower(input_ids=ids, attention_mask=mask, return_dict=True, **types).last_hidden_state
+def pool(tower: PreTrainedModel, config: DPRConfig, states: Tensor, mask: Tensor) -> Tensor:
+    """The tokens' states (texts x tokens x width) to one finished float32 vector for each text."""
     if config.pooler_type == "mean":
+        mask = mask.to(states.device)  # a device_map may put the last layer on another device than the first
         vectors = (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
     else:
         vectors = tower.pooler(states) if config.pooler_type == "ffn_pooler" else states[:, 0]
     if config.projection_dim:
         vectors = tower.encode_proj(vectors.to(states.dtype))
-    return F.normalize(vectors.float(), dim=-1) if config.normalize else vectors.float()
+    vectors = F.normalize(vectors.float(), dim=-1) if config.normalize else vectors.float()
+    if config.truncate_dim:
+        vectors = vectors[:, : config.truncate_dim]
+    return F.normalize(vectors, dim=-1) if config.similarity == "cosine" else vectors
+
+
+class TowerOutput(NamedTuple):
+    vectors: Tensor
+    hidden_states: tuple[Tensor, ...] | None
+    attentions: tuple[Tensor, ...] | None
+
+
+def run_tower(
+    tower: PreTrainedModel,
+    config: DPRConfig,
+    tokens: Tensor,
+    mask: Tensor | None,
+    token_types: Tensor | None,
+    hidden_states: bool = False,
+    attentions: bool = False,
+) -> TowerOutput:
+    """`tokens` is either token ids (texts x tokens) or their embeddings (texts x tokens x width)."""
+    mask = torch.ones_like(tokens[..., 0] if tokens.dim() == 3 else tokens, dtype=torch.long) if mask is None else mask
+    inputs = {"inputs_embeds" if tokens.dim() == 3 else "input_ids": tokens, "attention_mask": mask}
+    if token_types is not None and getattr(tower.config, "type_vocab_size", 0) > 0:
+        inputs["token_type_ids"] = token_types
+    output = tower(**inputs, output_hidden_states=hidden_states, output_attentions=attentions, return_dict=True)
+    return TowerOutput(pool(tower, config, output.last_hidden_state, mask), output.hidden_states, output.attentions)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from triptych.dpr.configuration_dpr import Side
-from triptych.dpr.modeling_dpr import BATCH_TOKENS, GPU_BATCH_TOKENS, DPRModel, contrastive_loss, dot_products
+from triptych.dpr.modeling_dpr import BATCH_TOKENS, GPU_BATCH_TOKENS, DPRModel, contrastive_loss
 from triptych.dpr.tokenizing import batches_by_length, pad
 from triptych.trainer.batch_order import rank, world_size
 
@@ -84,7 +84,7 @@ def backpropagate(model: DPRModel, batch: Batch, caching: bool = False, autocast
     """Leaves the whole batch's gradients on the model, and returns its loss."""
     questions = _vectors(model, batch.questions, "question", caching, autocast)
     passages = _vectors(model, batch.passages, "passage", caching, autocast)
-    scores = dot_products(questions, passages[batch.columns])
+    scores = model.similarity(questions, passages[batch.columns])
     positives = torch.arange(len(questions), device=scores.device)
     loss = contrastive_loss(scores, positives, model.config, batch.excluded.to(scores.device))
     loss.backward()

@@ -38,8 +38,12 @@ class DPRKind(ModelKind["DPRModel"]):
         return release_tokenizer()
 
     def sample_outputs(self, checkpoint: Checkpoint[DPRModel]) -> list[Tensor]:
+        from triptych.dpr.tokenizing import pad
+
         model, tokenizer, _ = checkpoint
-        return [model.encode_questions(["Who?"], tokenizer), model.encode_passages(["Bees."], tokenizer)]
+        ids, mask = pad(model.tokenize("Who makes honey?", tokenizer, "question").rows, 0, model.device)
+        output = model(ids, mask, ctx_input_ids=ids[None], ctx_attention_mask=mask[None], return_dict=True)
+        return [output.question_embeddings, output.ctx_embeddings, output.q2c_scores]
 
     def onnx_graphs(self, checkpoint: Checkpoint[DPRModel]) -> list[Graph]:
         from triptych.retrieval.onnx_export import graphs
