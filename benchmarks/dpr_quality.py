@@ -2,10 +2,9 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 from common import LOWER_PRECISIONS, RUNS, arguments, record
@@ -13,7 +12,7 @@ from datasets import Dataset
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl
 
 from triptych.decisions.presets import SMALL_ENCODER as MODERNBERT
 from triptych.dpr.precision import has_bfloat16
@@ -34,8 +33,8 @@ NEGATIVES = 16
 WARMUP = 0.06
 
 
-def vectors(data: Path) -> dict[str, Any]:
-    """The largest difference in any number, over 32 passages and their titles as questions."""
+def vectors(data: Path) -> Mapping[str, object]:
+    """The largest difference in any number of the unit vectors, over 32 passages and their titles as questions."""
     passages = [document.passages[0] for document in islice(read_corpus(data / "scifact", FILE_DEFAULTS), 32)]
     questions, figures = [passage.title for passage in passages], {}
     for name, asks, reads in (
@@ -49,8 +48,22 @@ def vectors(data: Path) -> dict[str, Any]:
             model.encode_passages([p.for_model() for p in passages], tokenizer),
         ]
         texts = [asks + text for text in questions] + [f"{reads}{p.title} {p.text}" for p in passages]
-        theirs = SentenceTransformer(name, model_kwargs={"dtype": "float32"}).encode(texts, convert_to_tensor=True)
+        peer = SentenceTransformer(name, model_kwargs={"dtype": "float32"})
+        theirs = peer.encode(texts, convert_to_tensor=True, normalize_embeddings=True)  # all three score by cosine
         figures[name] = (torch.cat(ours) - theirs).abs().max().item()
+    return figures
+
+
+def rankings(data: Path) -> Mapping[str, object]:
+    """Each of 32 titles ranks 32 passages. Counts the places that agree, for encoders with no Normalize module."""
+    passages = [document.passages[0] for document in islice(read_corpus(data / "scifact", FILE_DEFAULTS), 32)]
+    questions, texts, figures = [p.title for p in passages], [p.text for p in passages], {}
+    for name in (MODERNBERT, "sentence-transformers/paraphrase-MiniLM-L6-v2"):
+        model, tokenizer, _ = build("small", name)
+        ours = model.similarity(model.encode_questions(questions, tokenizer), model.encode_passages(texts, tokenizer))
+        peer = SentenceTransformer(name, model_kwargs={"dtype": "float32"})
+        theirs = peer.similarity(peer.encode_query(questions), peer.encode_document(texts))
+        figures[name] = {"same": int((ours.argsort() == theirs.argsort()).sum()), "of": ours.numel()}
     return figures
 
 
@@ -59,11 +72,11 @@ def indexed(name: str, data: Path) -> Path:
     return RUNS / f"{name}-index"
 
 
-def untrained(data: Path) -> dict[str, Any]:
+def untrained(data: Path) -> Mapping[str, object]:
     return evaluate(initialise("dpr", RUNS / "minilm"), data / "scifact", index=indexed("minilm", data))
 
 
-def precisions(data: Path) -> dict[str, Any]:
+def precisions(data: Path) -> Mapping[str, object]:
     model = initialise("dpr", RUNS / "minilm")
     return {name: evaluate(model, data / "scifact", bm25=False, precision=name) for name in LOWER_PRECISIONS}
 
@@ -77,7 +90,7 @@ def mined(data: Path) -> Path:
     return path
 
 
-def ours(data: Path) -> dict[str, Any]:
+def ours(data: Path) -> Mapping[str, object]:
     if not (RUNS / "scifact").exists():
         run = RunOptions(max_minutes=MINUTES, epochs=100, batch_size=BATCH_SIZE, learning_rate=LEARNING_RATE)
         train(mined(data), RUNS / "scifact", recipe=Recipe(), run=run)
@@ -95,10 +108,10 @@ class Deadline(TrainerCallback):
     def rate_factor(self, _: int) -> float:
         return max(0.0, min(self.progress() / WARMUP, (1 - self.progress()) / (1 - WARMUP)))
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         self.started = time.monotonic()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: object, state: object, control: TrainerControl, **_: object) -> None:
         control.should_training_stop = self.progress() >= 1
 
 
@@ -124,7 +137,7 @@ def _train_peer(data: Path, folder: Path) -> None:
     model.save(str(folder), create_model_card=False)
 
 
-def peer(data: Path) -> dict[str, Any]:
+def peer(data: Path) -> Mapping[str, object]:
     if not (RUNS / "peer-encoder").exists():
         _train_peer(data, RUNS / "peer-encoder")
     model = initialise("dpr", RUNS / "peer", encoder=str(RUNS / "peer-encoder"))
@@ -132,8 +145,8 @@ def peer(data: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    benchmarks: dict[str, Callable[[Path], dict[str, Any]]] = {
-        f.__name__: f for f in (vectors, untrained, precisions, ours, peer)
+    benchmarks: dict[str, Callable[[Path], Mapping[str, object]]] = {
+        f.__name__: f for f in (vectors, rankings, untrained, precisions, ours, peer)
     }
     given = arguments(__doc__, list(benchmarks))
     for name in given.only:

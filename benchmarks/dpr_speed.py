@@ -2,9 +2,9 @@
 
 import json
 import subprocess
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from timing import Timing, apart, compared, time_calls
 
@@ -15,7 +15,7 @@ REPEATS = 3
 
 
 def _calls(data: Path, batches: int) -> list[list[str]]:
-    """Whole batches as the peer makes them of the whole corpus. In a small sample it would pad far more."""
+    """Batches as the peer would form them over the whole corpus. In a random sample, it would pad far more."""
     with (data / "scifact/corpus.jsonl").open() as file:
         texts = sorted(("{title} {text}".format(**json.loads(line)) for line in file), key=len)
     stride = len(texts) // (batches * REPEATS)
@@ -40,7 +40,7 @@ def _time_ours(encoder: str, precision: str, calls: list[list[str]]) -> Timing:
     return time_calls(partial(model.set_precision(precision).encode_passages, tokenizer=tokenizer), calls)
 
 
-def run(encoder: str, batches: int, data: Path, onnx_python: str | None, precisions: list[str]) -> dict[str, Any]:
+def run(encoder: str, batches: int, data: Path, onnx_python: str | None, precisions: list[str]) -> Mapping[str, object]:
     calls = _calls(data, batches)
     timings = {"sentence-transformers float32": apart(_time_peer, encoder, calls)}
     timings |= {f"ours {precision}": apart(_time_ours, encoder, precision, calls) for precision in precisions}

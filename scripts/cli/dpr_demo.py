@@ -1,6 +1,5 @@
 """The retriever's part of `triptych demo`."""
 
-from contextlib import closing
 from pathlib import Path
 
 from triptych.cli.dpr_commands import print_hits
@@ -22,7 +21,7 @@ def demonstrate(folder: Path, pages: Path, run: RunOptions) -> None:
     print("The weights are a pretrained sentence encoder's; nothing has trained them on this text.", flush=True)
     counts = build_index(folder, pages, pages.with_name("index"))
     print(f"Indexed {counts['passages']} passages.")
-    with closing(Index(pages.with_name("index"))) as index:
+    with Index(pages.with_name("index")) as index:
         for question in QUESTIONS:
             print(f"\n{question}")
             print_hits(index.search(question, k=1))

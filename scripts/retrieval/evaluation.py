@@ -1,35 +1,48 @@
 """Measures a retriever beside BM25, with trec_eval's metrics and DPR's answer accuracy."""
 
+import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import bm25s
 import ir_measures
 from ir_measures import AP, RR, R, nDCG
 
+from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
 from triptych.files.text import PathLike
-from triptych.files.writing import replacing_file
+from triptych.files.writing import check_output_file, replacing_file
 from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.retrieval.data.answer_matching import holds_answer
+from triptych.retrieval.collection import Collection, open_collection
 from triptych.retrieval.data.corpus import Passage
-from triptych.retrieval.data.pairs import Dataset, Question, read_dataset
-from triptych.retrieval.data.trec import Run, read_run, run_lines
+from triptych.retrieval.data.datasets import Dataset, read_evaluation_set
+from triptych.retrieval.data.locating import locate_positives
+from triptych.retrieval.data.trec import Qrels, Run, decode_id, id_in_run, read_run, run_lines
+from triptych.retrieval.data.words import holds_answer, with_spaces
 from triptych.retrieval.index.fingerprint import load_for_index
-from triptych.retrieval.searching import Hit, index_for
+from triptych.retrieval.searching import Hit
 from triptych.retrieval.settings import SOURCE_DEFAULTS, Sources
 
-DEPTH = 100
-# ir-measures gives RR with a cutoff to another program, which breaks ties unlike trec_eval.
+DEPTH = 100  # how many of a question's hits are measured
+# MRR has no cutoff of its own: ir-measures would hand that to another program, which breaks ties unlike trec_eval.
 MEASURES = {"nDCG@10": nDCG @ 10, "recall@10": R @ 10, "recall@100": R @ 100, "MRR": RR, "MAP": AP}
 ANSWER_DEPTHS = (1, 5, 20, 100)
 
+Metrics = dict[str, float]
+Figures = dict[str, int | float | Metrics]  # `questions`, the model's metrics, and those of `bm25` and `compared`
 
-def ranking_metrics(questions: Sequence[Question], run: Run) -> dict[str, float]:
-    """As `trec_eval -c`: a question with no judgements is left out, and a judged one with no results scores zero."""
-    qrels = {question.id: question.grades for question in questions if question.grades}
+logger = logging.getLogger(__name__)
+
+
+class Judged(NamedTuple):
+    metrics: Metrics
+    run: Run  # the hits that were measured
+
+
+def ranking_metrics(qrels: Qrels, run: Run) -> Metrics:
+    """As `trec_eval -c`: a question with no judgements is left out, and a judged one with no hits scores zero."""
     if not qrels:
         return {}
     found = ir_measures.calc_aggregate(MEASURES.values(), qrels, {name: run[name] for name in qrels if run.get(name)})
@@ -37,50 +50,105 @@ def ranking_metrics(questions: Sequence[Question], run: Run) -> dict[str, float]
 
 
 def bm25_hits(passages: Sequence[Passage], questions: Sequence[str], k: int) -> Iterator[list[Hit]]:
-    words = bm25s.tokenize([f"{passage.title} {passage.text}" for passage in passages], show_progress=False)
+    texts = [with_spaces(f"{passage.title} {passage.text}") for passage in passages]
+    words = bm25s.tokenize(texts, show_progress=False)
+    if not any(words.ids):  # bm25s cannot index a corpus with no word of two letters or more
+        yield from ([] for _ in questions)
+        return
     retriever = bm25s.BM25()
     retriever.index(words, show_progress=False)
-    asked = bm25s.tokenize(list(questions), return_ids=False, show_progress=False)
+    asked = bm25s.tokenize(list(map(with_spaces, questions)), return_ids=False, show_progress=False)
     for rows, scores in zip(*retriever.retrieve(asked, k=min(k, len(passages)), show_progress=False)):
         yield [Hit(float(score), passages[row]) for row, score in zip(rows, scores) if score > 0]
 
 
-def _judge(dataset: Dataset, results: Iterable[list[Hit]], ignore_identical_ids: bool) -> tuple[dict[str, float], Run]:
-    run: Run = {}
-    answer_ranks = []
-    for question, found in zip(dataset.questions, results):
-        hits = [hit for hit in found if not (ignore_identical_ids and hit.passage.id == question.id)][:DEPTH]
-        run[question.id] = {dataset.id_of(hit.passage): hit.score for hit in hits}
-        if question.answers:
-            ranks = (rank for rank, hit in enumerate(hits, 1) if holds_answer(hit.passage.text, question.answers))
-            answer_ranks.append(next(ranks, math.inf))
-    depths = ANSWER_DEPTHS if answer_ranks else ()
-    accuracy = {f"answer@{k}": sum(rank <= k for rank in answer_ranks) / len(answer_ranks) for k in depths}
-    return ranking_metrics(dataset.questions, run) | accuracy, run
+class Judge:
+    """Measures any system's hits for one set of questions over one collection, all by the same rules.
 
+    Making one checks that the judgements fit the collection, and needs no model.
+    """
 
-def read_evaluation_set(data: PathLike, sources: Sources, files: FileOptions) -> Dataset:
-    dataset = read_dataset(data, sources, "test", files)
-    if not any(question.grades or question.answers for question in dataset.questions):
-        raise UserError(f"{data} has neither positives nor answers to measure by; name judgements with --qrels")
-    return dataset
+    def __init__(self, dataset: Dataset, collection: Collection, ignore_identical_ids: bool = False) -> None:
+        self.questions, self.collection, self.ignore_identical_ids = dataset.questions, collection, ignore_identical_ids
+        self.places = locate_positives(dataset, collection.passages)
+        judged = {name for question in self.questions for name in question.positives}
+        absent = sorted(judged - self.places.keys())
+        self.can_rank = bool(self.places)
+        if not absent:
+            return
+        example = dataset.passages[absent[0]].text[:60] if dataset.inline else absent[0]
+        message = f"{collection.name} lacks {len(absent)} of the {len(judged)} relevant passages, such as {example!r}"
+        if self.can_rank:
+            logger.warning("%s. They count as missed.", message)
+        elif any(question.answers for question in self.questions):
+            logger.warning("%s. So only the answers are measured.", message)
+        else:
+            remedy = "a positive must be a passage's text or a part of it" if dataset.inline else "the ids must agree"
+            raise UserError(f"{message}; {remedy}")
 
+    def _grades(self, grades: Mapping[str, int], ranked: Mapping[str, float]) -> dict[str, int]:
+        """The same grades, by the collection's ids. A positive that stands in several places counts at its best one."""
+        renamed: dict[str, int] = {}
+        for name, grade in grades.items():
+            places = self.places.get(name, {name})
+            chosen = next((place for place in ranked if place in places), min(places))
+            renamed[chosen] = max(grade, renamed.get(chosen, grade))
+        return renamed
 
-def measure(
-    checkpoint: Checkpoint,
-    dataset: Dataset,
-    files: FileOptions,
-    index: PathLike | None = None,
-    ignore_identical_ids: bool = False,
-    bm25: bool = True,
-) -> tuple[dict[str, Any], Run]:
-    texts = [question.text for question in dataset.questions]
-    with index_for(checkpoint, dataset, index, files) as opened:
-        metrics, run = _judge(dataset, opened.search_all(texts, DEPTH + 1), ignore_identical_ids)
-        figures: dict[str, Any] = {"questions": len(texts)} | metrics
+    def judge(self, results: Iterable[list[Hit]]) -> Judged:
+        """`results` has a list of hits for each question, best first."""
+        run: Run = {}
+        qrels: Qrels = {}
+        answer_ranks = []
+        for question, found in zip(self.questions, results, strict=True):
+            hits = [hit for hit in found if not (self.ignore_identical_ids and hit.passage.id == question.id)][:DEPTH]
+            run[question.id] = {hit.passage.id: hit.score for hit in hits}
+            if question.grades and self.can_rank:
+                qrels[question.id] = self._grades(question.grades, run[question.id])
+            if question.answers:
+                ranks = (rank for rank, hit in enumerate(hits, 1) if holds_answer(hit.passage.text, question.answers))
+                answer_ranks.append(next(ranks, math.inf))
+        depths = ANSWER_DEPTHS if answer_ranks else ()
+        accuracy = {f"answer@{k}": sum(rank <= k for rank in answer_ranks) / len(answer_ranks) for k in depths}
+        return Judged(ranking_metrics(qrels, run) | accuracy, run)
+
+    def measure(self, checkpoint: Checkpoint[DPRModel], bm25: bool = True) -> tuple[Figures, Run]:
+        texts, depth = [question.text for question in self.questions], DEPTH + 1  # one hit may be ignored
+        with self.collection.index(checkpoint) as index:
+            metrics, run = self.judge(index.search_all(texts, depth))
+        figures: Figures = {"questions": len(texts), **metrics}
         if bm25:
-            figures["bm25"] = _judge(dataset, bm25_hits(opened.passages(), texts, DEPTH + 1), ignore_identical_ids)[0]
-    return figures, run
+            figures["bm25"] = self.judge(bm25_hits(list(self.collection.passages()), texts, depth)).metrics
+        return figures, run
+
+    def _passages_named(self, names: set[str]) -> dict[str, Passage]:
+        """The collection's passage for each id in a run file that has one."""
+        wanted = names | set(map(decode_id, names))
+        by_id, by_digest = {}, {}
+        for passage in self.collection.passages():
+            if passage.id in wanted:
+                by_id[passage.id] = passage
+            elif (digest := passage.content_id()) in wanted:  # version 0.1 saved some runs with these for ids
+                by_digest[digest] = passage
+        known = by_digest | by_id
+        return {name: known[meant] for name in names if (meant := id_in_run(name, known)) in known}
+
+    def measure_run_file(self, path: PathLike, files: FileOptions) -> Metrics:
+        ids = {question.id for question in self.questions}
+        run = {id_in_run(name, ids): scores for name, scores in read_run(path, files).items()}
+        if not run.keys() & ids:
+            raise UserError(f"{path} has none of the questions' ids, such as {self.questions[0].id!r}")
+        passages = self._passages_named({name for scores in run.values() for name in scores})
+        if not passages:
+            raise UserError(f"{path} names no passage of {self.collection.name}; the two must use the same ids")
+
+        def hits(scores: Mapping[str, float]) -> list[Hit]:
+            found = (
+                Hit(score, passages.get(name) or Passage(decode_id(name), "", "")) for name, score in scores.items()
+            )
+            return sorted(found, key=lambda hit: (hit.score, hit.passage.id), reverse=True)  # trec_eval's order
+
+        return self.judge(hits(run.get(question.id, {})) for question in self.questions).metrics
 
 
 def evaluate(
@@ -89,17 +157,26 @@ def evaluate(
     *,
     index: PathLike | None = None,
     precision: str | None = None,
+    device: str | None = None,
     ignore_identical_ids: bool = False,
     bm25: bool = True,
     run_file: PathLike | None = None,
     compare: PathLike | None = None,
     sources: Sources = SOURCE_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
-) -> dict[str, Any]:
-    """Over each question's best 100 passages. `run_file` keeps them; `compare` is another system's TREC run."""
+) -> Figures:
+    """Measures each question's best 100 passages.
+
+    `run_file` saves those hits as a TREC run. `compare` is another system's TREC run, which is measured the same way.
+    """
+    if run_file is not None:
+        check_output_file(run_file)
     dataset = read_evaluation_set(data, sources, files)
-    compared = {"compared": ranking_metrics(dataset.questions, read_run(compare, files))} if compare else {}
-    figures, run = measure(load_for_index(model, index, precision), dataset, files, index, ignore_identical_ids, bm25)
+    checkpoint = load_for_index(model, index, precision, device)
+    with open_collection(dataset, index, sources, files) as collection:
+        judge = Judge(dataset, collection, ignore_identical_ids)
+        compared: Figures = {"compared": judge.measure_run_file(compare, files)} if compare else {}
+        figures, run = judge.measure(checkpoint, bm25)
     if run_file is not None:
         with replacing_file(run_file) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(line for question, scores in run.items() for line in run_lines(question, scores))

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 from transformers import BertConfig
 
-from triptych.dpr.configuration_dpr import DPRConfig
+from triptych.dpr.configuration_dpr import DPRConfig, DPRError
 from triptych.dpr.modeling_dpr import DPRModel
-from triptych.errors import UserError
+from triptych.errors import UserError, checking
 from triptych.files.text import PathLike, read_json
 from triptych.files.writing import check_output, replacing_folder
 from triptych.hub import checkpoints
@@ -115,7 +115,8 @@ def import_checkpoint(
         vocabulary = checkpoints.local_folder(encoder, weights=False) if encoder else questions
         fields, tensors = _from_transformers(questions, passages)
         provenance = read_provenance(questions, source)
-    model = DPRModel(DPRConfig(**fields))
+    with checking(source, DPRError):
+        model = DPRModel(DPRConfig(**fields))
     if model.config.use_biencoder and not any(name.startswith("ctx_encoder.") for name in tensors):
         raise UserError(f"{source} has no passage tower")
     checkpoints.load_strictly(model, tensors, source)

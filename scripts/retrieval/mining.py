@@ -1,48 +1,67 @@
-"""Finds hard negatives with the model's own index, and writes them as training data."""
+"""Finds hard negatives, which are passages that a model ranks high for a question though they are not relevant."""
 
 import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
-from triptych.errors import UserError
+from triptych.dpr.configuration_dpr import DPRError
+from triptych.dpr.modeling_dpr import DPRModel
+from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
-from triptych.files.writing import replacing_file
+from triptych.files.writing import check_output_file, replacing_file
 from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.retrieval.data.answer_matching import holds_answer
+from triptych.retrieval.collection import open_collection
 from triptych.retrieval.data.corpus import Passage
-from triptych.retrieval.data.pairs import Dataset, Question, read_training_set
+from triptych.retrieval.data.datasets import Dataset, read_training_set
+from triptych.retrieval.data.locating import locate_positives
+from triptych.retrieval.data.questions import Question
+from triptych.retrieval.data.words import holds_answer
 from triptych.retrieval.index.fingerprint import load_for_index
-from triptych.retrieval.searching import Hit, index_for
+from triptych.retrieval.searching import Hit
 from triptych.retrieval.settings import MINING_DEFAULTS, SOURCE_DEFAULTS, Mining, Sources
 
 logger = logging.getLogger(__name__)
 
 
-def _best_positive_scores(checkpoint: Checkpoint, dataset: Dataset) -> list[float]:
+class Mined(TypedDict):
+    questions: int
+    negatives: int
+    short: int  # the questions that got fewer negatives than were asked for
+
+
+def _best_positive_scores(checkpoint: Checkpoint[DPRModel], dataset: Dataset) -> list[float]:
     model, tokenizer, _ = checkpoint
     names = sorted({name for question in dataset.questions for name in question.targets})
-    vectors = dict(zip(names, model.encode_passages([dataset.passages[name].for_model() for name in names], tokenizer)))
-    asked = model.encode_questions([question.text for question in dataset.questions], tokenizer)
-    return [max(float(vector @ vectors[name]) for name in q.targets) for q, vector in zip(dataset.questions, asked)]
+    with checking(refusal=DPRError):
+        passages = model.encode_passages([dataset.passages[name].for_model() for name in names], tokenizer)
+        asked = model.encode_questions([question.text for question in dataset.questions], tokenizer)
+    row_of = {name: row for row, name in enumerate(names)}
+    return [
+        float(model.similarity(vector[None], passages[[row_of[name] for name in question.targets]]).max())
+        for question, vector in zip(dataset.questions, asked)
+    ]
 
 
-def _negatives(dataset: Dataset, question: Question, hits: Sequence[Hit], mining: Mining, best: float) -> list[Passage]:
-    """A copy of a positive under another id is no negative, and neither is a passage that holds the answer."""
-    right = {dataset.passages[name].text for name in question.positives}
-    wrong = [hit for hit in hits if hit.passage.text not in right]
+def _negatives(question: Question, others: Sequence[Hit], mining: Mining, best_positive: float) -> list[Passage]:
+    """`others` are the question's hits without its positives. One that holds an answer is no negative either."""
     return [
         hit.passage
-        for hit in wrong[mining.min_rank - 1 : mining.max_rank]
-        if (mining.margin is None or hit.score <= best - mining.margin)
+        for hit in others[mining.min_rank - 1 : mining.max_rank]
+        if (mining.margin is None or hit.score <= best_positive - mining.margin)
         and not holds_answer(hit.passage.text, question.answers)
     ][: mining.negatives]
 
 
-def _written(passages: Sequence[Passage]) -> list[Any]:
-    return [passage.for_model() if passage.title else passage.text for passage in passages]
+def _training_row(dataset: Dataset, question: Question, negatives: Sequence[Passage]) -> str:
+    def written(passages: Sequence[Passage]) -> list[str | dict[str, str]]:
+        return [passage.for_model() if passage.title else passage.text for passage in passages]
+
+    positives = [dataset.passages[name] for name in question.targets]
+    row = {"query": question.text, "pos": written(positives), "neg": written(negatives)}
+    return json.dumps(row | ({"answers": question.answers} if question.answers else {}))
 
 
 def mine(
@@ -52,30 +71,39 @@ def mine(
     *,
     index: PathLike | None = None,
     precision: str | None = None,
+    device: str | None = None,
     overwrite: bool = False,
     mining: Mining = MINING_DEFAULTS,
     sources: Sources = SOURCE_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
-) -> dict[str, int]:
-    """Writes JSON Lines of `query`, `pos` and `neg`. Returns the counts, with the questions that came up `short`."""
+) -> Mined:
+    """Writes JSON Lines with `query`, `pos` and `neg`, which `train` reads."""
+    check_output_file(out)
     if Path(out).exists() and not overwrite:
         raise UserError(f"{out} exists; choose another file, or pass --overwrite")
-    dataset, checkpoint = read_training_set(data, sources, files), load_for_index(model, index, precision)
-    questions = dataset.questions
-    best = [0.0] * len(questions) if mining.margin is None else _best_positive_scores(checkpoint, dataset)
-    depth = mining.max_rank + max(len(question.positives) for question in questions)
-    counts = []
-    with (
-        index_for(checkpoint, dataset, index, files) as opened,
-        replacing_file(out) as draft,
-        draft.open("w", encoding="utf-8") as file,
-    ):
-        for question, hits, score in zip(questions, opened.search_all([q.text for q in questions], depth), best):
-            negatives = _negatives(dataset, question, hits, mining, score)
-            positives = [dataset.passages[name] for name in question.targets]
-            row = {"query": question.text, "pos": _written(positives), "neg": _written(negatives)}
-            print(json.dumps(row | ({"answers": question.answers} if question.answers else {})), file=file)
-            counts.append(len(negatives))
+    dataset, checkpoint = read_training_set(data, sources, files), load_for_index(model, index, precision, device)
+    questions, counts = dataset.questions, []
+    if given := sum(len(question.grades) - len(question.positives) for question in questions):
+        logger.info("The mined negatives take the place of the %d that %s gives.", given, data)
+    with open_collection(dataset, index, sources, files) as collection:
+        places = locate_positives(dataset, collection.passages)
+        relevant = [
+            {place for name in question.positives for place in places.get(name, [name])} for question in questions
+        ]
+        best = [0.0] * len(questions) if mining.margin is None else _best_positive_scores(checkpoint, dataset)
+        depth = mining.max_rank + max(map(len, relevant))
+        with (
+            collection.index(checkpoint) as opened,
+            replacing_file(out) as draft,
+            draft.open("w", encoding="utf-8") as file,
+        ):
+            results = opened.search_all([question.text for question in questions], depth)
+            for question, hits, ids, score in zip(questions, results, relevant, best):
+                texts = {dataset.passages[name].text for name in question.positives}  # a copy may have another id
+                others = [hit for hit in hits if hit.passage.id not in ids and hit.passage.text not in texts]
+                negatives = _negatives(question, others, mining, score)
+                print(_training_row(dataset, question, negatives), file=file)
+                counts.append(len(negatives))
     if short := sum(count < mining.negatives for count in counts):
         logger.warning("%d of %d questions have fewer than %d negatives.", short, len(counts), mining.negatives)
-    return {"questions": len(counts), "negatives": sum(counts), "short": short}
+    return Mined(questions=len(counts), negatives=sum(counts), short=short)

@@ -8,28 +8,76 @@ from triptych.options import Options, option
 INDEX_KINDS = ("exact", "approximate", "compressed")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sources(Options):
-    """What goes with the questions."""
+def _column(description: str) -> str | None:
+    return option(None, description, metavar="NAME")
 
-    split: str | None = option(None, "a BEIR folder's judgements; train to train and mine, test to evaluate")
-    corpus: str | None = option(None, "the passages, where the questions don't bring them", metavar="CORPUS")
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusColumns(Options):
+    """The columns of a corpus, where their names do not show what they are for."""
+
+    id_column: str | None = _column("the corpus's column of ids; with `none`, an id is a digest of the passage")
+    title_column: str | None = _column("the column of passages' titles, or `none`")
+    text_column: tuple[str, ...] = option((), "the corpus's column of texts; several are joined", metavar="NAME")
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueryColumns(Options):
+    """The columns of a file of questions, where their names do not show what they are for."""
+
+    query_column: str | None = _column("the column of questions")
+    query_id_column: str | None = _column("the column of the questions' ids, or `none`")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources(CorpusColumns, QueryColumns):
+    """What goes with the questions, and which columns to read."""
+
+    split: str | None = option(None, "which of a BEIR folder's judgements to use (default: train, or test to evaluate)")
+    corpus: str | None = option(None, "the passages to search, or those that --qrels names", metavar="CORPUS")
     qrels: str | None = option(None, "judgements, in TREC's or BEIR's format", metavar="FILE")
+    passage_column: tuple[str, ...] = option(
+        (), "the columns of the questions' passages, which are positives unless a label says otherwise", metavar="NAME"
+    )
+    negative_column: tuple[str, ...] = option((), "the columns of hard negatives, or `none`", metavar="NAME")
+    answer_column: str | None = _column("the column of short answers, or `none`")
+    label_column: str | None = _column("the column that says whether a pair's passage is relevant, or `none`")
+    min_score: float | None = option(
+        None,
+        "a pair whose label is at least this is a positive, and any other a hard negative",
+        type=float,
+        metavar="NUMBER",
+    )
+    positive_label: tuple[str, ...] = option(
+        (), "a pair with one of these labels is a positive, and any other a hard negative", metavar="VALUE"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_score is not None and self.positive_label:
+            raise UserError("give either --min-score or --positive-label")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Options):
     """Training a retriever."""
 
-    negatives: int = option(1, "hard negatives a question and step, drawn from those it has", above=-1)
-    towers: int | None = option(None, "one shared encoder or two; else as the model has it", type=int, choices=(1, 2))
+    negatives: int = option(1, "how many of a question's hard negatives to draw at each step", above=-1)
+    towers: int | None = option(
+        None,
+        "one encoder for questions and passages, or one each (default: as the model has)",
+        type=int,
+        choices=(1, 2),
+    )
     split_at: float | None = option(
         None, "turn one tower into two after this share of the run", type=float, above=0, below=1, metavar="SHARE"
     )
-    temperature: float | None = option(None, "divides the scores in the loss; else the model's", type=float, above=0)
-    mutual: bool = option(False, "also score passages against questions")
+    temperature: float | None = option(
+        None, "divides the scores in the loss (default: the model's)", type=float, above=0
+    )
+    mutual: bool = option(False, "also train each passage to pick its question")
     dropout: float = option(0.0, "the towers' dropout in this run", above=-1, below=1)
-    gradient_caching: bool = option(False, "encode a batch twice, in pieces, so that its size is not bound by memory")
+    gradient_caching: bool = option(False, "encode a batch in pieces, twice, so that memory does not limit its size")
     max_question_length: int | None = option(None, "in tokens; saved with the model", type=int, above=2)
     max_passage_length: int | None = option(None, "in tokens; saved with the model", type=int, above=2)
     question_prefix: str | None = option(None, "put before every question; saved with the model", metavar="TEXT")
@@ -41,9 +89,9 @@ class Mining(Options):
     """Choosing hard negatives."""
 
     negatives: int = option(16, "how many to keep for each question, best-ranked first", above=0)
-    min_rank: int = option(1, "the window's first rank, counted without the question's positives", above=0)
-    max_rank: int = option(100, "the window's last rank", above=0)
-    margin: float | None = option(None, "keep only what scores this far below the best positive", type=float)
+    min_rank: int = option(1, "the best rank to take from, not counting the question's positives", above=0)
+    max_rank: int = option(100, "the worst rank to take from", above=0)
+    margin: float | None = option(None, "keep only what scores at least this far below the best positive", type=float)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,14 +100,16 @@ class Mining(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Indexing(Options):
+class Indexing(CorpusColumns):
     """Indexing."""
 
-    kind: str | None = option(None, "exact for a new index if left out", choices=INDEX_KINDS)
+    kind: str | None = option(
+        None, "how vectors are searched (default: as the index has it, or exact)", choices=INDEX_KINDS
+    )
     passage_characters: int = option(800, "the longest passage to cut from a text file", above=15)
     remove: tuple[str, ...] = option((), "documents to remove: ids, or files' paths within their folder", metavar="ID")
     sync: bool = option(False, "remove every document that CORPUS does not have")
-    overwrite: bool = option(False, "replace all that the index holds, even another model's vectors")
+    overwrite: bool = option(False, "replace all that the index holds, even if another model made it")
 
 
 SOURCE_DEFAULTS = Sources()

@@ -3,22 +3,26 @@
 import logging
 import random
 from collections import defaultdict
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
 
 import torch
 from transformers import set_seed
 
+from triptych.dpr.configuration_dpr import FORMAT_2_DEFAULTS, DPRConfig, Side
+from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
-from triptych.files.text import PathLike
+from triptych.files.text import PathLike, read_json
 from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
 from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOptions
+from triptych.retrieval.collection import open_collection
 from triptych.retrieval.contrastive import Triple, backpropagate, make_batch
-from triptych.retrieval.data.pairs import Dataset, Question, read_training_set
-from triptych.retrieval.evaluation import measure, read_evaluation_set
+from triptych.retrieval.data.datasets import Dataset, read_evaluation_set, read_training_set
+from triptych.retrieval.data.questions import Question
+from triptych.retrieval.evaluation import Figures, Judge
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import build
 from triptych.retrieval.settings import RECIPE_DEFAULTS, SOURCE_DEFAULTS, Recipe, Sources
@@ -32,68 +36,75 @@ BATCH_SIZE = 32
 LEARNING_RATE = 5e-5
 WEIGHT_DECAY = 0.01
 EPOCHS = 3
-SAVED_SETTINGS = ("max_question_length", "max_passage_length", "question_prefix", "passage_prefix")
+SCORING_FIELDS = ("normalize", "softmax_temperature", *FORMAT_2_DEFAULTS)
 
 logger = logging.getLogger(__name__)
 
 
 def _negative_pool(question: Question, relevant: set[str], wanted: int) -> list[str]:
-    """The hard negatives, topped up with a DPR file's random ones where they are too few."""
+    """The question's hard negatives. If they are too few, the random ones of a DPR file are added."""
     hard = [name for name in question.grades if name not in relevant]
     easy = [name for name in question.easy_negatives if name not in relevant]
     return hard + easy[: max(0, wanted - len(hard))]
 
 
+def _triples(dataset: Dataset, negatives: int) -> list[Triple]:
+    """One for each question and positive. The same text under two ids counts as one question, or as one passage."""
+    first_id: dict[str, str] = {}
+    same = {name: first_id.setdefault(passage.content_id(), name) for name, passage in dataset.passages.items()}
+    relevant: dict[str, set[str]] = defaultdict(set)
+    for question in dataset.questions:
+        relevant[question.text].update(same[name] for name in question.positives)
+    triples = []
+    for question in dataset.questions:
+        pool = [same[name] for name in _negative_pool(question, relevant[question.text], negatives)]
+        triples += [Triple(question.text, same[name], pool, relevant[question.text]) for name in question.targets]
+    return triples
+
+
+def _identity(config: DPRConfig, recipe: Recipe, dataset: Dataset, triples: list[Triple]) -> list[object]:
+    """What a run must share with an unfinished one in order to resume it.
+
+    Config fields that are newer than the first release count only if they are set, so that its runs still resume.
+    """
+    unset = {"custom_pipelines", *FORMAT_2_DEFAULTS} - config.format_2_fields().keys()
+    fields = {name: value for name, value in config.to_diff_dict().items() if name not in unset}
+    digests = dict.fromkeys(passage.content_id() for passage in dataset.passages.values())
+    return [fields, asdict(recipe), list(digests), [(t.question, t.positive, t.negatives) for t in triples]]
+
+
 class RetrievalTrainer(ClockedTrainer):
+    model: DPRModel
+
     def __init__(
-        self, checkpoint: Checkpoint, dataset: Dataset, recipe: Recipe, run: RunOptions, workspace: Workspace
+        self, checkpoint: Checkpoint[DPRModel], dataset: Dataset, recipe: Recipe, run: RunOptions, workspace: Workspace
     ) -> None:
         self.text_tokenizer, self.passages, self.recipe = checkpoint.tokenizer, dataset.passages, recipe
-        # Relevance goes by what the towers read: the same text under two ids is one question, or one passage.
-        by_content: dict[str, str] = {}
-        same = {name: by_content.setdefault(passage.content_id(), name) for name, passage in self.passages.items()}
-        relevant: dict[str, set[str]] = defaultdict(set)
-        for question in dataset.questions:
-            relevant[question.text].update(same[name] for name in question.positives)
-        self.triples = [
-            Triple(
-                q.text,
-                same[name],
-                [same[n] for n in _negative_pool(q, relevant[q.text], recipe.negatives)],
-                relevant[q.text],
-            )
-            for q in dataset.questions
-            for name in q.targets
-        ]
+        self.triples = _triples(dataset, recipe.negatives)
         if len({name for triple in self.triples for name in (triple.positive, *triple.negatives)}) < 2:
             raise UserError("training needs at least two different passages, so that one can be a negative")
         if short := sum(len(triple.negatives) < recipe.negatives for triple in self.triples):
             logger.info("%d of %d pairs have fewer than %d hard negatives.", short, len(self.triples), recipe.negatives)
         self.batch_size = min(run.batch_size or BATCH_SIZE, max(1, len(self.triples) // world_size()))
-        self.cut = {"question": 0, "passage": 0}
-        identity = [
-            checkpoint.model.config.to_diff_dict(),
-            asdict(recipe),
-            list(by_content),
-            [t[:3] for t in self.triples],
-        ]
+        self.cut: dict[Side, int] = {"question": 0, "passage": 0}
+        identity = _identity(checkpoint.model.config, recipe, dataset, self.triples)
         steps = planned_steps(run, len(self.triples), self.batch_size, EPOCHS)
         super().__init__(checkpoint.model, run, workspace, steps, identity)
 
-    def create_optimizer(self, *_: Any, **__: Any) -> Any:
+    def create_optimizer(self, *_: object, **__: object) -> torch.optim.Optimizer:
         self.optimizer = adamw([(self.model.parameters(), self.run.learning_rate or LEARNING_RATE)], WEIGHT_DECAY)
         return self.optimizer
 
-    def _tokens(self, names: list[str], side: str) -> list[list[int]]:
+    def _tokens(self, names: list[str], side: Side) -> list[list[int]]:
         texts = names if side == "question" else [self.passages[name].for_model() for name in names]
         rows, cut = self.model.tokenize(texts, self.text_tokenizer, side)
         self.cut[side] += cut
         return rows
 
-    def next_batch(self) -> dict[str, Any]:
-        return {"step": self.clock.step}  # the batch is shared by all processes, and built in `training_step`
+    def next_batch(self) -> dict[str, int]:
+        return {"step": self.clock.step}  # a stand-in: all processes share one batch, which `training_step` builds
 
-    def training_step(self, *_: Any, **__: Any) -> torch.Tensor:
+    def training_step(self, *_: object, **__: object) -> torch.Tensor:
         step, wanted = self.clock.step, self.recipe.negatives
         draw = random.Random(f"{self.run.seed} {step}").sample
         chosen = [self.triples[i] for i in step_indices(len(self.triples), self.batch_size, self.run.seed, step)]
@@ -102,38 +113,71 @@ class RetrievalTrainer(ClockedTrainer):
         ]
         model = self.model.train()
         loss = backpropagate(model, make_batch(drawn, self._tokens), self.recipe.gradient_caching, self.autocast)
-        if self.clock.progress < (self.recipe.split_at or 0):
+        if model.ctx_encoder is not None and self.clock.progress < (self.recipe.split_at or 0):
             # Equal towers that get equal gradients stay equal, so until the split they train as one.
             for one, other in zip(model.question_encoder.parameters(), model.ctx_encoder.parameters()):
-                if one.grad is not None:
+                if one.grad is not None and other.grad is not None:
                     other.grad.copy_(one.grad.add_(other.grad))
         return loss
 
 
-def _starting_point(encoder: str | None, start: PathLike | None, recipe: Recipe) -> Checkpoint:
-    overrides = {name: getattr(recipe, name) for name in SAVED_SETTINGS if getattr(recipe, name) is not None}
-    overrides |= {"softmax_temperature": recipe.temperature} if recipe.temperature else {}
-    overrides |= {"mutual_information": True} if recipe.mutual else {}
-    overrides |= {"use_biencoder": True} if recipe.towers == 2 or recipe.split_at else {}
+def _config_overrides(recipe: Recipe) -> dict[str, object]:
+    overrides = {
+        "max_question_length": recipe.max_question_length,
+        "max_passage_length": recipe.max_passage_length,
+        "question_prefix": recipe.question_prefix,
+        "passage_prefix": recipe.passage_prefix,
+        "softmax_temperature": recipe.temperature,
+        "mutual_information": recipe.mutual or None,
+        "use_biencoder": recipe.towers == 2 or bool(recipe.split_at) or None,
+    }
+    return {name: value for name, value in overrides.items() if value is not None}
+
+
+def _scoring_so_far(workspace: Workspace) -> dict[str, object]:
+    """An unfinished run goes on scoring as it began. The first release read some encoders' scoring differently."""
+    begun = [] if workspace.overwrite else workspace.checkpoints()
+    if not begun:
+        return {}
+    stored = FORMAT_2_DEFAULTS | read_json(begun[-1] / "config.json")
+    return {name: stored[name] for name in SCORING_FIELDS}
+
+
+def _starting_point(
+    encoder: str | None, start: PathLike | None, recipe: Recipe, workspace: Workspace
+) -> Checkpoint[DPRModel]:
     if recipe.split_at and recipe.towers == 1:
         raise UserError("--split-at ends with two towers, so it does not go with --towers 1")
     if start is None:
-        return build("small", encoder, **overrides)
+        return build("small", encoder, **_scoring_so_far(workspace) | _config_overrides(recipe))
     if encoder is not None:
         raise UserError("--from continues a model as it is, so it does not go with --encoder")
-    checkpoint = checkpoints.load(DPR, start, to_train=True, **overrides)
-    towers = [checkpoint.model.tower(side).state_dict().values() for side in ("question", "passage")]
+    checkpoint = checkpoints.load(DPR, start, to_train=True, **_config_overrides(recipe))
+    questions, passages = checkpoint.model.question_encoder, checkpoint.model.tower("passage")
     if recipe.towers == 1 and checkpoint.model.config.use_biencoder:
         raise UserError(f"{start} has two towers, and --towers 1 would lose one")
-    if recipe.split_at and not all(map(torch.equal, *towers)):
+    if recipe.split_at and not all(map(torch.equal, questions.state_dict().values(), passages.state_dict().values())):
         raise UserError(f"{start} has two different towers already, so there is nothing for --split-at to split")
     return checkpoint
 
 
-def _set_dropout(model: Any, share: float) -> None:
+def _fit(trainer: RetrievalTrainer) -> None:
+    model, attention = trainer.model, trainer.model.config._attn_implementation
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
-            module.p = share
+            module.p = trainer.recipe.dropout
+    if trainer.args.device.type == "cpu":
+        model.set_attn_implementation("eager")  # the fused kernel's backward pass is several times slower there
+    trainer.fit()
+    model.set_attn_implementation(attention)
+    for side, cut in trainer.cut.items():
+        if cut:
+            logger.warning("%ss were cut to %d tokens %d times.", side.title(), model.length_limit(side), cut)
+
+
+def _measure(judge: Judge, checkpoint: Checkpoint[DPRModel], name: str) -> Measurement[Figures]:
+    figures, _ = judge.measure(checkpoint)
+    return Measurement(figures, figures, name)
 
 
 def train(
@@ -147,33 +191,26 @@ def train(
     recipe: Recipe = RECIPE_DEFAULTS,
     run: RunOptions = RUN_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
-) -> dict[str, Any]:
-    """Returns the metrics on `eval_data`, if that is given; under torchrun, in the first process only."""
-    with Workspace(out, COMMAND, run) as workspace:
-        dataset = read_training_set(data, sources, files)
-        eval_set = read_evaluation_set(eval_data, Sources(corpus=sources.corpus), files) if eval_data else None
-        if eval_set is not None:
-            eval_set.documents(files)  # refuses questions without passages now, and not after the training
+) -> Figures:
+    """Trains from a pretrained `encoder` or from the DPR model at `start`, and saves the result in `out`.
+
+    Every input is read and checked before the first step. Returns the figures on `eval_data`, if that is given. Under
+    torchrun, only the first process gets them.
+    """
+    with Workspace(out, COMMAND, run) as workspace, ExitStack() as stack:
+        dataset, judge = read_training_set(data, sources, files), None
+        if eval_data:
+            eval_sources = replace(sources, split=None, qrels=None)  # those two belong to the training data
+            eval_set = read_evaluation_set(eval_data, eval_sources, files, must_have_named=False)
+            judge = Judge(eval_set, stack.enter_context(open_collection(eval_set, None, sources, files)))
+        elif sources.corpus and dataset.inline:
+            logger.warning("--corpus is not used: %s brings its own passages, and there is no --eval.", data)
         set_seed(run.seed)
-        checkpoint = _starting_point(encoder, start, recipe)
-        model = checkpoint.model
-        _set_dropout(model, recipe.dropout)
+        checkpoint = _starting_point(encoder, start, recipe, workspace)
         trainer = RetrievalTrainer(checkpoint, dataset, recipe, run, workspace)
-        if trainer.args.device.type == "cpu":
-            model.set_attn_implementation("eager")  # the fused kernel's backward pass is several times slower there
-        trainer.fit()
+        _fit(trainer)
         if rank() > 0:
             return {}
-        for side, cut in trainer.cut.items():
-            if cut:
-                logger.warning("%ss were cut to %d tokens %d times.", side.title(), model.length_limit(side), cut)
-
-        model.set_attn_implementation("sdpa")
-        description = f"Trained on {len(trainer.triples):,} pairs of {as_text(Path(data).name)}: {trainer.summary()}."
-
-        def evaluate() -> Measurement[dict[str, Any]]:
-            assert eval_set is not None and eval_data is not None
-            figures = measure(checkpoint, eval_set, files)[0]
-            return Measurement(figures, figures, data_name(eval_data))
-
-        return finish_run(workspace, DPR, checkpoint, description, evaluate if eval_set else None) or {}
+        description = f"Trained on {len(trainer.triples):,} pairs of {as_text(data_name(data))}: {trainer.summary()}."
+        measure = partial(_measure, judge, checkpoint, data_name(eval_data)) if judge and eval_data else None
+        return finish_run(workspace, DPR, checkpoint, description, measure) or {}

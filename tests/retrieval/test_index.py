@@ -1,17 +1,20 @@
 import json
 import shutil
+import subprocess
+import sys
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
-import faiss
 import numpy as np
 import pytest
 from filelock import FileLock
-from support import edit_json, write_lines
+from support import ROOT, edit_json, edit_weights, write_lines
 
 from triptych.initialising import initialise
-from triptych.retrieval.index import vectors as vector_index
 from triptych.retrieval.index import writer
-from triptych.retrieval.index.store import StoreWriter
+from triptych.retrieval.index.inverted_lists import InvertedLists
+from triptych.retrieval.index.store import Store, StoreWriter
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.searching import Index
 from triptych.retrieval.settings import INDEX_KINDS, Indexing
@@ -42,7 +45,9 @@ def test_documents_are_added_replaced_and_removed(kind, tiny, tmp_path):
     update(corpus(tmp_path, d0="text 0"), sync=True)
     assert contents(reader) == {"d0": "text 0"}
     update(None, remove=("d0",))
-    assert contents(reader) == {} and len(list((tmp_path / "index").glob("*.faiss"))) == 1
+    assert contents(reader) == {} and not list((tmp_path / "index").glob("*.faiss"))
+    update(corpus(tmp_path, d0="back"))
+    assert contents(reader) == {"d0": "back"}
 
 
 def test_a_folder_of_files_keeps_file_and_line(tiny, cli, tmp_path):
@@ -122,13 +127,125 @@ def test_several_threads_can_search(tiny, beir, tmp_path):
 
 
 @pytest.mark.parametrize("count", [1, 400])
-def test_int8_uses_its_saved_ranges_and_clamps(count):
+def test_int8_uses_its_saved_ranges_and_clamps(count, tmp_path):
     vectors = np.random.default_rng(0).uniform(-1, 1, (count, 8)).astype(np.float32)
-    fitted = vector_index.new_index("compressed", 8, np.arange(count), vectors.__getitem__)
-    index = faiss.deserialize_index(faiss.serialize_index(fitted))
+    InvertedLists.fitted("compressed", "dot", np.arange(count), vectors.__getitem__).write(tmp_path / "lists")
+    index = InvertedLists.read(tmp_path / "lists")
     later = np.float32([-0.5 * vectors[0], [50] * 8, [-50] * 8])
-    vector_index.add(index, np.arange(3), later.__getitem__)
-    scores, rows = vector_index.search(index, np.eye(8, dtype=np.float32), 3)
+    index.add(np.arange(3), later.__getitem__)
+    scores, rows = index.search(np.eye(8, dtype=np.float32), 3)
     stored = np.take_along_axis(scores, rows.argsort(1), 1).T
     low, high = (vectors.min(0), vectors.max(0)) if count > 1 else (-np.abs(vectors).max(), np.abs(vectors).max())
     np.testing.assert_allclose(stored, later.clip(low, high), atol=0.01)
+
+
+@pytest.mark.parametrize("kind", ["exact", "approximate"])
+def test_an_open_index_follows_its_folder_being_deleted_and_rebuilt(kind, tiny, tmp_path):
+    folder = tmp_path / "índice 青岛 #1?%41"
+    build_index(tiny["dpr"], corpus(tmp_path, a="old", b="older"), folder, indexing=Indexing(kind=kind))
+    with Index(folder) as index:
+        assert contents(index) == {"a": "old", "b": "older"}
+        shutil.rmtree(folder)
+        with pytest.raises(ValueError, match="is not an index"):
+            index.search("old")
+        build_index(tiny["dpr"], corpus(tmp_path, c="new"), folder, indexing=Indexing(kind=kind))
+        assert contents(index) == {"c": "new"} and index.search("new")[0].score == pytest.approx(1, abs=1e-5)
+    with pytest.raises(ValueError, match="is closed"):
+        index.passages()
+
+
+def test_faiss_is_handed_open_files_and_never_a_path(tiny, beir, tmp_path, monkeypatch):
+    import faiss
+
+    sources, read_index = [], faiss.read_index
+    monkeypatch.setattr(faiss, "read_index", lambda source: sources.append(type(source)) or read_index(source))
+    build_index(tiny["dpr"], beir, tmp_path / "index", indexing=Indexing(kind="compressed"))
+    assert len(contents(Index(tmp_path / "index"))) == 12 and sources == [faiss.PyCallbackIOReader]
+    (path,) = (tmp_path / "index").glob("*.faiss")
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(ValueError, match="missing or damaged"):
+        contents(Index(tmp_path / "index"))
+
+
+@pytest.mark.slow
+def test_exact_search_never_imports_faiss(tiny, beir, tmp_path):
+    model, index = tiny["dpr"], tmp_path / "index"
+    commands = [
+        ("index", model, beir, "--out", index),
+        ("search", index, "apple"),
+        ("eval", model, beir),
+        ("mine", model, beir, "--out", tmp_path / "mined"),
+        ("train", beir, "--from", model, "--out", tmp_path / "out", "--max-steps", 1, "--eval", beir),
+    ]
+    script = f"""
+import sys
+from triptych.cli import main
+for command in {[list(map(str, command)) for command in commands]}:
+    assert main(["dpr", *command]) == 0
+assert "faiss" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
+def test_a_version_1_exact_index_opens_and_is_upgraded_without_faiss(tmp_path, monkeypatch):
+    with tarfile.open(ROOT / "tests" / "release" / "fixtures.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.setitem(sys.modules, "faiss", None)
+    monkeypatch.delitem(sys.modules, "triptych.retrieval.index.inverted_lists")
+    folder, model = tmp_path / "indexes" / "exact", tmp_path / "released-dpr"
+
+    def stored():
+        with closing(Store(folder)) as store:
+            return store.settings()["version"], len(list(folder.glob("*.faiss")))
+
+    index = Index(folder, model)
+    before = contents(index)
+    assert len(before) > 5 and stored() == (1, 1)
+    assert build_index(model, corpus(tmp_path, new="added"), folder)["embedded"] == 1
+    assert contents(index) == before | {"new": "added"} and stored() == (2, 0)
+    with pytest.raises(ValueError, match="needs the package faiss-cpu"):
+        build_index(model, None, folder, indexing=Indexing(kind="approximate"))
+
+
+def test_rows_that_were_stored_under_digests_are_replaced_once_their_ids_are_read(tiny, cli, tmp_path):
+    (tmp_path / "corpus.csv").write_text("doc_id,title,text\nA2,y,bar\nA3,y,bar\n")
+    command = ("dpr", "index", tiny["dpr"], tmp_path / "corpus.csv", "--out", tmp_path / "index")
+    assert "1 rows repeat an earlier row" in cli(*command, "--id-column", "none")[2]  # as the first release read it
+    assert len(contents(Index(tmp_path / "index"))) == 1
+    assert "text from text; title from title; id from doc_id." in cli(*command)[2]
+    assert contents(Index(tmp_path / "index")) == {"A2": "bar", "A3": "bar"}
+    (tmp_path / "corpus.csv").write_text("query_id,doc_id,text\nA2,A4,baz\n")  # its former id is another row's now
+    cli(*command)
+    assert contents(Index(tmp_path / "index")) == {"A2": "bar", "A3": "bar", "A4": "baz"}
+
+
+def test_vectors_that_are_not_finite_are_never_indexed_or_printed(tiny, beir, cli, tmp_path):
+    broken = shutil.copytree(tiny["dpr"], tmp_path / "broken")
+    edit_weights(broken, lambda tensors: {name: tensor * 1e30 for name, tensor in tensors.items()})
+    for command in (
+        ("index", broken, beir, "--out", tmp_path / "index"),
+        ("eval", broken, beir, "--json"),
+        ("mine", broken, beir, "--out", tmp_path / "mined", "--margin", 0.1),
+    ):
+        status, out, err = cli("dpr", *command)
+        assert (status, out) == (1, "") and "is not finite" in err
+    build_index(tiny["dpr"], beir, tmp_path / "index")
+    with closing(Store(tmp_path / "index")) as store, store.connection:
+        store.execute("UPDATE vectors SET vector = ?", (np.full(32, np.nan, "<f4").tobytes(),))
+    assert "a score is not finite" in cli("dpr", "search", tmp_path / "index", "apple")[2]
+
+
+def test_questions_that_are_empty_or_no_text(tiny, beir, cli, tmp_path):
+    build_index(tiny["dpr"], beir, tmp_path / "index")
+    assert list(map(len, Index(tmp_path / "index").search_all([" ", "apple"], k=2))) == [0, 2]
+    assert len(list(Index(tmp_path / "index").search_all("apple"))) == 1
+    assert "is empty" in cli("dpr", "search", tmp_path / "index", "")[2]
+    assert "surrogate" in cli("dpr", "search", tmp_path / "index", "\ud800")[2]
+
+
+@pytest.mark.parametrize("field", [{"truncate_dim": 8}, {"similarity": "manhattan"}])
+def test_a_newer_config_field_counts_in_the_fingerprint_once_it_is_set(field, tiny, beir, cli, tmp_path):
+    build_index(tiny["dpr"], beir, tmp_path / "index")
+    changed = shutil.copytree(tiny["dpr"], tmp_path / "changed")
+    edit_json(changed / "config.json", **field)
+    assert f"differs in {next(iter(field))}" in cli("dpr", "search", tmp_path / "index", "a", "--model", changed)[2]

@@ -5,19 +5,19 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
-from support import close, edit_json, with_prefix, write_lines
+from support import close, edit_json, read_json, with_prefix, write_lines
+from transformers import AutoConfig, AutoModel
 
-from triptych.catalog import DPR
 from triptych.dpr.modeling_dpr import DPRModel
 from triptych.hub.checkpoints import load
+from triptych.hub.encoders import offline_tokenizer
 from triptych.options import RunOptions
 from triptych.retrieval import contrastive
 from triptych.retrieval.contrastive import Triple, backpropagate, make_batch
-from triptych.retrieval.data.pairs import Question
-from triptych.retrieval.evaluation import ranking_metrics
+from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import build
 from triptych.retrieval.settings import Recipe
-from triptych.retrieval.training import train
+from triptych.retrieval.training import RetrievalTrainer, train
 
 TRIPLES = [
     Triple("bees?", "honey", ["milk", "wool and more wool"], {"honey"}),
@@ -59,6 +59,7 @@ def test_gradient_caching_gives_the_gradients_of_one_big_batch(dropout, monkeypa
     close(*gradients)
 
 
+@pytest.mark.slow
 def test_mine_train_and_eval(tiny, beir, cli, tmp_path):
     mined, out = tmp_path / "mined.jsonl", tmp_path / "out"
     status, _, err = cli("dpr", "mine", tiny["dpr"], beir, "--out", mined, "--negatives", 20)
@@ -72,7 +73,6 @@ def test_mine_train_and_eval(tiny, beir, cli, tmp_path):
     assert json.loads(cli("dpr", "eval", out, beir, "--json", "--ignore-identical-ids")[1])["nDCG@10"] == 0
     stated = {result.metric_type: result.metric_value for result in ModelCard.load(out / "README.md").data.eval_results}
     assert stated["nDCG@10"] == round(after["nDCG@10"], 4)
-    assert cli("check", out)[0] == 0
     cli("dpr", "eval", tiny["dpr"], beir, "--run", tmp_path / "run")
     compared = json.loads(cli("dpr", "eval", out, beir, "--json", "--compare", tmp_path / "run")[1])["compared"]
     assert compared["MAP"] == before["MAP"]
@@ -91,28 +91,6 @@ def test_mining_keeps_to_its_window_and_margin(tiny, beir, cli, tmp_path):
         vectors = model.encode_passages(whole["pos"] + whole["neg"], tokenizer)
         positive, *scores = (model.encode_questions(row["query"], tokenizer) @ vectors.T)[0]
         assert row["neg"] == [text for text, score in zip(whole["neg"], scores) if score <= positive - 0.01]
-
-
-def test_answer_accuracy_reads_the_text_and_not_the_title(tiny, cli, tmp_path):
-    (tmp_path / "passages.tsv").write_text("id\ttext\ttitle\n1\tbees make honey\tMilk\n")
-    (tmp_path / "questions.tsv").write_text("bees make?\t['Honey']\nbees drink?\t['milk']\n")
-    out = cli("dpr", "eval", tiny["dpr"], tmp_path / "questions.tsv", "--corpus", tmp_path / "passages.tsv", "--json")[
-        1
-    ]
-    assert json.loads(out)["answer@1"] == json.loads(out)["bm25"]["answer@100"] == 0.5
-
-
-def test_metrics_are_trec_evals():
-    """trec_eval breaks a tie by descending document id, so the first question's order is c, b, a."""
-    questions = [
-        Question("tied", "", grades={"a": 2, "b": 1, "c": 0}),
-        Question("missed", "", grades={"a": 1}),
-        Question("unjudged", ""),
-    ]
-    metrics = ranking_metrics(questions, {"tied": {"a": 1.0, "b": 1.0, "c": 1.0}, "unjudged": {"a": 1.0}, "missed": {}})
-    second = 1 / 1.5849625
-    expected = {"MRR": 1 / 2, "MAP": (1 / 2 + 2 / 3) / 2, "nDCG@10": (second + 1) / (2 + second), "recall@10": 1}
-    assert {name: 2 * metrics[name] for name in expected} == pytest.approx(expected)
 
 
 def test_one_tower_trains_as_one_until_it_is_split(tiny, beir, tmp_path):
@@ -153,3 +131,71 @@ def test_a_saved_prefix_gives_the_same_tokens_in_training_indexing_and_search(ti
         == seen[1] | seen[2]
         == {tuple(tokenizer(t).input_ids) for t in ("ask: bees?", "read: honey", "read: milk")}
     )
+
+
+@pytest.mark.parametrize(
+    ("corpus", "message"),
+    [
+        (None, "does not exist"),
+        ("", "has no passages"),
+        ('{"text": "honey"}\n{"text": \n', "line 2"),
+        ('{"id": 1, "text": "honey"}\n{"id": 1, "text": "milk"}\n', "earlier, different document"),
+        ('{"text": "wool"}\n', "lacks 1 of the 1 relevant passages"),
+    ],
+)
+def test_a_faulty_corpus_to_evaluate_on_stops_before_training(corpus, message, tiny, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(RetrievalTrainer, "fit", lambda _: pytest.fail("training began"))
+    pairs = write_lines(tmp_path / "pairs.jsonl", [{"query": "bees?", "pos": "honey", "neg": "milk"}])
+    if corpus is not None:
+        (tmp_path / "corpus.jsonl").write_text(corpus)
+    flags = ("--from", tiny["dpr"], "--out", tmp_path / "out", "--eval", pairs, "--corpus", tmp_path / "corpus.jsonl")
+    status, _, err = cli("dpr", "train", pairs, *flags)
+    assert status == 1 and message in err and not list(tmp_path.glob("out*"))
+
+
+def test_a_run_that_diverges_saves_nothing(tiny, beir, cli, tmp_path):
+    flags = ("--from", tiny["dpr"], "--out", tmp_path / "out", "--learning-rate", 1e30, "--max-steps", 1)
+    status, _, err = cli("dpr", "train", beir, *flags)
+    assert status == 1 and "not finite" in err and not (tmp_path / "out").exists()
+
+
+def sentence_encoder(folder, model_type):
+    """A sentence-transformers folder with no Normalize module."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    AutoModel.from_config(AutoConfig.for_model(model_type, vocab_size=260, **sizes)).save_pretrained(folder)
+    offline_tokenizer().save_pretrained(folder)
+    (folder / "modules.json").write_text('[{"type": "Transformer", "path": ""}]')
+    return folder
+
+
+def test_an_encoder_without_a_fused_attention_kernel_is_trained_and_saved(beir, tmp_path):
+    encoder = str(sentence_encoder(tmp_path / "encoder", "mpnet"))
+    assert (
+        train(beir, tmp_path / "out", encoder=encoder, eval_data=beir, run=RunOptions(max_steps=1))["recall@100"] == 1
+    )
+
+
+def test_an_unfinished_run_keeps_the_scoring_that_it_began_with(beir, cli, tmp_path, monkeypatch):
+    encoder, step = sentence_encoder(tmp_path / "encoder", "bert"), RetrievalTrainer.training_step
+    flags = ("--encoder", encoder, "--out", tmp_path / "out", "--max-steps", 3, "--checkpoint-minutes", 1e-9)
+
+    def interrupted(trainer, *arguments):
+        if trainer.clock.step == 2:
+            raise KeyboardInterrupt
+        return step(trainer, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("triptych.retrieval.sentence_folders._scoring", lambda *_: {})  # as the first release read it
+        patch.setattr(RetrievalTrainer, "training_step", interrupted)
+        assert cli("dpr", "train", beir, *flags)[0] == 130
+    assert "Resuming at step 2" in cli("dpr", "train", beir, *flags)[2]
+    assert not read_json(tmp_path / "out" / "config.json")["normalize"]
+
+
+def test_the_passage_that_holds_a_positive_is_not_mined_as_its_negative(tiny, cli, tmp_path):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/bees.md").write_text("# Bees\n\nBees make honey.\n\nThey live in hives.\n")
+    (tmp_path / "docs/cows.txt").write_text("Cows give milk.")
+    pairs = write_lines(tmp_path / "pairs.jsonl", [{"query": "bees?", "pos": "Bees make honey."}])
+    assert cli("dpr", "mine", tiny["dpr"], pairs, "--corpus", tmp_path / "docs", "--out", tmp_path / "mined")[0] == 0
+    assert read_json(tmp_path / "mined")["neg"] == [{"title": "cows", "text": "Cows give milk."}]

@@ -15,7 +15,7 @@ class Piece(NamedTuple):
 
 
 def _within_limit(line: str, limit: int) -> Iterator[str]:
-    """Parts that join up to the line again, each ending at a space where there is one in its second half."""
+    """Cuts a line into parts of at most `limit` characters. A part ends at a space, if its second half has one."""
     start = 0
     while start < len(line):
         end = start + limit
@@ -26,18 +26,22 @@ def _within_limit(line: str, limit: int) -> Iterator[str]:
 
 
 def _paragraphs(lines: Iterable[str], limit: int, markdown: bool) -> Iterator[tuple[Piece, bool]]:
-    """Each paragraph, or part of a long one, with the blank lines after it, and whether it opens a section."""
-    first, heading, text, opens, fenced, after_blank = 1, "", "", False, False, False
+    """Each paragraph with the blank lines after it, and whether it opens a section. A long one comes in parts."""
+    first, heading, text = 1, "", ""  # the paragraph so far
+    opens = in_code = after_blank = False
     for number, line in enumerate(lines, 1):
-        fenced ^= bool(markdown and _FENCE.match(line))
-        title = _HEADING.match(line) if markdown and not fenced else None
-        for offset, part in enumerate(_within_limit(line, limit)):
-            new_section = bool(title) and not offset
+        # Whatever reads the whole line is done here, and not once for each of its parts.
+        in_code ^= bool(markdown and _FENCE.match(line))
+        title = _HEADING.match(line) if markdown and not in_code else None
+        new_heading = title[1].rstrip("# \t")[:limit] if title else None
+        is_blank = not line.strip()
+        for part_number, part in enumerate(_within_limit(line, limit)):
+            new_section = new_heading is not None and part_number == 0
             if new_section or len(text) + len(part) > limit or (after_blank and part.strip()):
                 yield Piece(first, heading, text), opens
                 first, text, opens = number, "", new_section
-                heading = title[1].rstrip("# \t")[:limit] if title else heading
-            text, after_blank = text + part, not line.strip()
+                heading = heading if new_heading is None else new_heading
+            text, after_blank = text + part, is_blank
     yield Piece(first, heading, text), opens
 
 

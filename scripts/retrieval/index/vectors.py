@@ -1,72 +1,80 @@
-"""The three kinds of FAISS index, all by dot product and with the store's row numbers as ids."""
+"""Finds the passages whose vectors score best for a question's, and has the exact way of doing so.
 
-import math
-from collections.abc import Callable
-from typing import Any
+FAISS is imported only for the other kinds of index. On macOS its wheel and torch's each bring an OpenMP runtime, and
+the two can crash a process that loads both.
+"""
 
-import faiss
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
 import numpy as np
+import torch
 
-VECTORS_A_LIST = 40  # the fewest that FAISS wants, to place a list's centre
-VECTORS_FOR_RANGES = 256  # fewer don't show each dimension's range
-TARGET_RECALL = 0.97
-TUNING_QUERIES = 500
-ROWS_AT_ONCE = 16_384
+from triptych.dpr.modeling_dpr import score_matrix
+from triptych.errors import UserError
+from triptych.retrieval.index.store import IndexSettings, Store
 
-ReadVectors = Callable[[np.ndarray], np.ndarray]
-
-
-def _sample(rows: np.ndarray, count: int, seed: int) -> np.ndarray:
-    return np.sort(np.random.default_rng(seed).choice(rows, min(count, len(rows)), replace=False))
+SCORES_AT_ONCE = 2**25
+VECTOR_FILES = "vectors-*.faiss"
 
 
-def new_index(kind: str, size: int, rows: np.ndarray, read: ReadVectors) -> Any:
-    """Empty, but fitted to the vectors of `rows`."""
-    if kind == "exact" or not len(rows):
-        return faiss.index_factory(size, "IDMap,Flat", faiss.METRIC_INNER_PRODUCT)
-    lists = max(1, min(round(4 * math.sqrt(len(rows))), len(rows) // VECTORS_A_LIST))
-    index = faiss.index_factory(
-        size, f"IVF{lists},{'SQ8' if kind == 'compressed' else 'Flat'}", faiss.METRIC_INNER_PRODUCT
-    )
-    index.by_residual = False
-    index.cp.min_points_per_centroid = 1  # only silences a warning about tiny corpora
-    sample = read(_sample(rows, max(VECTORS_A_LIST * lists, VECTORS_FOR_RANGES), seed=0))
-    index.train(sample)
-    if kind == "compressed" and len(sample) < VECTORS_FOR_RANGES:
-        index.sq.train(np.abs(sample).max() * np.array([[-1], [1]], np.float32).repeat(size, axis=1))
-    return index
+class Nearest(NamedTuple):
+    """Both are queries x k, best first. If the index holds fewer than k passages, they are that much narrower."""
+
+    scores: np.ndarray
+    rows: np.ndarray  # the passages' rows in the store
 
 
-def add(index: Any, rows: np.ndarray, read: ReadVectors) -> None:
-    for start in range(0, len(rows), ROWS_AT_ONCE):
-        some = rows[start : start + ROWS_AT_ONCE]
-        index.add_with_ids(read(some), some)
+class Vectors(Protocol):
+    def search(self, queries: np.ndarray, k: int, probes: int | None = None) -> Nearest: ...
 
 
-def search(index: Any, queries: np.ndarray, k: int, probes: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Scores and rows, queries x min(k, size). A query whose lists hold fewer than that is given all lists."""
-    k = min(k, index.ntotal)
-    if not k:
-        return np.empty((len(queries), 0)), np.empty((len(queries), 0), np.int64)
-    if not hasattr(index, "nlist"):
-        return index.search(queries, k)
-    scores, rows = index.search(queries, k, params=faiss.SearchParametersIVF(nprobe=probes or index.nprobe))
-    if (short := rows[:, -1] < 0).any():
-        scores[short], rows[short] = index.search(
-            queries[short], k, params=faiss.SearchParametersIVF(nprobe=index.nlist)
-        )
-    return scores, rows
+def require_finite(scores: np.ndarray) -> None:
+    if not np.isfinite(scores).all():
+        raise UserError("a score is not finite; the model's vectors are too large, or the index is damaged")
 
 
-def tune_probes(index: Any, rows: np.ndarray, read: ReadVectors) -> None:
-    """Sets how many lists a search reads: the fewest that find most of sample passages' ten nearest others."""
-    if not hasattr(index, "nlist"):
-        return
-    queries = read(_sample(rows, TUNING_QUERIES, seed=1))
-    needed = search(index, queries, 11, index.nlist)[0][:, -1:]
-    low, high = 1, index.nlist
-    while low < high:
-        probes = min((low + high) // 2, 2 * low)  # from below, since reading many lists is slow
-        recall = (search(index, queries, 11, probes)[0][:, 1:] >= needed).mean()
-        low, high = (low, probes) if recall >= TARGET_RECALL else (probes + 1, high)
-    index.nprobe = low
+class ExactVectors:
+    """Scores every passage, with the model's `metric`."""
+
+    def __init__(self, rows: np.ndarray, vectors: np.ndarray, metric: str) -> None:
+        self.rows, self.vectors, self.metric = rows, torch.from_numpy(vectors), metric
+
+    def search(self, queries: np.ndarray, k: int, probes: int | None = None) -> Nearest:
+        k = min(k, len(self.rows))
+        found = Nearest(np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64))
+        if not k:
+            return found
+        step = max(1, SCORES_AT_ONCE // len(self.rows))
+        for start in range(0, len(queries), step):
+            block = score_matrix(torch.from_numpy(queries[start : start + step]), self.vectors, self.metric).numpy()
+            require_finite(block)
+            for number, scores in enumerate(block, start):
+                # All that tie with the k-th best are sorted too, so that a tie always goes to the newer passage.
+                contenders = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
+                best = contenders[np.argsort(scores[contenders], kind="stable")[::-1][:k]]
+                found.scores[number], found.rows[number] = scores[best], self.rows[best]
+        return found
+
+
+def vector_file(folder: Path, generation: int) -> Path:
+    return folder / f"vectors-{generation}.faiss"
+
+
+def require_possible(kind: str, metric: str) -> None:
+    """Refuses a kind of index that cannot be made or searched here."""
+    if kind != "exact" and metric == "manhattan":
+        raise UserError(f"this model ranks by Manhattan distance, which a {kind} index cannot; use --kind exact")
+    if kind != "exact" and find_spec("faiss") is None:
+        raise UserError(f"an index of kind {kind} needs the package faiss-cpu; install it, or index with --kind exact")
+
+
+def open_vectors(store: Store, settings: IndexSettings, metric: str) -> Vectors:
+    """Reads the live passages' vectors into memory."""
+    if settings["kind"] == "exact" or not settings["fitted_rows"]:  # an empty index has no lists
+        return ExactVectors(*store.live_vectors(), metric)
+    require_possible(settings["kind"], metric)
+    from triptych.retrieval.index.inverted_lists import InvertedLists
+
+    return InvertedLists.read(vector_file(store.folder, settings["generation"]))

@@ -5,34 +5,38 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
-import faiss
 from filelock import FileLock, Timeout
 
-from triptych.errors import UserError
+from triptych.dpr.configuration_dpr import DPRError
+from triptych.dpr.modeling_dpr import DPRModel
+from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
-from triptych.files.writing import replacing_file
 from triptych.hub.checkpoints import Checkpoint
 from triptych.retrieval.data.corpus import Document
-from triptych.retrieval.index import vectors as vector_index
 from triptych.retrieval.index.fingerprint import fingerprint, require_same_model
-from triptych.retrieval.index.store import STORE_FILE, StoreWriter
+from triptych.retrieval.index.store import STORE_FILE, IndexSettings, StoreWriter
+from triptych.retrieval.index.vectors import VECTOR_FILES, require_possible, vector_file
 from triptych.retrieval.settings import Indexing
 
 LOCK_FILE = "writer.lock"
-PASSAGES_AT_ONCE = 512  # what a kill can cost
+PASSAGES_AT_ONCE = 512  # their vectors are stored together, so this is the most work that a kill can lose
 LOG_SECONDS = 15
-REFIT_FACTOR = 2  # lists and ranges are fitted anew once the index has grown or shrunk this much
+REFIT_FACTOR = 2  # inverted lists are fitted again once the index has grown or shrunk by this factor
+
 logger = logging.getLogger(__name__)
 
 
-def read_vector_file(folder: Path, settings: dict[str, Any]) -> Any:
-    path = folder / f"vectors-{settings['generation']}.faiss"
-    try:
-        return faiss.read_index(str(path))
-    except RuntimeError:
-        raise UserError(f"{path} is missing or damaged; delete it, and `triptych dpr index` makes it again") from None
+class IndexChange(TypedDict):
+    """All but `kind` count passages. A passage that was replaced counts as both added and removed."""
+
+    kind: str
+    passages: int  # in the index now
+    added: int
+    removed: int
+    embedded: int
+    cut: int  # those of the embedded ones that were longer than the model's limit
 
 
 @contextmanager
@@ -48,14 +52,18 @@ def _only_writer(folder: Path, overwrite: bool) -> Iterator[None]:
         raise UserError(f"another process is writing to {folder}; run this again when it has ended") from None
 
 
-def _embed(store: StoreWriter, checkpoint: Checkpoint) -> dict[str, int]:
+def _embed(store: StoreWriter, checkpoint: Checkpoint[DPRModel]) -> tuple[int, int]:
+    """Gives a vector to each passage that has none. Returns how many those were, and how many of them were cut."""
     model, tokenizer, _ = checkpoint
     waiting, cut = store.unembedded(), 0
     started = logged = time.monotonic()
     for start in range(0, len(waiting), PASSAGES_AT_ONCE):
         rows = waiting[start : start + PASSAGES_AT_ONCE]
-        tokenized = model.tokenize([store.passage(row).for_model() for row in rows.tolist()], tokenizer, "passage")
-        store.put_vectors(rows, model.encode_tokens(tokenized.rows, "passage").numpy())
+        passages = (store.passage(row).for_model() for row in rows.tolist())  # lazily, since one may be huge
+        with checking(refusal=DPRError):
+            tokenized = model.tokenize(passages, tokenizer, "passage")
+            vectors = model.encode_tokens(tokenized.rows, "passage")
+        store.put_vectors(rows, vectors.numpy())
         cut, done = cut + tokenized.cut, start + len(rows)
         if time.monotonic() - logged > LOG_SECONDS:
             logged = time.monotonic()
@@ -63,49 +71,67 @@ def _embed(store: StoreWriter, checkpoint: Checkpoint) -> dict[str, int]:
             logger.info("%d of %d passages  %d:%02d left", done, len(waiting), *divmod(left, 60))
     if cut:
         logger.warning("%d of %d passages were cut to %d tokens.", cut, len(waiting), model.length_limit("passage"))
-    return {"embedded": len(waiting), "cut": cut}
+    return len(waiting), cut
 
 
-def _publish(store: StoreWriter, folder: Path, kind: str | None, size: int, origin: dict[str, Any]) -> dict[str, Any]:
-    settings, rows, added, removed = store.settings(), store.staying(), store.added(), store.removed()
-    kind = kind or settings.get("kind", "exact")
-    fitted, generation = settings.get("fitted_rows", 0), settings.get("generation", 0)
-    fits = kind == "exact" or fitted / REFIT_FACTOR < len(rows) < fitted * REFIT_FACTOR
-    same = kind == settings.get("kind") and origin["fingerprint"] == settings["fingerprint"]
-    if same and fits and (folder / f"vectors-{generation}.faiss").exists():
-        index = read_vector_file(folder, settings)
-        index.remove_ids(removed)
-        vector_index.add(index, added, store.vectors)
+def _write_lists(store: StoreWriter, old: IndexSettings, new: IndexSettings, metric: str) -> int:
+    """Writes the FAISS file of the `new` generation. Returns the number of passages that its lists were fitted to."""
+    from triptych.retrieval.index.inverted_lists import InvertedLists
+
+    rows, fitted = store.staying(), old.get("fitted_rows", 0)
+    old_file = vector_file(store.folder, old.get("generation", 0))
+    is_alike = new["kind"] == old.get("kind") and new["fingerprint"] == old["fingerprint"]
+    if is_alike and fitted / REFIT_FACTOR < len(rows) < fitted * REFIT_FACTOR and old_file.exists():
+        lists = InvertedLists.read(old_file)
+        lists.remove(store.removed())
+        lists.add(store.added(), store.vectors)
     else:
-        index, fitted = vector_index.new_index(kind, size, rows, store.vectors), len(rows)
-        vector_index.add(index, rows, store.vectors)
-        vector_index.tune_probes(index, rows, store.vectors)
-    path = folder / f"vectors-{generation + 1}.faiss"
-    with replacing_file(path) as draft, draft.open("wb") as file:
-        faiss.write_index(index, faiss.PyCallbackIOWriter(lambda data: file.write(data)))
-    store.publish(origin | {"kind": kind, "fitted_rows": fitted, "generation": generation + 1})
-    for old in set(folder.glob("vectors-*.faiss")) - {path}:
-        old.unlink()
-    return {"kind": kind, "passages": len(rows), "added": len(added), "removed": len(removed)}
+        lists, fitted = InvertedLists.fitted(new["kind"], metric, rows, store.vectors), len(rows)
+        lists.add(rows, store.vectors)
+        lists.tune_probes(rows, store.vectors)
+    lists.write(vector_file(store.folder, new["generation"]))
+    return fitted
+
+
+def embed_and_publish(store: StoreWriter, checkpoint: Checkpoint[DPRModel], new: IndexSettings) -> IndexChange:
+    """Completes the change that is staged in `store`. `new` has the index's model, fingerprint and kind."""
+    old = store.settings()
+    embedded, cut = _embed(store, checkpoint)
+    change = IndexChange(
+        kind=new["kind"],
+        passages=len(store.staying()),
+        added=len(store.added()),
+        removed=len(store.removed()),
+        embedded=embedded,
+        cut=cut,
+    )
+    new = {**new, "generation": old.get("generation", 0) + 1, "fitted_rows": 0}
+    if new["kind"] != "exact" and change["passages"]:
+        new["fitted_rows"] = _write_lists(store, old, new, checkpoint.model.config.metric)
+    store.publish(new)
+    in_use = {vector_file(store.folder, new["generation"])} if new["fitted_rows"] else set()
+    for path in set(store.folder.glob(VECTOR_FILES)) - in_use:
+        path.unlink()
+    return change
 
 
 def write_index(
-    checkpoint: Checkpoint,
+    checkpoint: Checkpoint[DPRModel],
     name: str,
     documents: Iterable[Document],
     out: PathLike,
     indexing: Indexing,
     source: PathLike | None = None,
-) -> dict[str, Any]:
-    """`name` is where a search finds the model again, and `source` where the documents come from."""
+) -> IndexChange:
+    """`name` is where a search will find the model. `source` is where the documents come from, for messages."""
     folder, made_by = Path(out), fingerprint(checkpoint)
-    with _only_writer(folder, indexing.overwrite), closing((store := StoreWriter(folder)).connection):
+    with _only_writer(folder, indexing.overwrite), closing(StoreWriter(folder)) as store:
         settings = store.settings()
         if "generation" in settings and not indexing.overwrite:
             require_same_model(folder, settings, made_by)
+        kind = indexing.kind or settings.get("kind", "exact")
+        require_possible(kind, checkpoint.model.config.metric)
         store.stage(documents, indexing.remove, indexing.sync or indexing.overwrite, made_by)
         if not len(store.staying()) and not indexing.remove:
             raise UserError(f"{source or 'the corpus'} has no passages")
-        counts = _embed(store, checkpoint)
-        size = checkpoint.model.config.embedding_size
-        return _publish(store, folder, indexing.kind, size, {"model": name, "fingerprint": made_by}) | counts
+        return embed_and_publish(store, checkpoint, {"model": name, "fingerprint": made_by, "kind": kind})

@@ -1,0 +1,71 @@
+"""The passages that `eval`, `mine` and `train --eval` search: an existing index, or a temporary one."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from triptych.dpr.modeling_dpr import DPRModel
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.hub.checkpoints import Checkpoint
+from triptych.options import FileOptions
+from triptych.retrieval.data.corpus import Document, Passage, read_corpus
+from triptych.retrieval.data.datasets import Dataset
+from triptych.retrieval.index.fingerprint import fingerprint
+from triptych.retrieval.index.store import Store, StoreWriter
+from triptych.retrieval.index.writer import embed_and_publish
+from triptych.retrieval.searching import Index
+from triptych.retrieval.settings import Sources
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Collection:
+    """Its passages can be read without a model, so a faulty corpus is found before any training or embedding."""
+
+    name: str  # for messages
+    store: Store
+
+    def passages(self) -> Iterator[Passage]:
+        return self.store.passages()
+
+    def index(self, checkpoint: Checkpoint[DPRModel]) -> Index:
+        """Embeds the passages, unless they are an existing index's."""
+        if isinstance(self.store, StoreWriter):
+            made_by = fingerprint(checkpoint)
+            embed_and_publish(self.store, checkpoint, {"model": "", "fingerprint": made_by, "kind": "exact"})
+        return Index(self.store.folder, checkpoint)
+
+
+def _documents(dataset: Dataset, sources: Sources, files: FileOptions) -> Iterator[Document]:
+    if dataset.corpus is not None:
+        return read_corpus(dataset.corpus, files, columns=sources)
+    if not dataset.passages:
+        raise UserError(f"the questions in {dataset.path} bring no passages; name some with --corpus or --index")
+    return (Document(passage.id, [passage]) for passage in dataset.passages.values())
+
+
+@contextmanager
+def open_collection(
+    dataset: Dataset, index: PathLike | None, sources: Sources, files: FileOptions
+) -> Iterator[Collection]:
+    """The passages of `index`; without one, of the data set's corpus; without that, those that its questions bring."""
+    with ExitStack() as stack:
+        if index is not None:
+            store = stack.enter_context(closing(Store(Path(index))))
+            store.finished_settings()
+            if sources.corpus:
+                logger.info("Searching the index %s, and not %s.", index, sources.corpus)
+            yield Collection(str(index), store)
+            return
+        name = str(dataset.corpus or dataset.path)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="triptych-index-"))
+        writer = stack.enter_context(closing(StoreWriter(Path(scratch))))
+        writer.stage(_documents(dataset, sources, files), remove=(), sync=False, fingerprint={})
+        if not len(writer.staying()):
+            raise UserError(f"{name} has no passages")
+        yield Collection(name, writer)

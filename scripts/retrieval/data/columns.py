@@ -1,0 +1,124 @@
+"""Works out what each column of a table, or each field of a JSON object, is for, and says so in the log."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+
+from triptych.errors import UserError
+from triptych.files.tables import column_key
+from triptych.files.text import PathLike
+
+NONE = "none"  # as a flag's value, it says that no column has that role
+LISTED_NAMES = 30
+
+# Names in the form that `name_key` gives them. Where a file has several of one tuple's, the earliest is used.
+PLAIN_IDS = ("_id", "id")
+QUERY_IDS = ("qid", "query_id", "question_id", "queryid", "questionid", "q_id", "topic_id")
+DOCUMENT_IDS = (
+    "doc_id", "document_id", "documentid", "passage_id", "passageid", "corpus_id", "chunk_id", "chunkid", "pid",
+    "docno", "uid", "uuid", "guid",
+)  # fmt: skip
+GRADES = ("relevance", "grade", "rel")  # as in TREC's judgements, a whole number that is relevant above 0
+LABELS = (
+    "label", "labels", *GRADES, "relevant", "is_relevant", "is_positive", "is_selected", "is_duplicate", "is_match",
+    "match", "gold_label", "score", "scores", "relevance_score", "similarity", "similarity_score",
+)  # fmt: skip
+
+logger = logging.getLogger(__name__)
+
+
+def name_key(name: str) -> str:
+    """A column's name, whatever its case, spaces and hyphens."""
+    return column_key(name).replace("-", "_")
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - LISTED_NAMES} more" if len(names) > LISTED_NAMES else ""
+    return ", ".join(names[:LISTED_NAMES]) + more
+
+
+class Columns:
+    """Gives roles to a file's columns, one role after another. A column gets one role at most.
+
+    A column that a flag names must be there, unless `must_have_named` is false.
+    """
+
+    def __init__(self, path: PathLike, names: Iterable[str], must_have_named: bool = True) -> None:
+        self.path, self.names, self.must_have_named = path, list(names), must_have_named
+        self.roles: dict[str, list[str]] = {}
+        self._taken: set[str] = set()
+
+    def free(self, known: Sequence[str] | re.Pattern[str]) -> list[str]:
+        """The columns without a role that have one of the `known` names, in that order, or that match the pattern."""
+        names = [name for name in self.names if name not in self._taken]
+        if isinstance(known, re.Pattern):
+            return [name for name in names if known.fullmatch(name_key(name))]
+        exact = [key for key in known if key in names]
+        return exact + [name for key in known for name in names if name_key(name) == key and name not in exact]
+
+    def give(self, role: str, names: Sequence[str]) -> list[str]:
+        self.roles.setdefault(role, []).extend(names)
+        self._taken.update(names)
+        return list(names)
+
+    def give_named(self, role: str, wanted: str | Sequence[str] | None, flag: str) -> bool:
+        """Gives the role to the columns that a flag names. Returns whether that has settled the role."""
+        asked = [wanted] if isinstance(wanted, str) else list(wanted or ())
+        if asked == [NONE] and NONE not in self.names:
+            self.give(role, [])
+            return True
+        for name in asked:
+            if found := self.free([name, name_key(name)]):
+                self.give(role, found[:1])
+            elif self.must_have_named:
+                raise UserError(f"{flag} names {name!r}, but {self.path} has only {_listed(self.unused())} for it")
+        return role in self.roles
+
+    def give_first(self, role: str, known: Sequence[str] | re.Pattern[str]) -> None:
+        """Gives the role to the first column with a known name, unless the role is settled."""
+        if role not in self.roles and (found := self.free(known)):
+            self.give(role, found[:1])
+
+    def give_only(self, role: str, known: Sequence[str], flag: str) -> None:
+        """As `give_first`, for names of which none is likelier than another. So two of them are refused."""
+        if role not in self.roles and len(found := self.free(known)) > 1:
+            raise UserError(f"{self.path}: the {role} could be {' or '.join(found)}; name the column with {flag}")
+        self.give_first(role, known)
+
+    def all_for(self, role: str) -> list[str]:
+        return self.roles.get(role, [])
+
+    def one_for(self, role: str) -> str | None:
+        return next(iter(self.all_for(role)), None)
+
+    def require(self, role: str, known: Sequence[str], flag: str) -> str:
+        self.give_first(role, known)
+        if (name := self.one_for(role)) is None:
+            remedy = "" if flag == "--columns" else f"Name the {role}'s column with {flag}. "
+            raise UserError(
+                f"{self.path} has no column {known[0]!r}; it has {_listed(self.names)}. "
+                f"{remedy}If it has no header, name its columns with --columns"
+            )
+        return name
+
+    def take_back(self, role: str) -> None:
+        self._taken.difference_update(self.roles.pop(role, ()))
+
+    def unused(self) -> list[str]:
+        return [name for name in self.names if name not in self._taken]
+
+    def report(self, note: str = "") -> None:
+        used = "; ".join(f"{role} from {_listed(names)}" for role, names in self.roles.items() if names)
+        unused = f" Not used: {_listed(self.unused())}." if self.unused() else ""
+        logger.info("%s: %s.%s%s", self.path, used, unused, note and f" {note}")
+
+
+def report_all(layouts: Sequence[Columns], note: str = "") -> None:
+    """One line for a JSON file whose objects do not all have the same fields."""
+    if not layouts:
+        return
+    joined = Columns(layouts[0].path, dict.fromkeys(name for layout in layouts for name in layout.names))
+    for layout in layouts:
+        for role, names in layout.roles.items():
+            joined.give(role, [name for name in names if name not in joined.all_for(role)])
+    joined.report(note)

@@ -1,0 +1,124 @@
+"""Puts questions together with their judgements and their corpus, for training or for evaluation."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from triptych.errors import UserError
+from triptych.files.text import PathLike, find_file
+from triptych.options import FileOptions
+from triptych.retrieval.data.corpus import Passage, read_corpus, require_corpus
+from triptych.retrieval.data.questions import Question, read_questions
+from triptych.retrieval.data.trec import decode_id, read_qrels
+from triptych.retrieval.settings import Sources
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Dataset:
+    path: PathLike  # of the questions
+    questions: list[Question]
+    passages: dict[str, Passage]  # those that the questions name, as far as they have been read
+    corpus: PathLike | None
+    inline: bool  # true if the questions brought their passages' texts; false if judgements name them by id
+
+
+def _with_judgements(questions: list[Question], path: PathLike, files: FileOptions) -> list[Question]:
+    """Only the judged questions are kept. A BEIR folder has the questions of all its splits in one file."""
+    ids = {question.id for question in questions}
+    qrels = {name if name in ids else decode_id(name): grades for name, grades in read_qrels(path, files).items()}
+    if unknown := sorted(qrels.keys() - ids):
+        raise UserError(
+            f"{path} judges {len(unknown)} questions that are not among the queries, such as {unknown[0]!r}"
+        )
+    if len(qrels) < len(questions):
+        logger.info("Using the %d of %d questions that %s judges.", len(qrels), len(questions), path)
+    judged = [replace(question, grades=qrels[question.id]) for question in questions if question.id in qrels]
+    return [replace(question, targets=question.positives) for question in judged]
+
+
+def _beir_judgements(folder: Path, split: str) -> Path:
+    path = find_file(folder / "qrels" / f"{split}.tsv")
+    if not path.is_file():
+        splits = ", ".join(sorted(file.name.partition(".tsv")[0] for file in folder.glob("qrels/*.tsv*"))) or "none"
+        raise UserError(f"{path} is missing; a BEIR folder's splits, for --split, are in qrels/. It has: {splits}")
+    return path
+
+
+def read_dataset(
+    data: PathLike, sources: Sources, default_split: str, files: FileOptions, must_have_named: bool = True
+) -> Dataset:
+    """Reads the questions and the judgements. Of the corpus, it only checks that it exists."""
+    path = Path(data)
+    corpus: PathLike | None = sources.corpus
+    qrels: PathLike | None = sources.qrels
+    if path.is_dir():
+        qrels = qrels or _beir_judgements(path, sources.split or default_split)
+        path, corpus = find_file(path / "queries.jsonl"), corpus or find_file(path / "corpus.jsonl")
+    elif sources.split:
+        raise UserError(f"--split is for a BEIR folder, but {path} is not a folder")
+    if sources.corpus is not None:
+        require_corpus(sources.corpus)
+    if qrels is None:
+        questions, passages = read_questions(path, files, "answers and passages", sources, must_have_named)
+        return Dataset(path, questions, passages, corpus, inline=bool(passages))
+    questions = read_questions(path, files, "answers", sources, must_have_named).questions
+    return Dataset(path, _with_judgements(questions, qrels, files), {}, corpus, inline=False)
+
+
+def read_evaluation_set(data: PathLike, sources: Sources, files: FileOptions, must_have_named: bool = True) -> Dataset:
+    dataset = read_dataset(data, sources, "test", files, must_have_named)
+    if not any(question.positives or question.answers for question in dataset.questions):
+        raise UserError(
+            f"{data} has neither positives nor answers to measure by; name judgements with --qrels, "
+            "or a column with --passage-column or --answer-column"
+        )
+    if dataset.inline and (lacking := [question for question in dataset.questions if not question.positives]):
+        logger.warning("%d questions have no positive passage, so the ranking metrics leave them out.", len(lacking))
+        for question in lacking:
+            question.grades = {}
+    return dataset
+
+
+def _judged_passages(dataset: Dataset, corpus: PathLike, sources: Sources, files: FileOptions) -> dict[str, Passage]:
+    names = {name for question in dataset.questions for name in question.grades}
+    encoded = {decode_id(name): name for name in names}  # TREC's format cannot hold a space unless it is encoded
+    passages: dict[str, Passage] = {}
+    for document in read_corpus(corpus, files, columns=sources):
+        for passage in document.passages:
+            if passage.id in names:
+                earlier = passages.get(passage.id, passage)
+                if earlier.id == passage.id and earlier != passage:
+                    raise UserError(
+                        f"{document.where}: the id {passage.id!r} belongs to an earlier, different document"
+                    )
+                passages[passage.id] = passage
+            elif passage.id in encoded:
+                passages.setdefault(encoded[passage.id], passage)
+    absent = f"the judgements name {len(names) - len(passages)} passages that {corpus} lacks"
+    if not passages:
+        raise UserError(f"{absent}, such as {min(names)!r}; the two must use the same ids")
+    if len(passages) < len(names):
+        logger.warning("Left out: %s.", absent)
+    return passages
+
+
+def read_training_set(data: PathLike, sources: Sources, files: FileOptions) -> Dataset:
+    """Keeps the questions that have a positive, and the judgements whose passages the corpus has."""
+    dataset = read_dataset(data, sources, "train", files)
+    if not dataset.inline and dataset.corpus is not None and any(question.grades for question in dataset.questions):
+        dataset.passages = _judged_passages(dataset, dataset.corpus, sources, files)
+    for question in dataset.questions:
+        question.grades = {name: grade for name, grade in question.grades.items() if name in dataset.passages}
+        question.targets = [name for name in question.targets if name in dataset.passages]
+    asked = [question for question in dataset.questions if question.text.strip()]
+    usable = [question for question in asked if question.targets]
+    if not usable:
+        raise UserError(
+            f'no question in {data} has a positive passage; give each a "pos", name the passages\' column with '
+            "--passage-column, or use --qrels and --corpus"
+        )
+    if len(usable) < len(asked):
+        logger.warning("Left out %d questions that have no positive passage.", len(asked) - len(usable))
+    return replace(dataset, questions=usable)

@@ -1,0 +1,109 @@
+"""Finds the questions' positives among the passages of a corpus.
+
+Judgements name a positive by its id. A file of pairs gives its text instead, and the corpus may hold that text under a
+title, wrap its lines elsewhere, or cut it into passages at other places.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, groupby
+
+from triptych.retrieval.data.corpus import Passage
+from triptych.retrieval.data.datasets import Dataset
+from triptych.retrieval.data.trec import decode_id
+from triptych.retrieval.data.words import holds_answer
+
+STRIDES = (16, 8, 4, 2, 1)
+TELLING_LENGTH = 32  # characters; a shorter text may turn up in an unrelated passage by chance
+
+Places = dict[str, set[str]]  # for each positive that was found, the ids of the passages that count as finding it
+
+
+def _bare(text: str) -> str:
+    return "".join(text.split())
+
+
+def _by_id(names: set[str], corpus: Iterable[Passage]) -> Places:
+    wanted = names | set(map(decode_id, names))  # TREC's format cannot hold an id with a space unless it is encoded
+    present = {passage.id for passage in corpus if passage.id in wanted}
+    meant = {name: name if name in present else decode_id(name) for name in names}
+    return {name: {place} for name, place in meant.items() if place in present}
+
+
+def _whole(positives: Mapping[str, Passage], corpus: Iterable[Passage]) -> Places:
+    """The passages with a positive's title and text. Failing that, those with its text, apart from white space."""
+    by_text = defaultdict(list)
+    for name, positive in positives.items():
+        by_text[_bare(positive.text)].append(name)
+    same: Places = defaultdict(set)
+    alike: Places = defaultdict(set)
+    for passage in corpus:
+        text = _bare(passage.text)
+        for name in by_text.get(text, []) + by_text.get(_bare(passage.title) + text, []):
+            is_same = positives[name].for_model() == passage.for_model()
+            (same if is_same else alike)[name].add(passage.id)
+    return {**alike, **same}
+
+
+class _Finder:
+    """Looks for many texts at once, at a cost that hardly depends on how many they are.
+
+    A haystack is sampled in pieces of `stride` characters. Wherever a text of twice that length starts, one of those
+    pieces lies wholly inside it, and begins within its first `stride` characters.
+    """
+
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self.texts = texts
+        self.pieces: dict[int, dict[str, list[tuple[str, int]]]] = {}  # stride, piece: the text's name and the offset
+        for name, text in texts.items():
+            stride = next(stride for stride in STRIDES if 2 * stride - 1 <= len(text))
+            for offset in range(stride):
+                self.pieces.setdefault(stride, {}).setdefault(text[offset : offset + stride], []).append((name, offset))
+
+    def find(self, haystack: str) -> Iterator[tuple[str, int]]:
+        """The name and the start of every occurrence."""
+        for stride, pieces in self.pieces.items():
+            for position in range(0, len(haystack), stride):
+                for name, offset in pieces.get(haystack[position : position + stride], ()):
+                    if position >= offset and haystack.startswith(self.texts[name], position - offset):
+                        yield name, position - offset
+
+
+def _covering(edges: Sequence[int], start: int, end: int) -> Iterator[int]:
+    """The passages that hold half of the span, or are half filled by it. Passage n runs from edge n to edge n + 1."""
+    for number in range(bisect_right(edges, start) - 1, bisect_right(edges, end - 1)):
+        shared = min(end, edges[number + 1]) - max(start, edges[number])
+        if 2 * shared >= min(end - start, edges[number + 1] - edges[number]):
+            yield number
+
+
+def _partial(positives: Mapping[str, Passage], corpus: Iterable[Passage]) -> Places:
+    """The passages where a positive is a part of one, or runs across several of one file."""
+    texts = {name: text for name, positive in positives.items() if (text := _bare(positive.text))}
+    finder = _Finder(texts)
+    places: Places = defaultdict(set)
+    for _, group in groupby(corpus, lambda passage: passage.file or passage.id):
+        # An update stores a file's changed passages after the others. Their ids end in #1, #2 and so on.
+        passages = sorted(group, key=lambda passage: (len(passage.id), passage.id))
+        parts = [_bare(passage.text) for passage in passages]
+        edges = [0, *accumulate(map(len, parts))]
+        for name, start in finder.find("".join(parts)):
+            is_short = len(texts[name]) < TELLING_LENGTH
+            for number in _covering(edges, start, start + len(texts[name])):
+                if not is_short or holds_answer(passages[number].text, [positives[name].text]):
+                    places[name].add(passages[number].id)
+    return {name: found for name, found in places.items() if len(texts[name]) >= TELLING_LENGTH or len(found) == 1}
+
+
+def locate_positives(dataset: Dataset, read_corpus: Callable[[], Iterable[Passage]]) -> Places:
+    """Reads the corpus twice at most, and holds only one file's passages at a time."""
+    names = {name for question in dataset.questions for name in question.positives}
+    if not names:
+        return {}
+    if not dataset.inline:
+        return _by_id(names, read_corpus())
+    places = _whole({name: dataset.passages[name] for name in names}, read_corpus())
+    if missing := {name: dataset.passages[name] for name in names - places.keys()}:
+        places |= _partial(missing, read_corpus())
+    return places

@@ -1,0 +1,219 @@
+"""Makes questions, with their answers and their graded passages, from the rows of a file."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from triptych.errors import UserError
+from triptych.files.tables import is_table
+from triptych.files.text import PathLike
+from triptych.options import FileOptions
+from triptych.retrieval.data import question_columns as role
+from triptych.retrieval.data.columns import PLAIN_IDS, Columns, name_key, report_all
+from triptych.retrieval.data.corpus import Passage, Row, checked_id, checked_text, new_passage
+from triptych.retrieval.data.labels import Label, ambiguous_labels, grading, read_label
+from triptych.retrieval.data.question_files import list_in_cell, question_rows
+from triptych.retrieval.settings import SOURCE_DEFAULTS, Sources
+
+# What the caller wants besides the questions themselves. Columns for anything else are not read.
+Wanted = Literal["nothing", "answers", "answers and passages"]
+PASSAGE_ROLES = (role.POSITIVES, role.PASSAGES, role.NEGATIVES, role.EASY_NEGATIVES)
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Question:
+    """Passages are named by their ids."""
+
+    id: str
+    text: str
+    answers: list[str] = field(default_factory=list)
+    grades: dict[str, int] = field(default_factory=dict)  # above 0 is a positive, and any other a hard negative
+    targets: list[str] = field(default_factory=list)  # the positives to train on
+    easy_negatives: list[str] = field(default_factory=list)  # random passages, which DPR's own files have
+
+    @property
+    def positives(self) -> list[str]:
+        return [passage for passage, grade in self.grades.items() if grade > 0]
+
+
+class QuestionFile(NamedTuple):
+    questions: list[Question]
+    passages: dict[str, Passage]  # those that the rows bring, by their digests
+
+
+class _Entry(NamedTuple):
+    """One row, read. What its labels mean is known only once all rows are."""
+
+    where: str
+    columns: Columns
+    id: str | None
+    text: str
+    answers: list[str]
+    is_pair: bool  # whether the row has a passage, even if that was not wanted
+    offered: list[str]  # positives, or passages with labels
+    labels: list[Label]  # one for each of those, or none at all
+    negatives: list[str]
+    easy_negatives: list[str]
+
+
+class _RowReader:
+    def __init__(self, wanted: Wanted, in_table: bool, named: Sources) -> None:
+        self.wanted, self.in_table, self.named = wanted, in_table, named
+        self.passages: dict[str, Passage] = {}
+
+    def _cell(self, value: object) -> object:
+        """A table holds a list as text. Anything else in brackets, such as [1], is a passage."""
+        listed = list_in_cell(value) if self.in_table else None
+        return value if listed is None or not all(isinstance(item, str | dict) for item in listed) else listed
+
+    def _passages(self, row: Row, columns: Columns, *roles: str, where: str) -> list[str]:
+        title_column, ids = columns.one_for(role.TITLE), []
+        for name in (name for one in roles for name in columns.all_for(one)):
+            row_title = row[title_column] if title_column and role.PASSAGES in roles else ""
+            for item in _listed(self._cell(row[name])):
+                fields = item if isinstance(item, dict) else {"title": row_title, "text": item}
+                passage = new_passage(fields.get("title"), fields.get("text", fields.get("contents")), where)
+                ids.append(self.passages.setdefault(passage.id, passage).id)
+        return ids
+
+    def _answers(self, value: object, where: str) -> list[str]:
+        if isinstance(value, dict) and "text" in value:  # the Hub's SQuAD keeps the answers' positions beside them
+            value = value["text"]
+        elif self.in_table and isinstance(value, str):
+            listed = list_in_cell(value)
+            if listed is None and not self.named.answer_column:
+                raise UserError(
+                    f"{where}: the answers must be a list, such as ['Paris']; "
+                    "with --answer-column, any other cell is one answer"
+                )
+            value = value if listed is None else listed
+        return [checked_text(answer, "an answer", where) for answer in _listed(value)]
+
+    def _labels(self, value: object, count: int, where: str) -> list[Label]:
+        listed = value if isinstance(value, list) else list_in_cell(value)
+        if listed is not None and len(listed) != count:
+            raise UserError(
+                f"{where}: {count} passages, but {len(listed)} labels; --label-column names another column, or `none`"
+            )
+        return [read_label("" if label is None else label) for label in listed or [value] * count]
+
+    def entry(self, row: Row, columns: Columns, where: str) -> _Entry:
+        id_column, answer_column, label_column = map(columns.one_for, (role.ID, role.ANSWERS, role.LABEL))
+        text = checked_text(row[columns.all_for(role.QUESTION)[0]], 'the "query"', where)
+        name = checked_id(row[id_column] if id_column else None, where)
+        answers = self._answers(row[answer_column], where) if answer_column and self.wanted != "nothing" else []
+        is_pair = any(_listed(row[name]) for one in PASSAGE_ROLES for name in columns.all_for(one))
+        if self.wanted != "answers and passages":
+            return _Entry(where, columns, name, text, answers, is_pair, [], [], [], [])
+        offered = self._passages(row, columns, role.POSITIVES, role.PASSAGES, where=where)
+        labels = self._labels(row[label_column], len(offered), where) if label_column else []
+        negatives = self._passages(row, columns, role.NEGATIVES, where=where)
+        easy = self._passages(row, columns, role.EASY_NEGATIVES, where=where)
+        return _Entry(where, columns, name, text, answers, is_pair, offered, labels, negatives, easy)
+
+
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [] if value in (None, "") else [value]
+
+
+def _grades_by_label(entries: Sequence[_Entry], path: PathLike, named: Sources) -> tuple[dict[Label, int], str]:
+    """The grade of each label, and a sentence for the log. Without a column of labels, both are empty."""
+    labelled = [entry for entry in entries if entry.labels]
+    if not labelled and (named.min_score is not None or named.positive_label):
+        logger.warning("%s has no column of labels that is used; --label-column names one.", path)
+    if not labelled:
+        return {}, ""
+    columns, first_places = labelled[0].columns, {}
+    for entry in reversed(labelled):
+        first_places.update(dict.fromkeys(entry.labels, entry.where))
+    column, empty = columns.all_for(role.LABEL)[0], first_places.pop("", None)
+    found = grading(first_places, column, named) if first_places else None
+    if found is None and (not first_places or (columns.all_for(role.POSITIVES) and not named.label_column)):
+        # The header says that these passages are positives, so such a label is about something else, such as a topic.
+        for entry in labelled:
+            entry.columns.take_back(role.LABEL)
+        return {}, ""
+    if found is None:
+        raise ambiguous_labels(first_places, column, path)
+    if empty:
+        raise UserError(f"{empty}: the {column} is empty, so the passage could be relevant or not")
+    return found.grades, f"A passage is a positive where {found.rule}, and a hard negative elsewhere."
+
+
+def _join(entries: Sequence[_Entry], grade_of: dict[Label, int], path: PathLike) -> list[Question]:
+    """Rows about one question become one Question. A question without an id is named by its first row's number."""
+    questions: dict[str, Question] = {}
+    id_by_text: dict[str, str] = {}
+    doubtful: dict[str, list[str]] = defaultdict(list)  # what is wrong with some rows, and where those are
+    for number, entry in enumerate(entries, 1):
+        name = entry.id or str(number)
+        is_labelled = bool(grade_of and entry.labels)
+        # Labelled pairs come one to a row, so a column called just `id` may number the pairs and not the questions.
+        may_number_pairs = is_labelled and name_key(entry.columns.one_for(role.ID) or "") in PLAIN_IDS
+        if entry.is_pair and (entry.id is None or may_number_pairs):
+            name = id_by_text.setdefault(entry.text, name)
+        is_new = name not in questions
+        question = questions.setdefault(name, Question(name, entry.text))
+        if question.text != entry.text:
+            raise UserError(
+                f"{entry.where}: the id {name!r} belongs to an earlier, different question; "
+                "--query-id-column names another column of ids, or `none`"
+            )
+        grades = [grade_of[label] for label in entry.labels] if is_labelled else [1] * len(entry.offered)
+        graded = [*((passage, 0) for passage in entry.negatives), *zip(entry.offered, grades)]
+        size_before = len(question.grades), len(question.answers)
+        is_contradicted = False
+        for passage, grade in graded:
+            is_contradicted |= (question.grades.setdefault(passage, grade) > 0) != (grade > 0)
+            question.grades[passage] = max(grade, question.grades[passage])
+        positives = [passage for passage, grade in graded if grade > 0]
+        # In DPR's own files only the first positive is a labelled one. The others were found by a search.
+        targets = positives[:1] if "positive_ctxs" in entry.columns.names else positives
+        question.targets += [passage for passage in dict.fromkeys(targets) if passage not in question.targets]
+        question.answers += [answer for answer in entry.answers if is_new or answer not in question.answers]
+        question.easy_negatives += entry.easy_negatives
+        if is_contradicted:
+            doubtful["call a passage both a positive and a negative, which then counts as a positive"].append(
+                entry.where
+            )
+        elif not is_new and size_before == (len(question.grades), len(question.answers)):
+            doubtful["repeat what earlier rows say, and count once"].append(entry.where)
+        if not entry.text.strip():
+            doubtful["have an empty question, which finds nothing and is not trained on"].append(entry.where)
+    for fault, places in doubtful.items():
+        logger.warning("%d rows of %s %s. The first is %s.", len(places), path, fault, places[0])
+    return list(questions.values())
+
+
+def read_questions(
+    path: PathLike,
+    files: FileOptions,
+    wanted: Wanted = "answers",
+    named: Sources = SOURCE_DEFAULTS,
+    must_have_named: bool = True,
+) -> QuestionFile:
+    """`named` has the flags that name columns. Without `must_have_named`, they apply only if the file has them."""
+    reader = _RowReader(wanted, is_table(path, files), named)
+    with_passages = wanted == "answers and passages"
+    layouts: dict[tuple[str, ...], Columns] = {}  # a table has one, and a JSON file one for each set of fields
+    entries = []
+    for where, row in question_rows(Path(path), files, named, with_passages):
+        if tuple(row) not in layouts:
+            columns = Columns(path if reader.in_table else where, row, must_have_named and not layouts)
+            layouts[tuple(row)] = role.question_roles(columns, named)
+            columns.path = path
+        entries.append(reader.entry(row, layouts[tuple(row)], where))
+    if not entries:
+        raise UserError(f"{path} has no questions")
+    grade_of, rule = _grades_by_label(entries, path, named) if with_passages else ({}, "")
+    unread = [] if with_passages else [*PASSAGE_ROLES, role.LABEL, role.TITLE] + [role.ANSWERS] * (wanted == "nothing")
+    for columns in layouts.values():
+        for one in unread:
+            columns.take_back(one)
+    report_all(list(layouts.values()), rule)
+    return QuestionFile(_join(entries, grade_of, path), reader.passages)

@@ -1,0 +1,44 @@
+import json
+import platform
+
+import pytest
+import torch
+
+from triptych.retrieval.indexing import build_index
+from triptych.retrieval.searching import Index
+
+
+def test_every_command_passes_its_device_on(tiny, beir, cli, tmp_path):
+    model, index = tiny["dpr"], tmp_path / "index"
+    for command in (
+        ("index", model, beir, "--out", index),
+        ("search", index, "apple"),
+        ("eval", model, beir),
+        ("mine", model, beir, "--out", tmp_path / "mined"),
+    ):
+        assert "--device cuda:99 is not on this machine" in cli("dpr", *command, "--device", "cuda:99")[2]
+        assert cli("dpr", *command, "--device", "cpu")[0] == 0
+
+
+@pytest.mark.gpu
+def test_the_gpu_is_the_default_and_gives_the_cpus_results(tiny, beir, cli, tmp_path):
+    build_index(tiny["dpr"], beir, tmp_path / "index")
+    on_gpu, on_cpu = Index(tmp_path / "index"), Index(tmp_path / "index", device="cpu")
+    assert on_gpu._checkpoint.model.device.type == torch.accelerator.current_accelerator().type
+    scores = [{hit.passage.id: hit.score for hit in index.search("apple", 12)} for index in (on_gpu, on_cpu)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)
+    mined, out = tmp_path / "mined.jsonl", tmp_path / "out"
+    assert cli("dpr", "mine", tiny["dpr"], beir, "--out", mined, "--margin", -1)[0] == 0
+    flags = ("--towers", 2, "--max-steps", 60, "--learning-rate", 3e-3, "--negatives", 12, "--gradient-caching")
+    assert cli("dpr", "train", mined, "--from", tiny["dpr"], "--out", out, "--eval", beir, *flags)[0] == 0
+    assert json.loads(cli("dpr", "eval", out, beir, "--json")[1])["nDCG@10"] > 0.9
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="int8 needs an x86 CPU")
+def test_an_int8_index_is_made_and_searched_on_the_cpu(tiny, beir, tmp_path):
+    build_index(tiny["dpr"], beir, tmp_path / "index", precision="int8")
+    index = Index(tmp_path / "index")
+    assert index._checkpoint.model.device.type == "cpu" and index.search("apple")[0].passage.text == "apple"
+    with pytest.raises(ValueError, match="needs the CPU"):
+        Index(tmp_path / "index", device=torch.accelerator.current_accelerator().type)
