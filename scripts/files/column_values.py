@@ -1,30 +1,47 @@
-"""Numbers and dates from a table's cells. A whole column decides how its cells are spelled, or a flag does."""
+"""Numbers and dates from a table's cells.
 
+A cell such as `1,234` or `04/03/2026` can be read in more than one way. So each way is tried on the whole column, and
+the one that reads the most cells wins. If two ways do equally well but disagree, the user is asked for a flag.
+"""
+
+import logging
 import math
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
-from functools import partial
-from typing import Any
-
-from dateutil import parser as date_parser
+from typing import TypeVar
 
 from triptych.errors import UserError
+from triptych.files import dates
+from triptych.files.cells import NumberCell
+from triptych.files.dates import TODAYS_RULES, Date, DateRules
+from triptych.files.dates import parse_date as parse_date
 from triptych.options import FileOptions
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "–", "—"})
-_NUMBERS = {
+DECIMAL_MARKS = (".", ",")
+SAMPLED_CELLS = 200  # enough to tell a column's kind
+LONGEST_NUMBER = 64  # characters
+
+# By decimal mark. Thousands may be grouped by the other mark, a space or an apostrophe.
+_UNSIGNED_NUMBER = {
     mark: re.compile(
         rf"(?P<whole>[1-9][0-9]{{0,2}}(?:[{group} '’\u00a0\u202f][0-9]{{3}})+|[0-9]+|(?=[{mark}][0-9]))"
         rf"(?:[{mark}](?P<fraction>[0-9]*))?(?P<exponent>[eE][-+]?[0-9]+)?"
     )
-    for mark, group in (".,", ",.")
+    for mark, group in ((".", ","), (",", "."))
 }
-_SIGNED = re.compile(r"[$€£¥]?\s?([-+−]?)[$€£¥]?\s?(.*?)\s?[%$€£¥]?(-?)", re.DOTALL)
-_NUMERIC_DATE = re.compile(r"([0-9]{1,4})([-/.])([0-9]{1,2})\2([0-9]{1,4})(?:[ T,]+([0-9]{1,2}:[0-9].*))?")
+# What may stand around a number: a currency, a sign before it, a percent sign, and a minus after it.
+_DECORATED = re.compile(
+    r"[$€£¥]?\s?(?P<sign>[-+−]?)[$€£¥]?\s?(?P<digits>.*?)\s?[%$€£¥]?(?P<trailing_minus>-?)", re.DOTALL
+)
 _CODE = re.compile(r"0[0-9]+|[0-9]{16,}")  # 007, or more digits than a float holds
-_LONGEST_VALUE = 64
+
+Value = str | float | datetime | UserError | None
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
 
 
 def is_missing(cell: str) -> bool:
@@ -32,79 +49,102 @@ def is_missing(cell: str) -> bool:
 
 
 def parse_number(cell: str, decimal: str) -> float | None:
+    """None if the cell is not a finite number with this decimal mark. Brackets mean a minus, as in accounts."""
+    if isinstance(cell, NumberCell):
+        return float(cell) if math.isfinite(float(cell)) else None
+    if len(cell) > LONGEST_NUMBER:
+        return None
     bracketed = cell.startswith("(") and cell.endswith(")")
-    signed = _SIGNED.fullmatch(cell[1:-1].strip() if bracketed else cell) if len(cell) <= _LONGEST_VALUE else None
-    if not signed or not (match := _NUMBERS[decimal].fullmatch(signed[2])):
+    decorated = _DECORATED.fullmatch(cell[1:-1].strip() if bracketed else cell)
+    if not decorated or not (match := _UNSIGNED_NUMBER[decimal].fullmatch(decorated["digits"])):
         return None
     whole = re.sub("[^0-9]", "", match["whole"])
     size = float(f"0{whole}.{match['fraction'] or 0}{match['exponent'] or ''}")
-    negative = bracketed or signed[1] in ("-", "−") or signed[3]
+    negative = bracketed or decorated["sign"] in ("-", "−") or decorated["trailing_minus"]
     return (-size if negative else size) if math.isfinite(size) else None
 
 
-def parse_date(cell: str, order: str) -> datetime | None:
-    """A date with a day, a month and a year, and perhaps a time. A zone is ignored."""
-    if len(cell) > _LONGEST_VALUE:
-        return None
-    with suppress(ValueError, OverflowError):
-        if match := _NUMERIC_DATE.fullmatch(cell):
-            first, _, second, third, clock = match.groups()
-            if len(first) == 4:
-                year, month, day = first, second, third
-            else:
-                (day, month), year = (first, second) if order == "dmy" else (second, first), third
-            full_year = datetime.strptime(year, "%Y" if len(year) == 4 else "%y").year
-            midnight = datetime(full_year, int(month), int(day))
-            return date_parser.parse(clock, default=midnight, ignoretz=True) if clock else midnight
-        if re.search("[A-Za-z]{3}", cell) and re.search("[0-9]{2}", cell):
-            # Only a complete date reads the same against two different defaults.
-            defaults = (datetime(2000, 1, 1), datetime(2004, 3, 3))
-            one, other = (date_parser.parse(cell, default=default, ignoretz=True) for default in defaults)
-            return one if one == other else None
-    return None
-
-
-def _readers(kind: str, options: FileOptions) -> list[Callable[[str], Any]]:
-    if kind == "number":
-        return [partial(parse_number, decimal=mark) for mark in options.decimal or ".,"]
-    return [
-        partial(parse_date, order=order) for order in ([options.date_order] if options.date_order else ["dmy", "mdy"])
-    ]
-
-
 def column_kind(cells: Sequence[str], options: FileOptions) -> str:
-    """`number` or `datetime` when most cells are, else `text`."""
+    """`number` or `datetime` if most cells are one, and otherwise `text`.
+
+    Every spelling counts here, whatever `options` say. A cell that a flag rules out is then an error in `read_column`,
+    and does not quietly turn its column into text.
+    """
     present = [cell for cell in cells if not is_missing(cell)]
     if any(_CODE.fullmatch(cell) for cell in present):
         return "text"
-    sample = present[:: max(1, len(present) // 200)]
-    for kind in ("number", "datetime"):
-        readers = _readers(kind, FileOptions())  # a cell that a flag rules out is an error later, not text
-        if 2 * sum(any(read(cell) is not None for read in readers) for cell in sample) > len(sample):
-            return kind
-    return "text"
+    sample = present[:: max(1, len(present) // SAMPLED_CELLS)]
+    numbers = sum(any(parse_number(cell, mark) is not None for mark in DECIMAL_MARKS) for cell in sample)
+    if 2 * numbers > len(sample):
+        return "number"
+    moments = sum(any(dates.read_date(cell, order, TODAYS_RULES) for order in dates.ORDERS) for cell in sample)
+    return "datetime" if 2 * moments > len(sample) else "text"
 
 
-def read_column(cells: Sequence[str], kind: str, where: str, delimiter: str, options: FileOptions) -> list[Any]:
-    """Each cell's value, None if it is missing, or a ValueError (returned, so that other rows can go on)."""
+def _best_reading(readings: Mapping[str, dict[str, T | None]], flag: str, where: str) -> dict[str, T | None]:
+    """`readings` has, for each value of the flag, what every cell would be. None is a cell that cannot be read."""
+    failures = {choice: sum(value is None for value in reading.values()) for choice, reading in readings.items()}
+    best_choices = [choice for choice, count in failures.items() if count == min(failures.values())]
+    best, *as_good = (readings[choice] for choice in best_choices)
+    for cell, value in best.items():
+        if any(_differ(value, other[cell]) for other in as_good):
+            flags = " or ".join(f"{flag} {choice}" for choice in best_choices)
+            ways = "two" if len(best_choices) == 2 else "several"
+            raise UserError(f"{where}: {cell!r} can be read in {ways} ways; settle it with {flags}")
+    return best
+
+
+def _differ(one: object, other: object) -> bool:
+    return one != other and not (isinstance(one, UserError) and isinstance(other, UserError))
+
+
+def _numbers(cells: Sequence[str], where: str, delimiter: str, options: FileOptions) -> dict[str, float | None]:
+    marks = [options.decimal] if options.decimal else DECIMAL_MARKS
+    # 1.234 has a decimal point, unless a comma in the column or a file with semicolons suggests otherwise.
+    if not options.decimal and delimiter != ";" and not any("," in cell for cell in cells):
+        by_point, by_comma = (sum(parse_number(cell, mark) is not None for cell in cells) for mark in DECIMAL_MARKS)
+        marks = ["." if by_point >= by_comma else ","]  # 1.234.567 can only be grouped by points
+    readings = {mark: {cell: parse_number(cell, mark) for cell in cells} for mark in marks}
+    return _best_reading(readings, "--decimal", where)
+
+
+def _moments(cells: Sequence[str], where: str, options: FileOptions, rules: DateRules) -> dict[str, Value]:
+    if options.first_year and rules.version == 1:
+        logger.warning("%s: --first-year is not used, since this task reads dates as it was trained to.", where)
+    rules = replace(rules, first_year=options.first_year or rules.first_year)
+    orders = [options.date_order] if options.date_order else dates.possible_orders(cells, rules)
+    readings = {order: {cell: dates.read_date(cell, order, rules) for cell in cells} for order in orders}
+    best = _best_reading(readings, "--date-order", where)
+    found = {cell: date for cell, date in best.items() if isinstance(date, Date)}
+    if rules.version > 1 and rules.first_year is None:
+        dates.check_century(found, where)
+    dates.warn_of_missing_zones(found, where)
+    return {cell: date.moment if isinstance(date, Date) else date for cell, date in best.items()}
+
+
+def read_column(
+    cells: Sequence[str], kind: str, where: str, delimiter: str, options: FileOptions, rules: DateRules = TODAYS_RULES
+) -> list[Value]:
+    """Each cell's value as a `kind`, or None if it is missing. A bad cell gives its error, so that other rows go on.
+
+    where: names the column in an error about all of it, which is raised.
+    delimiter: the table's separator, which hints at its decimal mark.
+    """
     if kind == "text":
-        return [cell or None for cell in cells]
-    distinct = dict.fromkeys(cell for cell in cells if not is_missing(cell))
-    readings = [{cell: read(cell) for cell in distinct} for read in _readers(kind, options)]
-    failures = [sum(value is None for value in reading.values()) for reading in readings]
-    best, *as_good = [reading for reading, count in zip(readings, failures) if count == min(failures)]
-    # 1.234 has a decimal point, unless commas or a semicolon-separated file suggest another convention.
-    point_is_plain = kind == "number" and delimiter != ";" and not any("," in cell for cell in distinct)
-    if as_good and not point_is_plain and (unclear := [cell for cell in distinct if best[cell] != as_good[0][cell]]):
-        flags = "--decimal . or --decimal ," if kind == "number" else "--date-order dmy or --date-order mdy"
-        raise UserError(f"{where}: {unclear[0]!r} can be read in two ways; settle it with {flags}")
+        return [str(cell) or None for cell in cells]
+    # A cell that the file stores as a number has no spelling, and so says nothing about that of the others.
+    spelled = list(dict.fromkeys(cell for cell in cells if not is_missing(cell) and not isinstance(cell, NumberCell)))
+    values: Mapping[str, Value] = (
+        _numbers(spelled, where, delimiter, options) if kind == "number" else _moments(spelled, where, options, rules)
+    )
 
-    def value(cell: str) -> Any:
+    def value_of(cell: str) -> Value:
         if is_missing(cell):
             return None
-        what = "a number" if kind == "number" else "a date"
-        return (
-            UserError(f"{cell!r} is not {what} spelled like the column's others") if best[cell] is None else best[cell]
-        )
+        value = parse_number(cell, ".") if isinstance(cell, NumberCell) and kind == "number" else values.get(cell)
+        if value is None:
+            what = "a number" if kind == "number" else "a date"
+            return UserError(f"{cell!r} is not {what} spelled like the column's others")
+        return value
 
-    return [value(cell) for cell in cells]
+    return list(map(value_of, cells))

@@ -1,52 +1,108 @@
-"""The one reader of CSV and TSV files. Cells stay text here; `column_values` reads numbers and dates."""
+"""The one reader of tables: CSV, TSV, Excel and Parquet. It finds the header and gives each row's cells by column.
 
-import csv
+Cells stay text here. `column_values` reads numbers and dates from them.
+"""
+
+import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 
 from triptych.errors import UserError
-from triptych.files.text import MAX_LINE_CHARACTERS, PathLike, place, read_lines
+from triptych.files.cells import Row, cell_value
+from triptych.files.delimited import DelimitedFile
+from triptych.files.text import (
+    PARQUET_SUFFIX,
+    STANDARD_INPUT,
+    WORKBOOK_SUFFIX,
+    Json,
+    PathLike,
+    format_suffix,
+    marked_encoding,
+    open_bytes,
+    place,
+    read_lines,
+)
 from triptych.options import FILE_DEFAULTS, FileOptions
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", WORKBOOK_SUFFIX, PARQUET_SUFFIX)
 DELIMITERS = ",\t;|"
-HEADER_SEARCH_LINES = 100
+NO_DELIMITER = ""  # of a workbook or a Parquet file
+HEADER_SEARCH_ROWS = 100
+LONGEST_PREAMBLE = 5  # with more rows of its own width above it, a row is data, even if a cell is a likely name
 
-Row = tuple[int, list[str]]  # the line that it starts on, and its cells
+logger = logging.getLogger(__name__)
 
 
-def is_table(path: PathLike) -> bool:
-    return Path(path).suffix.lower() in TABLE_SUFFIXES
+def _given_delimiter(options: FileOptions) -> str | None:
+    if options.delimiter in ("tab", "\\t"):
+        return "\t"
+    if options.delimiter is not None and (len(options.delimiter) != 1 or options.delimiter in '"\r\n'):
+        raise UserError(f"--delimiter must be 'tab' or one character other than a quote, not {options.delimiter!r}")
+    return options.delimiter
+
+
+def is_table(path: PathLike, options: FileOptions = FILE_DEFAULTS) -> bool:
+    """Whether to read this file as a table. Its suffix says so, except for a pipe and for a `.txt` file."""
+    suffix, delimiter = format_suffix(path), _given_delimiter(options)
+    if suffix in TABLE_SUFFIXES:
+        return True
+    if path == STANDARD_INPUT or Path(path).is_fifo():  # looking into a pipe would use it up
+        return delimiter is not None and suffix in ("", ".txt")
+    if suffix != ".txt" or not Path(path).is_file():
+        return False
+    if delimiter is None:
+        with open_bytes(path) as file:
+            if marked_encoding(file) != "utf-16":  # Excel's "Unicode Text" is UTF-16 with tabs, in a .txt file
+                return False
+    with closing(read_lines(path, options.encoding)) as lines:
+        first = next(filter(str.strip, lines), "")
+    return (delimiter or "\t") in first.lstrip()  # a tab that only indents a line makes no table
 
 
 def column_key(name: str) -> str:
     """A column's name, whatever its case and spacing."""
-    return "_".join(name.casefold().split())
+    return "_".join(name.removeprefix("\ufeff").casefold().split())
 
 
-def _rows(lines: Iterable[str], delimiter: str, path: PathLike) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                yield line, [cell.strip() for cell in cells]
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f"{place(path, line)}: broken quoting ({error}); put the cell in quotes and double each quote in it"
-        ) from None
+class _StoredRows:
+    """A workbook or a Parquet file, with the methods of a `DelimitedFile`. Its cells are apart already."""
+
+    def __init__(self, rows: Iterator[Row], path: PathLike) -> None:
+        self._start, self._rest = list(islice(rows, HEADER_SEARCH_ROWS)), rows
+        if not self._start:
+            raise UserError(f"{path} is empty")
+
+    def sample(self, delimiter: str) -> list[Row]:
+        return self._start
+
+    def rows(self, delimiter: str) -> Iterator[Row]:
+        return chain(self._start, self._rest)
+
+
+def _open(path: PathLike, options: FileOptions) -> tuple[DelimitedFile | _StoredRows, list[str]]:
+    """The file, and the separators that it may have, likeliest first. The two libraries load only when needed."""
+    suffix = format_suffix(path)
+    if suffix == WORKBOOK_SUFFIX:
+        from triptych.files.workbooks import workbook_rows
+
+        return _StoredRows(workbook_rows(path, options.sheet), path), [NO_DELIMITER]
+    if suffix == PARQUET_SUFFIX:
+        from triptych.files.parquet import parquet_rows
+
+        return _StoredRows(parquet_rows(path), path), [NO_DELIMITER]
+    delimiters = _given_delimiter(options) or (DELIMITERS if suffix == ".csv" else "\t" + DELIMITERS)
+    return DelimitedFile(read_lines(path, options.encoding), path, options.quotes), list(dict.fromkeys(delimiters))
 
 
 class Table:
-    """Finds the separator and the header by the `required` columns, and streams the rows below.
+    """Opens a table, finds its separator and its header, and then streams the rows below. The file is read only once.
 
-    With `options.columns` the file has no header, and those are its columns. A first row that alone has one of the
-    `likely` names is the header: in a table of one column, a cell with a comma would look more like it.
+    required: columns that the table must have. They also show which row is the header, where a title stands above it.
+    options: with `options.columns`, the table has no header, and those are its columns.
+    likely: names that a header probably has. They help to find it as `required` does, but none has to be there.
     """
 
     def __init__(
@@ -57,79 +113,116 @@ class Table:
         likely: Sequence[str] = (),
     ) -> None:
         self.path = path
-        lines = read_lines(path, options.encoding)
-        start = list(islice(lines, HEADER_SEARCH_LINES))
-        samples = {delimiter: self._sample(start, delimiter) for delimiter in self._delimiters(options)}
-        if not any(map(str.strip, start)):
-            raise UserError(f"{path} is empty")
+        self._file, delimiters = _open(path, options)
+        self._samples = {delimiter: self._file.sample(delimiter)[:HEADER_SEARCH_ROWS] for delimiter in delimiters}
+        self._is_read = False
         if options.columns:
-            widths = {
-                key: sum(len(cells) == len(options.columns) for _, cells in rows) for key, rows in samples.items()
-            }
-            self.delimiter, header_line, header = max(widths, key=widths.__getitem__), 0, list(options.columns)
+            self.read_without_header(options.columns)
         else:
-            self.delimiter, header_line, header = self._find_header(
-                samples, set(map(column_key, required)), set(likely)
-            )
-        self._header = [column_key(name) for name in header]
+            self._use_header(*self._find_header(set(map(column_key, required)), set(map(column_key, likely))))
+        self.require(required)
+
+    def _use_header(self, delimiter: str, line: int, names: Sequence[str]) -> None:
+        self.delimiter, self._header_line = delimiter, line
+        self._header = [column_key(name) for name in names]  # "" where a column has no name
         self.columns = [name for name in self._header if name]
-        if repeated := [name for name, count in Counter(self.columns).items() if count > 1]:
-            raise UserError(f"{place(path, header_line)}: the header names the column {repeated[0]!r} twice")
-        if missing := [name for name in required if column_key(name) not in self.columns]:
+
+    def _find_header(self, required: set[str], likely: set[str]) -> tuple[str, int, list[str]]:
+        """The separator, the line and the cells of the row that looks most like a header."""
+        candidates = [(delimiter, *row) for delimiter, rows in self._samples.items() for row in rows]
+        if not candidates:
+            raise UserError(f"{self.path}: the first row has broken quoting; if quotes are text, pass --quotes text")
+        if format_suffix(self.path) == PARQUET_SUFFIX:
+            return candidates[0]
+
+        def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, int, int]:
+            delimiter, line, cells = candidate
+            names = set(map(column_key, cells))
+            as_wide = [other_line for other_line, other in self._samples[delimiter] if len(other) == len(cells)]
+            has_likely_name = bool(likely & names) and as_wide.index(line) <= LONGEST_PREAMBLE
+            rows_like_it = len(as_wide) if len(cells) > 1 else 0  # a wrong separator leaves every row one cell
+            filled_cells = min(2, sum(map(bool, cells)))  # a title fills only one
+            return len(required & names), has_likely_name, rows_like_it, filled_cells
+
+        return max(candidates, key=merit)  # of equals, max takes the first
+
+    def read_without_header(self, names: Sequence[str]) -> None:
+        """Takes the first row as data after all, under these column names. A Parquet file's columns are renamed."""
+        fitting_rows = {
+            delimiter: sum(len(cells) == len(names) for _, cells in rows) for delimiter, rows in self._samples.items()
+        }
+        self._use_header(max(fitting_rows, key=fitting_rows.__getitem__), 0, names)
+
+    def require(self, names: Sequence[str]) -> None:
+        if missing := [name for name in names if column_key(name) not in self.columns]:
             raise UserError(
-                f"{path} has no column {missing[0]!r}; it has {', '.join(self.columns[:30])}. "
+                f"{self.path} has no column {missing[0]!r}; it has {', '.join(self.columns[:30])}. "
                 "If it has no header, name its columns with --columns"
             )
-        self._rows = (row for row in _rows(chain(start, lines), self.delimiter, path) if row[0] > header_line)
 
-    def _delimiters(self, options: FileOptions) -> str:
-        if options.delimiter is None:
-            return DELIMITERS if Path(self.path).suffix.lower() == ".csv" else "\t" + DELIMITERS
-        if options.delimiter not in ("tab", "\\t") and len(options.delimiter) != 1:
-            raise UserError(f"--delimiter must be one character or 'tab', not {options.delimiter!r}")
-        return options.delimiter if len(options.delimiter) == 1 else "\t"
-
-    def _sample(self, lines: list[str], delimiter: str) -> list[Row]:
-        rows: list[Row] = []
-        with suppress(ValueError):  # a wrong separator, or a quoted cell that runs past the sample
-            rows.extend(_rows(lines, delimiter, self.path))
-        return rows
-
-    def _find_header(
-        self, samples: dict[str, list[Row]], required: set[str], likely: set[str]
-    ) -> tuple[str, int, list[str]]:
-        candidates = [(delimiter, *row) for delimiter, rows in samples.items() for row in rows]
-        if not candidates:
-            raise UserError(f"{self.path}: the first row has broken quoting")
-        named = [candidate for candidate in candidates if likely & set(map(column_key, candidate[2]))]
-        if {line for _, line, _ in named} == {candidates[0][1]}:
-            candidates = named
-
-        def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int]:
-            delimiter, _, cells = candidate
-            like_it = sum(len(other) == len(cells) for _, other in samples[delimiter]) if len(cells) > 1 else 0
-            return len(required & set(map(column_key, cells))), like_it, min(2, sum(map(bool, cells)))
-
-        return max(candidates, key=merit)  # the first of equals
-
-    def try_rows(self) -> Iterator[tuple[int, dict[str, str] | ValueError]]:
-        """Each row that is not empty, by column, or what is wrong with it. Columns with no name are left out."""
+    def _by_column(self, line: int, cells: list[str]) -> dict[str, str] | UserError:
         width = len(self._header)
-        last_named = max(index for index, name in enumerate(self._header) if name)
-        for line, cells in self._rows:
-            if len(cells) <= last_named or any(cells[width:]):
-                yield (
-                    line,
-                    UserError(
-                        f"{place(self.path, line)}: {len(cells)} cells, but {width} columns; "
-                        f"a cell that holds {self.delimiter!r} needs quotes, and an empty cell its separator"
-                    ),
-                )
-            else:
-                yield line, {name: cell for name, cell in zip(self._header, cells) if name}
+        if any(self._header[len(cells) :]) or any(cells[width:]):  # a named cell is lacking, or one has no column
+            remedy = f"; a cell that holds {self.delimiter!r} needs quotes, and an empty cell its separator"
+            return UserError(
+                f"{place(self.path, line)}: {len(cells)} cells, but {width} columns{remedy if self.delimiter else ''}"
+            )
+        return {name: cell for name, cell in zip(self._header, cells) if name}
+
+    def first_row(self) -> dict[str, str] | None:
+        """A look at the first row, which `rows` will still give. None if there is none, or if it is broken."""
+        for line, cells in self._samples[self.delimiter]:
+            if line > self._header_line:
+                row = self._by_column(line, cells)
+                return None if isinstance(row, UserError) else row
+        return None
+
+    def _check_header(self) -> None:
+        where = place(self.path, self._header_line) if self._header_line else self.path
+        if not self.columns:
+            raise UserError(f"{where}: no column has a name")
+        if repeated := [name for name, count in Counter(self.columns).items() if count > 1]:
+            raise UserError(f"{where}: the header names the column {repeated[0]!r} twice")
+        if above := [cells for line, cells in self._samples[self.delimiter] if line < self._header_line]:
+            logger.warning(
+                "%s is taken as the header, so what stands above it is left out: %d row(s), starting with %r.",
+                where, len(above), next(filter(None, above[0]))[:60],
+            )  # fmt: skip
+
+    def _is_header_again(self, cells: list[str]) -> bool:
+        """As in files that were joined end to end. In a single column, such a row could well be data."""
+        same_names = (column_key(cell) == name for cell, name in zip(cells, self._header))
+        return len(self.columns) > 1 and len(cells) == len(self._header) and all(same_names)
+
+    def try_rows(self) -> Iterator[tuple[int, dict[str, str] | UserError]]:
+        """The line and the cells of each row that is not empty. A broken row gives its error, and the rest go on."""
+        if self._is_read:
+            raise RuntimeError(f"the rows of {self.path} can be read only once; keep them in a list")
+        self._is_read = True
+        self._check_header()
+        unnamed = [index for index, name in enumerate(self._header) if not name]
+        for line, cells in self._file.rows(self.delimiter):
+            if line <= self._header_line:
+                continue
+            if self._is_header_again(cells):
+                logger.warning("%s repeats the column names, and is left out.", place(self.path, line))
+                continue
+            for index in [index for index in unnamed if index < len(cells) and cells[index]]:
+                unnamed.remove(index)  # so that each column is reported once
+                logger.warning(
+                    "%s: column %d holds %r, but has no name, so the column is left out. Name it to have it read.",
+                    place(self.path, line), index + 1, cells[index][:60],
+                )  # fmt: skip
+            yield line, self._by_column(line, cells)
 
     def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
+        """Like `try_rows`, but the first broken row raises its error."""
         for line, row in self.try_rows():
-            if isinstance(row, ValueError):
+            if isinstance(row, UserError):
                 raise row
             yield line, row
+
+    def records(self) -> Iterator[tuple[int, dict[str, Json]]]:
+        """Like `rows`, but a Parquet file's list and struct cells are lists and dicts, as they are in JSON Lines."""
+        for line, row in self.rows():
+            yield line, {name: cell_value(cell) for name, cell in row.items()}

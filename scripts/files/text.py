@@ -1,48 +1,106 @@
-"""Lines of text and JSON from users' files, with errors that name the place."""
+"""Lines of text and JSON from users' files, with errors that name the place. Any file may be gzipped."""
 
 import codecs
+import gzip
+import io
 import json
 import re
 import sys
+import zlib
 from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from triptych.errors import UserError
 
 MAX_LINE_CHARACTERS = 2**24
 STANDARD_INPUT = "-"
+WORKBOOK_SUFFIX, PARQUET_SUFFIX = ".xlsx", ".parquet"
 _OPENS_A_DOCUMENT = re.compile(r"\s*([\[{]\s*$|\[\s*{)")
 
+# Python decodes a block at a time, so its own error comes lines before the faulty one. This handler turns bytes that
+# cannot be decoded into NUL, which no text holds, and `read_lines` then reports the line that has it.
+_AS_NUL = "triptych.nul"
+codecs.register_error(_AS_NUL, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+
 PathLike = str | Path
+Json: TypeAlias = Any  # whatever a file holds; its shape is known only once the caller has checked it
+
+
+def _is_gzipped(path: PathLike) -> bool:
+    return Path(path).suffix.lower() == ".gz"
+
+
+def format_suffix(path: PathLike) -> str:
+    """The suffix that tells a file's format, in lower case: `.csv` for both `a.CSV` and `a.csv.gz`."""
+    return Path(Path(path).stem if _is_gzipped(path) else path).suffix.lower()
+
+
+def find_file(path: Path) -> Path:
+    """`path`, or the same name with `.gz` added if only that file exists."""
+    gzipped = path.with_name(f"{path.name}.gz")
+    return gzipped if gzipped.is_file() and not path.exists() else path
 
 
 def place(path: PathLike, line: int) -> str:
-    return f"{path}, line {line}"
+    return f"{path}, {'row' if format_suffix(path) in (WORKBOOK_SUFFIX, PARQUET_SUFFIX) else 'line'} {line}"
+
+
+@contextmanager
+def open_bytes(path: PathLike) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+    """A file's content, unpacked if its name ends in `.gz`. The path `-` is standard input."""
+    if not _is_gzipped(path):
+        from_pipe = path == STANDARD_INPUT
+        with open(sys.stdin.fileno() if from_pipe else path, "rb", closefd=not from_pipe) as file:
+            yield file
+        return
+    try:
+        with gzip.GzipFile(path) as unpacked:
+            yield unpacked
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is cut short, damaged or not a gzip file ({error})") from None
+
+
+def marked_encoding(file: io.BufferedReader | gzip.GzipFile) -> str | None:
+    """The encoding that the file's byte-order mark names, if it has one. Nothing is consumed."""
+    found = json.detect_encoding(file.peek(4))
+    return found if found in ("utf-8-sig", "utf-16", "utf-32") else None  # its other answers are guesses
+
+
+def _not_text(path: PathLike, line: int, encoding: str, marked: bool) -> UserError:
+    where = f"{place(path, line)}: not {encoding.removesuffix('-sig')} text"
+    if marked:
+        return UserError(f"{where}, though the file's byte-order mark says so; it is damaged, or joined from several")
+    return UserError(
+        f"{where}; name the file's encoding with --encoding, such as cp1252. "
+        "A file that is not text must end in .xlsx, .parquet or .gz"
+    )
 
 
 def read_lines(path: PathLike, encoding: str = "utf-8", limit: int = MAX_LINE_CHARACTERS) -> Generator[str, None, None]:
-    """Lines without a byte-order mark, each ending in a plain line feed (the last may have none)."""
+    """Each line, ending in a plain line feed (the last may have none). A byte-order mark overrules `encoding`."""
     try:
-        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    except LookupError:
-        raise UserError(f"--encoding {encoding} is not an encoding that Python knows") from None
-    from_pipe = path == STANDARD_INPUT
-    not_text = UserError(f"{path} is not {encoding} text; name its encoding with --encoding, such as cp1252 or utf-16")
-    with open(sys.stdin.fileno() if from_pipe else path, encoding=codec, closefd=not from_pipe) as file:
-        try:
-            for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
-                if len(line) > limit:
-                    raise UserError(f"{place(path, number)}: longer than the limit of {limit:,} characters")
-                if "\0" in line:
-                    raise not_text
-                yield line
-        except UnicodeError:
-            raise not_text from None
+        "\n".encode(encoding)
+    except (LookupError, UnicodeError):
+        raise UserError(f"--encoding {encoding} is not a text encoding that Python knows") from None
+    with open_bytes(path) as file:
+        marked = marked_encoding(file)
+        with io.TextIOWrapper(file, marked or encoding, errors=_AS_NUL) as text:
+            try:
+                for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
+                    if "\0" in line:
+                        raise _not_text(path, number, marked or encoding, bool(marked))
+                    if len(line) > limit:
+                        raise UserError(f"{place(path, number)}: longer than the limit of {limit:,} characters")
+                    yield line
+            except UnicodeError:  # `utf-16` refuses a file with no byte-order mark, without asking the handler
+                raise _not_text(path, 1, encoding, marked=False) from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
+def _without_repeats(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+    """Python would keep only the last value of a repeated key."""
+    result: dict[str, Json] = {}
     for key, value in pairs:
         if key in result:
             raise UserError(f"the key {key!r} occurs twice in one object")
@@ -50,7 +108,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def parse_json(text: str, path: PathLike, first_line: int = 1) -> Any:
+def parse_json(text: str, path: PathLike, first_line: int = 1) -> Json:
+    """`text` starts at `first_line` of the file at `path`, which is what an error names."""
     try:
         return json.loads(text.rstrip(), object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
@@ -58,20 +117,30 @@ def parse_json(text: str, path: PathLike, first_line: int = 1) -> Any:
         raise UserError(f"{where}, column {error.colno}: not valid JSON ({error.msg})") from None
     except RecursionError:
         raise UserError(f"{place(path, first_line)}: the JSON is nested too deeply") from None
-    except ValueError as error:
+    except ValueError as error:  # a repeated key, or an integer of thousands of digits
         raise UserError(f"{place(path, first_line)}: {error}") from None
 
 
-def read_json(path: PathLike, encoding: str = "utf-8") -> Any:
-    """A file that is one JSON value. It is often one line too, so that has no limit."""
+def read_json(path: PathLike, encoding: str = "utf-8") -> Json:
+    """A file that is one JSON value. Such a file is often a single line, so the line limit does not apply."""
     text = "".join(read_lines(path, encoding, limit=sys.maxsize - 1))
     if not text.strip():
         raise UserError(f"{path} is empty")
     return parse_json(text, path)
 
 
-def try_json_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[tuple[int, dict[str, Any] | ValueError]]:
-    """The number of each line that is not blank, with its object or with what is wrong with it."""
+def _json_object(line: str, path: PathLike, number: int) -> dict[str, Json] | UserError:
+    try:
+        value = parse_json(line.removeprefix("\ufeff"), path, number)  # files joined with `cat` keep their marks
+    except UserError as error:
+        return error
+    if isinstance(value, dict):
+        return value
+    return UserError(f"{place(path, number)}: JSON Lines holds one object a line, but this is not an object")
+
+
+def try_json_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[tuple[int, dict[str, Json] | UserError]]:
+    """The number and the object of each line that is not blank. A bad line gives its error, and the rest go on."""
     for number, line in enumerate(read_lines(path, encoding), 1):
         if not line.strip():
             continue
@@ -80,17 +149,12 @@ def try_json_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[tuple[in
                 f"{place(path, 1)}: JSON Lines holds one object a line, but this is an array or an indented object; "
                 "`jq -c '.[]'` converts the first, and `jq -c .` the second"
             )
-        try:
-            value = parse_json(line.removeprefix("\ufeff"), path, number)  # files joined with cat keep their marks
-            if not isinstance(value, dict):
-                raise UserError(f"{place(path, number)}: JSON Lines holds one object a line, but this is not an object")
-        except ValueError as error:
-            value = error
-        yield number, value
+        yield number, _json_object(line, path, number)
 
 
-def read_json_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[tuple[int, dict[str, Any]]]:
+def read_json_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[tuple[int, dict[str, Json]]]:
+    """Like `try_json_lines`, but the first bad line raises its error."""
     for number, value in try_json_lines(path, encoding):
-        if isinstance(value, ValueError):
+        if isinstance(value, UserError):
             raise value
         yield number, value
