@@ -1,8 +1,9 @@
 """A program written against the release keeps working: nothing in interface.txt may go."""
 
 import pytest
+import torch
 from release import interface
-from release.observations import INTERFACE
+from release.observations import BYTE_MAMBA, INTERFACE
 
 RELEASED = interface.from_text(INTERFACE.read_text(encoding="utf-8"))
 COMMANDS, OUTPUTS = ("command ",), ("output of ", "result Hit", "result Passage")
@@ -10,7 +11,20 @@ COMMANDS, OUTPUTS = ("command ",), ("output of ", "result Hit", "result Passage"
 
 def test_functions_settings_and_config_fields_are_kept():
     released = {owner: members for owner, members in RELEASED.items() if not owner.startswith(COMMANDS + OUTPUTS)}
-    assert interface.breaks(released, interface.python_interface()) == []
+    today = interface.python_interface()
+    # Trainer takes any parameter with "label" in its name for a required label, so this one comes through **kwargs.
+    # The next test shows that it still works.
+    forward = today["method byte_mamba model.forward"]
+    if "**" in forward:
+        forward.setdefault("shift_labels", ["by name", "default None"])
+    assert interface.breaks(released, today) == []
+
+
+def test_the_byte_model_still_takes_shift_labels(released):
+    model = interface.installed_class("byte_mamba", "AutoModel").from_pretrained(released / BYTE_MAMBA)
+    ids = torch.arange(100, 120)[None]
+    shifted = model(ids[:, :-1], shift_labels=ids[:, 1:]).loss
+    assert shifted.item() == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
 
 
 def test_commands_and_flags_are_kept():

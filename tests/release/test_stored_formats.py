@@ -133,9 +133,7 @@ def distance(one, other):
 
 
 @pytest.mark.parametrize("name", seen.RUNS)
-def test_an_unfinished_run_resumes_and_ends_with_the_releases_weights(scratch, recorded, cli, monkeypatch, name):
-    # The release's digest of a run's settings covers the version of transformers, which a config records.
-    monkeypatch.setattr("transformers.configuration_utils.__version__", recorded["transformers"])
+def test_an_unfinished_run_resumes_and_ends_with_the_releases_weights(scratch, cli, name):
     runs = scratch / "runs"
     stopped = load_file(runs / f"{name}.unfinished" / f"checkpoint-{seen.STOPPED_AT}" / "model.safetensors")
     stopped = {key: tensor.clone() for key, tensor in stopped.items()}
