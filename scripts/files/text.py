@@ -73,7 +73,7 @@ def _not_text(path: PathLike, line: int, encoding: str, marked: bool) -> UserErr
     if marked:
         return UserError(f"{where}, though the file's byte-order mark says so; it is damaged, or joined from several")
     return UserError(
-        f"{where}; name the file's encoding with --encoding, such as cp1252. "
+        f"{where}; it has a NUL, or bytes of another encoding. Name that with --encoding, such as cp1252. "
         "A file that is not text must end in .xlsx, .parquet or .gz"
     )
 

@@ -38,7 +38,7 @@ def workbook_rows(path: PathLike, sheet_name: str | None) -> Iterator[Row]:
         with CalamineWorkbook.from_filelike(content) as workbook:
             sheet = _chosen_sheet(workbook, path, sheet_name)
     except CalamineError as error:
-        raise UserError(f"{path} is damaged, locked by a password, or not an Excel workbook ({error})") from None
+        raise UserError(f"{path} is damaged, too large, locked by a password, or not a workbook ({error})") from None
     if sheet.start is None:
         return
 
