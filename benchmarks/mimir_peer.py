@@ -17,6 +17,7 @@ from transformers import ModernBertConfig
 
 from triptych.decisions.presets import build
 from triptych.hub.checkpoints import Checkpoint
+from triptych.mimir.modeling_mimir import MimirModel
 from triptych.mimir.processing_mimir import MimirProcessor
 
 CONTEXT = {"passages": [{"text": "The parcel left on time."}], "state": {"kg": 2.5, "sent": "2026-03-04"}}
@@ -37,7 +38,7 @@ def ask_peer(python: str, action: str, work: Path, number: int) -> Any:
 
 
 @torch.no_grad()
-def write_release(work: Path) -> Checkpoint:
+def write_release(work: Path) -> Checkpoint[MimirModel]:
     """A folder that both sides load."""
     torch.manual_seed(0)
     model, tokenizer, _ = checkpoint = build("release")

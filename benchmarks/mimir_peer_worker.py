@@ -4,15 +4,14 @@ import json
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 from mimir.runtime.batching import pack
 from mimir.runtime.session import load_model, run
-from timing import time_calls
+from timing import Timing, time_calls
 
 
-def _model(work: Path) -> Any:
+def _model(work: Path) -> object:
     return load_model(work / "model.safetensors", work / "encoder_config.json", "cpu")
 
 
@@ -20,7 +19,7 @@ def outputs(work: Path, question_cap: int) -> None:
     np.savez(work / "theirs.npz", **run(_model(work), dict(np.load(work / "inputs.npz")), question_cap))
 
 
-def batches(work: Path, token_budget: int) -> Any:
+def batches(work: Path, token_budget: int) -> list[list[int]]:
     """How it would group requests whose chunks and candidate rows have the lengths in `lengths.json`."""
     requests = [
         SimpleNamespace(
@@ -33,7 +32,7 @@ def batches(work: Path, token_budget: int) -> Any:
     return pack(requests, token_budget, None)
 
 
-def timing(work: Path, question_cap: int) -> Any:
+def timing(work: Path, question_cap: int) -> Timing:
     """`calls.json` lists, for each timed call, the files of its batches."""
     model, calls = _model(work), json.loads((work / "calls.json").read_text())
     feeds = [[dict(np.load(work / name)) for name in names] for names in calls]

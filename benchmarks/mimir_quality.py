@@ -33,7 +33,9 @@ MAX_MINUTES = 28  # a slow CPU gets a shorter schedule, so that the whole comman
 RIDGE_PENALTIES = np.logspace(-2, 5, 15)
 
 
-def ours(name: str, training: Path, test: Path, files: FileOptions = FILE_DEFAULTS, **settings: Any) -> dict[str, Any]:
+def ours(
+    name: str, training: Path, test: Path, files: FileOptions = FILE_DEFAULTS, **settings: Any
+) -> dict[str, object]:
     """Trains unless the model is there already. The minutes cover reading, training, calibrating and saving."""
     folder, timing = RUNS / name, RUNS / f"{name}.minutes"
     if not (folder.exists() and timing.exists()):
@@ -41,7 +43,7 @@ def ours(name: str, training: Path, test: Path, files: FileOptions = FILE_DEFAUL
         settings.setdefault("run", RunOptions(max_minutes=MAX_MINUTES))
         train(training, folder, files=files, **settings)
         timing.write_text(f"{(time.monotonic() - started) / 60:.1f}")
-    return {"minutes": float(timing.read_text())} | evaluate(folder, test, files=files, plots=RUNS / f"{name}-plots")
+    return {"minutes": float(timing.read_text()), **evaluate(folder, test, files=files, plots=RUNS / f"{name}-plots")}
 
 
 def embed(*groups: list[str]) -> list[np.ndarray]:
@@ -53,7 +55,7 @@ def rows_of(path: Path, files: FileOptions = FILE_DEFAULTS) -> list[dict[str, st
     return [row for _, row in Table(path, (), files).rows()]
 
 
-def banking77(data: Path) -> dict[str, Any]:
+def banking77(data: Path) -> dict[str, object]:
     paths = [data / "banking77" / f"{split}.csv" for split in ("train", "test")]
     figures = ours("banking77", paths[0], paths[1], table=TableTask(label="category", text=("text",)))
     splits = [rows_of(path) for path in paths]
@@ -81,7 +83,7 @@ def nlupp_files(data: Path) -> dict[Path, list[dict[str, Any]]]:
     return files
 
 
-def nlupp(data: Path) -> dict[str, Any]:
+def nlupp(data: Path) -> dict[str, object]:
     (training, training_rows), (test, test_rows) = nlupp_files(data).items()
     figures = ours("nlupp", training, test)
     seen, unseen = embed(*([row["context"] for row in rows] for rows in (training_rows, test_rows)))
@@ -93,7 +95,7 @@ def nlupp(data: Path) -> dict[str, Any]:
     return figures | {"linear_micro_f1": f1_score(labels[1], linear.predict(unseen), average="micro")}
 
 
-def stsb(data: Path) -> dict[str, Any]:
+def stsb(data: Path) -> dict[str, object]:
     files = FileOptions(columns=("first", "second", "similarity"))
     paths = [data / f"stsb/stsb-en-{split}.csv" for split in ("train", "test")]
     task = TableTask(label="similarity", text=("first", "second"), low=0, high=5)
@@ -125,7 +127,7 @@ def bike_files(data: Path) -> dict[Path, list[dict[str, str]]]:
     return files
 
 
-def bike(data: Path) -> dict[str, Any]:
+def bike(data: Path) -> dict[str, object]:
     files = bike_files(data)
     training, test = files
     figures = ours("bike", training, test, table=TableTask(label="cnt"))
@@ -146,14 +148,14 @@ def bike(data: Path) -> dict[str, Any]:
     return figures | peers
 
 
-def bike_untyped(data: Path) -> dict[str, Any]:
+def bike_untyped(data: Path) -> dict[str, object]:
     """With no time limit, so that it takes all the steps."""
     (training, test), recipe = bike_files(data), Recipe(typed_values=False)
     return ours("bike-untyped", training, test, table=TableTask(label="cnt"), recipe=recipe, run=RunOptions())
 
 
 if __name__ == "__main__":
-    benchmarks: dict[str, Callable[[Path], dict[str, Any]]] = {
+    benchmarks: dict[str, Callable[[Path], dict[str, object]]] = {
         f.__name__: f for f in (banking77, nlupp, stsb, bike, bike_untyped)
     }
     given = arguments(__doc__, list(benchmarks))

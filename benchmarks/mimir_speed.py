@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from mimir_peer import ask_peer, write_release
 from timing import Timing, apart, compared, time_calls
+from transformers import PreTrainedTokenizerBase
 
 from triptych.decisions.serving import load_pipeline
 from triptych.files.tables import Table
@@ -28,13 +29,13 @@ def _single_calls(data: Path, options: int) -> list[Call]:
     return [[{"context": text, "decision": decision}] for text in random.Random(0).sample(texts, SINGLE_CALLS)]
 
 
-def _passages(data: Path, tokenizer: Any, lengths: list[int]) -> Iterator[str]:
+def _passages(data: Path, tokenizer: PreTrainedTokenizerBase, lengths: list[int]) -> Iterator[str]:
     book = tokenizer(" ".join((data / "books/dracula_345.txt").read_text().split())).input_ids
     for number, length in enumerate(lengths, 1):
         yield tokenizer.decode(book[number * LONGEST :][:length])
 
 
-def _mixed_calls(data: Path, tokenizer: Any) -> list[Call]:
+def _mixed_calls(data: Path, tokenizer: PreTrainedTokenizerBase) -> list[Call]:
     """One request to warm up, and then all of them. The lengths are even on a log scale."""
     lengths = np.geomspace(SHORTEST, LONGEST, MIXED_REQUESTS).round().astype(int).tolist()
     decisions = [
@@ -63,12 +64,12 @@ def _time_peer(python: str, work: Path, processor: MimirProcessor, calls: list[C
 
 
 def _time_pipeline(work: Path, precision: str, calls: list[Call]) -> Timing:
-    return time_calls(load_pipeline(work, precision), calls)
+    return time_calls(load_pipeline(work, precision, "cpu"), calls)
 
 
 @torch.inference_mode()
 def _time_forward(work: Path, precision: str, calls: list[Call]) -> Timing:
-    pipeline = load_pipeline(work, precision)
+    pipeline = load_pipeline(work, precision, "cpu")
     return time_calls(lambda call: pipeline.model(**pipeline.layout(call)), calls)
 
 

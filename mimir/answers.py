@@ -33,6 +33,12 @@ class Result(TypedDict):
     evidence: list[Evidence]
 
 
+class Failure(TypedDict):
+    """Stands in for the result of a request that has no answer."""
+
+    error: str
+
+
 class Scores(NamedTuple):
     """One record's outputs at the serving step, without padding."""
 
@@ -42,6 +48,9 @@ class Scores(NamedTuple):
     ordinal_score: Tensor
     histogram_logits: Tensor
     evidence: Tensor
+
+    def are_finite(self) -> bool:
+        return bool(torch.cat([scores.flatten() for scores in self]).isfinite().all())
 
 
 def distribution(decision: Decision, scores: Scores, temperature: float = 1.0, bias: float = 0.0) -> np.ndarray:

@@ -10,16 +10,35 @@ FORMAT_VERSION = 1
 DECISION_TYPES = ("binary", "categorical", "multilabel", "ranking", "ordinal", "continuous")
 LAYOUT_FIELDS = ("question_cap", "chunk_tokens", "crossing_tokens")
 DERIVED_FIELDS = ("heads", "encoder_width", "injection_layer")
+UNLISTED_PIPELINES = {"zero-shot-classification": {"impl": "zero_shot.ZeroShotPipeline", "pt": ["AutoModel"]}}
 _POSITIVE_FIELDS = (
     "width", "head_size", "feedforward_hidden", "latents", "slots", "iterations", "value_bins", "histogram_bins",
     "question_cap", "chunk_tokens",
 )  # fmt: skip
 
 
+class CustomPipelines(dict[str, dict[str, object]]):
+    """Lists `decide` alone, but also answers to `zero-shot-classification`.
+
+    `pipeline(model=...)` with no task works only if a model lists exactly one pipeline of its own.
+    """
+
+    def __contains__(self, task: object) -> bool:
+        return super().__contains__(task) or task in UNLISTED_PIPELINES
+
+    def __missing__(self, task: str) -> dict[str, object]:
+        return dict(UNLISTED_PIPELINES[task])
+
+
 class MimirConfig(ModernBertConfig):
     """The defaults are the sizes of the published MIMIR-1. It does not publish its text layout, so that is ours."""
 
     model_type = "mimir"
+    # Trainer joins batches along the first axis, where these outputs have their steps. It gets `logits` instead.
+    keys_to_ignore_at_inference = [
+        "utilities", "thresholds", "abstain", "ordinal_score", "histogram_logits", "evidence", "workspace",
+        "hidden_states",
+    ]  # fmt: skip
 
     hidden_size: int = 1024
     num_hidden_layers: int = 28
@@ -64,7 +83,7 @@ class MimirConfig(ModernBertConfig):
             "AutoModel": "modeling_mimir.MimirModel",
             "AutoProcessor": "processing_mimir.MimirProcessor",
         }
-        self.custom_pipelines = {"decide": {"impl": "pipeline_mimir.DecisionPipeline", "pt": ["AutoModel"]}}
+        self.custom_pipelines = CustomPipelines(decide={"impl": "pipeline_mimir.DecisionPipeline", "pt": ["AutoModel"]})
 
     @property
     def heads(self) -> int:
@@ -96,6 +115,7 @@ class MimirConfig(ModernBertConfig):
     def to_json_string(self, use_diff: bool = True) -> str:
         # transformers sorts every key, but the order of a task's levels, options and columns is part of the task.
         stored = json.loads(super().to_json_string(use_diff))
+        stored["custom_pipelines"] = self.custom_pipelines | UNLISTED_PIPELINES
         return json.dumps(stored | ({"tasks": self.tasks} if self.tasks else {}), indent=2) + "\n"
 
     @classmethod

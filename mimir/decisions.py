@@ -30,6 +30,7 @@ NETWORK_TYPES = {
     "estimate": "continuous",
 }
 NULLABLE_TYPES = ("choice", "yes_no", "verify")  # these may answer None, for "none applies"
+LARGEST_BOUND = 1e150  # of an estimate's range; beyond it, a squared error would be infinite
 VERIFY_PREFIX = "Judge this statement against the evidence: "
 VERDICTS = {
     "supported": "the evidence supports the statement",
@@ -125,5 +126,7 @@ def parse_decision(given: object) -> Decision:
         low, high = finite_number(given["low"], "low"), finite_number(given["high"], "high")
         if low >= high:
             raise RequestError(f"low ({low:g}) must be below high ({high:g})")
+        if max(-low, high) > LARGEST_BOUND:
+            raise RequestError(f"low and high must lie within ±{LARGEST_BOUND:g}")
         return Decision(kind, wording, low=low, high=high)
     return Decision(kind, wording, *_options(given[fields[1]], fields[1], 3 if kind == "rate" else 2))

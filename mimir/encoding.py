@@ -26,6 +26,7 @@ class Encoded(NamedTuple):
     states: Tensor  # N x E: the chunks' tokens, row after row
     chunk_start: Tensor  # C: where each chunk begins among them
     options: Tensor  # U x E: one vector for each candidate row
+    hidden_states: tuple[Tensor, ...] | None = None  # the chunks before each layer and after the last, C x L x E each
 
 
 def _add_rows(target: Tensor, index: Tensor, rows: Tensor) -> Tensor:
@@ -46,15 +47,21 @@ def attention_mask(valid: Tensor, window: int | None) -> Tensor:
 
 
 def _run_stock_layers(
-    encoder: ModernBertModel, ids: Tensor, mask: Tensor, typed: tuple[Tensor, Tensor] | None
+    encoder: ModernBertModel,
+    ids: Tensor,
+    mask: Tensor,
+    typed: tuple[Tensor, Tensor] | None,
+    kept: list[Tensor] | None = None,
 ) -> Tensor:
-    """`typed` is each typed value's token, counted across all rows, and its vector."""
+    """`typed` is each typed value's token, counted across rows, and its vector. `kept` collects the layers' inputs."""
     config = encoder.config
     states = encoder.embeddings(input_ids=ids)
     positions = torch.arange(ids.shape[1], device=ids.device)[None]
     for number, layer in enumerate(encoder.layers):
         if typed is not None and number == config.injection_layer:
             states = _add_rows(states.flatten(0, 1), *typed).view_as(states)
+        if kept is not None:
+            kept.append(states)
         window = config.local_attention // 2 if layer.attention_type == "sliding_attention" else None
         bias = torch.where(attention_mask(mask, window), 0.0, -torch.inf).to(states.dtype)
         rotation = encoder.rotary_emb(states, positions, layer.attention_type)
@@ -62,14 +69,24 @@ def _run_stock_layers(
     return encoder.final_norm(states)
 
 
-def encode_padded(encoder: ModernBertModel, inputs: Inputs, typed_vectors: Tensor) -> Encoded:
+def has_layer_hooks(encoder: ModernBertModel) -> bool:
+    """The packed path calls the parts of a layer, so it would miss a hook on a whole layer or its attention."""
+    skipped = (module for layer in encoder.layers for module in (layer, layer.attn))
+    return any(module._forward_hooks or module._forward_pre_hooks or hasattr(module, "_hf_hook") for module in skipped)
+
+
+def encode_padded(
+    encoder: ModernBertModel, inputs: Inputs, typed_vectors: Tensor, keep_states: bool = False
+) -> Encoded:
     """No size in here depends on a tensor's values, which is what `torch.export` needs."""
     chunks, length = inputs.chunk_ids.shape
     typed = (inputs.typed_chunk * length + inputs.typed_position, typed_vectors)
-    states = _run_stock_layers(encoder, inputs.chunk_ids, inputs.chunk_mask, typed)
+    kept: list[Tensor] = []
+    states = _run_stock_layers(encoder, inputs.chunk_ids, inputs.chunk_mask, typed, kept if keep_states else None)
     candidates = _run_stock_layers(encoder, inputs.candidate_ids, inputs.candidate_mask, None)
     start = torch.arange(chunks, device=states.device) * length
-    return Encoded(states.flatten(0, 1), start, masked_mean(candidates, inputs.candidate_text_mask))
+    options = masked_mean(candidates, inputs.candidate_text_mask)
+    return Encoded(states.flatten(0, 1), start, options, (*kept, states) if keep_states else None)
 
 
 class Packing(NamedTuple):

@@ -24,4 +24,7 @@ def weights_stamp(model: nn.Module) -> tuple[object, ...]:
     tensors = [*model.parameters(), *model.buffers()]
     places = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in tensors]
     firsts = torch.cat([tensor.detach().as_strided((1,), (1,)).to(tensors[0].device) for tensor in tensors])
-    return model.precision, places, firsts.nan_to_num().tolist()
+    # PEFT switches adapters on and off without touching a tensor.
+    adapted = model.modules() if hasattr(model, "peft_config") else ()
+    adapters = [(part.disable_adapters, str(part.active_adapters)) for part in adapted if hasattr(part, "base_layer")]
+    return model.precision, places, firsts.nan_to_num().tolist(), adapters

@@ -166,8 +166,9 @@ class DecisionHead(nn.Module):
         self, tokens: Rows, question: Rows, options: Rows, decision_type: Tensor, steps: int
     ) -> tuple[Tensor, ...]:
         """Takes encoder-width rows; gives the seven outputs in `MimirModelOutput`'s order."""
+        roles = self.roles(torch.arange(3, device=decision_type.device))
         tokens, question, options = (
-            Rows(self.projection(rows.vectors) + self.roles.weight[role], rows.mask)
+            Rows(self.projection(rows.vectors) + roles[role], rows.mask)
             for role, rows in enumerate((tokens, question, options))
         )
         question_mean = masked_mean(*question)

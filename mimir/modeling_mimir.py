@@ -15,16 +15,27 @@ from transformers import initialization as init
 from transformers.utils import ModelOutput, logging
 
 from .configuration_mimir import DECISION_TYPES, MimirConfig
-from .encoding import Encoded, encode_packed, encode_padded, gather_records
+from .distributions import answer_log_probs
+from .encoding import Encoded, encode_packed, encode_padded, gather_records, has_layer_hooks
 from .head import DecisionHead, Reasoner, StateMemory
 from .inputs import INPUTS, Inputs, check_inputs
 from .layers import RMSNorm, ZeroLinear
 from .losses import alignment_loss, checked_labels, distance_loss, negative_log_likelihood
-from .pipeline_mimir import DecisionPipeline  # save_pretrained copies only the files that this one imports
+from .pipeline_mimir import DecisionPipeline
 from .precision import PrecisionMixin
 from .typed_values import TypedValues
+from .zero_shot import ZeroShotPipeline
 
-__all__ = ["DECISION_TYPES", "INPUTS", "DecisionPipeline", "MimirConfig", "MimirModel", "MimirModelOutput"]
+# The pipelines are imported because save_pretrained copies only the files that this one imports.
+__all__ = [
+    "DECISION_TYPES",
+    "INPUTS",
+    "DecisionPipeline",
+    "MimirConfig",
+    "MimirModel",
+    "MimirModelOutput",
+    "ZeroShotPipeline",
+]
 
 logger = logging.get_logger("transformers.mimir")
 
@@ -41,6 +52,8 @@ class MimirModelOutput(ModelOutput):
     histogram_logits: Tensor | None = None  # I x R x histogram_bins: an estimate's distribution over its range
     evidence: Tensor | None = None  # I x R x S: the share of attention that each key got
     workspace: Tensor | None = None  # R x W: the mean of the slots after the last step
+    logits: Tensor | None = None  # R x N: the answers' log-probabilities at the serving step; see `output_logits`
+    hidden_states: tuple[Tensor, ...] | None = None  # C x L x E each, in the model's dtype; see `output_hidden_states`
 
 
 class MimirModel(PrecisionMixin, PreTrainedModel):
@@ -98,10 +111,12 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         self.encoder.embeddings.requires_grad_(False)
         self.encoder.layers[: self.config.injection_layer].requires_grad_(False)
 
-    def encode(self, inputs: Inputs) -> Encoded:
+    def encode(self, inputs: Inputs, keep_states: bool = False) -> Encoded:
         """The encoder's half of `forward`. The pipeline calls the halves itself, to cache options between them."""
         typed_vectors = self.head.typed_values(inputs)
         with self._at_precision():
+            if keep_states or has_layer_hooks(self.encoder):
+                return encode_padded(self.encoder, inputs, typed_vectors, keep_states)
             return encode_packed(self.encoder, inputs, typed_vectors)
 
     def reason(self, encoded: Encoded, inputs: Inputs, steps: int) -> MimirModelOutput:
@@ -145,6 +160,10 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         value_smoothing: float = 0.0,
         guidance_weight: float = 0.0,
         option_vectors: Tensor | None = None,
+        output_logits: bool | None = None,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+        inputs_embeds: None = None,
         return_dict: bool | None = None,
     ) -> MimirModelOutput | tuple[Tensor, ...]:
         """With labels, the output starts with the negative log-likelihood, averaged over records and steps.
@@ -155,7 +174,17 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         guidance_weight: adds this much of the two guidance losses in losses.py.
         option_vectors: U x E, vectors from an earlier pass. A candidate row whose text mask is all false is not
             encoded, and takes its vector from here.
+        output_logits: adds `logits`, laid out as `answer_log_probs` says. By default a ModelOutput has them when there
+            are labels in eval mode, which is how Trainer.evaluate and Trainer.predict get their predictions.
+        output_hidden_states: adds the chunks' states before each encoder layer, and after the final norm.
         """
+        if output_attentions or self.config.output_attentions:
+            raise ValueError("MIMIR has no output_attentions; `evidence` is the head's attention over the context")
+        if inputs_embeds is not None:
+            raise ValueError("MIMIR takes no inputs_embeds, since it reads two sets of rows; hook its input embeddings")
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        return_dict = self.config.return_dict if return_dict is None else return_dict
         inputs = Inputs(
             chunk_ids, chunk_mask, chunk_record, question_length, key_chunk, key_position, key_mask,
             candidate_ids, candidate_mask, candidate_text_mask, candidate_index, candidate_present, decision_type,
@@ -163,22 +192,28 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         ).with_bool_masks()  # fmt: skip
         if torch.compiler.is_exporting():
             output = self.forward_padded(inputs)
-        else:
-            check_inputs(inputs, self.config.vocab_size)
-            encoded = self.encode(inputs)
-            if option_vectors is not None:
-                has_text = inputs.candidate_text_mask.any(1, keepdim=True)
-                encoded = encoded._replace(options=encoded.options.where(has_text, option_vectors.to(encoded.options)))
-            output = self.reason(encoded, inputs, self.config.iterations)
+            return output if return_dict else output.to_tuple()
+
+        check_inputs(inputs, self.config.vocab_size)
+        encoded = self.encode(inputs, output_hidden_states)
+        if option_vectors is not None:
+            has_text = inputs.candidate_text_mask.any(1, keepdim=True)
+            encoded = encoded._replace(options=encoded.options.where(has_text, option_vectors.to(encoded.options)))
+        output = self.reason(encoded, inputs, self.config.iterations)
+
+        loss, logits, present = None, None, inputs.candidate_present
         if option_labels is not None or value_labels is not None:
-            present = inputs.candidate_present
-            labels = checked_labels(decision_type, present, option_labels, value_labels)
-            loss = negative_log_likelihood(output, decision_type, present, *labels, value_smoothing).mean()
+            options, values = checked_labels(decision_type, present, option_labels, value_labels)
+            loss = negative_log_likelihood(output, decision_type, present, options, values, value_smoothing).mean()
             if guidance_weight:
-                distance = distance_loss(output["histogram_logits"], decision_type, labels[1])
-                loss = loss + guidance_weight * (alignment_loss(encoded, inputs, labels[0]) + distance)
-            output = MimirModelOutput(loss, *output.to_tuple())
-        return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+                distance = distance_loss(output["histogram_logits"], decision_type, values)
+                loss = loss + guidance_weight * (alignment_loss(encoded, inputs, options) + distance)
+        if output_logits is None:
+            output_logits = loss is not None and return_dict and not self.training
+        if output_logits:
+            logits = answer_log_probs(output, self.config.serving_step, decision_type, present)
+        output = MimirModelOutput(loss=loss, **output, logits=logits, hidden_states=encoded.hidden_states)
+        return output if return_dict else output.to_tuple()
 
 
 MimirModel.register_for_auto_class("AutoModel")

@@ -2,9 +2,9 @@
 
 import copy
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import tee
 from os import PathLike
 from typing import Any
 
@@ -17,8 +17,8 @@ from .decisions import Decision, parse_decision
 from .errors import RequestError
 from .inputs import Inputs
 from .records import Candidate, Piece, PlacedValue, Record, Tokens, collate, collate_labels, fill_chunks
-from .segments import Segment, segments_of
-from .tasks import resolve_request
+from .resolving import many_requests, resolve_request, series_as_row
+from .segments import Segment, read_segments
 
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 CHARACTERS_PER_TOKEN_BOUND = 32  # a text with more characters than this for each allowed token is refused unread
@@ -37,14 +37,25 @@ class MimirProcessor(PushToHubMixin):
             raise TypeError(f"unknown layout fields: {', '.join(layout)}")
         # A private copy: text that spells [SEP] stays text, and no other caller can switch truncation on.
         self._backend = copy.deepcopy(tokenizer.backend_tokenizer)
-        self._backend.no_padding()
-        self._backend.no_truncation()
-        self._backend.encode_special_tokens = True
+        self._set_up()
         self._cls, self._sep, self._pad = tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.pad_token_id
         self._line_feed = self._tokenize(["\n"])[0].ids
         if None in (self._cls, self._sep, self._pad) or len(self._line_feed) != 1:
             raise ValueError("MIMIR's tokenizer needs [CLS], [SEP] and [PAD], and one token for a line feed")
+
+    def _set_up(self) -> None:
+        """What pickling loses: the cache, and the tokenizer's `encode_special_tokens`."""
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        self._backend.encode_special_tokens = True
         self._asked = lru_cache(maxsize=256)(self._tokenize_decision)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_asked"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.__dict__.update(state)
+        self._set_up()
 
     @classmethod
     def register_for_auto_class(cls, auto_class: str = "AutoProcessor") -> None:
@@ -61,18 +72,24 @@ class MimirProcessor(PushToHubMixin):
         """Saves the tokenizer. The layout and this code are saved with the model."""
         self.tokenizer.save_pretrained(directory)
 
-    def __call__(self, requests: Any, *, with_labels: bool = False, return_tensors: str = "pt") -> BatchFeature:
+    def __call__(self, requests: object, *, with_labels: bool = False, return_tensors: str = "pt") -> BatchFeature:
         """One request or many. `with_labels` adds the tensors from which the model computes its loss."""
-        requests = [requests] if isinstance(requests, str | Mapping) else list(requests)
-        if not requests:
+        requests = series_as_row(requests, self.config.tasks or {})
+        many = many_requests(requests)
+        given = [requests] if many is None else list(many)
+        if not given:
             raise RequestError("there are no requests")
-        resolved = [resolve_request(request, self.config.tasks or {}) for request in requests]
-        records = [self.record(request.context, request.decision) for request in resolved]
+        records = []
+        for request in given:
+            resolved = resolve_request(request, self.config.tasks or {})
+            resolved.warn_of_unread()
+            records.append(self.record(resolved.context, resolved.decision))
         tensors = self.collate(records)._asdict()
         if with_labels:
-            if not all(isinstance(request, Mapping) and "label" in request for request in requests):
+            labels = [request["label"] for request in given if isinstance(request, Mapping) and "label" in request]
+            if len(labels) < len(given):
                 raise RequestError('with_labels needs a "label" in every request')
-            tensors |= collate_labels(records, [request["label"] for request in requests])
+            tensors |= collate_labels(records, labels)
         return BatchFeature(tensors, tensor_type=return_tensors)
 
     def collate(self, records: Sequence[Record]) -> Inputs:
@@ -80,7 +97,7 @@ class MimirProcessor(PushToHubMixin):
 
     def record(self, context: object, decision: object) -> Record:
         """Lays one request out as token rows."""
-        parsed, segments = parse_decision(decision), segments_of(context)
+        parsed = parse_decision(decision)
         prefix, cut, uncrossed = self._asked(parsed)
         question_length = len(prefix) - 2  # without [CLS] and [SEP]
         room = self.chunk_tokens - 3 - question_length  # a chunk has one [CLS] and two [SEP]
@@ -88,7 +105,9 @@ class MimirProcessor(PushToHubMixin):
             raise RequestError(
                 f"a question of {question_length} tokens leaves no room in chunk_tokens={self.chunk_tokens}"
             )
-        encodings = self._tokenize_within([segment.text for segment in segments], "the context")
+        to_tokenize, to_keep = tee(read_segments(context))  # nothing past the limit is ever read
+        encodings = self._tokenize_within((segment.text for segment in to_tokenize), "the context")
+        segments = list(to_keep)
         ids = [encoding.ids for encoding in encodings]
         layout = fill_chunks([len(tokens) for tokens in ids], [segment.head for segment in segments], room)
 
@@ -117,22 +136,29 @@ class MimirProcessor(PushToHubMixin):
         except TypeError:
             raise RequestError("a text holds half of a surrogate pair, which is not a character") from None
 
-    def _is_far_past(self, texts: list[str], limit: int) -> bool:
-        """Counts in pieces, to stop early. The cuts add a few tokens, hence the margin."""
-        characters = sum(map(len, texts))
-        if characters <= limit:
-            return False
-        if characters > limit * CHARACTERS_PER_TOKEN_BOUND:
-            return True
-        pieces = (
-            text[at : at + COUNTED_CHARACTERS] for text in texts for at in range(0, len(text), COUNTED_CHARACTERS)
-        )
-        return any(count > 1.1 * limit for count in accumulate(len(self._tokenize([piece])[0]) for piece in pieces))
+    def _is_far_past(self, texts: Iterable[str], limit: int) -> bool:
+        """Counts tokens in pieces, and stops as soon as it knows. Cutting adds a few tokens, hence the margin."""
+        characters = tokens = waiting_characters = 0
+        waiting: list[str] = []
+        for text in texts:
+            characters += len(text)
+            if characters > limit * CHARACTERS_PER_TOKEN_BOUND:
+                return True
+            for start in range(0, len(text), COUNTED_CHARACTERS):
+                waiting.append(text[start : start + COUNTED_CHARACTERS])
+                waiting_characters += len(waiting[-1])
+                if characters > limit and waiting_characters >= COUNTED_CHARACTERS:
+                    tokens += sum(map(len, self._tokenize(waiting)))
+                    waiting, waiting_characters = [], 0
+                    if tokens > 1.1 * limit:
+                        return True
+        return False
 
-    def _tokenize_within(self, texts: list[str], what: str) -> list[Encoding]:
+    def _tokenize_within(self, texts: Iterable[str], what: str) -> list[Encoding]:
         limit = self.config.max_context_tokens
-        if not self._is_far_past(texts, limit):
-            encodings = self._tokenize(texts)
+        to_count, to_tokenize = tee(texts)
+        if not self._is_far_past(to_count, limit):
+            encodings = self._tokenize(list(to_tokenize))
             if sum(map(len, encodings)) <= limit:
                 return encodings
         raise RequestError(f"{what} is longer than max_context_tokens ({limit:,} tokens)")

@@ -58,6 +58,11 @@ class Record:
     crossed: bool
 
     @property
+    def is_blank(self) -> bool:
+        """Whether the context has no text, and no field with a value."""
+        return all(segment.is_null for segment in self.segments)
+
+    @property
     def own_tokens(self) -> int:
         """How many tokens the encoder reads for this record alone. Uncrossed candidate rows are shared."""
         crossed = sum(len(candidate.tokens) for candidate in self.candidates) if self.crossed else 0

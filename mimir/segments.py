@@ -47,6 +47,7 @@ class Segment(NamedTuple):
     text: str
     spans: tuple[Span, ...] = ()
     head: int | None = None  # for a table row, the index of its table's head segment
+    is_null: bool = False  # a field with no value
 
 
 @runtime_checkable
@@ -101,18 +102,24 @@ def write_datetime(moment: datetime) -> str:
 
 
 def segments_of(context: object) -> list[Segment]:
-    """Passages, then tables, then fields. Raises a RequestError that names the part at fault."""
-    parts = _parts(context)
-    segments: list[Segment] = []
+    return list(read_segments(context))
+
+
+def read_segments(context: object) -> Iterator[Segment]:
+    """Passages, then tables, then fields. It is lazy, so that a caller can stop at a context that is too large."""
+    parts, count = _parts(context), 0
     for index, passage in enumerate(_list(parts.get("passages"), "passages")):
-        segments.extend(_passage(passage, f"passages[{index}]"))
+        for segment in _passage(passage, f"passages[{index}]"):
+            count += 1
+            yield segment
     for index, table in enumerate(_list(parts.get("tables"), "tables")):
-        segments.extend(_table(table, f"tables[{index}]", len(segments)))
+        for segment in _table(table, f"tables[{index}]", count):
+            count += 1
+            yield segment
     for index, field in enumerate(_list(parts.get("fields"), "fields")):
-        segments.append(_explicit_field(field, f"fields[{index}]"))
+        yield _explicit_field(field, f"fields[{index}]")
     if "state" in parts:
-        segments.extend(_flatten(parts["state"], "", 0))
-    return segments
+        yield from _flatten(parts["state"], "", 0)
 
 
 def _parts(context: object) -> Mapping[str, object]:
@@ -202,7 +209,7 @@ def _cell(cell: object, where: str) -> tuple[str, list[Value]]:
     return str(cell) if isinstance(cell, Integral | Decimal) else write_number(number), [number]
 
 
-def _table(table: object, where: str, first_index: int) -> list[Segment]:
+def _table(table: object, where: str, first_index: int) -> Iterator[Segment]:
     """`first_index` is the number of segments before this table's."""
     if isinstance(table, DataFrame):
         table = {"header": [str(name) for name in table.columns], "rows": list(frame_rows(table))}
@@ -210,8 +217,9 @@ def _table(table: object, where: str, first_index: int) -> list[Segment]:
     header = [_cell(name, f"{where}.header")[0] for name in _list(table.get("header"), f"{where}.header")]
     caption = _text(table.get("caption") or "", f"{where}.caption")
     head_text = "\n".join(filter(None, [caption, CELL_SEPARATOR.join(header)]))
-    segments = [Segment(f"{where}.header", head_text)] if head_text.strip() else []
-    head = first_index if segments else None
+    head = first_index if head_text.strip() else None
+    if head is not None:
+        yield Segment(f"{where}.header", head_text)
     for index, row in enumerate(_list(table["rows"], f"{where}.rows")):
         source = f"{where}.rows[{index}]"
         texts, spans, start = [], list[Span](), 0
@@ -221,13 +229,16 @@ def _table(table: object, where: str, first_index: int) -> list[Segment]:
             spans.extend(Span(start, start + len(text), value) for value in values if text)
             start += len(text) + len(CELL_SEPARATOR)
         if any(map(str.strip, texts)):
-            segments.append(Segment(source, CELL_SEPARATOR.join(texts), tuple(spans), head))
-    return segments
+            yield Segment(source, CELL_SEPARATOR.join(texts), tuple(spans), head)
 
 
 def _field(source: str, key: str, text: str, value: Value | None = None) -> Segment:
     line = f"{key}: {text}"
     return Segment(source, line, () if value is None else (Span(len(line) - len(text), len(line), value),))
+
+
+def _null_field(source: str, key: str) -> Segment:
+    return Segment(source, f"{key}: null", is_null=True)
 
 
 def _explicit_field(field: object, where: str) -> Segment:
@@ -237,6 +248,8 @@ def _explicit_field(field: object, where: str) -> Segment:
     source, at_value = f"fields.{key}", f"{where}.value"
     if kind not in FIELD_KINDS:
         raise RequestError(f"{where}.kind must be one of {', '.join(FIELD_KINDS)}, not {kind!r}")
+    if value is None:
+        return _null_field(source, key)
     if kind == "number":
         number = finite_number(value, at_value)
         return _field(source, key, write_number(number), number)
@@ -262,8 +275,10 @@ def _flatten(value: object, key: str, depth: int) -> Iterator[Segment]:
         else:
             for index, inner in enumerate(value):
                 yield from _flatten(inner, f"{key}[{index}]", depth + 1)
-    elif value is None or isinstance(value, bool):
-        yield _field(source, key, "null" if value is None else str(value).lower())
+    elif value is None:
+        yield _null_field(source, key)
+    elif isinstance(value, bool):
+        yield _field(source, key, str(value).lower())
     elif isinstance(value, str):
         yield _field(source, key, value, read_date(value))
     elif isinstance(value, date):

@@ -5,9 +5,7 @@ leave its decision out, and it holds the calibration that applies to its request
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, NotRequired, TypedDict
-
-from .errors import RequestError
+from typing import Any, NotRequired, TypedDict
 
 DecisionFields = dict[str, Any]  # a decision as JSON; decisions.FIELDS lists its keys
 
@@ -39,6 +37,16 @@ class Calibration(TypedDict):
     threshold_rows: int  # how many other rows tested the threshold
     decided_rows: int  # how many of those reached it
     decided_wrong_rows: int  # and how many of those were wrong
+    # True if the tested rows were a random sample with one row a group. The first release did not see to that, and its
+    # calibrations lack this key.
+    independent_rows: NotRequired[bool]
+
+
+class DateReading(TypedDict):
+    """How the task's dates were read in training. A task that has this converts a time with a zone to UTC."""
+
+    version: int
+    first_year: int | None  # the earliest year that two digits can mean, if the user named one
 
 
 class TableLayout(TypedDict):
@@ -49,24 +57,18 @@ class TableLayout(TypedDict):
     label: str
     label_separators: str  # the characters between several labels in one cell
     wording: NotRequired[str]  # the column with each row's question or claim
+    dates: NotRequired[DateReading]  # absent from the first release's tasks, which ignore a time's zone
 
 
 class Task(TypedDict):
     decision: DecisionFields  # the fields that all of the task's requests share
     varying: list[str]  # the names of the fields that each request supplies itself
     columns: NotRequired[TableLayout]  # only for a task that was learned from a table
+    group: NotRequired[str]  # the column or key that marked related rows in training
     calibration: NotRequired[Calibration]
 
 
 Tasks = dict[str, Task]
-
-
-class Request(NamedTuple):
-    """A request with its gaps filled in from its task. Its context and decision have not been checked yet."""
-
-    context: object
-    decision: DecisionFields
-    task: str | None
 
 
 def same_field(one: object, other: object) -> bool:
@@ -97,45 +99,6 @@ def matching_task(decision: object, tasks: Tasks, name: str | None) -> str | Non
     return matches[0] if len(matches) == 1 else None
 
 
-def _only_task(tasks: Tasks) -> str:
-    if not tasks:
-        raise RequestError('this model has no saved task, so a request needs a "decision"')
-    if len(tasks) > 1:
-        raise RequestError(f'a request needs a "decision", or a "task" out of {", ".join(tasks)}')
-    return next(iter(tasks))
-
-
-def context_of_row(row: Mapping[str, object], columns: TableLayout) -> dict[str, object]:
-    """A table's row as a context: text columns become passages, the others fields."""
-    if missing := [name for name in (*columns["text"], *columns["fields"]) if name not in row]:
-        raise RequestError(f'a request needs a "context", or the columns {", ".join(missing)}')
-    fields = [
-        {"key": name, "kind": "text", "value": "null"}
-        if row[name] is None
-        else {"key": name, "kind": kind, "value": row[name]}
-        for name, kind in columns["fields"].items()
-    ]
-    return {"passages": [row[name] or "" for name in columns["text"]], "fields": fields}
-
-
-def resolve_request(request: object, tasks: Tasks, task_name: str | None = None) -> Request:
-    """Completes a request from its task, and names that task if there is one."""
-    if isinstance(request, str):
-        request = {"context": request}
-    if not isinstance(request, Mapping):
-        raise RequestError(f"a request must be a text or an object, not {type(request).__name__}")
-    name, decision = request.get("task", task_name), request.get("decision")
-    if name is not None and not isinstance(name, str):
-        raise RequestError(f"task must be a name, not {type(name).__name__}")
-    if decision is None:
-        name = name or _only_task(tasks)
-        if name not in tasks:
-            raise RequestError(f"this model has no task {name!r}; it has {', '.join(tasks) or 'none'}")
-        decision = tasks[name]["decision"] | {key: request[key] for key in tasks[name]["varying"] if key in request}
-    else:
-        name = matching_task(decision, tasks, name)
-    if "context" in request:
-        return Request(request["context"], decision, name)
-    if name is None or "columns" not in tasks[name]:
-        raise RequestError('a request needs a "context"')
-    return Request(context_of_row(request, tasks[name]["columns"]), decision, name)
+def needed_columns(layout: TableLayout) -> list[str]:
+    """The columns that a row must have to be answered."""
+    return [*layout["text"], *layout["fields"], *([layout["wording"]] if "wording" in layout else [])]

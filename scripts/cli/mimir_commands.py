@@ -3,9 +3,8 @@
 import logging
 from argparse import Namespace
 from collections import Counter
-from typing import Any
 
-from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options, read_settings
+from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
 from triptych.cli.terminal import one_line, print_figures, print_json
 from triptych.decisions.settings import Guarantee, Recipe, TableTask
 from triptych.options import FileOptions, RunOptions
@@ -16,46 +15,85 @@ logger = logging.getLogger(__name__)
 
 
 def _train(arguments: Namespace) -> None:
-    groups = {"table": TableTask, "recipe": Recipe, "guarantee": Guarantee, "run": RunOptions, "files": FileOptions}
-    settings = read_settings(arguments, "encoder", "start", "eval_data", "task", **groups)
+    # The settings are checked before the import, so that a wrong flag is refused at once.
+    table, recipe = read_options(arguments, TableTask), read_options(arguments, Recipe)
+    guarantee, run = read_options(arguments, Guarantee), read_options(arguments, RunOptions)
+    files = read_options(arguments, FileOptions)
     from triptych.decisions.training import train
 
-    print_figures(train(arguments.data, arguments.out, **settings))
-
-
-def _labelled(arguments: Namespace) -> dict[str, Any]:
-    return read_settings(arguments, "task", "label", "precision", files=FileOptions)
+    metrics = train(
+        arguments.data,
+        arguments.out,
+        encoder=arguments.encoder,
+        start=arguments.start,
+        eval_data=arguments.eval_data,
+        task=arguments.task,
+        table=table,
+        recipe=recipe,
+        guarantee=guarantee,
+        run=run,
+        files=files,
+    )
+    print_figures(metrics)
 
 
 def _calibrate(arguments: Namespace) -> None:
+    guarantee, files = read_options(arguments, Guarantee), read_options(arguments, FileOptions)
     from triptych.decisions.calibration import calibrate, describe
 
     fitted = calibrate(
-        arguments.model, arguments.data, guarantee=read_options(arguments, Guarantee), **_labelled(arguments)
+        arguments.model,
+        arguments.data,
+        task=arguments.task,
+        label=arguments.label,
+        group=arguments.group,
+        device=arguments.device,
+        precision=arguments.precision,
+        guarantee=guarantee,
+        files=files,
     )
     for task, calibration in fitted.items():
         print(one_line(describe(task, calibration)))
 
 
 def _decide(arguments: Namespace) -> int:
+    files = read_options(arguments, FileOptions)
     from triptych.decisions.serving import decide
 
-    settings, outcomes = read_settings(arguments, "task", "precision", files=FileOptions), Counter[str]()
-    for result in decide(arguments.model, arguments.input, max_evidence=arguments.evidence, **settings):
+    results = decide(
+        arguments.model,
+        arguments.input,
+        task=arguments.task,
+        max_evidence=arguments.evidence,
+        device=arguments.device,
+        precision=arguments.precision,
+        files=files,
+    )
+    outcomes = Counter[object]()
+    for result in results:
         print_json(result)
         outcomes[result.get("status", "error")] += 1
         if "error" in result and outcomes["error"] == 1:
-            logger.error("triptych: %s", one_line(result["error"]))
+            logger.error("triptych: %s", one_line(result.get("error")))
     logger.info("%s.", ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()) or "No requests")
     return int(outcomes["error"] > 0)
 
 
 def _evaluate(arguments: Namespace) -> None:
+    files = read_options(arguments, FileOptions)
     from triptych.decisions.evaluation import evaluate
 
-    print_figures(
-        evaluate(arguments.model, arguments.data, plots=arguments.plots, **_labelled(arguments)), arguments.json
+    metrics = evaluate(
+        arguments.model,
+        arguments.data,
+        task=arguments.task,
+        label=arguments.label,
+        plots=arguments.plots,
+        device=arguments.device,
+        precision=arguments.precision,
+        files=files,
     )
+    print_figures(metrics, arguments.json)
 
 
 def _import(arguments: Namespace) -> None:
@@ -67,7 +105,7 @@ def _import(arguments: Namespace) -> None:
 
 def add_commands(commands: Commands) -> None:
     groups = (TableTask, Recipe, Guarantee, RunOptions, FileOptions)
-    train = add_command(commands, "train", "train on labelled JSON Lines, or on a CSV or TSV table", _train, *groups)
+    train = add_command(commands, "train", "train on labelled JSON Lines, or on a table", _train, *groups)
     train.add_argument("data", metavar="DATA")
     train.add_argument("--out", required=True, metavar="DIR")
     start = train.add_mutually_exclusive_group()
@@ -88,9 +126,16 @@ def add_commands(commands: Commands) -> None:
     for parser in (calibrate, evaluate):
         parser.add_argument("data", metavar="DATA")
         parser.add_argument("--label", metavar="COLUMN", help="a table's label column, if not the saved one")
+    calibrate.add_argument(
+        "--group",
+        metavar="COLUMN",
+        help="rows with the same value here are related, and count as one (default: as in training)",
+    )
     decide.add_argument("input", metavar="INPUT", help="JSON Lines (- for standard input), a table, or a .txt file")
-    decide.add_argument("--evidence", type=int, default=5, metavar="N", help="context parts to report (default: 5)")
-    evaluate.add_argument("--json", action="store_true")
+    decide.add_argument(
+        "--evidence", type=int, default=5, metavar="N", help="how many parts of the context to report (default: 5)"
+    )
+    evaluate.add_argument("--json", action="store_true", help="print the figures as JSON")
     evaluate.add_argument("--plots", metavar="DIR", help="save reliability.png and risk_coverage.png here")
 
     importer = add_command(commands, "import", "convert a mimir-decisions release folder", _import)

@@ -4,27 +4,55 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypedDict, cast
 
 import numpy as np
 from scipy.stats import spearmanr
 
 from triptych.decisions.examples import Example, read_examples
 from triptych.decisions.holdout import read_trained_rows
-from triptych.decisions.judging import is_covered, is_wrong
+from triptych.decisions.judging import as_number, is_covered, is_wrong
 from triptych.decisions.serving import load_pipeline
 from triptych.decisions.settings import REQUEST_TYPES
 from triptych.errors import UserError
 from triptych.files.text import PathLike
-from triptych.mimir.pipeline_mimir import DecisionPipeline
+from triptych.files.writing import check_output_file, replacing_file
+from triptych.mimir.answers import Result
+from triptych.mimir.pipeline_mimir import DecisionPipeline, Prepared
 from triptych.mimir.tasks import matching_task
 from triptych.options import FILE_DEFAULTS, FileOptions
 
 CONFIDENCE_BINS = 15
+RELIABILITY_PLOT, RISK_PLOT = "reliability.png", "risk_coverage.png"
 
 logger = logging.getLogger(__name__)
 
-Judged = tuple[Example, dict[str, Any], bool]  # an example, its result, and whether that is wrong
+
+class Judged(NamedTuple):
+    example: Example
+    result: Result
+    wrong: bool
+
+
+class Metrics(TypedDict, total=False):
+    """docs/mimir.md says what each means, and which types have it."""
+
+    rows: int
+    uncalibrated_rows: int
+    cut_questions: int
+    accuracy: float
+    micro_f1: float
+    macro_f1: float
+    mrr: float
+    ndcg: float
+    mae: float
+    rmse: float
+    spearman: float
+    calibration_error: float | None
+    coverage: float | None
+    error_among_decided: float | None
+    set_coverage: float | None
+    tasks: dict[str, "Metrics"]
 
 
 def reliability(confidence: np.ndarray, wrong: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -32,14 +60,20 @@ def reliability(confidence: np.ndarray, wrong: np.ndarray) -> tuple[np.ndarray, 
     bins = np.minimum((confidence * CONFIDENCE_BINS).astype(int), CONFIDENCE_BINS - 1)
     counts = np.bincount(bins)
     used = counts > 0
-    means = (np.bincount(bins, values)[used] / counts[used] for values in (confidence, ~wrong))
-    return counts[used] / len(bins), next(means), next(means)
+    mean_confidence = np.bincount(bins, confidence)[used] / counts[used]
+    accuracy = np.bincount(bins, ~wrong)[used] / counts[used]
+    return counts[used] / len(bins), mean_confidence, accuracy
+
+
+def _as_set(value: object, many: bool) -> set[object]:
+    return set(value) if isinstance(value, list) else set() if many else {value}
 
 
 def _f1(judged: Sequence[Judged], many: bool) -> dict[str, float]:
-    counts: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(2))  # twice the hits; answers plus labels
+    # An option's F1 is twice its right answers, over how often it was answered plus how often it was the label.
+    counts: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for example, result, _ in judged:
-        answers, labels = (set(value or ()) if many else {value} for value in (result["answer"], example.label))
+        answers, labels = _as_set(result["answer"], many), _as_set(example.label, many)
         for name in answers | labels:
             counts[name] += (2 * (name in answers & labels), (name in answers) + (name in labels))
     if not counts:
@@ -51,8 +85,8 @@ def _f1(judged: Sequence[Judged], many: bool) -> dict[str, float]:
 def _rank_metrics(judged: Sequence[Judged]) -> dict[str, float]:
     reciprocal, gains = [], []
     for example, result, _ in judged:
-        decision = example.record.decision
-        ranks = np.array([result["answer"].index(decision.ids[i]) + 1 for i in decision.label_indices(example.label)])
+        decision, ranking = example.record.decision, cast(list[str], result["answer"])
+        ranks = np.array([ranking.index(decision.ids[i]) + 1 for i in decision.label_indices(example.label)])
         reciprocal.append(1 / ranks.min())
         gains.append((1 / np.log2(ranks + 1)).sum() / (1 / np.log2(np.arange(len(ranks)) + 2)).sum())
     return {"mrr": float(np.mean(reciprocal)), "ndcg": float(np.mean(gains))}
@@ -61,7 +95,7 @@ def _rank_metrics(judged: Sequence[Judged]) -> dict[str, float]:
 def _distance_metrics(judged: Sequence[Judged], in_levels: bool) -> dict[str, float]:
     pairs = [
         [
-            example.record.decision.ids.index(value) if in_levels else value
+            example.record.decision.ids.index(value) if in_levels else as_number(value)
             for value in (result["answer"], example.label)
         ]
         for example, result, _ in judged
@@ -76,8 +110,8 @@ def _confidences(judged: Sequence[Judged]) -> tuple[np.ndarray, np.ndarray]:
     return np.array([pair[0] for pair in pairs], dtype=float), np.array([pair[1] for pair in pairs], dtype=bool)
 
 
-def metrics_of(judged: Sequence[Judged]) -> dict[str, Any]:
-    metrics: dict[str, Any] = {"accuracy": np.mean([not wrong for *_, wrong in judged])}
+def metrics_of(judged: Sequence[Judged]) -> Metrics:
+    metrics: dict[str, float | np.floating | None] = {"accuracy": np.mean([not wrong for *_, wrong in judged])}
     kind, *other_kinds = {example.decision["type"] for example, *_ in judged}
     if not other_kinds and kind == "rank":
         metrics |= _rank_metrics(judged)
@@ -89,7 +123,7 @@ def metrics_of(judged: Sequence[Judged]) -> dict[str, Any]:
     shares, mean_confidence, accuracy = reliability(confidence, wrong)
     metrics["calibration_error"] = shares @ np.abs(mean_confidence - accuracy) if len(confidence) else None
 
-    calibrated = [item for item in judged if item[1]["status"] != "uncalibrated"]
+    calibrated = [item for item in judged if item.result["status"] != "uncalibrated"]
     decided = [mistake for _, result, mistake in calibrated if result["status"] == "decided"]
     covered = [is_covered(example.record.decision, result, example.label) for example, result, _ in calibrated]
     metrics["coverage"] = len(decided) / len(judged) if calibrated else None
@@ -100,27 +134,34 @@ def metrics_of(judged: Sequence[Judged]) -> dict[str, Any]:
         "uncalibrated_rows": len(judged) - len(calibrated),
         "cut_questions": sum("question_tokens_cut" in result for _, result, _ in judged),
     }
-    return counts | {name: None if value is None else float(value) for name, value in metrics.items()}
+    return cast(Metrics, counts | {name: None if value is None else float(value) for name, value in metrics.items()})
 
 
 def judge(pipeline: DecisionPipeline, examples: Sequence[Example]) -> list[Judged]:
-    tasks = pipeline.model.config.tasks or {}
-    resolved = [matching_task(example.decision, tasks, example.task) for example in examples]
-    results = pipeline.postprocess(pipeline._forward([(e.record, task) for e, task in zip(examples, resolved)]), 0)
-    tolerances = {name: (pipeline.calibration(name) or {}).get("tolerance") for name in tasks}
-    return [
-        (example, result, is_wrong(example.record.decision, result["answer"], example.label, tolerances.get(task)))
-        for example, result, task in zip(examples, results, resolved)
-    ]
+    prepared = [Prepared(e.record, matching_task(e.decision, pipeline.tasks, e.task)) for e in examples]
+    results = pipeline.postprocess(pipeline._forward(prepared), max_evidence=0)
+    calibrations = {task: pipeline.calibration(task) for task in {item.task for item in prepared}}
+    judged = []
+    for example, item, outcome in zip(examples, prepared, results):
+        if error := outcome.get("error"):
+            raise UserError(f"{example.where}: {error}")
+        result, calibration = cast(Result, outcome), calibrations[item.task]
+        tolerance = calibration["tolerance"] if calibration else None
+        judged.append(
+            Judged(example, result, is_wrong(example.record.decision, result["answer"], example.label, tolerance))
+        )
+    return judged
 
 
-def report(judged: Sequence[Judged]) -> dict[str, Any]:
+def report(judged: Sequence[Judged]) -> Metrics:
     """Metrics over all rows; with several tasks or types, those of each under `tasks`."""
     groups: dict[str, list[Judged]] = defaultdict(list)
-    for item in sorted(judged, key=lambda item: REQUEST_TYPES.index(item[0].decision["type"])):
-        groups[item[0].task or item[0].decision["type"]].append(item)
-    by_task = {"tasks": {name: metrics_of(group) for name, group in groups.items()}} if len(groups) > 1 else {}
-    return metrics_of(judged) | by_task
+    for item in sorted(judged, key=lambda item: REQUEST_TYPES.index(item.example.decision["type"])):
+        groups[item.example.task or item.example.decision["type"]].append(item)
+    metrics = metrics_of(judged)
+    if len(groups) > 1:
+        metrics["tasks"] = {name: metrics_of(group) for name, group in groups.items()}
+    return metrics
 
 
 def save_plots(judged: Sequence[Judged], folder: Path) -> None:
@@ -129,13 +170,13 @@ def save_plots(judged: Sequence[Judged], folder: Path) -> None:
     confidence, wrong = _confidences(judged)
     if not len(confidence):
         raise UserError("an estimate has no confidence to plot until it is calibrated")
-    folder.mkdir(parents=True, exist_ok=True)
     _, mean_confidence, accuracy = reliability(confidence, wrong)
     figure = Figure(figsize=(5, 4), layout="constrained")
     axes = figure.add_subplot(title="Reliability", xlabel="confidence", ylabel="accuracy")
     axes.plot([0, 1], [0, 1], "--", color="grey")
     axes.plot(mean_confidence, accuracy, "o-")
-    figure.savefig(folder / "reliability.png", dpi=150)
+    with replacing_file(folder / RELIABILITY_PLOT) as draft:
+        figure.savefig(draft, dpi=150)
 
     kept = np.arange(1, len(wrong) + 1)
     figure = Figure(figsize=(5, 4), layout="constrained")
@@ -144,7 +185,8 @@ def save_plots(judged: Sequence[Judged], folder: Path) -> None:
     if decided := [mistake for _, result, mistake in judged if result["status"] == "decided"]:
         axes.plot(len(decided) / len(wrong), np.mean(decided), "o", label="calibrated threshold")
         axes.legend()
-    figure.savefig(folder / "risk_coverage.png", dpi=150)
+    with replacing_file(folder / RISK_PLOT) as draft:
+        figure.savefig(draft, dpi=150)
 
 
 def evaluate(
@@ -154,10 +196,14 @@ def evaluate(
     task: str | None = None,
     label: str | None = None,
     plots: PathLike | None = None,
+    device: str | None = None,
     precision: str | None = None,
     files: FileOptions = FILE_DEFAULTS,
-) -> dict[str, Any]:
-    pipeline = load_pipeline(model, precision)
+) -> Metrics:
+    """Returns the metrics. With `plots`, it also draws two charts into that folder."""
+    if plots is not None:
+        check_output_file(Path(plots) / RELIABILITY_PLOT)
+    pipeline = load_pipeline(model, precision, device)
     examples = read_examples(data, pipeline.layout, task, files, label)
     trained = read_trained_rows(Path(model)) or set()
     if seen := sum(example.digest in trained for example in examples):

@@ -1,13 +1,30 @@
-"""The statistics behind `decided` and behind prediction sets. Both hold for new rows drawn like the given ones."""
+"""The statistics behind `decided` and behind prediction sets.
+
+Both assume that the given rows are independent draws, and hold for new rows that are drawn in the same way.
+The rows have two parts. The *fit* rows choose the temperature and plan the test, and the *test* rows take it.
+"""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.stats import binom
 
 FAILURE_CHANCE = 0.05  # the risk bound holds with 95% confidence
-FIT_SHARE = 0.3  # of the rows fit the temperature and plan the test; the rest take it
-THRESHOLDS = 100
+FIT_SHARE = 0.3
+THRESHOLDS = 100  # how many are tried
+# Rounding moves a row's scores a little from batch to batch. So no threshold or cutoff may sit exactly on a row's own
+# value: the copies of a frequent text would fall on one side of it here, and on the other in use.
+ROUNDING_MARGIN = 1e-3
+
+
+class Sample(NamedTuple):
+    """One entry for each row."""
+
+    confidence: np.ndarray
+    wrong: np.ndarray
+    is_test: np.ndarray
 
 
 def fit_rows(rows: int) -> int:
@@ -21,34 +38,43 @@ def rows_needed(risk: float, coverage: float) -> int:
     return max(10, math.ceil(max(for_risk, for_coverage) / (1 - FIT_SHARE)))
 
 
-def _counts(thresholds: np.ndarray, confidence: np.ndarray, wrong: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    decided = confidence >= thresholds[:, None]
-    return decided.sum(1), (decided & wrong).sum(1)
+def _counts(thresholds: np.ndarray, sample: Sample, part: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each threshold, how many rows of the part it would decide, and how many of those wrongly."""
+    decided = sample.confidence[part] >= thresholds[:, None]
+    return decided.sum(1), (decided & sample.wrong[part]).sum(1)
 
 
-def plan_thresholds(confidence: np.ndarray, wrong: np.ndarray, risk: float, test_rows: int) -> np.ndarray:
-    """The thresholds to test, strictest first. The rows given here must not be among those of the test.
+def _expected_margin(thresholds: np.ndarray, sample: Sample, risk: float) -> np.ndarray:
+    """How clearly each threshold should pass the test, judged by the fit rows alone."""
+    decided, errors = _counts(thresholds, sample, ~sample.is_test)
+    expected = np.floor(decided * sample.is_test.sum() / (~sample.is_test).sum())  # decided test rows
+    error_rate = (errors + 0.5) / (decided + 1)  # half an error more, so that a few faultless rows are no certainty
+    too_few = binom.cdf(0, expected, risk) > FAILURE_CHANCE
+    return np.where(too_few, -np.inf, (risk - error_rate) * np.sqrt(expected))
 
-    The test ends at its first failure, and a very strict threshold fails for want of rows. So the sequence starts
-    where these rows predict the clearest pass.
+
+def find_threshold(samples: Sequence[Sample], risk: float) -> float | None:
+    """The lowest confidence from which the error rate is shown to be at most `risk`, in every one of the samples.
+
+    This is the fixed-sequence test of Learn then Test, with exact binomial p-values. It tries thresholds from strict to
+    loose, and ends at the first that fails. A very strict one fails for want of rows, so the sequence starts where the
+    fit rows predict the clearest pass.
     """
-    thresholds = np.unique([0.0, *np.quantile(confidence, np.linspace(0, 1, THRESHOLDS, endpoint=False))])[::-1]
-    decided, errors = _counts(thresholds, confidence, wrong)
-    expected = np.floor(decided * test_rows / len(confidence))
-    # Half an error more keeps a short run without any from looking certain.
-    margin = (risk - (errors + 0.5) / (decided + 1)) * np.sqrt(expected)
-    margin[binom.cdf(0, expected, risk) > FAILURE_CHANCE] = -np.inf
-    return thresholds[len(margin) - 1 - int(margin[::-1].argmax()) :]
-
-
-def certify(thresholds: np.ndarray, confidence: np.ndarray, wrong: np.ndarray, risk: float) -> float | None:
-    """Learn then Test's fixed-sequence procedure with exact binomial p-values: the last threshold before a failure."""
-    decided, errors = _counts(thresholds, confidence, wrong)
-    passed = int(np.cumprod(binom.cdf(errors, decided, risk) <= FAILURE_CHANCE).sum())
-    return float(thresholds[passed - 1]) if passed else None
+    fit_confidence = samples[0].confidence[~samples[0].is_test]
+    quantiles = np.quantile(fit_confidence, np.linspace(0, 1, THRESHOLDS, endpoint=False))
+    rising = np.unique([0.0, *(quantiles - ROUNDING_MARGIN * quantiles * (1 - quantiles))])
+    start = int(np.min([_expected_margin(rising, sample, risk) for sample in samples], axis=0).argmax())
+    certified = None
+    for threshold in rising[start::-1]:
+        for sample in samples:
+            decided, errors = _counts(threshold[None], sample, sample.is_test)
+            if binom.cdf(errors[0], decided[0], risk) > FAILURE_CHANCE:
+                return certified
+        certified = float(threshold)
+    return certified
 
 
 def conformal_cutoff(plausibility: np.ndarray, coverage: float) -> float:
     """Split conformal: a new row's label is at least this plausible with probability `coverage` or more."""
     misses = math.floor(round((len(plausibility) + 1) * (1 - coverage), 9))
-    return float(np.sort(plausibility)[misses - 1]) if misses else 0.0
+    return float(np.sort(plausibility)[misses - 1]) * (1 - ROUNDING_MARGIN) if misses else 0.0

@@ -3,14 +3,13 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from triptych.decisions.kind import MIMIR
-from triptych.errors import UserError
+from triptych.errors import UserError, checking
 from triptych.files.text import PathLike, read_json
 from triptych.files.writing import check_output, replacing_folder
 from triptych.hub import checkpoints
@@ -46,7 +45,7 @@ def _inside(release: Path, name: str) -> Path:
     return release / name
 
 
-def _weights(release: Path, variants: dict[str, Any], variant: str | None) -> Path:
+def _weights(release: Path, variants: dict[str, dict[str, str]], variant: str | None) -> Path:
     if variant is not None and variant not in variants:
         raise UserError(f"{release} has no variant {variant!r}; it has {', '.join(variants)}")
     names = {spec["weights"] for name, spec in variants.items() if variant in (None, name)}
@@ -55,7 +54,7 @@ def _weights(release: Path, variants: dict[str, Any], variant: str | None) -> Pa
     return _inside(release, names.pop())
 
 
-def _tokenizer(path: Path, special: dict[str, int]) -> Any:
+def _tokenizer(path: Path, special: dict[str, int]) -> PreTrainedTokenizerFast:
     try:
         backend = Tokenizer.from_file(str(path))
     except Exception as error:  # tokenizers raises nothing narrower
@@ -76,7 +75,7 @@ def import_release(release: PathLike, out: PathLike, *, variant: str | None = No
     try:
         weights = _weights(release, stated["variants"], variant)
         tokenizer = _tokenizer(_inside(release, stated["tokenizer"]), stated["layout"]["special_tokens"])
-        tensors = checkpoints.read_tensors(weights)
+        tensors = checkpoints.as_state_dict(checkpoints.read_tensors(weights), weights)
         fields = _head_sizes(tensors) | {name: stated["layout"][name] for name in LAYOUT_FIELDS}
         fields |= {f"max_{name}": stated["limits"][name] for name in ("options", "levels", "context_tokens")}
     except KeyError as error:
@@ -89,9 +88,11 @@ def import_release(release: PathLike, out: PathLike, *, variant: str | None = No
     }
     fields |= UNSTORED_SIZES
     fields["trained_layers"] = min(fields["trained_layers"], encoder.get("num_hidden_layers", fields["trained_layers"]))
-    model = MimirModel(MimirConfig(**encoder | fields))
+    with checking(release):
+        config = MimirConfig(**encoder | fields)
+        MimirProcessor(tokenizer, config)  # refuses a tokenizer that the layout cannot use
+    model = MimirModel(config)
     checkpoints.load_strictly(model, tensors, weights)
-    MimirProcessor(tokenizer, model.config)  # refuses a tokenizer that the layout cannot use
 
     description = (
         f"Imported from the mimir-decisions release {as_text(release.resolve().name)}, without its calibration."

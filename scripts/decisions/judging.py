@@ -1,11 +1,10 @@
 """What a label says about an answer: whether it is wrong, and how plausible the model found the truth."""
 
-from typing import Any
-
 import numpy as np
 
-from triptych.mimir.answers import cumulative
+from triptych.mimir.answers import Answer, Result, cumulative
 from triptych.mimir.decisions import Decision
+from triptych.mimir.segments import finite_number
 
 DEFAULT_TOLERANCE = 0.1  # of an estimate's range
 WRONG_MEANS = {
@@ -23,30 +22,35 @@ def default_tolerance(decision: Decision) -> float:
     return DEFAULT_TOLERANCE * (decision.high - decision.low)
 
 
-def is_wrong(decision: Decision, answer: Any, label: Any, tolerance: float | None) -> bool:
+def as_number(value: object) -> float:
+    return finite_number(value, "an estimate")
+
+
+def is_wrong(decision: Decision, answer: Answer, label: object, tolerance: float | None) -> bool:
     if decision.type == "estimate":
-        return bool(abs(answer - label) > (tolerance or default_tolerance(decision)))
+        return abs(as_number(answer) - as_number(label)) > (tolerance or default_tolerance(decision))
     right = decision.label_indices(label)
-    if decision.type == "rank":
+    if decision.type == "rank" and isinstance(answer, list):
         return decision.ids.index(answer[0]) not in right
     return decision.label_indices(answer) != right
 
 
-def plausibility(decision: Decision, probabilities: np.ndarray, label: Any) -> float:
+def plausibility(decision: Decision, probabilities: np.ndarray, label: object) -> float:
     """The highest cutoff at which the prediction set still covers the label; negative if none does."""
     if decision.type == "estimate":
-        below = float(np.interp(label, *cumulative(decision, probabilities)))
-        return max(0.0, min(below, 1 - below)) if decision.low <= label <= decision.high else -1.0
+        number = as_number(label)
+        below = float(np.interp(number, *cumulative(decision, probabilities)))
+        return max(0.0, min(below, 1 - below)) if decision.low <= number <= decision.high else -1.0
     right = decision.label_indices(label)
     if decision.type == "multi_choice":
         return float(probabilities[right].min(initial=1.0))
-    return float(probabilities[right or [-1]].max())
+    return float(probabilities[right or [-1]].max())  # the last entry is "none applies"
 
 
-def is_covered(decision: Decision, result: dict[str, Any], label: Any) -> bool:
+def is_covered(decision: Decision, result: Result, label: object) -> bool:
     """Whether the set holds the label: every label for multi_choice, one of the best for rank."""
     if decision.type == "estimate":
-        return bool(result["interval"][0] <= label <= result["interval"][1])
+        return as_number(result["interval"][0]) <= as_number(label) <= as_number(result["interval"][1])
     right = decision.label_indices(label)
     if decision.type == "rate":
         low, high = map(decision.ids.index, result["interval"])

@@ -1,13 +1,12 @@
 """MIMIR as a graph to export: the 21 named inputs, and the seven outputs at every step."""
 
-from dataclasses import fields
-from typing import Any
-
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from triptych.hub.onnx_graphs import Graph
+from triptych.mimir.answers import Scores
 from triptych.mimir.inputs import AXES
-from triptych.mimir.modeling_mimir import MimirModelOutput
+from triptych.mimir.modeling_mimir import MimirModel
 from triptych.mimir.processing_mimir import MimirProcessor
 
 STATE = {"kg": 2.5, "sent": "2026-03-04", "stops": 7}
@@ -15,8 +14,9 @@ CHOICE = {"type": "choice", "question": "Which team?", "options": ["billing", "d
 RATING = {"type": "rate", "question": "How late was it?", "levels": ["not", "a bit", "quite", "very late", "lost"]}
 ESTIMATE = {"type": "estimate", "question": "Cost?", "low": 0, "high": 50}
 LONG_TEXT = "The parcel left the depot on time. " * 100  # past a chunk, and past the attention window
-TRACED: list[tuple[Any, Any]] = [(STATE, CHOICE), (LONG_TEXT, RATING)]
-OTHERS: list[list[tuple[Any, Any]]] = [
+# Pairs of a context and a decision. The first batch is traced, and the others check the graph at other sizes.
+TRACED: list[tuple[object, object]] = [(STATE, CHOICE), (LONG_TEXT, RATING)]
+OTHERS: list[list[tuple[object, object]]] = [
     [("Hello", ESTIMATE)],  # one record and chunk, no option and no typed value
     [(LONG_TEXT * 2, CHOICE), ({"kg": 9}, {"type": "yes_no", "question": "Heavy?"}), ("", ESTIMATE)],
     [(STATE | {"due": "2026-04-01"}, RATING)],
@@ -24,7 +24,7 @@ OTHERS: list[list[tuple[Any, Any]]] = [
 
 
 class Network(nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: MimirModel) -> None:
         super().__init__()
         self.model = model
 
@@ -32,8 +32,8 @@ class Network(nn.Module):
         return self.model(*inputs, return_dict=False)
 
 
-def graphs(model: Any, tokenizer: Any) -> list[Graph]:
+def graphs(model: MimirModel, tokenizer: PreTrainedTokenizerBase) -> list[Graph]:
     processor = MimirProcessor(tokenizer, model.config)
     traced, *others = (processor.collate([processor.record(*pair) for pair in batch]) for batch in [TRACED, *OTHERS])
-    outputs = [field.name for field in fields(MimirModelOutput) if field.name != "loss"]
+    outputs = [*Scores._fields, "workspace"]
     return [Graph("model", Network(model), dict(AXES), outputs, traced, others)]

@@ -1,9 +1,11 @@
 """A new MIMIR model at a preset's sizes, on a pretrained encoder or a random one."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-from triptych.errors import UserError
+from transformers import PreTrainedTokenizerBase
+
+from triptych.errors import UserError, checking
 from triptych.hub.cards import Provenance
 from triptych.hub.checkpoints import Checkpoint
 from triptych.hub.encoders import encoder_fields, load_encoder, offline_tokenizer, published_tokenizer
@@ -13,7 +15,7 @@ from triptych.mimir.modeling_mimir import MimirModel
 SMALL_ENCODER = "ibm-granite/granite-embedding-small-english-r2"
 FEWEST_TRAINED_LAYERS = 12  # with only the top six, the small encoder compares two texts poorly
 RELEASE_TOKENIZER = "answerdotai/ModernBERT-base"
-HEADS: dict[str, dict[str, Any]] = {
+HEADS: dict[str, dict[str, int]] = {
     "tiny": {
         "width": 32, "head_size": 16, "feedforward_hidden": 64, "latents": 4, "slots": 2, "iterations": 2,
         "value_bins": 16, "histogram_bins": 32, "crossing_tokens": 0,
@@ -28,11 +30,18 @@ TINY_ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads"
 UNTRAINED = "**These weights are untrained**: {}, so its answers mean nothing until `triptych mimir train` has run."
 
 
-def release_tokenizer() -> Any:
+def release_tokenizer() -> PreTrainedTokenizerBase:
     return published_tokenizer(RELEASE_TOKENIZER)
 
 
-def build(preset: str, encoder: str | None = None, **overrides: Any) -> Checkpoint:
+def _new_model(fields: Mapping[str, object]) -> MimirModel:
+    with checking():
+        config = MimirConfig(**fields)
+    return MimirModel(config)
+
+
+def build(preset: str, encoder: str | None = None, **overrides: int) -> Checkpoint[MimirModel]:
+    """`overrides` replace fields of the config."""
     if encoder is None and preset != "small":
         return _on_random_encoder(preset, overrides)
     (source, tokenizer, provenance), _ = load_encoder(encoder or SMALL_ENCODER)
@@ -41,13 +50,13 @@ def build(preset: str, encoder: str | None = None, **overrides: Any) -> Checkpoi
         raise UserError(f"MIMIR's encoder must be a ModernBERT, but {encoder} is a {model_type}")
     layers = fields["num_hidden_layers"]
     fields["trained_layers"] = max(min(layers, FEWEST_TRAINED_LAYERS), layers // 2)
-    model = MimirModel(MimirConfig(**fields | HEADS[preset] | overrides))
+    model = _new_model(fields | HEADS[preset] | overrides)
     model.encoder.load_state_dict(source.state_dict())
     description = UNTRAINED.format("the encoder is pretrained, but the decision head is new")
     return Checkpoint(model.eval(), tokenizer, replace(provenance, description=description, untrained=True))
 
 
-def _on_random_encoder(preset: str, overrides: dict[str, Any]) -> Checkpoint:
+def _on_random_encoder(preset: str, overrides: dict[str, int]) -> Checkpoint[MimirModel]:
     tokenizer = offline_tokenizer() if preset == "tiny" else release_tokenizer()
     fields = dict(HEADS[preset])
     if preset == "tiny":
@@ -59,4 +68,4 @@ def _on_random_encoder(preset: str, overrides: dict[str, Any]) -> Checkpoint:
         }
         fields |= {"cls_token_id": cls, "bos_token_id": cls, "sep_token_id": sep, "eos_token_id": sep}
     provenance = Provenance(UNTRAINED.format("the encoder and the decision head are random"), untrained=True)
-    return Checkpoint(MimirModel(MimirConfig(**fields | overrides)).eval(), tokenizer, provenance)
+    return Checkpoint(_new_model(fields | overrides).eval(), tokenizer, provenance)

@@ -1,48 +1,117 @@
-"""Answers the requests in a file."""
+"""Loads a model as a pipeline, and answers the requests in a file."""
 
+import json
 import logging
 from collections.abc import Iterator
 from itertools import islice
 from statistics import mode
-from typing import Any
+from typing import TypedDict, cast
 
-from triptych.decisions.examples import Row, read_rows
+import torch
+
 from triptych.decisions.kind import MIMIR
+from triptych.decisions.reading import read_rows, require_task
+from triptych.decisions.table_rows import Row
 from triptych.errors import UserError
-from triptych.files.text import STANDARD_INPUT, PathLike, place
+from triptych.files.text import STANDARD_INPUT, PathLike, place, read_json
 from triptych.hub import checkpoints
 from triptych.hub.devices import place_model
-from triptych.mimir.pipeline_mimir import DecisionPipeline
+from triptych.hub.repository import stated_model_type
+from triptych.mimir.answers import Failure, Result
+from triptych.mimir.errors import RequestError
+from triptych.mimir.pipeline_mimir import (
+    CALIBRATION_VERSION,
+    DEPENDENT_ROWS,
+    REQUESTS_AT_ONCE,
+    DecisionPipeline,
+    Prepared,
+)
+from triptych.mimir.tasks import Tasks
 from triptych.options import FILE_DEFAULTS, FileOptions
 
-ROWS_AT_ONCE = 256
+NARROW_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 logger = logging.getLogger(__name__)
 
 
-def load_pipeline(name: PathLike, precision: str | None = None, *, to_calibrate: bool = False) -> DecisionPipeline:
-    """Unless a precision is named, it is the one that most of the model's calibrations were fitted in."""
-    model, tokenizer, _ = checkpoints.load(MIMIR, name)
-    tasks = (model.config.tasks or {}).items()
-    fitted = {task: saved["calibration"]["fitted_on"]["precision"] for task, saved in tasks if saved.get("calibration")}
-    keep = fitted and not (to_calibrate and precision)
-    place_model(model, None, precision, mode(fitted.values()) if keep else None)
-    for task, made_with in fitted.items():
-        if made_with != model.precision and not to_calibrate:
+class Origin(TypedDict):
+    id: object  # as the row gives it, or None
+    line: int
+
+
+class AnsweredRow(Origin, Result):
+    pass
+
+
+class FailedRow(Origin, Failure):
+    pass
+
+
+def _default_precision(stored_dtype: str, fitted_in: list[str], to_calibrate: bool) -> str | None:
+    """The format that most calibrations were fitted in, if there are any.
+
+    transformers loads narrow weights as they are stored. So that is how they are calibrated, or the calibration would
+    not hold in `pipeline(...)`. An earlier float32 calibration, from before the weights were narrowed, is outvoted.
+    """
+    usual = mode(fitted_in) if fitted_in else None
+    if stored_dtype in NARROW_DTYPES and usual != "int8" and (to_calibrate or stored_dtype in fitted_in):
+        return stored_dtype
+    return usual
+
+
+def load_pipeline(
+    name: PathLike, precision: str | None = None, device: str | None = None, *, to_calibrate: bool = False
+) -> DecisionPipeline:
+    """Unless a precision is named, the model computes in the one that it was calibrated in. For int8, on the CPU."""
+    folder = checkpoints.local_folder(name)
+    config = read_json(folder / "config.json") if stated_model_type(folder) == MIMIR.model_type else {}
+    tasks: Tasks = config.get("tasks") or {}
+    calibrations = {task: saved["calibration"] for task, saved in tasks.items() if saved.get("calibration")}
+    if newer := [task for task, fitted in calibrations.items() if fitted["version"] > CALIBRATION_VERSION]:
+        raise UserError(f"the calibration of {newer[0]!r} is of a newer version than this code reads; upgrade it")
+    fitted_in = {task: fitted["fitted_on"]["precision"] for task, fitted in calibrations.items()}
+
+    stored_dtype: str = config.get("dtype") or "float32"
+    default = _default_precision(stored_dtype, list(fitted_in.values()), to_calibrate)
+    if to_calibrate and precision:
+        default = None  # `auto` too asks for a new choice
+    chosen = default if default and precision in (None, "auto") else precision
+    as_stored = chosen == stored_dtype and stored_dtype in NARROW_DTYPES
+    model, tokenizer, _ = checkpoints.load(
+        MIMIR, name, dtype=NARROW_DTYPES[stored_dtype] if as_stored else torch.float32
+    )
+    if as_stored:
+        place_model(model, device)
+    else:
+        place_model(model, device, precision, default)
+
+    for task, fitted in {} if to_calibrate else calibrations.items():
+        if fitted_in[task] != model.precision:
             logger.warning(
                 "The task %r was calibrated in %s, so in %s its answers are uncalibrated; "
-                "`triptych mimir calibrate --precision %s` changes that.", task, made_with, *[model.precision] * 2
+                "`triptych mimir calibrate --precision %s` changes that.",
+                task, fitted_in[task], model.precision, model.precision,
             )  # fmt: skip
+        elif not fitted.get("independent_rows"):
+            logger.warning("%s", DEPENDENT_ROWS.format(task))
     return DecisionPipeline(model, tokenizer, device=model.device)
 
 
-def _prepare(pipeline: DecisionPipeline, row: Row, path: PathLike) -> Any:
+def _prepare(pipeline: DecisionPipeline, row: Row, path: PathLike) -> Prepared | Failure:
     if isinstance(row.request, ValueError):
-        return row.request
+        return Failure(error=str(row.request))
     try:
-        return pipeline.preprocess(row.request)
-    except ValueError as error:
-        return UserError(f"{place(path, row.line)}: {error}")
+        return Prepared(pipeline.layout.record(row.request.context, row.request.decision), row.request.task)
+    except RequestError as error:
+        return Failure(error=f"{place(path, row.line)}: {error}")
+
+
+def _origin(row: Row) -> Origin:
+    try:
+        json.dumps(row.given.get("id"), allow_nan=False)
+    except ValueError:  # pandas and Python write a missing id as NaN, which is not JSON
+        return Origin(id=None, line=row.line)
+    return Origin(id=row.given.get("id"), line=row.line)
 
 
 def decide(
@@ -51,21 +120,24 @@ def decide(
     *,
     task: str | None = None,
     max_evidence: int | None = 5,
+    device: str | None = None,
     precision: str | None = None,
     files: FileOptions = FILE_DEFAULTS,
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[AnsweredRow | FailedRow]:
     """One result a request, in order. A bad row gives `{"id", "line", "error"}`, and the rest go on."""
-    pipeline = load_pipeline(model, precision)
-    tasks = pipeline.model.config.tasks or {}
-    if task is not None and task not in tasks:
-        raise UserError(f"this model has no task {task!r}; it has {', '.join(tasks) or 'none'}")
-    rows = read_rows(requests, tasks, task, files, labelled=False)
+    if max_evidence is not None and max_evidence < 0:
+        raise UserError(f"--evidence must be zero or more, not {max_evidence}")
+    pipeline = load_pipeline(model, precision, device)
+    if task is not None:
+        require_task(pipeline.tasks, task)
+    rows = read_rows(requests, pipeline.tasks, task, files, labelled=False)
     # A program on the other end of a pipe may wait for each answer before it asks again.
-    while group := list(islice(rows, 1 if requests == STANDARD_INPUT else ROWS_AT_ONCE)):
+    while group := list(islice(rows, 1 if requests == STANDARD_INPUT else REQUESTS_AT_ONCE)):
         prepared = [_prepare(pipeline, row, requests) for row in group]
-        good = [item for item in prepared if not isinstance(item, ValueError)]
+        good = [item for item in prepared if isinstance(item, Prepared)]
         answers = iter(pipeline.postprocess(pipeline._forward(good), max_evidence))
         for row, item in zip(group, prepared):
-            yield {"id": row.id, "line": row.line} | (
-                {"error": str(item)} if isinstance(item, ValueError) else next(answers)
-            )
+            result = next(answers) if isinstance(item, Prepared) else item
+            if isinstance(item, Prepared) and "error" in result:
+                result = Failure(error=f"{place(requests, row.line)}: {result.get('error')}")
+            yield cast(AnsweredRow | FailedRow, {**_origin(row), **result})

@@ -13,15 +13,23 @@ class TableTask(Options):
 
     label: str | None = option(None, "the column to predict", metavar="COLUMN")
     text: tuple[str, ...] = option((), "columns to read as passages", metavar="COLUMN")
-    ignore: tuple[str, ...] = option((), "columns to leave out; the others become typed fields", metavar="COLUMN")
-    as_text: tuple[str, ...] = option((), "field columns that are never numbers or dates", metavar="COLUMN")
-    type: str | None = option(None, "choice if left out, or estimate for measured numbers", choices=REQUEST_TYPES)
+    ignore: tuple[str, ...] = option(
+        (), "columns to leave out; all others become `name: value` fields", metavar="COLUMN"
+    )
+    as_text: tuple[str, ...] = option(
+        (), "columns to keep as text, even if they look like numbers or dates", metavar="COLUMN"
+    )
+    type: str | None = option(
+        None, "what to decide; if left out, estimate for measured numbers, and otherwise choice", choices=REQUEST_TYPES
+    )
     question: str | None = option(None, "what to ask of every row")
     question_column: str | None = option(None, "the column with each row's question, or claim", metavar="COLUMN")
-    options: tuple[str, ...] = option((), "the options, or the levels from lowest; else the labels seen", metavar="ID")
+    options: tuple[str, ...] = option(
+        (), "the options, or a rating's levels from the lowest up; if left out, the labels in the file", metavar="ID"
+    )
     label_separators: str = option("|;,", "the characters between several labels in a cell")
-    low: float | None = option(None, "an estimate's lower bound; else a little below the labels", type=float)
-    high: float | None = option(None, "an estimate's upper bound; else a little above the labels", type=float)
+    low: float | None = option(None, "an estimate's lower bound; if left out, a little below the labels", type=float)
+    high: float | None = option(None, "an estimate's upper bound; if left out, a little above the labels", type=float)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +43,12 @@ class Recipe(Options):
     holdout: float | None = option(
         None, "the share of rows kept back for calibration; a tenth if left out", type=float, above=-1, below=1
     )
-    group: str | None = option(None, "keep rows with the same value here on one side of that split", metavar="COLUMN")
-    time: str | None = option(None, "keep back the rows that come last in this column", metavar="COLUMN")
+    group: str | None = option(
+        None,
+        "rows with the same value here are related: they are kept back together, and count as one",
+        metavar="COLUMN",
+    )
+    time: str | None = option(None, "keep back the latest rows by this column, not random ones", metavar="COLUMN")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +60,10 @@ class Guarantee(Options):
     )
     coverage: float = option(0.9, "how often a prediction set or interval holds the label", above=0, below=1)
     tolerance: float | None = option(
-        None, "how far off an estimate may be and count as right; else a tenth of its range", type=float, above=0
+        None,
+        "how far off an estimate may be and count as right; if left out, a tenth of its range",
+        type=float,
+        above=0,
     )
 
 

@@ -2,22 +2,24 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 from transformers import set_seed
 
 from triptych.decisions import holdout
 from triptych.decisions.calibration import calibrate_examples, describe
-from triptych.decisions.evaluation import judge, report
-from triptych.decisions.examples import Example, read_examples, read_training_examples
+from triptych.decisions.evaluation import Metrics, judge, report
+from triptych.decisions.examples import Example, answerable, read_examples
 from triptych.decisions.guarantees import rows_needed
 from triptych.decisions.kind import MIMIR
 from triptych.decisions.option_memory import OptionMemory
 from triptych.decisions.presets import build
+from triptych.decisions.saved_folder import store_tasks
 from triptych.decisions.settings import (
     GUARANTEE_DEFAULTS,
     RECIPE_DEFAULTS,
@@ -26,20 +28,20 @@ from triptych.decisions.settings import (
     Recipe,
     TableTask,
 )
-from triptych.errors import UserError
-from triptych.files.tables import is_table
+from triptych.decisions.training_data import TrainingFile, warn_of_oddities
+from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
-from triptych.files.writing import replacing_file
 from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
 from triptych.hub.checkpoints import Checkpoint
-from triptych.mimir.pipeline_mimir import DecisionPipeline
+from triptych.mimir.modeling_mimir import MimirModel
+from triptych.mimir.pipeline_mimir import DEPENDENT_ROWS, DecisionPipeline
 from triptych.mimir.processing_mimir import MimirProcessor
 from triptych.mimir.records import collate_labels, typed_columns
 from triptych.mimir.typed_values import DATE, days_since_1970
 from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOptions
 from triptych.trainer.batch_order import batch_indices, planned_steps, rank
-from triptych.trainer.clocked_trainer import ClockedTrainer, adamw
+from triptych.trainer.clocked_trainer import Batch, ClockedTrainer, adamw
 from triptych.trainer.ending import Measurement, finish_run
 from triptych.trainer.workspace import Workspace
 
@@ -49,27 +51,27 @@ SMALL_FILE = 4000  # rows; below this, batches are half the size
 HEAD_LEARNING_RATE = 1e-3
 WEIGHT_DECAY = 0.01
 EPOCHS = 4
-FEWEST_STEPS = 600  # a new head needs about this many,
-STEPS_BY_ROOT_OF_ROWS = 15  # unless the file is so small that it would only be learned by heart
+# A small file gets more epochs, up to the steps that a new head needs. A very small one would only be learned by heart,
+# so the steps are also limited to a multiple of the square root of its rows.
+FEWEST_STEPS = 600
+STEPS_BY_ROOT_OF_ROWS = 15
 VALUE_SMOOTHING = 0.03  # of an estimate's range: neighbouring bins learn from each other's labels
 GUIDANCE_WEIGHT = 3.0
-CARD_METRICS = (
-    "accuracy",
-    "macro_f1",
-    "micro_f1",
-    "mae",
-    "spearman",
-    "mrr",
-    "ndcg",
-)  # no recalibration moves these far
+# The card shows only figures that a later calibration hardly changes.
+CARD_METRICS = ("accuracy", "macro_f1", "micro_f1", "mae", "spearman", "mrr", "ndcg")
 
 logger = logging.getLogger(__name__)
+
+
+def _identity(model: MimirModel, recipe: Recipe, examples: Sequence[Example]) -> list[object]:
+    """What a rerun must have in common with an unfinished run to resume it."""
+    return [model.config.to_diff_dict(), asdict(recipe), [(example.digest, example.label) for example in examples]]
 
 
 class DecisionTrainer(ClockedTrainer):
     def __init__(
         self,
-        model: Any,
+        model: MimirModel,
         processor: MimirProcessor,
         examples: Sequence[Example],
         recipe: Recipe,
@@ -78,20 +80,21 @@ class DecisionTrainer(ClockedTrainer):
     ) -> None:
         self.examples, self.recipe = examples, recipe
         self.options = OptionMemory(model, processor, [example.record for example in examples])
-        self.batch_size = min(run.batch_size or BATCH_SIZE // (1 + (len(examples) < SMALL_FILE)), len(examples))
+        default_batch_size = BATCH_SIZE // 2 if len(examples) < SMALL_FILE else BATCH_SIZE
+        self.batch_size = min(run.batch_size or default_batch_size, len(examples))
         fewest_steps = min(FEWEST_STEPS, STEPS_BY_ROOT_OF_ROWS * len(examples) ** 0.5)
         epochs = max(EPOCHS, fewest_steps * self.batch_size / len(examples))
-        identity = [model.config.to_diff_dict(), asdict(recipe), [(e.digest, e.label) for e in examples]]
-        super().__init__(model, run, workspace, planned_steps(run, len(examples), self.batch_size, epochs), identity)
+        steps = planned_steps(run, len(examples), self.batch_size, epochs)
+        super().__init__(model, run, workspace, steps, _identity(model, recipe, examples))
 
-    def create_optimizer(self, *_: Any, **__: Any) -> Any:
+    def create_optimizer(self, *_: object, **__: object) -> torch.optim.Optimizer:
         head = (self.model.head.parameters(), self.run.learning_rate or HEAD_LEARNING_RATE)
         self.optimizer = adamw(
             [head, (self.model.encoder.parameters(), self.recipe.encoder_learning_rate)], WEIGHT_DECAY
         )
         return self.optimizer
 
-    def next_batch(self) -> dict[str, Any]:
+    def next_batch(self) -> Batch:
         chosen = [
             self.examples[i] for i in batch_indices(len(self.examples), self.batch_size, self.run.seed, self.clock.step)
         ]
@@ -108,8 +111,8 @@ class DecisionTrainer(ClockedTrainer):
         self.options.vectors = load_file(folder / f"options-{rank()}.safetensors")["vectors"]
 
 
-def _starting_point(encoder: str | None, start: PathLike | None, recipe: Recipe) -> Checkpoint:
-    overrides: dict[str, Any] = {} if recipe.typed_values else {"use_typed_values": False}
+def _starting_point(encoder: str | None, start: PathLike | None, recipe: Recipe) -> Checkpoint[MimirModel]:
+    overrides: dict[str, int] = {} if recipe.typed_values else {"use_typed_values": False}
     if recipe.trained_layers:
         overrides["trained_layers"] = recipe.trained_layers
     if start is None:
@@ -119,12 +122,61 @@ def _starting_point(encoder: str | None, start: PathLike | None, recipe: Recipe)
     return checkpoints.load(MIMIR, start, to_train=True, **overrides)
 
 
-def _fit_edges(model: Any, examples: Sequence[Example]) -> None:
+def _fit_edges(model: MimirModel, examples: Sequence[Example]) -> None:
+    """Sets the bins of numbers and dates to the quantiles of those in the examples."""
     typed_values = model.head.typed_values
     if typed_values.output.weight.any():  # trained weights depend on the edges that they were trained with
         return
     kind, number, year, month, day, _ = typed_columns([placed.value for e in examples for placed in e.record.values])
     typed_values.fit_edges(number[kind != DATE], days_since_1970(year, month, day)[kind == DATE])
+
+
+def _read_and_split(
+    file: TrainingFile,
+    model: MimirModel,
+    processor: MimirProcessor,
+    needed: int,
+    seed: int,
+    trained: set[str],
+    workspace: Workspace,
+) -> holdout.Split:
+    """Also saves the file's tasks in the model's config."""
+    share = file.recipe.holdout
+    if workspace.checkpoints():
+        # The first release read dates and split rows in other ways. A run that it began goes on in those ways.
+        with suppress(UserError):
+            examples, model.config.tasks = file.read(processor, as_first_release=True)
+            parts = holdout.split_as_first_release(examples, share, needed, seed, trained)
+            if workspace.holds(_identity(model, file.recipe, parts.training)):
+                return parts
+    examples, model.config.tasks = file.read(processor)
+    warn_of_oddities(examples, model.config.tasks, processor.question_cap)
+    return holdout.split(examples, share, needed, seed, trained)
+
+
+def _calibrate_and_measure(
+    pipeline: DecisionPipeline,
+    parts: holdout.Split,
+    eval_examples: Sequence[Example],
+    guarantee: Guarantee,
+    trained: set[str],
+    out: Path,
+) -> Metrics:
+    """`trained` are the digests of the rows that the model had learned before this run."""
+    held_out = answerable(parts.held_out, pipeline.tasks)
+    new = [example for example in held_out if example.digest not in trained]
+    # Held-out rows are measured before they calibrate, since they cannot also test their own calibration.
+    metrics = report(judge(pipeline, new)) if new and not eval_examples else Metrics()
+    fitted, refusals = calibrate_examples(pipeline, held_out, guarantee, trained)
+    for task, calibration in fitted.items():
+        calibration["independent_rows"] = parts.is_fair_sample
+        logger.info("%s", describe(task, calibration))
+        if not parts.is_fair_sample:
+            logger.warning("%s", DEPENDENT_ROWS.format(task))
+    for refusal in refusals:
+        logger.info("Note: %s.", refusal)
+    store_tasks(out, pipeline.tasks)
+    return report(judge(pipeline, eval_examples)) if eval_examples else metrics
 
 
 def train(
@@ -140,56 +192,38 @@ def train(
     guarantee: Guarantee = GUARANTEE_DEFAULTS,
     run: RunOptions = RUN_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
-) -> dict[str, Any]:
-    """Returns the metrics on `eval_data`, or else on the held-out rows; under torchrun, in the first process only."""
+) -> Metrics:
+    """Returns the metrics on `eval_data`, or else on the held-out rows. Under torchrun, only the first process does."""
     with Workspace(out, COMMAND, run) as workspace:
         set_seed(run.seed)
-        model, tokenizer, provenance = _starting_point(encoder, start, recipe)
-        processor = MimirProcessor(tokenizer, model.config)
-        examples, tasks = read_training_examples(data, processor, task, table, files, recipe.group, recipe.time)
-        model.config.tasks = {
-            name: {k: v for k, v in saved.items() if k != "calibration"} for name, saved in tasks.items()
-        }
-        eval_task = task or (examples[0].task if is_table(data) else None)
-        eval_examples = read_examples(eval_data, processor, eval_task, files) if eval_data else []
-
-        trained_rows = (holdout.read_trained_rows(Path(start)) if start else None) or set()
+        checkpoint = _starting_point(encoder, start, recipe)
+        model, tokenizer, _ = checkpoint
+        with checking(start or encoder):
+            processor = MimirProcessor(tokenizer, model.config)
+        file = TrainingFile(data, model.config.tasks or {}, task, table, recipe, files)
+        trained_before = (holdout.read_trained_rows(Path(start)) if start else None) or set()
         needed = rows_needed(guarantee.risk, guarantee.coverage)
-        training, held_out = holdout.split(examples, recipe.holdout, needed, run.seed, trained_rows)
-        logger.info("Training on %d rows, with %d kept back for calibration.", len(training), len(held_out))
-        if nulls := sum(example.label is None for example in examples):
-            logger.info('%d rows have no label, and teach "none applies".', nulls)
-        if cut := sum(bool(example.record.question_tokens_cut) for example in examples):
-            logger.warning("%d questions are cut to question_cap, %d tokens.", cut, processor.question_cap)
+        parts = _read_and_split(file, model, processor, needed, run.seed, trained_before, workspace)
+        eval_examples = read_examples(eval_data, processor, file.task, files) if eval_data else []
+        logger.info("Training on %d rows, with %d kept back for calibration.", len(parts.training), len(parts.held_out))
 
-        _fit_edges(model, training)
+        _fit_edges(model, parts.training)
         model.freeze_lower_layers()
-        trainer = DecisionTrainer(model, processor, training, recipe, run, workspace)
+        trainer = DecisionTrainer(model, processor, parts.training, recipe, run, workspace)
         trainer.fit()
         if rank() > 0:
-            return {}
+            return Metrics()
 
-        trained_rows |= {example.digest for example in training}
-
-        def calibrate_and_measure() -> Measurement[dict[str, Any]]:
+        def measure() -> Measurement[Metrics]:
             pipeline = DecisionPipeline(model, tokenizer, device=model.device)
-            metrics = report(judge(pipeline, held_out)) if held_out and not eval_examples else {}
-            fitted, refusals = calibrate_examples(
-                pipeline, [e for e in held_out if e.digest not in trained_rows], guarantee
-            )
-            with replacing_file(workspace.out / "config.json") as draft:
-                model.config.to_json_file(draft)
-            for line in (*(describe(*item) for item in fitted.items()), *(f"Note: {refusal}." for refusal in refusals)):
-                logger.info("%s", line)
-            if eval_examples:
-                metrics = report(judge(pipeline, eval_examples))
+            metrics = _calibrate_and_measure(pipeline, parts, eval_examples, guarantee, trained_before, workspace.out)
             measured_on = data_name(eval_data) if eval_data else f"held-out rows of {data_name(data)}"
             return Measurement(metrics, {name: metrics.get(name) for name in CARD_METRICS}, measured_on)
 
         description = (
-            f"Trained on {len(training):,} rows of {as_text(data_name(data))}: {trainer.summary()}. "
-            f"Saved tasks: {as_text(', '.join(tasks))}."
+            f"Trained on {len(parts.training):,} rows of {as_text(data_name(data))}: {trainer.summary()}. "
+            f"Saved tasks: {as_text(', '.join(model.config.tasks))}."
         )
-        checkpoint = Checkpoint(model, tokenizer, provenance)
-        add_files = partial(holdout.write_trained_rows, digests=trained_rows)
-        return finish_run(workspace, MIMIR, checkpoint, description, calibrate_and_measure, add_files) or {}
+        trained = trained_before | {example.digest for example in parts.training}
+        add_files = partial(holdout.write_trained_rows, digests=trained)
+        return finish_run(workspace, MIMIR, checkpoint, description, measure, add_files) or Metrics()

@@ -1,12 +1,15 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
-from support import edit_weights, read_json, write_lines
+from support import edit_json, edit_weights, read_json, write_lines
 from transformers import AutoModel, pipeline
+
+from triptych.files.locks import only_writer
 
 ROW = {"text": "xxx 1", "weight": 0.5, "sent": "2026-03-14"}
 
@@ -23,6 +26,7 @@ def calibrated(router, tickets, cli, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_a_trained_folder_passes_its_check_and_states_its_results(router, cli):
     assert cli("check", router)[0] == 0
     card = ModelCard.load(router / "README.md")
@@ -64,6 +68,7 @@ def test_a_bad_row_gives_an_error_row_and_the_rest_go_on(router, cli, tmp_path):
     assert [(row["id"], "error" in row) for row in results(out)] == [(1, False), (2, True), (None, True), (4, False)]
 
 
+@pytest.mark.slow
 def test_eval_gives_metrics_and_plots(calibrated, tickets, cli, tmp_path):
     _, out, _ = cli("mimir", "eval", calibrated, tickets["new"], "--json", "--plots", tmp_path / "plots")
     figures, answers = json.loads(out), results(cli("mimir", "decide", calibrated, tickets["new"])[1])
@@ -120,3 +125,103 @@ def test_a_bad_table_is_refused_before_training(content, message, tiny, cli, tmp
     status, _, err = cli("mimir", "train", tmp_path / "bad.csv", *flags)
     assert status == 1 and message in err and "bad.csv" in err
     assert [path.name for path in tmp_path.iterdir()] == ["bad.csv"]
+
+
+@pytest.mark.slow
+def test_calibrating_narrow_weights_keeps_their_dtype_and_holds_wherever_they_are_loaded(
+    router, tickets, cli, tmp_path
+):
+    folder = shutil.copytree(router, tmp_path / "model")
+    AutoModel.from_pretrained(folder, trust_remote_code=True, dtype=torch.bfloat16).save_pretrained(folder)
+    before = read_json(folder / "config.json")
+    assert cli("mimir", "calibrate", folder, tickets["new"], "--risk", 0.1)[0] == 0
+    assert before["dtype"] == "bfloat16"
+    assert read_json(folder / "config.json") | {"tasks": None} == before | {"tasks": None}
+    assert pipeline("decide", model=str(folder), trust_remote_code=True)(ROW)["status"] != "uncalibrated"
+    assert (
+        results(cli("mimir", "decide", folder, write_lines(tmp_path / "in.jsonl", [ROW]))[1])[0]["status"] == "decided"
+    )
+
+
+def test_calibrate_is_refused_while_another_command_writes_the_folder(router, tickets, cli, tmp_path):
+    folder = shutil.copytree(router, tmp_path / "model")
+    with only_writer(folder), ThreadPoolExecutor(1) as other:
+        status, _, err = other.submit(cli, "mimir", "calibrate", folder, tickets["new"]).result()
+    assert status == 1 and "another command is writing" in err
+
+
+@pytest.mark.slow
+def test_calibrate_takes_one_row_of_each_group_and_remembers_trainings(router, tickets, cli, tmp_path):
+    folder, data = shutil.copytree(router, tmp_path / "model"), tmp_path / "grouped.csv"
+    header, *lines = tickets["new"].read_text().splitlines()
+    data.write_text("\n".join([f"Customer,{header}", *(f"c{n // 4},{line}" for n, line in enumerate(lines))]))
+
+    def rows_counted(*flags):
+        assert cli("mimir", "calibrate", folder, data, *flags)[0] == 0
+        fitted = read_json(folder / "config.json")["tasks"]["team"]["calibration"]
+        return fitted["temperature_rows"] + fitted["threshold_rows"]
+
+    assert (rows_counted(), rows_counted("--group", "Customer")) == (400, 100)
+    flags = ("--from", router, "--out", folder, "--group", "Customer", "--max-steps", 1, "--holdout", 0.99)
+    assert cli("mimir", "train", data, *flags)[0] == 0
+    assert read_json(folder / "config.json")["tasks"]["team"]["calibration"]["threshold_rows"] == 70  # of 99 groups
+    assert rows_counted() <= 100
+    assert "which these rows lack" in cli("mimir", "calibrate", folder, tickets["new"])[2]
+
+
+def test_outputs_that_are_not_finite_are_never_printed_or_stored(router, tickets, cli, tmp_path):
+    folder = shutil.copytree(router, tmp_path / "model")
+    edit_weights(folder, lambda tensors: tensors | {"head.roles.weight": tensors["head.roles.weight"] * torch.nan})
+    status, out, _ = cli("mimir", "decide", folder, write_lines(tmp_path / "in.jsonl", [ROW | {"id": float("nan")}]))
+    assert status == 1 and "NaN" not in out and "line 1: the model's outputs are not finite" in results(out)[0]["error"]
+    for command in ("eval", "calibrate"):
+        status, out, err = cli("mimir", command, folder, tickets["new"])
+        assert (status, out) == (1, "") and "not finite" in err
+
+
+def test_an_empty_row_is_an_error_row_and_is_left_out_of_figures(router, cli, tmp_path):
+    (tmp_path / "in.csv").write_text("id,text,weight,sent,team\n1,,,,NA\n2,ooo,0.5,2026-03-14,NA\n")
+    status, out, _ = cli("mimir", "decide", router, tmp_path / "in.csv")
+    assert status == 1 and [row.get("answer") for row in results(out)] == [None, "NA"]
+    assert "line 2: the context is empty" in results(out)[0]["error"]
+    _, out, err = cli("mimir", "eval", router, tmp_path / "in.csv", "--json")
+    assert json.loads(out)["rows"] == 1 and "Left out 1 rows with an empty context" in err
+
+
+@pytest.mark.parametrize("command", ["decide", "eval", "calibrate"])
+def test_device_is_used(command, router, tickets, cli):
+    status, _, err = cli("mimir", command, router, tickets["new"], "--device", "cuda:99")
+    assert status == 1 and "--device cuda:99 is not on this machine" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [(("--trained-layers", 99), "trained_layers must be"), (("--eval", "typo.csv"), "typo.csv")]
+)
+def test_bad_settings_are_refused_before_training(flags, message, tickets, cli, tmp_path):
+    words = ("mimir", "train", tickets["train"], "--label", "team", "--preset", "tiny", "--out", tmp_path / "out")
+    status, _, err = cli(*words, *flags)
+    assert status == 1 and message in err and "Training on" not in err
+
+
+def test_a_newer_calibration_is_refused_in_one_line(router, tickets, cli, tmp_path):
+    folder = shutil.copytree(router, tmp_path / "model")
+    tasks = read_json(folder / "config.json")["tasks"]
+    tasks["team"]["calibration"]["version"] += 1
+    edit_json(folder / "config.json", tasks=tasks)
+    status, _, err = cli("mimir", "decide", folder, tickets["new"])
+    assert status == 1 and "newer version" in err
+
+
+@pytest.mark.gpu
+def test_a_gpu_trains_calibrates_and_answers_as_the_cpu_does(tiny, tickets, cli, tmp_path):
+    folder, gpu = tmp_path / "model", torch.accelerator.current_accelerator().type
+    flags = ("--label", "team", "--text", "text", "--max-steps", 80, "--learning-rate", 3e-3, "--device", gpu)
+    assert cli("mimir", "train", tickets["train"], "--from", tiny["mimir"], "--out", folder, *flags)[0] == 0
+    assert cli("mimir", "calibrate", folder, tickets["new"], "--risk", 0.1, "--device", gpu)[0] == 0
+    on_gpu, on_cpu = (results(cli("mimir", "decide", folder, tickets["new"], "--device", d)[1]) for d in (gpu, "cpu"))
+    assert [row["confidence"] for row in on_gpu] == pytest.approx([row["confidence"] for row in on_cpu], abs=1e-3)
+    assert json.loads(cli("mimir", "eval", folder, tickets["new"], "--json")[1])["uncalibrated_rows"] == 0
+
+    assert cli("mimir", "calibrate", folder, tickets["new"], "--risk", 0.1, "--precision", "int8")[0] == 0
+    assert json.loads(cli("mimir", "eval", folder, tickets["new"], "--json")[1])["uncalibrated_rows"] == 0
+    assert "needs the CPU" in cli("mimir", "decide", folder, tickets["new"], "--device", gpu)[2]

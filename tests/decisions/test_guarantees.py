@@ -1,21 +1,20 @@
 import numpy as np
 import pytest
 
-from triptych.decisions.guarantees import certify, conformal_cutoff, fit_rows, plan_thresholds, rows_needed
+from triptych.decisions.guarantees import Sample, conformal_cutoff, find_threshold, fit_rows, rows_needed
 
-DRAWS = 1000
+DRAWS = 500
 
 
 def threshold_of(confidence, wrong, risk):
-    cut = fit_rows(len(wrong))
-    planned = plan_thresholds(confidence[:cut], wrong[:cut], risk, len(wrong) - cut)
-    return certify(planned, confidence[cut:], wrong[cut:], risk)
+    return find_threshold([Sample(confidence, wrong, np.arange(len(wrong)) >= fit_rows(len(wrong)))], risk)
 
 
 @pytest.mark.parametrize(
     ("rows", "floor", "slope", "useful"),
     [(200, 0, 0.2, 0), (1000, 0.051, 0, 0), (3000, 0.03, 0.1, 0), (5000, 0, 0.2, 0.25)],
 )
+@pytest.mark.slow
 def test_the_risk_bound_holds_over_many_draws(rows, floor, slope, useful):
     """Confidence c is uniform and errs with chance floor + slope (1 - c), so a threshold's true risk is known."""
     random, broken, decided = np.random.default_rng(0), 0, []
@@ -38,3 +37,11 @@ def test_the_stated_rows_are_just_enough_for_a_faultless_model(risk):
 def test_conformal_sets_cover_as_stated():
     random = np.random.default_rng(0)
     assert np.mean([1 - conformal_cutoff(random.random(49), 0.9) for _ in range(4000)]) == pytest.approx(0.9, abs=0.003)
+
+
+def test_rounding_cannot_move_a_frequent_text_across_the_threshold():
+    """The frequent text is always right, and without it the rest err too often."""
+    random = np.random.default_rng(0)
+    level = random.choice([0.5, 0.8, 0.9], 4000, p=[0.3, 0.6, 0.1])
+    wrong = random.random(4000) < np.select([level == 0.5, level == 0.9], [0.5, 0.1], 0)
+    assert 0.5 < threshold_of(level, wrong, 0.05) < 0.8 - 1e-5

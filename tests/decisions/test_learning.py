@@ -8,6 +8,8 @@ from triptych.decisions.settings import Recipe
 from triptych.decisions.training import train
 from triptych.options import RunOptions
 
+pytestmark = pytest.mark.slow
+
 MARKS = ["xxxx", "oooo", "####"]
 LEVELS = {"low": "little", "mid": "some", "high": "much"}  # in an order that sorting would break
 TASKS = {

@@ -24,6 +24,7 @@ def test_remembered_options_give_the_same_outputs_and_are_not_encoded(step):
     close(model(**inputs).utilities, model(**processor.collate(records)._asdict()).utilities)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_the_vectors_that_it_had(tiny, cli, tmp_path, monkeypatch):
     rows = ({"context": f"note {n}", "decision": MANY, "label": f"kind {n}"} for n in range(8))
     words = ("mimir", "train", write_lines(tmp_path / "rows.jsonl", rows), "--from", tiny["mimir"], "--max-steps", 6)

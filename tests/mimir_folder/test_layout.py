@@ -1,4 +1,5 @@
 import datetime
+import itertools
 from decimal import Decimal
 
 import pandas as pd
@@ -82,6 +83,7 @@ def test_spellings():
         ("a", {"type": "choice", "question": "q", "options": [str(n) for n in range(5000)]}, "max_options"),
         ("a", {"type": "rate", "question": "q", "levels": ["a", "b"]}, "at least 3"),
         ("a", {"type": "estimate", "question": "q", "low": 1, "high": 1}, "below high"),
+        ("a", {"type": "estimate", "question": "q", "low": -1e308, "high": 1e308}, "must lie within"),
         ("a", {"type": "pick"}, "type is one of"),
     ],
 )
@@ -101,6 +103,21 @@ def test_the_context_limit_is_exact_and_a_refusal_reads_little(processor, monkey
         with pytest.raises(ValueError, match="max_context_tokens"):
             processor.record(longer, YES_NO)
     assert sum(map(len, read)) < 2 * len(text)
+
+
+@pytest.mark.parametrize("shape", ["state", "passages", "rows"])
+def test_a_million_items_are_refused_after_reading_few(processor, monkeypatch, shape):
+    monkeypatch.setattr(processor.config, "max_context_tokens", 20_000)
+    read = itertools.count()
+
+    class Counted(list):
+        def __iter__(self):
+            return (item for item, _ in zip(super().__iter__(), read))
+
+    items = Counted([{"state": 12345, "passages": "one more passage", "rows": [123, 456]}[shape]] * 10**6)
+    with pytest.raises(ValueError, match="max_context_tokens"):
+        processor.record({"tables": [{"rows": items}]} if shape == "rows" else {shape: items}, YES_NO)
+    assert next(read) < 20_000
 
 
 def test_deep_state_is_refused():

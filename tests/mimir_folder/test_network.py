@@ -133,6 +133,7 @@ def test_no_candidate_rows_is_an_error(model):
         )
 
 
+@pytest.mark.slow
 def test_export_generalises_to_other_shapes(model):
     inputs, _ = case("one_of_each")
     shapes = {name: dict.fromkeys(range(inputs[name].dim()), torch.export.Dim.AUTO) for name in INPUTS}

@@ -1,22 +1,17 @@
+import copy
 import json
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import GOLDENS, close, randomise, read_json
+from support import GOLDENS, close, read_json
 from transformers import pipeline
 
 from triptych.mimir import pipeline_mimir
 from triptych.mimir.modeling_mimir import MimirModel
 
 REQUESTS = read_json(GOLDENS / "mimir/requests.json")["cases"]["one_of_each"]
-
-
-@pytest.fixture
-def decide(tiny):
-    decide = pipeline("decide", model=str(tiny["mimir"]), trust_remote_code=True)
-    randomise(decide.model)
-    return decide
 
 
 def chances(result):
@@ -75,3 +70,29 @@ def test_plain_text_needs_a_saved_task(decide):
         decide("hello")
     decide.model.config.tasks = {"t": {"decision": REQUESTS[4]["decision"], "varying": []}}
     close(chances(decide(REQUESTS[4]["context"])), chances(decide(REQUESTS[4])), 1e-6)
+
+
+def test_with_no_task_named_the_pipeline_is_decide(tiny):
+    assert pipeline(model=str(tiny["mimir"]), trust_remote_code=True).task == "decide"
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda original: pickle.loads(pickle.dumps(original))])
+def test_a_copy_answers_alike_and_keeps_special_tokens_as_text(decide, duplicate):
+    request = REQUESTS[1] | {"context": "a [SEP] b"}
+    expected = chances(decide(request))
+    close(chances(duplicate(decide)(request)), expected, 1e-6)
+    assert torch.equal(duplicate(decide.layout)(request)["chunk_ids"], decide.layout(request)["chunk_ids"])
+
+
+def test_scores_that_are_not_finite_give_an_error_row(decide):
+    decide.model.head.projection.weight.data.fill_(1e38)
+    results = decide(REQUESTS)
+    assert all(list(result) == ["error"] and "not finite" in result["error"] for result in results)
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_the_cpus_answers(decide):
+    on_gpu = type(decide)(copy.deepcopy(decide.model), decide.tokenizer, device=torch.accelerator.current_accelerator())
+    assert on_gpu.model.device.type != "cpu"
+    for one, other in zip(decide(REQUESTS) * 2, on_gpu(REQUESTS) + on_gpu(REQUESTS)):  # the second call uses the cache
+        close(chances(one), chances(other), 1e-3)

@@ -1,0 +1,152 @@
+"""From what a caller passes (a text, an object, a table's row or a DataFrame) to complete requests."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, date
+from numbers import Integral, Real
+from typing import NamedTuple
+
+from transformers.utils import logging
+
+from .errors import RequestError
+from .segments import DataFrame, as_moment, frame_rows, write_datetime, write_number
+from .tasks import DecisionFields, TableLayout, Task, Tasks, matching_task, needed_columns
+
+REQUEST_KEYS = ("id", "label", "task", "decision")  # never part of a context, unless a task has such a column
+
+logger = logging.get_logger("transformers.mimir")
+
+
+class Request(NamedTuple):
+    """A request with its gaps filled in from its task. The processor checks its context and its decision."""
+
+    context: object
+    decision: DecisionFields
+    task: str | None
+    unread: tuple[str, ...] = ()  # the caller's keys that play no part
+
+    def warn_of_unread(self) -> None:
+        for key in self.unread:
+            logger.warning_once(f"The key or column {key!r} is no part of the request, so the model does not read it.")
+
+
+def _column_key(name: object) -> str:
+    """A task saves its columns' names in lower case, with underscores for spaces."""
+    return "_".join(str(name).casefold().split())
+
+
+def series_as_row(given: object, tasks: Tasks) -> object:
+    """A pandas Series is usually a column of texts. If its index names a task's columns, it is one row instead."""
+    if hasattr(given, "to_frame") and hasattr(given, "index"):
+        columns = {name for task in tasks.values() if "columns" in task for name in needed_columns(task["columns"])}
+        if (columns | {"context", "text"}) & set(map(_column_key, given.index)):
+            return next(_frame_requests(given.to_frame().T))
+    return given
+
+
+def many_requests(given: object) -> Iterable[object] | None:
+    """The requests in a collection, or None if `given` is one request. Each row of a DataFrame is a request."""
+    if isinstance(given, DataFrame):
+        return _frame_requests(given)
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        return None
+    return given
+
+
+def _frame_requests(frame: DataFrame) -> Iterator[dict[object, object]]:
+    names = list(frame.columns)
+    if len(set(names)) < len(names):
+        raise RequestError("two of the DataFrame's columns have the same name")
+    return (dict(zip(names, row)) for row in frame_rows(frame))
+
+
+def _as_text(cell: object) -> object:
+    """pandas may have read a text column as numbers, booleans or dates. Other types are left to be refused."""
+    if isinstance(cell, bool | Integral):
+        return str(cell).lower()
+    if isinstance(cell, Real):
+        return write_number(float(cell))
+    return write_datetime(as_moment(cell, "a cell")) if isinstance(cell, date) else cell
+
+
+def _field(name: str, kind: str, cell: object, layout: TableLayout) -> dict[str, object]:
+    if cell is None or cell == "":
+        cell = None
+    elif kind == "text":
+        cell = _as_text(cell)
+    elif kind == "datetime" and "dates" in layout:
+        moment = as_moment(cell, f"the column {name}")
+        try:
+            cell = write_datetime(moment.astimezone(UTC) if moment.tzinfo else moment)
+        except OverflowError:
+            raise RequestError(f"the column {name} holds a time outside the years 1 to 9999") from None
+    return {"key": name, "kind": kind, "value": cell}
+
+
+def row_request(row: Mapping[str, object], name: str, task: Task) -> Request:
+    """A row of the task's table as a request. Its text columns become passages, and the others fields."""
+    layout = task["columns"]
+    if missing := [column for column in (*layout["text"], *layout["fields"]) if column not in row]:
+        raise RequestError(f'a request needs a "context" alone, or a whole row; it lacks {", ".join(missing)}')
+    context = {
+        "passages": ["" if row[column] is None else _as_text(row[column]) for column in layout["text"]],
+        "fields": [_field(column, kind, row[column], layout) for column, kind in layout["fields"].items()],
+    }
+    wording = {task["varying"][0]: row[layout["wording"]]} if "wording" in layout and layout["wording"] in row else {}
+    return Request(context, task["decision"] | wording, name)
+
+
+def _is_row(request: Mapping[str, object], layout: TableLayout) -> bool:
+    """An object with a "context" is still a row if it has other columns of the table too, or if it needs no others."""
+    if "context" not in request:
+        return True
+    columns = {*layout["text"], *layout["fields"]}
+    if columns == {"context"}:
+        return not isinstance(request["context"], Mapping | list | tuple | DataFrame)
+    return bool(columns & set(map(_column_key, request)) - {"context"})
+
+
+def _task_and_decision(
+    request: Mapping[str, object], tasks: Tasks, default: str | None
+) -> tuple[str | None, DecisionFields]:
+    # A table may have a column called "task" or "decision". Its cells name neither a task nor a decision.
+    usual = tasks.get(default or "") or (next(iter(tasks.values())) if len(tasks) == 1 else None)
+    columns = [*needed_columns(usual["columns"]), usual["columns"]["label"]] if usual and "columns" in usual else []
+    name, decision = None if "task" in columns else request.get("task"), request.get("decision")
+    name = default if name is None else name
+    if name is not None and not isinstance(name, str):
+        raise RequestError(f"task must be a name, not {type(name).__name__}")
+    if isinstance(decision, Mapping):
+        return matching_task(decision, tasks, name), dict(decision)
+    if decision is not None and "decision" not in columns:
+        raise RequestError(f"decision must be an object with a type, not {type(decision).__name__}")
+    if not name and not tasks:
+        raise RequestError('this model has no saved task, so a request needs a "decision"')
+    if not name and len(tasks) > 1:
+        raise RequestError(f'a request needs a "decision", or a "task" out of {", ".join(tasks)}')
+    name = name or next(iter(tasks))
+    if name not in tasks:
+        raise RequestError(f"this model has no task {name!r}; it has {', '.join(tasks) or 'none'}")
+    return name, tasks[name]["decision"] | {key: request[key] for key in tasks[name]["varying"] if key in request}
+
+
+def resolve_request(request: object, tasks: Tasks, task_name: str | None = None) -> Request:
+    """Completes a request from its task, and names that task if there is one. `task_name` is the default task."""
+    if isinstance(request, str):
+        request = {"context": request}
+    if not isinstance(request, Mapping):
+        raise RequestError(f"a request must be a text or an object, not {type(request).__name__}")
+    name, decision = _task_and_decision(request, tasks, task_name)
+    known = {*REQUEST_KEYS, *(tasks[name]["varying"] if name else ())}
+    if name and "columns" in tasks[name] and _is_row(request, layout := tasks[name]["columns"]):
+        row = row_request({_column_key(key): cell for key, cell in request.items()}, name, tasks[name])
+        context, decision = row.context, row.decision | decision
+        known |= {*needed_columns(layout), layout["label"]}
+    else:
+        source = "context" if "context" in request else "text"  # the usual name of a DataFrame's one column
+        if source not in request:
+            raise RequestError('a request needs a "context"')
+        context = request[source]
+        if context is None and name and not tasks[name]["varying"]:
+            context = ""  # an empty cell, which the pipeline answers with an error row
+        known.add(source)
+    return Request(context, decision, name, tuple(str(key) for key in request if _column_key(key) not in known))
