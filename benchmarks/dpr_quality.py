@@ -150,4 +150,4 @@ if __name__ == "__main__":
     }
     given = arguments(__doc__, list(benchmarks))
     for name in given.only:
-        record(f"dpr-{name}", benchmarks[name](given.data))
+        record(f"dpr-{name}", dict(benchmarks[name](given.data)))

@@ -15,7 +15,7 @@ from triptych.options import FileOptions
 from triptych.retrieval.data.corpus import Document, Passage, read_corpus
 from triptych.retrieval.data.datasets import Dataset
 from triptych.retrieval.index.fingerprint import fingerprint
-from triptych.retrieval.index.store import Store, StoreWriter
+from triptych.retrieval.index.store import Store, StoreWriter, writing
 from triptych.retrieval.index.writer import embed_and_publish
 from triptych.retrieval.searching import Index
 from triptych.retrieval.settings import Sources
@@ -64,7 +64,7 @@ def open_collection(
             return
         name = str(dataset.corpus or dataset.path)
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="triptych-index-"))
-        writer = stack.enter_context(closing(StoreWriter(Path(scratch))))
+        writer = stack.enter_context(writing(Path(scratch)))
         writer.stage(_documents(dataset, sources, files), remove=(), sync=False, fingerprint={})
         if not len(writer.staying()):
             raise UserError(f"{name} has no passages")

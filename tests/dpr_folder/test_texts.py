@@ -1,6 +1,7 @@
 """What `encode_questions` and `encode_passages` take, and what a very long text costs."""
 
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -76,6 +77,15 @@ def test_vectors_that_are_not_finite_are_refused(retriever):
         model.ctx_encoder.embeddings.LayerNorm.weight.fill_(1e30)
     with pytest.raises(ValueError, match="passage is not finite"):
         model.encode_passages("honey", tokenizer)
+
+
+def test_threads_can_encode_both_sides_with_their_own_limits(retriever):
+    model, tokenizer = retriever
+    model.config.max_question_length, model.config.max_passage_length = 10, 30
+    calls = [model.encode_questions, model.encode_passages] * 20
+    with ThreadPoolExecutor(4) as threads:
+        together = list(threads.map(lambda encode: encode("bees and honey " * 80, tokenizer), calls))
+    close(together, [encode("bees and honey " * 80, tokenizer) for encode in calls[:2]] * 20, 1e-6)
 
 
 def trained(model, trainer, pre_tokenizer, normalizer):

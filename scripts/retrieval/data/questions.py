@@ -21,6 +21,9 @@ from triptych.retrieval.settings import SOURCE_DEFAULTS, Sources
 # What the caller wants besides the questions themselves. Columns for anything else are not read.
 Wanted = Literal["nothing", "answers", "answers and passages"]
 PASSAGE_ROLES = (role.POSITIVES, role.PASSAGES, role.NEGATIVES, role.EASY_NEGATIVES)
+CONTRADICTED = "call a passage both a positive and a negative, and it counts as a positive"
+REPEATED = "repeat what earlier rows say, and count once"
+EMPTY = "have an empty question, which finds nothing and is not trained on"
 
 logger = logging.getLogger(__name__)
 
@@ -145,18 +148,40 @@ def _grades_by_label(entries: Sequence[_Entry], path: PathLike, named: Sources) 
     return found.grades, f"A passage is a positive where {found.rule}, and a hard negative elsewhere."
 
 
+def _question_id(entry: _Entry, number: int, is_labelled: bool, id_by_text: dict[str, str]) -> str:
+    """A question without an id is named by the number of its first row."""
+    name = entry.id or str(number)
+    # Labelled pairs come one to a row, so a column called just `id` may number the pairs and not the questions.
+    may_number_pairs = is_labelled and name_key(entry.columns.one_for(role.ID) or "") in PLAIN_IDS
+    goes_by_text = entry.is_pair and (entry.id is None or may_number_pairs)
+    return id_by_text.setdefault(entry.text, name) if goes_by_text else name
+
+
+def _add_row(question: Question, entry: _Entry, grades: Sequence[int]) -> bool:
+    """`grades` are those of the row's offered passages. Returns whether a passage is now graded both ways."""
+    graded = [*((passage, 0) for passage in entry.negatives), *zip(entry.offered, grades)]
+    is_contradicted = False
+    for passage, grade in graded:
+        earlier = question.grades.get(passage, grade)
+        is_contradicted |= (earlier > 0) != (grade > 0)
+        question.grades[passage] = max(earlier, grade)
+    positives = [passage for passage, grade in graded if grade > 0]
+    # In DPR's own files only the first positive is a labelled one. The others were found by a search.
+    targets = positives[:1] if "positive_ctxs" in entry.columns.names else positives
+    question.targets += [passage for passage in dict.fromkeys(targets) if passage not in question.targets]
+    question.answers += [answer for answer in entry.answers if answer not in question.answers]
+    question.easy_negatives += entry.easy_negatives
+    return is_contradicted
+
+
 def _join(entries: Sequence[_Entry], grade_of: dict[Label, int], path: PathLike) -> list[Question]:
-    """Rows about one question become one Question. A question without an id is named by its first row's number."""
+    """All the rows about one question become one Question."""
     questions: dict[str, Question] = {}
     id_by_text: dict[str, str] = {}
-    doubtful: dict[str, list[str]] = defaultdict(list)  # what is wrong with some rows, and where those are
+    doubtful: dict[str, list[str]] = defaultdict(list)  # each warning, and the rows that it is about
     for number, entry in enumerate(entries, 1):
-        name = entry.id or str(number)
         is_labelled = bool(grade_of and entry.labels)
-        # Labelled pairs come one to a row, so a column called just `id` may number the pairs and not the questions.
-        may_number_pairs = is_labelled and name_key(entry.columns.one_for(role.ID) or "") in PLAIN_IDS
-        if entry.is_pair and (entry.id is None or may_number_pairs):
-            name = id_by_text.setdefault(entry.text, name)
+        name = _question_id(entry, number, is_labelled, id_by_text)
         is_new = name not in questions
         question = questions.setdefault(name, Question(name, entry.text))
         if question.text != entry.text:
@@ -164,29 +189,16 @@ def _join(entries: Sequence[_Entry], grade_of: dict[Label, int], path: PathLike)
                 f"{entry.where}: the id {name!r} belongs to an earlier, different question; "
                 "--query-id-column names another column of ids, or `none`"
             )
-        grades = [grade_of[label] for label in entry.labels] if is_labelled else [1] * len(entry.offered)
-        graded = [*((passage, 0) for passage in entry.negatives), *zip(entry.offered, grades)]
         size_before = len(question.grades), len(question.answers)
-        is_contradicted = False
-        for passage, grade in graded:
-            is_contradicted |= (question.grades.setdefault(passage, grade) > 0) != (grade > 0)
-            question.grades[passage] = max(grade, question.grades[passage])
-        positives = [passage for passage, grade in graded if grade > 0]
-        # In DPR's own files only the first positive is a labelled one. The others were found by a search.
-        targets = positives[:1] if "positive_ctxs" in entry.columns.names else positives
-        question.targets += [passage for passage in dict.fromkeys(targets) if passage not in question.targets]
-        question.answers += [answer for answer in entry.answers if is_new or answer not in question.answers]
-        question.easy_negatives += entry.easy_negatives
-        if is_contradicted:
-            doubtful["call a passage both a positive and a negative, which then counts as a positive"].append(
-                entry.where
-            )
+        grades = [grade_of[label] for label in entry.labels] if is_labelled else [1] * len(entry.offered)
+        if _add_row(question, entry, grades):
+            doubtful[CONTRADICTED].append(entry.where)
         elif not is_new and size_before == (len(question.grades), len(question.answers)):
-            doubtful["repeat what earlier rows say, and count once"].append(entry.where)
+            doubtful[REPEATED].append(entry.where)
         if not entry.text.strip():
-            doubtful["have an empty question, which finds nothing and is not trained on"].append(entry.where)
-    for fault, places in doubtful.items():
-        logger.warning("%d rows of %s %s. The first is %s.", len(places), path, fault, places[0])
+            doubtful[EMPTY].append(entry.where)
+    for warning, places in doubtful.items():
+        logger.warning("%d rows of %s %s. The first is %s.", len(places), path, warning, places[0])
     return list(questions.values())
 
 

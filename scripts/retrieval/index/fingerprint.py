@@ -29,7 +29,7 @@ def _weights_digest(tensors: Mapping[str, torch.Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(tensors):
         digest.update(name.encode())
-        digest.update(tensors[name].cpu().flatten().view(torch.uint8).numpy())
+        digest.update(tensors[name].cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -49,7 +49,7 @@ class InvertedLists:
         index.train(sample)
         if kind == "compressed" and len(sample) < VECTORS_FOR_RANGES:
             largest = np.abs(sample).max()  # every dimension gets the range from minus this to plus this
-            index.sq.train(np.float32([[-largest] * size, [largest] * size]))
+            index.sq.train(np.array([[-largest] * size, [largest] * size], np.float32))
         return cls(index)
 
     # Python opens the files, because FAISS's own code cannot open a path that is not ASCII on Windows.

@@ -5,6 +5,7 @@ at a time. Last, one transaction makes them live and deletes the passages that t
 either before a change or after it, and the vectors of a writer that was killed are still there for its rerun.
 """
 
+import errno
 import hashlib
 import json
 import logging
@@ -13,6 +14,7 @@ import sqlite3
 import uuid
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TypedDict, cast
 from urllib.parse import quote
@@ -225,3 +227,15 @@ class StoreWriter(Store):
             self.execute("UPDATE passages SET live = 1 WHERE NOT live")
             rows = [(name, json.dumps(value)) for name, value in stamped.items()]
             self.connection.executemany("REPLACE INTO settings VALUES (?, ?)", rows)
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[StoreWriter]:
+    """A writer whose failures name its file. On a full disk, SQLite itself says only "disk I/O error"."""
+    try:
+        with closing(StoreWriter(folder)) as store:
+            yield store
+    except (sqlite3.IntegrityError, sqlite3.ProgrammingError):  # these would be faults of ours
+        raise
+    except sqlite3.DatabaseError as error:
+        raise OSError(errno.EIO, str(error), str(folder / STORE_FILE)) from error

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypedDict
 
@@ -16,7 +16,7 @@ from triptych.files.text import PathLike
 from triptych.hub.checkpoints import Checkpoint
 from triptych.retrieval.data.corpus import Document
 from triptych.retrieval.index.fingerprint import fingerprint, require_same_model
-from triptych.retrieval.index.store import STORE_FILE, IndexSettings, StoreWriter
+from triptych.retrieval.index.store import STORE_FILE, IndexSettings, StoreWriter, writing
 from triptych.retrieval.index.vectors import VECTOR_FILES, require_possible, vector_file
 from triptych.retrieval.settings import Indexing
 
@@ -125,7 +125,7 @@ def write_index(
 ) -> IndexChange:
     """`name` is where a search will find the model. `source` is where the documents come from, for messages."""
     folder, made_by = Path(out), fingerprint(checkpoint)
-    with _only_writer(folder, indexing.overwrite), closing(StoreWriter(folder)) as store:
+    with _only_writer(folder, indexing.overwrite), writing(folder) as store:
         settings = store.settings()
         if "generation" in settings and not indexing.overwrite:
             require_same_model(folder, settings, made_by)
