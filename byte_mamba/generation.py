@@ -38,6 +38,21 @@ class ByteGenerationMixin(GenerationMixin):
                     cache.stop_recording()
         return output
 
+    def _check_assisted(self, generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> None:
+        """Refuses what transformers' assisted decoding would get wrong, or fail on without saying why."""
+        cache = model_kwargs.get(GENERATE_CACHE_KEYWORD)
+        # To put a learned prompt in front of the input, PEFT replaces this method with one of its own model's.
+        has_learned_prompt = getattr(self.prepare_inputs_for_generation, "__self__", self) is not self
+        conflicts = {
+            "a cache that has read part of the prompt": cache is not None and cache.length > 0,
+            "inputs_embeds": model_kwargs.get("inputs_embeds") is not None,
+            "prompt tuning": has_learned_prompt,
+            "assistant_early_exit": generation_config.assistant_early_exit is not None,
+        }
+        for conflict, is_there in conflicts.items():
+            if is_there:
+                raise ValueError(f"the byte model cannot combine assisted or prompt-lookup decoding with {conflict}")
+
     def _prepare_cache_for_generation(
         self,
         generation_config: GenerationConfig,
@@ -48,9 +63,11 @@ class ByteGenerationMixin(GenerationMixin):
     ) -> None:
         super()._prepare_cache_for_generation(generation_config, model_kwargs, generation_mode, *args, **kwargs)
         generation_config.prefill_chunk_size = None  # `forward` reads a long prompt in pieces by itself
+        is_assisted = generation_mode == GenerationMode.ASSISTED_GENERATION
+        if is_assisted:
+            self._check_assisted(generation_config, model_kwargs)
         # In the other modes `forward` makes the cache. PEFT relies on that to tell the first step from the later ones.
-        takes_back_drafts = generation_mode == GenerationMode.ASSISTED_GENERATION or generation_config.is_assistant
-        if takes_back_drafts and generation_config.use_cache:
+        if (is_assisted or generation_config.is_assistant) and generation_config.use_cache:
             cache = model_kwargs[GENERATE_CACHE_KEYWORD] = model_kwargs.get(GENERATE_CACHE_KEYWORD) or ByteMambaCache()
             cache.activate_past_recording()
 

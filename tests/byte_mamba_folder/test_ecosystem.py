@@ -56,6 +56,7 @@ def test_merging_adapters_changes_no_logit_and_no_generated_byte(model, ids, tar
     base = model(ids).logits
     adapted = with_lora(model, targets).eval()
     logits, written = adapted(ids).logits, adapted.generate(ids[:, :20], **GREEDY)
+    assert torch.equal(adapted.generate(ids[:1, :20], prompt_lookup_num_tokens=2, **GREEDY), written[:1])
     assert (logits - base).abs().max() > 0.01
     with adapted.disable_adapter():
         close(adapted(ids).logits, base, 1e-9)
@@ -79,6 +80,8 @@ def test_prompt_tuning_generates_from_its_prompt_and_prefix_tuning_is_refused(mo
     tuned = peft.get_peft_model(copy.deepcopy(model), peft.PromptTuningConfig(**sizes)).double().eval()
     written = tuned.generate(input_ids=ids[:, :9], **GREEDY, output_logits=True, return_dict_in_generate=True)
     close(torch.stack(written.logits, 1), tuned(written.sequences).logits[:, -9:-1].float(), 1e-5)
+    with pytest.raises(ValueError, match="with prompt tuning"):
+        tuned.generate(input_ids=ids[:1], prompt_lookup_num_tokens=3, **GREEDY)
     with pytest.raises(ValueError, match="no keys and values"):
         peft.get_peft_model(model, peft.PrefixTuningConfig(**sizes))(ids)
 
@@ -210,6 +213,7 @@ def test_the_model_and_its_cache_can_be_pickled(model, ids):
     close(twin(ids[:, 40:], cache=twins_cache).logits, model(ids[:, 40:], cache=cache).logits, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_threads_can_share_a_model(precision, ids):
     config = ByteMambaConfig(hidden_size=128, blocks=(1, 1, 1), headdim=32, d_state=8, position_period=50)

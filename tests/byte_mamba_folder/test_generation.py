@@ -134,6 +134,17 @@ def test_assisted_decoding_gives_the_greedy_bytes(model, prompt, greedy, drafts)
     assert torch.equal(model.generate(greedy, cache=cache, **GREEDY), model.generate(greedy, **GREEDY))
 
 
+def test_what_assisted_decoding_would_get_wrong_is_refused(model, prompt):
+    lookup = {"input_ids": prompt, "prompt_lookup_num_tokens": 3}
+    for arguments, conflict in (
+        (lookup | {"cache": model(prompt[:, :6]).cache}, "a cache"),
+        (lookup | {"inputs_embeds": model.get_input_embeddings()(prompt)}, "inputs_embeds"),
+        ({"input_ids": prompt, "assistant_early_exit": 1}, "assistant_early_exit"),
+    ):
+        with pytest.raises(ValueError, match=f"cannot combine .* with {conflict}"):
+            model.generate(**arguments, **GREEDY)
+
+
 @torch.no_grad()
 def test_a_cropped_cache_goes_on_from_the_bytes_that_it_kept(model, greedy):
     cache = model(greedy[:, :10]).cache

@@ -82,17 +82,16 @@ def test_outputs_and_states_are_those_of_our_scan(dispatch, length):
     close(given, arguments(length), 0)  # a cache's tensors are never written to
 
 
-@pytest.mark.parametrize("length", [1, 37])
-def test_the_mixers_gradients_are_those_without_kernels(model, dispatch, length):
-    """The second call starts from the first one's state, so the gradient has to pass through that."""
+def test_the_mixers_gradients_are_those_without_kernels(model, dispatch):
+    """The first call has a single item, as a start vector does. The second call's gradient passes through its state."""
 
     def gradients(mixer, x):
-        _, state = mixer(x[:, :5])
-        y, state = mixer(x[:, 5:], torch.tensor([length, length // 2], device=x.device), state)
+        _, state = mixer(x[:, :1])
+        y, state = mixer(x[:, 1:], torch.tensor([37, 18], device=x.device), state)
         loss = y[0].sin().sum() + state.ssm.cos().sum()
         return [gradient.cpu() for gradient in torch.autograd.grad(loss, [x, *mixer.parameters()])]
 
-    mixer, x = model.levels[0].blocks[0].mixer.float(), torch.randn(2, 5 + length, 16, requires_grad=True)
+    mixer, x = model.levels[0].blocks[0].mixer.float(), torch.randn(2, 38, 16, requires_grad=True)
     expected, calls = gradients(mixer, x), dispatch()
     close(gradients(copy.deepcopy(mixer).to(DEVICE), x.to(DEVICE)), expected, 10 * TOLERANCE)
     assert calls == {"chunk_scan": 2}
