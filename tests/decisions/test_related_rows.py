@@ -44,8 +44,8 @@ def share_certified(simulate):
     return np.mean([simulate(np.random.default_rng(run), run) for run in range(RUNS)])
 
 
-def grouped_rows(random, run, size, error=0.06, named=True):
-    """All rows of a group are right, or all are wrong."""
+def grouped_rows(random, run, size, error=0.051, named=True):
+    """All rows of a group are right, or all are wrong. An error rate just above the risk is the hardest case."""
     wrong = random.random(1000 // size) < error
     return [
         example(f"{run} {group} {member}", wrong[group], str(group) if named else None)
