@@ -105,6 +105,8 @@ class MimirProcessor(PushToHubMixin):
             raise RequestError(
                 f"a question of {question_length} tokens leaves no room in chunk_tokens={self.chunk_tokens}"
             )
+        if _has_longer_list(context, limit := self.config.max_context_tokens):
+            raise RequestError(f"the context has more items than max_context_tokens ({limit:,} tokens)")
         to_tokenize, to_keep = tee(read_segments(context))  # nothing past the limit is ever read
         encodings = self._tokenize_within((segment.text for segment in to_tokenize), "the context")
         segments = list(to_keep)
@@ -179,6 +181,14 @@ class MimirProcessor(PushToHubMixin):
                 f"an option is longer than the encoder's {self.config.max_position_embeddings} positions"
             )
         return prefix, max(0, len(question) - self.question_cap), rows
+
+
+def _has_longer_list(value: object, limit: int, depth: int = 3) -> bool:
+    """An item takes at least a token, so such a context needs no reading. `depth` reaches down to a table's rows."""
+    if not isinstance(value, dict | list | tuple):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return len(value) > limit or (depth > 0 and any(_has_longer_list(item, limit, depth - 1) for item in items))
 
 
 def _place_values(

@@ -12,6 +12,7 @@ from support import GOLDENS, read_json
 from transformers import AutoProcessor
 
 from triptych.hub.encoders import published_tokenizer
+from triptych.mimir import processing_mimir
 from triptych.mimir.configuration_mimir import MimirConfig
 from triptych.mimir.inputs import INPUTS
 from triptych.mimir.processing_mimir import MimirProcessor
@@ -105,19 +106,23 @@ def test_the_context_limit_is_exact_and_a_refusal_reads_little(processor, monkey
     assert sum(map(len, read)) < 2 * len(text)
 
 
-@pytest.mark.parametrize("shape", ["state", "passages", "rows"])
-def test_a_million_items_are_refused_after_reading_few(processor, monkeypatch, shape):
+@pytest.mark.parametrize(
+    ("context", "most_read"),
+    [
+        ({"state": [7] * 10**6}, 0),
+        ({"tables": [{"rows": [[7]] * 10**6}]}, 0),
+        ({"state": {"a": {"b": [[12345] * 1000] * 1000}}}, 20_000),
+    ],
+)
+def test_a_million_items_are_refused_after_reading_few(processor, monkeypatch, context, most_read):
+    read, read_segments = itertools.count(), processing_mimir.read_segments
     monkeypatch.setattr(processor.config, "max_context_tokens", 20_000)
-    read = itertools.count()
-
-    class Counted(list):
-        def __iter__(self):
-            return (item for item, _ in zip(super().__iter__(), read))
-
-    items = Counted([{"state": 12345, "passages": "one more passage", "rows": [123, 456]}[shape]] * 10**6)
+    monkeypatch.setattr(
+        processing_mimir, "read_segments", lambda given: (s for s, _ in zip(read_segments(given), read))
+    )
     with pytest.raises(ValueError, match="max_context_tokens"):
-        processor.record({"tables": [{"rows": items}]} if shape == "rows" else {shape: items}, YES_NO)
-    assert next(read) < 20_000
+        processor.record(context, YES_NO)
+    assert next(read) <= most_read
 
 
 def test_deep_state_is_refused():
