@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from triptych.options import PRECISIONS, Options, flag_of
 
@@ -49,9 +49,3 @@ def add_device_and_precision(parser: argparse.ArgumentParser, default_precision:
 def read_options(arguments: argparse.Namespace, options: type[OptionsT]) -> OptionsT:
     given = {item.name: getattr(arguments, item.name) for item in fields(options)}
     return options(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None})
-
-
-def read_settings(arguments: argparse.Namespace, *names: str, **groups: type[Options]) -> dict[str, Any]:
-    """Keyword arguments for the function behind a command: the named flags as they are, and each group as one."""
-    settings = {name: getattr(arguments, name) for name in names}
-    return settings | {name: read_options(arguments, group) for name, group in groups.items()}
