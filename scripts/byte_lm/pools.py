@@ -1,9 +1,9 @@
 """Finds where the three levels close their pools in a short text, and how surprising each byte is."""
 
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from triptych.byte_lm.scoring import PoolTally, read_blocks
+from triptych.byte_lm.sources import characters_of
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.errors import UserError
 
@@ -22,14 +22,6 @@ class Pools(NamedTuple):
     lengths: list[float | None]  # each level's mean pool length; None if it closed no pool
 
 
-def _characters(data: bytes, bits: Sequence[float], closed: Sequence[int]) -> Iterator[Character]:
-    start = 0
-    for character in data.decode("utf-8", "surrogateescape"):
-        own = character.encode("utf-8", "surrogateescape")
-        span, start = slice(start, start + len(own)), start + len(own)
-        yield Character(own.decode("utf-8", "backslashreplace"), list(bits[span]), max(closed[span]))
-
-
 def check_length(data: bytes) -> None:
     if not 0 < len(data) <= MOST_BYTES:
         raise UserError(f"pools are shown for 1 to {MOST_BYTES:,} bytes; `score` takes a file of any size")
@@ -38,5 +30,6 @@ def check_length(data: bytes) -> None:
 def find_pools(model: ByteMambaForCausalLM, data: bytes) -> Pools:
     check_length(data)
     ((_, bits, closes),) = read_blocks(model, [data])
-    characters = list(_characters(data, bits.tolist(), closes.sum(1).tolist()))
+    byte_bits, closed = bits.tolist(), closes.sum(1).tolist()
+    characters = [Character(text, byte_bits[own], max(closed[own])) for text, own in characters_of(data)]
     return Pools(characters, bits.mean().item(), PoolTally().add(closes).mean_lengths())

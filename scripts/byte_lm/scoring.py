@@ -6,7 +6,6 @@ The whole file is one context. It is read in blocks, with the model's state carr
 import bz2
 import lzma
 import math
-import os
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple, Self, TypedDict
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from triptych.byte_lm.corpus import BOS, byte_ids
 from triptych.byte_lm.kind import BYTE_MAMBA
-from triptych.byte_lm.sources import blocks_of
+from triptych.byte_lm.sources import blocks_of, check_exists, name_of
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_IDS, LEVELS
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.errors import UserError
@@ -94,7 +93,7 @@ def score_file(model: ByteMambaForCausalLM, path: PathLike) -> Score:
         bits += reading.bits.sum().item()
         pools.add(reading.closes)
     if not size:
-        raise UserError(f"{path} is empty")
+        raise UserError(f"{name_of(path)} is empty")
     return Score(
         bytes=size,
         bits_per_byte=bits / size,
@@ -118,6 +117,9 @@ def load_model(name: PathLike, precision: str | None = None, device: str | None 
 
 
 def score(model: PathLike, path: PathLike, *, precision: str | None = None, device: str | None = None) -> Score:
-    """Scores the file at `path` with the model in the folder or repository `model`. A .gz file is unpacked."""
-    os.stat(path)  # a mistyped name should fail before a large model is loaded
+    """Scores the file at `path` with the model in the folder or repository `model`.
+
+    A .gz file is unpacked, and `-` is standard input.
+    """
+    check_exists(path)
     return score_file(load_model(model, precision, device), path)

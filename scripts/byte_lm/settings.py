@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from triptych.errors import UserError
 from triptych.options import PRESETS, Options, option
 
+RANKINGS = ("bits_per_byte", "bits", "span")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Options):
@@ -36,5 +38,17 @@ class Sampling(Options):
             raise UserError(f"--top-p must be at most 1, not {self.top_p}")
 
 
+@dataclass(frozen=True, kw_only=True)
+class LineScoring(Options):
+    """Scoring line by line."""
+
+    top: int | None = option(None, "give only this many lines, the oddest first", type=int, above=0, metavar="N")
+    rank_by: str = option(
+        "bits_per_byte", "what makes a line odd; span is the bits of its most surprising part", choices=RANKINGS
+    )
+    in_context: bool = option(False, "read each line after those before it, and not alone")
+
+
 RECIPE_DEFAULTS = Recipe()
 SAMPLING_DEFAULTS = Sampling()
+LINE_DEFAULTS = LineScoring()

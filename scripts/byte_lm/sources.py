@@ -3,16 +3,14 @@
 A file whose name ends in .gz stands for its unpacked content. Every other file is read exactly as it is stored.
 """
 
-import gzip
 import logging
 import os
-import zlib
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
 from triptych.errors import UserError
-from triptych.files.text import PathLike
+from triptych.files.text import STANDARD_INPUT, PathLike, open_bytes
 
 OTHER_ARCHIVES = (".bz2", ".xz", ".zst", ".zip", ".7z", ".tgz")
 MOST_NAMED = 5  # a warning names this many files, and counts the rest
@@ -24,13 +22,34 @@ def is_gzip(path: PathLike) -> bool:
     return Path(path).suffix.lower() == ".gz"
 
 
+def name_of(path: PathLike) -> str:
+    return "standard input" if path == STANDARD_INPUT else str(path)
+
+
+def check_exists(path: PathLike) -> None:
+    """A mistyped name should fail before a large model is loaded."""
+    if path != STANDARD_INPUT:
+        os.stat(path)
+
+
 def blocks_of(path: PathLike, size: int) -> Generator[bytes, None, None]:
-    """The file's bytes in blocks of `size`; only the last may be shorter."""
-    with gzip.open(path) if is_gzip(path) else open(path, "rb") as file:
-        try:
-            yield from iter(lambda: file.read(size), b"")
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise UserError(f"{path} is cut short, damaged or not a gzip file ({error})") from None
+    """The file's bytes in blocks of `size`; only the last may be shorter. The string `-` is standard input."""
+    with open_bytes(path) as file:
+        yield from iter(lambda: file.read(size), b"")
+
+
+def as_text(data: bytes) -> str:
+    r"""A byte that belongs to no UTF-8 character is written as \xNN."""
+    return data.decode("utf-8", "backslashreplace")
+
+
+def characters_of(data: bytes) -> Iterator[tuple[str, slice]]:
+    """Each character as `as_text` writes it, and where its bytes are."""
+    start = 0
+    for character in data.decode("utf-8", "surrogateescape"):
+        own = character.encode("utf-8", "surrogateescape")
+        yield as_text(own), slice(start, start + len(own))
+        start += len(own)
 
 
 def report(what: str, paths: Sequence[Path]) -> None:

@@ -156,7 +156,7 @@ def _check_eval_file(path: PathLike, corpus: ByteCorpus) -> None:
         raise UserError(f"--eval {path} is not a file")
     if any(file.path.samefile(path) for file in corpus.files):
         raise UserError(f"--eval {path} is among the files to train on, so its score would mean nothing")
-    if not sum(map(len, blocks_of(path, BLOCK_BYTES))):  # read to its end, which finds a damaged .gz file now
+    if not sum(map(len, blocks_of(Path(path), BLOCK_BYTES))):  # read to its end, which finds a damaged .gz file now
         raise UserError(f"--eval {path} is empty")
 
 
@@ -174,7 +174,7 @@ def _description(corpus: ByteCorpus, trainer: ByteTrainer) -> str:
 
 
 def _measure(model: ByteMambaForCausalLM, eval_data: PathLike) -> Measurement[Score]:
-    figures = score_file(model, eval_data)
+    figures = score_file(model, Path(eval_data))
     return Measurement(figures, {"bits_per_byte": figures["bits_per_byte"]}, data_name(eval_data))
 
 

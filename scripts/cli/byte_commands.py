@@ -3,15 +3,17 @@
 import os
 import sys
 from argparse import Namespace
+from pathlib import Path
 
-from triptych.byte_lm.settings import Recipe, Sampling
+from triptych.byte_lm.settings import LINE_DEFAULTS, LineScoring, Recipe, Sampling
 from triptych.cli.allocator import keep_freed_memory
 from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
 from triptych.cli.terminal import print_figures, printable
+from triptych.errors import UserError
 from triptych.files.writing import check_output_file, write_text
 from triptych.options import RunOptions
 
-SUMMARY = "train the byte model, generate, score, and see its pools"
+SUMMARY = "train the byte model, find odd lines, score, generate, and see its pools"
 
 
 def _train(arguments: Namespace) -> None:
@@ -40,7 +42,33 @@ def _generate(arguments: Namespace) -> None:
     print()
 
 
+def _in_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+
+def _score_lines(arguments: Namespace, settings: LineScoring) -> None:
+    from triptych.byte_lm.lines import score_lines
+    from triptych.byte_lm.sources import name_of
+    from triptych.cli.byte_lines import Page, show
+
+    page = None
+    if arguments.html:
+        check_output_file(arguments.html)
+        if Path(arguments.html).resolve() == Path(arguments.file).resolve():
+            raise UserError(f"--html {arguments.html} would replace the file to score; choose another name")
+        page = Page(arguments.html, f"{'The oddest' if settings.top else 'The'} lines of {name_of(arguments.file)}")
+    model, file = arguments.model, arguments.file
+    scores = score_lines(model, file, settings, precision=arguments.precision, device=arguments.device)
+    show(scores, arguments.json, _in_colour(), page)
+
+
 def _score(arguments: Namespace) -> None:
+    settings = read_options(arguments, LineScoring)
+    if arguments.lines:
+        _score_lines(arguments, settings)
+        return
+    if settings != LINE_DEFAULTS or arguments.rank_by or arguments.html:
+        raise UserError("--top, --rank-by, --in-context and --html go only with --lines")
     from triptych.byte_lm.scoring import score
 
     figures = score(arguments.model, arguments.file, precision=arguments.precision, device=arguments.device)
@@ -55,14 +83,14 @@ def _pools(arguments: Namespace) -> None:
 
     data = os.fsencode(arguments.text)
     if os.path.isfile(arguments.text):
-        data = next(blocks_of(arguments.text, MOST_BYTES + 1), b"")
+        data = next(blocks_of(Path(arguments.text), MOST_BYTES + 1), b"")
     check_length(data)
     if arguments.html:
         check_output_file(arguments.html)
     pools = find_pools(load_model(arguments.model, arguments.precision, arguments.device), data)
     if arguments.html:
         write_text(arguments.html, as_page(pools))
-    print(for_terminal(pools, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
+    print(for_terminal(pools, colour=_in_colour()))
 
 
 def add_commands(commands: Commands) -> None:
@@ -75,14 +103,19 @@ def add_commands(commands: Commands) -> None:
     train.add_argument("--eval", dest="eval_data", metavar="FILE", help="a file to score the result on")
 
     generate = add_command(commands, "generate", "continue a prompt", _generate, Sampling)
-    score = add_command(commands, "score", "count the bits per byte that a file takes, beside xz and bzip2", _score)
+    summary = "count the bits per byte that a file takes, beside xz and bzip2, or find its odd lines"
+    score = add_command(commands, "score", summary, _score, LineScoring)
     pools = add_command(commands, "pools", "show the three levels' pools and each byte's surprise", _pools)
     for parser in (generate, score, pools):
         parser.add_argument("model", metavar="DIR", help="a byte model's folder, or its repo id")
         add_device_and_precision(parser, "that of the weights")
     generate.add_argument("prompt", metavar="PROMPT", help="the text to continue")
     generate.add_argument("--raw", action="store_true", help="write only the new bytes, as they are")
-    score.add_argument("file", metavar="FILE", help="a file of any kind and size; .gz is unpacked")
-    score.add_argument("--json", action="store_true", help="print the figures as one JSON object")
+    score.add_argument(
+        "file", metavar="FILE", help="a file of any kind and size, or - for standard input; .gz is unpacked"
+    )
+    score.add_argument("--lines", action="store_true", help="score each line, as soon as it arrives")
+    score.add_argument("--json", action="store_true", help="print one JSON object, or with --lines one for each line")
+    score.add_argument("--html", metavar="FILE", help="with --lines, also write a page that shades each byte")
     pools.add_argument("text", metavar="TEXT_OR_FILE", help="read as a file if there is one of that name")
     pools.add_argument("--html", metavar="FILE", help="also write them as a web page")

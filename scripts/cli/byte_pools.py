@@ -18,17 +18,18 @@ def _summary(pools: Pools) -> str:
     return f"{pools.bits_per_byte:.2f} bits per byte. Mean pools, by level: {'; '.join(means) or 'none closed'}."
 
 
-def _shade(character: Character) -> float:
-    """From 0 to 1."""
-    return min(1.0, max(character.bits) / FULL_SHADE_BITS)
+def shade(bits: list[float]) -> float:
+    """From 0 to 1, for a character whose bytes have these bits."""
+    return min(1.0, max(bits) / FULL_SHADE_BITS)
 
 
 def for_terminal(pools: Pools, colour: bool) -> str:
     parts = []
     for character in pools.characters:
-        text, shade = printable(character.text), TERMINAL_SHADES[round(_shade(character) * (len(TERMINAL_SHADES) - 1))]
-        if colour and shade and text != "\n":
-            text = f"\x1b[30;48;5;{shade}m{text}\x1b[0m"
+        text = printable(character.text)
+        red = TERMINAL_SHADES[round(shade(character.bits) * (len(TERMINAL_SHADES) - 1))]
+        if colour and red and text != "\n":
+            text = f"\x1b[30;48;5;{red}m{text}\x1b[0m"
         parts.append(text + MARKS[character.closed])
     legend = f"{MARKS[1]} ends a fine pool, {MARKS[2]} a second-level one, {MARKS[3]} a third-level one."
     return f"{''.join(parts)}\n\n{legend}{' Red is surprise.' if colour else ''}\n{_summary(pools)}"
@@ -36,7 +37,7 @@ def for_terminal(pools: Pools, colour: bool) -> str:
 
 def _span(character: Character) -> str:
     bits = " + ".join(f"{bits:.1f}" for bits in character.bits)
-    attributes = f'class="level{character.closed}" style="--surprise:{_shade(character):.2f}" title="{bits} bits"'
+    attributes = f'class="level{character.closed}" style="--surprise:{shade(character.bits):.2f}" title="{bits} bits"'
     return f"<span {attributes}>{html.escape(printable(character.text))}</span>"
 
 

@@ -1,0 +1,80 @@
+"""Runs the model over lines, many in each forward pass, and gives the surprise of each byte in bits.
+
+In training, a line nearly always comes after a line feed, and BOS comes before any part of a line. So the model reads
+a line feed before each line, which tells it that a line starts.
+
+A line's end counts as one more byte, so that a line which stops too early is surprising. Its probability is that of
+LF and CR together, which suits a model that was trained on either kind of line end.
+"""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from triptych.byte_lm.corpus import BOS, byte_ids
+from triptych.byte_lm.scoring import check_finite
+from triptych.byte_mamba.cache import ByteMambaCache
+from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
+
+LF, CR = ord("\n") + BYTE_OFFSET, ord("\r") + BYTE_OFFSET
+PASS_BYTES = 4096  # the most that one forward pass reads, padding included
+PASS_ROWS = 32  # each row has a state of its own, however short its line is
+
+
+def _batches(lines: Sequence[bytes]) -> Iterator[list[bytes]]:
+    """Each distinct line once, among lines of about its length, so that little is padding."""
+    batch: list[bytes] = []
+    for line in sorted(dict.fromkeys(lines), key=len):
+        if batch and (len(batch) == PASS_ROWS or (len(batch) + 1) * (len(line) + 1) > PASS_BYTES):
+            yield batch
+            batch = []
+        batch.append(line)
+    if batch:
+        yield batch
+
+
+class LineReader:
+    """Both ways to read give an array for each line, with one number for each byte and one for the line's end."""
+
+    @torch.inference_mode()
+    def __init__(self, model: ByteMambaForCausalLM) -> None:
+        self.model = model
+        self.after_bos: ByteMambaCache = model(torch.tensor([[BOS]], device=model.device), use_cache=True).cache
+        self.context = copy.copy(self.after_bos)
+
+    def _read(self, texts: Sequence[bytes], cache: ByteMambaCache) -> list[np.ndarray]:
+        """Each row of `cache` reads a line feed and then its text."""
+        rows = [torch.from_numpy(byte_ids(b"\n" + text + b"\n")) for text in texts]
+        ids = pad_sequence(rows, batch_first=True).to(self.model.device)
+        inputs, targets, pieces = ids[:, :-1], ids[:, 1:], []
+        for piece, following in zip(inputs.split(PASS_BYTES, 1), targets.split(PASS_BYTES, 1)):
+            is_real = following >= BYTE_OFFSET
+            log_probs = self.model(piece, is_real, cache=cache).logits.log_softmax(-1)
+            log_probs[..., LF] = torch.logaddexp(log_probs[..., LF], log_probs[..., CR])
+            nats = -log_probs.gather(-1, following[..., None])[..., 0]
+            check_finite(nats[is_real])
+            pieces.append(nats.clamp(min=0).cpu())  # rounding can take the sum of two probabilities above 1
+        bits = torch.cat(pieces, dim=1).double().numpy() / math.log(2)
+        return [row[: len(text) + 1] for row, text in zip(bits, texts)]
+
+    @torch.inference_mode()
+    def alone(self, lines: Sequence[bytes]) -> list[np.ndarray]:
+        """Each line is read from a fresh state."""
+        bits: dict[bytes, np.ndarray] = {}
+        for batch in _batches(lines):
+            cache = copy.copy(self.after_bos)
+            cache.batch_repeat_interleave(len(batch))
+            bits.update(zip(batch, self._read(batch, cache)))
+        return [bits[line] for line in lines]
+
+    @torch.inference_mode()
+    def in_context(self, lines: Sequence[bytes]) -> list[np.ndarray]:
+        """Each line is read after those before it, in this call and in earlier ones."""
+        (bits,) = self._read([b"\n".join(lines)], self.context)
+        return np.split(bits, list(accumulate(len(line) + 1 for line in lines[:-1])))

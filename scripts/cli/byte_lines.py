@@ -1,0 +1,107 @@
+"""Shows lines with their scores: in a terminal, as JSON Lines, or as a web page that shades each byte."""
+
+import html
+import logging
+from collections.abc import Iterable
+from itertools import groupby
+from pathlib import Path
+from string import Template
+
+from triptych.byte_lm.lines import LineScore, whole_characters
+from triptych.byte_lm.sources import as_text, characters_of
+from triptych.cli.byte_pools import shade
+from triptych.cli.terminal import print_json, printable
+from triptych.files.writing import write_text
+
+HEADER = f"{'line':>7}  {'bits':>8}  {'per byte':>8}  text, with its most surprising span marked"
+PLAIN_MARKS, COLOUR_MARKS = ("«", "»"), ("\x1b[30;48;5;217m", "\x1b[0m")
+LINE_END = "↵"
+SHOWN_BYTES = 200  # a terminal shows this much of a span, and of the text on either side of it
+SHADES = 8  # the page's style has a class for each, from 1 up; 0 is no shade
+PAGE_BYTES = 1_000_000  # the page takes no more lines once it has this much of their text, or this many of them
+PAGE_LINES = 10_000
+
+logger = logging.getLogger(__name__)
+
+
+def _visible(text: str) -> str:
+    return printable(text).replace("\n", LINE_END)
+
+
+def for_terminal(score: LineScore, colour: bool) -> str:
+    data, start, end = score.data, score.span.start, score.span.end
+    first, last = whole_characters(data, max(0, start - SHOWN_BYTES), end + SHOWN_BYTES)
+    _, span_cut = whole_characters(data, start, min(end, start + SHOWN_BYTES))
+    before = "…" * (first > 0) + as_text(data[first:start])
+    span = as_text(data[start:span_cut]) + "…" * (span_cut < end)
+    after = as_text(data[end:last]).removesuffix("\n") + "…" * (last < len(data) - 1 or score.unscored_bytes > 0)
+    opening, closing = COLOUR_MARKS if colour else PLAIN_MARKS
+    text = f"{_visible(before)}{opening}{_visible(span)}{closing}{_visible(after)}"
+    return f"{score.line:7}  {score.bits:8.1f}  {score.bits_per_byte:8.2f}  {text}"
+
+
+def _shaded(score: LineScore, start: int, end: int) -> str:
+    """Neighbours of the same shade share an element, which keeps the page small."""
+    bits = score.byte_bits[start:end].tolist()
+    characters = ((text, bits[own]) for text, own in characters_of(score.data[start:end]))
+    parts = []
+    for level, neighbours in groupby(characters, lambda character: round(SHADES * shade(character[1]))):
+        texts, own_bits = zip(*neighbours)
+        text = html.escape(_visible("".join(texts)))
+        parts.append(f'<span class="s{level}" title="{sum(map(sum, own_bits)):.1f} bits">{text}</span>')
+    return "".join(parts)
+
+
+def _row(score: LineScore) -> str:
+    start, end = score.span.start, score.span.end
+    text = f"{_shaded(score, 0, start)}<u>{_shaded(score, start, end)}</u>{_shaded(score, end, len(score.data))}"
+    if score.unscored_bytes:
+        text += f" <em>and {score.unscored_bytes:,} bytes that were not scored</em>"
+    cells = (score.line, f"{score.bits:.1f}", f"{score.bits_per_byte:.2f}", text)
+    return f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
+
+
+class Page:
+    def __init__(self, path: str, title: str) -> None:
+        self.path, self.title = path, title
+        self.rows: list[str] = []
+        self.bytes = self.left_out = 0
+
+    def add(self, score: LineScore) -> None:
+        if self.bytes < PAGE_BYTES and len(self.rows) < PAGE_LINES:
+            self.rows.append(_row(score))
+            self.bytes += len(score.data)
+            return
+        if not self.left_out:
+            logger.warning("The page is full after %d lines; use --top to fill it with the oddest.", len(self.rows))
+        self.left_out += 1
+
+    def write(self, stopped_early: bool = False) -> None:
+        summary = f"Lines shown: {len(self.rows):,}."
+        if self.left_out:
+            summary += f" Left out, since the page is full: {self.left_out:,}."
+        if stopped_early:
+            summary += " Scoring was stopped before the end of the input."
+        page = Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
+        title = html.escape(printable(self.title))
+        write_text(self.path, page.substitute(title=title, summary=summary, rows="\n".join(self.rows)))
+
+
+def show(scores: Iterable[LineScore], as_json: bool, colour: bool, page: Page | None) -> None:
+    """Prints each score as it comes."""
+    try:
+        for number, score in enumerate(scores):
+            if page:
+                page.add(score)
+            if as_json:
+                print_json(score.as_json())
+                continue
+            if number == 0:
+                print(HEADER)
+            print(for_terminal(score, colour), flush=True)
+    except (KeyboardInterrupt, BrokenPipeError):  # the usual ends of a stream that has none of its own
+        if page and page.rows:
+            page.write(stopped_early=True)
+        raise
+    if page:
+        page.write()
