@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections import Counter
 
 from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
+from triptych.cli.mimir_figures import print_report
 from triptych.cli.terminal import one_line, print_figures, print_json
 from triptych.decisions.settings import Guarantee, Recipe, TableTask
 from triptych.options import FileOptions, RunOptions
@@ -89,11 +90,15 @@ def _evaluate(arguments: Namespace) -> None:
         task=arguments.task,
         label=arguments.label,
         plots=arguments.plots,
+        errors=arguments.errors,
         device=arguments.device,
         precision=arguments.precision,
         files=files,
     )
-    print_figures(metrics, arguments.json)
+    if arguments.json:
+        print_json(metrics)
+    else:
+        print_report(metrics)
 
 
 def _import(arguments: Namespace) -> None:
@@ -137,6 +142,11 @@ def add_commands(commands: Commands) -> None:
     )
     evaluate.add_argument("--json", action="store_true", help="print the figures as JSON")
     evaluate.add_argument("--plots", metavar="DIR", help="save reliability.png and risk_coverage.png here")
+    evaluate.add_argument(
+        "--errors",
+        metavar="FILE",
+        help="write the wrong rows to this .csv, .xlsx or .jsonl file, the likeliest label mistakes first",
+    )
 
     importer = add_command(commands, "import", "convert a mimir-decisions release folder", _import)
     importer.add_argument("release", metavar="RELEASE_DIR")

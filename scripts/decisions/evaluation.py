@@ -4,14 +4,18 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, TypedDict, cast
+from typing import cast
 
 import numpy as np
 from scipy.stats import spearmanr
 
+from triptych.decisions import mistakes
+from triptych.decisions.breakdown import Breakdown, breakdown
 from triptych.decisions.examples import Example, read_examples
 from triptych.decisions.holdout import read_trained_rows
+from triptych.decisions.judged import Judged
 from triptych.decisions.judging import as_number, is_covered, is_wrong
+from triptych.decisions.review_files import check_review_file, write_review_file
 from triptych.decisions.serving import load_pipeline
 from triptych.decisions.settings import REQUEST_TYPES
 from triptych.errors import UserError
@@ -28,14 +32,8 @@ RELIABILITY_PLOT, RISK_PLOT = "reliability.png", "risk_coverage.png"
 logger = logging.getLogger(__name__)
 
 
-class Judged(NamedTuple):
-    example: Example
-    result: Result
-    wrong: bool
-
-
-class Metrics(TypedDict, total=False):
-    """docs/mimir.md says what each means, and which types have it."""
+class Metrics(Breakdown, total=False):
+    """docs/mimir.md and docs/mimir-errors.md say what each means, and which types have it."""
 
     rows: int
     uncalibrated_rows: int
@@ -52,6 +50,7 @@ class Metrics(TypedDict, total=False):
     coverage: float | None
     error_among_decided: float | None
     set_coverage: float | None
+    out_of_scope: float
     tasks: dict[str, "Metrics"]
 
 
@@ -129,6 +128,8 @@ def metrics_of(judged: Sequence[Judged]) -> Metrics:
     metrics["coverage"] = len(decided) / len(judged) if calibrated else None
     metrics["error_among_decided"] = np.mean(decided) if decided else None
     metrics["set_coverage"] = np.mean(covered) if covered else None
+    if marks := [mark for _, result, _ in judged if (mark := result.get("out_of_scope")) is not None]:
+        metrics["out_of_scope"] = marks.count(True) / len(marks)
     counts = {
         "rows": len(judged),
         "uncalibrated_rows": len(judged) - len(calibrated),
@@ -153,15 +154,19 @@ def judge(pipeline: DecisionPipeline, examples: Sequence[Example]) -> list[Judge
     return judged
 
 
-def report(judged: Sequence[Judged]) -> Metrics:
-    """Metrics over all rows; with several tasks or types, those of each under `tasks`."""
+def report(judged: Sequence[Judged], *, by_option: bool = False) -> Metrics:
+    """Metrics over all rows; with several tasks or types, those of each under `tasks`.
+
+    `by_option` adds each task's figures for its options, and its most confused pairs.
+    """
     groups: dict[str, list[Judged]] = defaultdict(list)
     for item in sorted(judged, key=lambda item: REQUEST_TYPES.index(item.example.decision["type"])):
         groups[item.example.task or item.example.decision["type"]].append(item)
-    metrics = metrics_of(judged)
-    if len(groups) > 1:
-        metrics["tasks"] = {name: metrics_of(group) for name, group in groups.items()}
-    return metrics
+    tasks = {
+        name: cast(Metrics, {**metrics_of(group), **(breakdown(group) if by_option else {})})
+        for name, group in groups.items()
+    }
+    return next(iter(tasks.values())) if len(tasks) == 1 else metrics_of(judged) | Metrics(tasks=tasks)
 
 
 def save_plots(judged: Sequence[Judged], folder: Path) -> None:
@@ -196,11 +201,17 @@ def evaluate(
     task: str | None = None,
     label: str | None = None,
     plots: PathLike | None = None,
+    errors: PathLike | None = None,
     device: str | None = None,
     precision: str | None = None,
     files: FileOptions = FILE_DEFAULTS,
 ) -> Metrics:
-    """Returns the metrics. With `plots`, it also draws two charts into that folder."""
+    """Returns the metrics. With `plots`, it also draws two charts into that folder.
+
+    With `errors`, it writes the wrong rows to that .csv, .xlsx or .jsonl file, the likeliest label mistakes first.
+    """
+    if errors is not None:
+        check_review_file(errors, data)
     if plots is not None:
         check_output_file(Path(plots) / RELIABILITY_PLOT)
     pipeline = load_pipeline(model, precision, device)
@@ -209,6 +220,10 @@ def evaluate(
     if seen := sum(example.digest in trained for example in examples):
         logger.warning("The model was trained on %d of these %d rows, which flatters it.", seen, len(examples))
     judged = judge(pipeline, examples)
+    if errors is not None:
+        rows = mistakes.mistake_rows(judged)
+        write_review_file(errors, rows, mistakes.COLUMNS)
+        logger.info("Wrote the %d wrong rows to %s, the likeliest label mistakes first.", len(rows), errors)
     if plots is not None:
         save_plots(judged, Path(plots))
-    return report(judged)
+    return report(judged, by_option=True)

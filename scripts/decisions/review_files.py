@@ -1,0 +1,112 @@
+"""Writes rows for a person to go through: as CSV, as a workbook, or as JSON Lines.
+
+The rows hold other people's words, and a spreadsheet runs a cell that looks like a formula. A workbook can mark a cell
+as text. CSV cannot, so there such a cell gets an apostrophe in front.
+"""
+
+import csv
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from triptych.errors import UserError
+from triptych.files.cells import NumberCell
+from triptych.files.text import WORKBOOK_SUFFIX, PathLike
+from triptych.files.writing import check_output_file, replacing_file
+
+TABLE_SUFFIXES = (".csv", WORKBOOK_SUFFIX)
+SUFFIXES = (*TABLE_SUFFIXES, ".jsonl")
+LONGEST_WORKBOOK_CELL = 32_767  # characters; Excel's limit
+_FORMULA_START = re.compile(r"\s*[-+=@＝＋－＠]|[\t\r]")
+_SIGNED_NUMBER = re.compile(r"[-+][0-9.,]+([eE][-+]?[0-9]+)?%?")
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+Cell = str | int | float
+
+logger = logging.getLogger(__name__)
+
+
+def check_review_file(path: PathLike, source: PathLike, suffixes: Sequence[str] = SUFFIXES) -> None:
+    """Refuses, before any long work, a file that cannot take rows from the file `source`."""
+    check_output_file(path)
+    if Path(path).exists() and Path(source).exists() and Path(path).samefile(source):
+        raise UserError(f"{path} is the file that is being read; name another to write")
+    if Path(path).suffix.lower() not in suffixes:
+        raise UserError(f"cannot write {path}: for the rows of {source}, its name must end in {' or '.join(suffixes)}")
+
+
+def _cell(value: object) -> Cell:
+    """A value as a table would spell it, with a bar between several labels."""
+    if value is None:
+        return ""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "|".join(value)
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
+        return value
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _looks_like_a_formula(cell: Cell) -> bool:
+    return isinstance(cell, str) and bool(_FORMULA_START.match(cell)) and not _SIGNED_NUMBER.fullmatch(cell)
+
+
+def _write_csv(draft: Path, table: Sequence[Sequence[Cell]], path: PathLike) -> None:
+    # Without a byte-order mark, Excel reads the file in the system's own encoding.
+    with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        guarded = ([f"'{cell}" if _looks_like_a_formula(cell) else cell for cell in row] for row in table)
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(guarded)
+    if count := sum(_looks_like_a_formula(cell) for row in table for cell in row):
+        logger.info(
+            "%s: %d cells start like a formula, and got an apostrophe in front. An .xlsx file needs none.", path, count
+        )
+
+
+def _write_workbook(draft: Path, table: Sequence[Sequence[Cell]], path: PathLike) -> None:
+    from openpyxl import Workbook  # slow to import, and rarely needed
+
+    workbook, cut = Workbook(), 0
+    sheet = workbook.active
+    sheet.freeze_panes = "A2"
+    for row_number, row in enumerate(table, 1):
+        for column_number, value in enumerate(row, 1):
+            cell = sheet.cell(row_number, column_number)
+            if isinstance(value, NumberCell) or not isinstance(value, str):
+                cell.value = float(value)
+                continue
+            cell.number_format = "@"  # text, also for what is typed there later, such as the label 007
+            if text := _NOT_IN_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", value):  # the format's own escape
+                cut += len(text) > LONGEST_WORKBOOK_CELL
+                cell.value = text[:LONGEST_WORKBOOK_CELL]
+                cell.data_type = "s"  # openpyxl has just taken a text that starts with = for a formula
+    workbook.save(draft)
+    if cut:
+        logger.warning(
+            "%s: %d cells are cut to the %d characters that a workbook allows. The other formats keep them whole.",
+            path, cut, LONGEST_WORKBOOK_CELL,
+        )  # fmt: skip
+
+
+def _write_json_lines(draft: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        for row in rows:
+            file.write(json.dumps(row, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def without_nan(row: Mapping[str, object]) -> dict[str, object]:
+    """pandas and Python write a missing value as NaN, which is not JSON. It becomes None, at any depth."""
+    parsed = json.loads(json.dumps(row), parse_constant=lambda _: None)
+    return {name: value if isinstance(value, str) else parsed[name] for name, value in row.items()}
+
+
+def write_review_file(path: PathLike, rows: Sequence[Mapping[str, object]], first_columns: Sequence[str] = ()) -> None:
+    """The suffix chooses the format. A table has the `first_columns`, and then every other key of the rows."""
+    suffix, rows = Path(path).suffix.lower(), list(map(without_nan, rows))
+    with replacing_file(path) as draft:
+        if suffix not in TABLE_SUFFIXES:
+            _write_json_lines(draft, rows)
+            return
+        header = list(dict.fromkeys([*first_columns, *(name for row in rows for name in row)]))
+        table: list[Sequence[Cell]] = [header, *([_cell(row.get(name)) for name in header] for row in rows)]
+        (_write_workbook if suffix == WORKBOOK_SUFFIX else _write_csv)(draft, table, path)
