@@ -28,6 +28,7 @@ from triptych.byte_lm.presets import build
 from triptych.byte_lm.scoring import BLOCK_BYTES, Score, check_vocabulary, score_file
 from triptych.byte_lm.settings import RECIPE_DEFAULTS, Recipe
 from triptych.byte_lm.sources import blocks_of, is_gzip, report
+from triptych.byte_lm.trained_card import purpose_of
 from triptych.byte_mamba.cache import ByteMambaCache, map_tensors, state_layout
 from triptych.byte_mamba.decoder import SHARES, Decoder
 from triptych.byte_mamba.local_context import PositionTable
@@ -175,7 +176,8 @@ def _description(corpus: ByteCorpus, trainer: ByteTrainer) -> str:
 
 def _measure(model: ByteMambaForCausalLM, eval_data: PathLike) -> Measurement[Score]:
     figures = score_file(model, Path(eval_data))
-    return Measurement(figures, {"bits_per_byte": figures["bits_per_byte"]}, data_name(eval_data))
+    for_card = {"bytes": figures["bytes"], "bits_per_byte": figures["bits_per_byte"]}
+    return Measurement(figures, for_card, data_name(eval_data))
 
 
 def train(
@@ -211,4 +213,5 @@ def train(
             return {}
         trained = checkpoint._replace(model=trainer.model)
         measure = None if eval_data is None else partial(_measure, trained.model, eval_data)
-        return finish_run(workspace, BYTE_MAMBA, trained, _description(corpus, trainer), measure) or {}
+        description, purpose = _description(corpus, trainer), partial(purpose_of, corpus)
+        return finish_run(workspace, BYTE_MAMBA, trained, description, measure, purpose=purpose) or {}

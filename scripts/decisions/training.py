@@ -28,6 +28,7 @@ from triptych.decisions.settings import (
     Recipe,
     TableTask,
 )
+from triptych.decisions.task_card import purpose_of
 from triptych.decisions.training_data import TrainingFile, warn_of_oddities
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
@@ -58,7 +59,7 @@ STEPS_BY_ROOT_OF_ROWS = 15
 VALUE_SMOOTHING = 0.03  # of an estimate's range: neighbouring bins learn from each other's labels
 GUIDANCE_WEIGHT = 3.0
 # The card shows only figures that a later calibration hardly changes.
-CARD_METRICS = ("accuracy", "macro_f1", "micro_f1", "mae", "spearman", "mrr", "ndcg")
+CARD_METRICS = ("rows", "accuracy", "macro_f1", "micro_f1", "mae", "spearman", "mrr", "ndcg")
 
 logger = logging.getLogger(__name__)
 
@@ -220,10 +221,8 @@ def train(
             measured_on = data_name(eval_data) if eval_data else f"held-out rows of {data_name(data)}"
             return Measurement(metrics, {name: metrics.get(name) for name in CARD_METRICS}, measured_on)
 
-        description = (
-            f"Trained on {len(parts.training):,} rows of {as_text(data_name(data))}: {trainer.summary()}. "
-            f"Saved tasks: {as_text(', '.join(model.config.tasks))}."
-        )
+        description = f"Trained on {len(parts.training):,} rows of {as_text(data_name(data))}: {trainer.summary()}."
         trained = trained_before | {example.digest for example in parts.training}
         add_files = partial(holdout.write_trained_rows, digests=trained)
-        return finish_run(workspace, MIMIR, checkpoint, description, measure, add_files) or Metrics()
+        purpose = partial(purpose_of, model.config)
+        return finish_run(workspace, MIMIR, checkpoint, description, measure, add_files, purpose=purpose) or Metrics()

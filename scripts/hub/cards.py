@@ -1,5 +1,10 @@
-"""Model cards: a source folder's README.md, with its Weights section and metadata rewritten for one checkpoint."""
+"""Model cards: a source folder's README.md, rewritten for one checkpoint.
 
+`check` runs a card's examples, and the Hub renders the rest. So a user's words enter a card only through `as_text`,
+`as_code` or `as_python`, each of which keeps them on one line, and as text.
+"""
+
+import html
 import json
 import math
 import os
@@ -9,17 +14,36 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+import yaml
 from huggingface_hub import ModelCard
-from yaml import YAMLError
 
 from triptych.errors import checking
 from triptych.files.text import PathLike
 from triptych.hub.repository import CARD, is_licence
 
 UNTRAINED_TAG = "untrained"
+WEIGHTS_HEADING = re.compile(r"^(?=## Weights$)", re.MULTILINE)
+SIZE_FIGURES = ("rows", "questions", "bytes")  # among a measurement's figures, these say how large the test was
+_OUR_TAG = "triptych"
+_TITLE = re.compile(r"^# .*$", re.MULTILINE)
+_METADATA = re.compile(r"\s*---\n(.*?\n)---\n", re.DOTALL)
 _REPO_LINE = re.compile(r'^repo = ".*"$', re.MULTILINE)
 _WEIGHTS_SECTION = re.compile(r"(?<=^## Weights\n).*?(?=^## )", re.MULTILINE | re.DOTALL)
+_USE_SECTION = re.compile(r"(?<=^## Use\n).*?(?=^## )", re.MULTILINE | re.DOTALL)
+_PARAGRAPH_OR_ITEM = re.compile(r"\n\n+(?:\d+\. )?|\n\d+\. ")
+_STAGE_OPENINGS = ("Trained on ", "Imported from ", "Taken from ")  # a description that stays true after more training
+_LICENCE_OPENING = " The weights' licence: "
 _LICENCE_FIELDS = ("license", "license_name", "license_link")
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What a model was trained for: the parts of its card that differ from the source folder's. All are Markdown."""
+
+    title: str
+    summary: str  # follows the card's introduction
+    use: str | None = None  # replaces the Use section
+    swaps: Mapping[str, str] = field(default_factory=dict)  # or replaces only these words of that section
 
 
 @dataclass(frozen=True)
@@ -33,31 +57,46 @@ class Provenance:
     licence_files: tuple[Path, ...] = ()
     dataset: str | None = None  # what `metrics` were measured on
     metrics: Mapping[str, float] = field(default_factory=dict)
+    test_size: str | None = None  # such as "43 rows"
+    earlier: tuple[str, ...] = ()  # the descriptions of what the weights went through before, the oldest first
+    purpose: Purpose | None = None
 
     def after_training(self, description: str) -> Self:
-        return replace(self, description=description, untrained=False, dataset=None, metrics={})
+        return replace(self, description=description, untrained=False, dataset=None, metrics={}, test_size=None)
 
     def with_figures(self, dataset: str, figures: Mapping[str, object]) -> Self:
         floats = {name: float(value) for name, value in figures.items() if isinstance(value, float)}
         numbers = {name: round(value, 4) for name, value in floats.items() if math.isfinite(value)}
-        return replace(self, dataset=dataset, metrics=numbers)
+        sizes = [f"{figures[name]:,} {name}" for name in SIZE_FIGURES if isinstance(figures.get(name), int)]
+        return replace(self, dataset=dataset, metrics=numbers, test_size=", ".join(sizes) or None)
 
 
 def read_card(path: Path) -> ModelCard:
     """With plain line feeds and no byte-order mark, however a Windows checkout or editor saved it."""
-    with checking(path, (ValueError, YAMLError)):
+    with checking(path, (ValueError, yaml.YAMLError)):
         return ModelCard(path.read_text(encoding="utf-8-sig"), ignore_metadata_errors=True)
+
+
+def _stages(card: ModelCard) -> tuple[str, ...]:
+    """What one of our cards says was done to its weights. Anyone may have edited it, so it is kept as mere text."""
+    section = _WEIGHTS_SECTION.search(card.text)
+    if section is None or _OUR_TAG not in (card.data.get("tags") or ()):
+        return ()
+    parts = (part.strip().partition(_LICENCE_OPENING)[0] for part in _PARAGRAPH_OR_ITEM.split(section[0]))
+    return tuple(as_text(html.unescape(part)) for part in parts if part.startswith(_STAGE_OPENINGS))
 
 
 def read_provenance(folder: Path, name: object) -> Provenance:
     """What a model that starts from `folder` inherits. `name` is the path or repo id that the user gave."""
-    metadata = read_card(folder / CARD).data.to_dict() if (folder / CARD).is_file() else {}
+    card = read_card(folder / CARD) if (folder / CARD).is_file() else None
+    metadata = card.data.to_dict() if card else {}
     base_model = metadata.get("base_model") if Path(str(name)).is_dir() else str(name)
     return Provenance(
         untrained=UNTRAINED_TAG in (metadata.get("tags") or ()),
         base_model=base_model if isinstance(base_model, str) else None,
         licence={"license": "unknown"} | {key: metadata[key] for key in _LICENCE_FIELDS if metadata.get(key)},
         licence_files=licence_files(folder),
+        earlier=_stages(card) if card else (),
     )
 
 
@@ -75,9 +114,48 @@ def as_text(text: object) -> str:
     return re.sub(r"[\\`*_\[\]<>|&#~$!]", lambda match: f"&#{ord(match[0])};", " ".join(str(text).split()))
 
 
-def with_repo(card: str, repo: str) -> str:
-    """Points the card's examples, which all start with `repo = "..."`, at `repo`."""
+def as_code(text: object) -> str:
+    """A user's words as a Markdown code span, in which nothing is markup and no address becomes a link."""
+    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+    fence = "`" * (1 + max(map(len, re.findall("`+", shown)), default=0))
+    return f"{fence} {shown} {fence}" if "`" in shown or not shown else f"{fence}{shown}{fence}"
+
+
+def as_python(value: object) -> str:
+    """A text, a number, or a list or dict of them, as a Python literal on one line."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{as_python(key)}: {as_python(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(as_python, value)) + "]"
+    if isinstance(value, str) and '"' not in value:
+        return f'"{repr(value)[1:-1]}"'  # the same literal, in the quotes that the rest of the card uses
+    return repr(value)
+
+
+def _values_at(node: yaml.Node | None, key: str) -> list[yaml.Node]:
+    return [value for name, value in node.value if name.value == key] if isinstance(node, yaml.MappingNode) else []
+
+
+def _with_model_name(card: str, name: str) -> str:
+    """Changes only the name in the metadata's model-index. Writing all the YAML anew would lose a user's comments."""
+    metadata = _METADATA.match(card)
+    if metadata is None:
+        return card
+    for index in _values_at(yaml.compose(metadata[1], yaml.SafeLoader), "model-index"):
+        entries = index.value if isinstance(index, yaml.SequenceNode) else []
+        if len(entries) == 1 and (names := _values_at(entries[0], "name")):
+            start, end = (metadata.start(1) + mark.index for mark in (names[0].start_mark, names[0].end_mark))
+            return card[:start] + json.dumps(name) + card[start + len(card[start:end].rstrip()) :]
+    return card
+
+
+def _with_repo_line(card: str, repo: str) -> str:
     return _REPO_LINE.sub(lambda _: f"repo = {json.dumps(repo)}", card)
+
+
+def with_repo(card: str, repo: str) -> str:
+    """Points the card's examples, which start with `repo = "..."`, at `repo`, and names the model after it."""
+    return _with_repo_line(_with_model_name(card, repo.rpartition("/")[2]), repo)
 
 
 def python_examples(markdown: str) -> list[str]:
@@ -85,15 +163,30 @@ def python_examples(markdown: str) -> list[str]:
 
 
 def _weights_section(provenance: Provenance) -> str:
-    paragraphs = [provenance.description]
-    if provenance.base_model:
-        paragraphs.append(f"Started from {as_text(provenance.base_model)}.")
+    stages = [*provenance.earlier, provenance.description]
+    paragraphs = ["\n".join(f"{n}. {stage}" for n, stage in enumerate(stages, 1)) if provenance.earlier else stages[0]]
     licence = provenance.licence.get("license_name", provenance.licence["license"])
-    paragraphs[-1] += f" The weights' licence: {as_text(licence)}. The code is Apache-2.0."
+    origin = f"Started from {as_text(provenance.base_model)}." if provenance.base_model else ""
+    paragraphs.append(f"{origin}{_LICENCE_OPENING}{as_text(licence)}. The code is Apache-2.0.".lstrip())
     if provenance.metrics:
         rows = [f"| {as_text(metric)} | {value} |" for metric, value in provenance.metrics.items()]
-        paragraphs.append("\n".join([f"| measured on {as_text(provenance.dataset)} | value |", "|---|---|", *rows]))
+        size = f" ({provenance.test_size})" if provenance.test_size else ""
+        paragraphs.append(f"Measured when training ended, on {as_text(provenance.dataset)}{size}:")
+        paragraphs.append("\n".join(["| figure | value |", "|---|---|", *rows]))
+    elif provenance.purpose:
+        paragraphs.append("These weights have not been measured on any test data.")
     return "\n" + "\n\n".join(paragraphs) + "\n\n"
+
+
+def _with_purpose(text: str, purpose: Purpose) -> str:
+    def use_section(found: re.Match[str]) -> str:
+        section = found[0] if purpose.use is None else f"\n{purpose.use}\n\n"
+        for stock, fitting in purpose.swaps.items():
+            section = section.replace(stock, fitting)
+        return section
+
+    text = _TITLE.sub(lambda _: f"# {purpose.title}", text, count=1)
+    return WEIGHTS_HEADING.sub(lambda _: f"{purpose.summary}\n\n", _USE_SECTION.sub(use_section, text))
 
 
 def render_card(source: Path, name: str, provenance: Provenance) -> str:
@@ -114,4 +207,6 @@ def render_card(source: Path, name: str, provenance: Provenance) -> str:
         }
         metadata["model-index"] = [{"name": name, "results": [result]}]
     card.text = _WEIGHTS_SECTION.sub(lambda _: _weights_section(provenance), card.text)
-    return with_repo(card.content, name)
+    if provenance.purpose:
+        card.text = _with_purpose(card.text, provenance.purpose)
+    return _with_repo_line(card.content, name)

@@ -26,6 +26,7 @@ from triptych.retrieval.evaluation import Figures, Judge
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import build
 from triptych.retrieval.settings import RECIPE_DEFAULTS, SOURCE_DEFAULTS, Recipe, Sources
+from triptych.retrieval.trained_card import purpose_of
 from triptych.trainer.batch_order import planned_steps, rank, step_indices, world_size
 from triptych.trainer.clocked_trainer import ClockedTrainer, adamw
 from triptych.trainer.ending import Measurement, finish_run
@@ -213,4 +214,5 @@ def train(
             return {}
         description = f"Trained on {len(trainer.triples):,} pairs of {as_text(data_name(data))}: {trainer.summary()}."
         measure = partial(_measure, judge, checkpoint, data_name(eval_data)) if judge and eval_data else None
-        return finish_run(workspace, DPR, checkpoint, description, measure) or {}
+        purpose = partial(purpose_of, checkpoint.model.config, data_name(data))
+        return finish_run(workspace, DPR, checkpoint, description, measure, purpose=purpose) or {}

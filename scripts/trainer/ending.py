@@ -5,13 +5,14 @@ Saving comes first, so that nothing which goes wrong afterwards can cost the tra
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from triptych.errors import UserError
 from triptych.files.writing import replacing_folder, write_text
 from triptych.hub import checkpoints
-from triptych.hub.cards import render_card
+from triptych.hub.cards import Provenance, Purpose, render_card
 from triptych.hub.checkpoints import Checkpoint, NotFiniteError
 from triptych.hub.kinds import ModelKind, ModelT
 from triptych.hub.repository import CARD
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 class Measurement(NamedTuple, Generic[FiguresT]):
     figures: FiguresT  # what `train` returns
-    for_card: Mapping[str, object]  # the figures that the card shows; any that is not a float is left out
+    for_card: Mapping[str, object]  # the card shows the floats among these, and the `cards.SIZE_FIGURES`
     dataset: str  # what the card says that they were measured on; `cards.data_name` names a file or folder
 
 
@@ -35,15 +36,22 @@ def finish_run(
     description: str,
     measure: Callable[[], Measurement[FiguresT]] | None,
     add_files: Callable[[Path], None] | None = None,
+    *,
+    purpose: Callable[[], Purpose] | None = None,
 ) -> FiguresT | None:
     """Returns the figures, if there is something to `measure`. Call it in the first process only.
 
-    `description` is the card's Markdown about the training. `add_files` writes more files into the new folder.
+    `description` is the card's Markdown about this training. If it starts with "Trained on", the cards of later runs
+    repeat it. `add_files` writes more files into the new folder. `purpose` is called before and after measuring, which
+    may calibrate the model.
     """
-    provenance = checkpoint.provenance.after_training(description)
+
+    def current() -> Provenance:
+        return replace(checkpoint.provenance.after_training(description), purpose=purpose() if purpose else None)
+
     try:
         with replacing_folder(workspace.out, workspace.command, workspace.overwrite) as draft:
-            checkpoints.save(kind, checkpoint._replace(provenance=provenance), draft, workspace.name)
+            checkpoints.save(kind, checkpoint._replace(provenance=current()), draft, workspace.name)
             if add_files is not None:
                 add_files(draft)
     except NotFiniteError as error:
@@ -53,7 +61,7 @@ def finish_run(
         return None
     try:
         measurement = measure()
-        provenance = provenance.with_figures(measurement.dataset, measurement.for_card)
+        provenance = current().with_figures(measurement.dataset, measurement.for_card)
         write_text(workspace.out / CARD, render_card(kind.source, workspace.name, provenance))
     except BaseException:
         logger.warning("The trained model is saved in %s, but measuring it did not finish.", workspace.out)

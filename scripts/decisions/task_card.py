@@ -1,0 +1,195 @@
+"""What a trained MIMIR's card says about its tasks, and the examples that use them.
+
+All of it comes from the tasks in the config. No training row is quoted, since a card is published.
+"""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from triptych.files.writing import write_text
+from triptych.hub.cards import WEIGHTS_HEADING, Purpose, as_code, as_python, as_text
+from triptych.hub.repository import CARD
+from triptych.mimir.configuration_mimir import MimirConfig
+from triptych.mimir.decisions import FIELDS
+from triptych.mimir.tasks import Calibration, Conditions, Task, Tasks
+
+BEGIN, END = "<!-- `triptych mimir calibrate` rewrites the lines from here -->", "<!-- to here -->"
+_TASKS_BLOCK = re.compile(f"^{re.escape(BEGIN)}$.*?^{re.escape(END)}$", re.MULTILINE | re.DOTALL)
+LONGEST_OPEN_LIST = 20  # a longer list of options is folded away
+MOST_LABELS_SPELLED = 10  # an example reads a longer list from the config
+MOST_EXAMPLES = 3  # each is for one task
+OPTION_FIELDS = ("options", "levels", "candidates")
+WHAT_IT_DOES = {
+    "choice": "picks one option, or none",
+    "multi_choice": "picks every option that applies",
+    "yes_no": "answers yes or no",
+    "verify": "says whether the context supports a claim, contradicts it, or has not enough information",
+    "rank": "ranks candidates",
+    "rate": "gives a rating",
+    "estimate": "estimates a number",
+}
+STAND_IN_FIELDS: dict[str, object] = {
+    "question": "Your question",
+    "claim": "Your claim",
+    "options": ["one option", "another option"],
+    "candidates": ["one candidate", "another candidate"],
+    "levels": ["low", "middle", "high"],
+}
+STAND_IN_CELLS = {"number": 1, "datetime": "2026-01-31"}
+CELL_KINDS = {"text": "text", "number": "a number", "datetime": "a date"}
+
+
+def _options(task: Task) -> dict[str, str]:
+    """Each option's text by its id. Empty if the type has no options, or if each request brings its own."""
+    given = next((task["decision"][name] for name in OPTION_FIELDS if name in task["decision"]), ())
+    return dict(given) if isinstance(given, Mapping) else {text: text for text in given}
+
+
+def _option_list(task: Task) -> list[str]:
+    options = _options(task)
+    if not options:
+        return []
+    kind = task["decision"]["type"]
+    heading = f"Its {len(options):,} {FIELDS[kind][1]}" + (", from the lowest up" if kind == "rate" else "")
+    items = "\n".join(
+        f"- {as_code(name)}" + ("" if text in (name, name.replace("_", " ")) else f": {as_code(text)}")
+        for name, text in options.items()
+    )
+    if len(options) > LONGEST_OPEN_LIST:
+        return [f"<details><summary>{heading}</summary>", items, "</details>"]
+    return [f"{heading}:", items]
+
+
+def _what_it_does(task: Task) -> str:
+    decision = task["decision"]
+    sentences = [f"The model {WHAT_IT_DOES[decision['type']]}."]
+    if "question" in decision:
+        sentences.append(f"Its question is {as_code(decision['question'])}.")
+    if "low" in decision and "high" in decision:
+        unit = f", in {as_code(decision['unit'])}" if decision.get("unit") else ""
+        sentences.append(f"Its answers lie between {decision['low']:g} and {decision['high']:g}{unit}.")
+    if task["varying"]:
+        sentences.append(f"Each request brings its own {' and '.join(map(as_code, task['varying']))}.")
+    if layout := task.get("columns"):
+        kinds = dict.fromkeys(layout["text"], "text") | layout["fields"]
+        if columns := [f"{as_code(name)} ({CELL_KINDS[kind]})" for name, kind in kinds.items()]:
+            sentences.append(f"It reads the column{'s' if len(columns) > 1 else ''} {', '.join(columns)}.")
+    return " ".join(sentences)
+
+
+def _promise(fitted: Calibration | None) -> str:
+    if fitted is None:
+        return "**Not calibrated.** Every answer has the status `uncalibrated`, and no error rate is promised."
+    rows, precision = fitted["temperature_rows"] + fitted["threshold_rows"], as_text(fitted["fitted_on"]["precision"])
+    sentences = [f"**Calibrated** on {rows:,} rows, in {precision}."]
+    if fitted["threshold"] is None:
+        sentences.append(
+            f"They showed no confidence at which the error rate stays under {100 * fitted['risk']:g}%, so every answer "
+            "is `deferred`."
+        )
+    else:
+        tolerance = f", {fitted['tolerance']:g}" if fitted["tolerance"] else ""
+        sentences.append(
+            f"An answer is `decided` from a confidence of {fitted['threshold']:.3f}, which {fitted['decided_rows']:,} "
+            f"of the {fitted['threshold_rows']:,} rows that tested it reached. On rows like those, at most "
+            f"{100 * fitted['risk']:g}% of the decided answers are wrong, with 95% confidence. Wrong means "
+            f"{as_text(fitted['wrong_means'])}{tolerance}."
+        )
+    sentences.append(f"The prediction set or interval holds the label for {100 * fitted['coverage']:g}% of such rows.")
+    if not fitted.get("independent_rows"):
+        sentences.append("This holds only if the rows had neither groups nor repeated texts.")
+    return " ".join(sentences)
+
+
+def _calibration(task: Task, conditions: Conditions | None) -> Calibration | None:
+    """The task's calibration, unless the model has changed since. Each may have a number format of its own."""
+    fitted = task.get("calibration")
+    if fitted is None or conditions is None:
+        return fitted
+    same = all(fitted["fitted_on"].get(name) == value for name, value in conditions.items() if name != "precision")
+    return fitted if same else None
+
+
+def _tasks_block(tasks: Tasks, conditions: Conditions | None = None) -> str:
+    paragraphs = [BEGIN]
+    for name, task in tasks.items():
+        promise = _promise(_calibration(task, conditions))
+        paragraphs += [f"## The task {as_code(name)}", _what_it_does(task), *_option_list(task), promise]
+    return "\n\n".join([*paragraphs, END])
+
+
+def _stand_in_request(task: Task) -> object:
+    """A request of the task's shape, with words of ours in place of a row's."""
+    decision = task["decision"]
+    # An estimate's two bounds may vary one at a time.
+    low = decision.get("low", decision.get("high", 100) - abs(decision.get("high", 100)) - 1)
+    stand_ins = STAND_IN_FIELDS | {"low": low, "high": low + abs(low) + 100}
+    own = {name: stand_ins[name] for name in task["varying"]}
+    layout = task.get("columns")
+    if layout is None:
+        return {"context": "Your text", **own} if own else "Your text"
+    row = {name: f"Your {name.replace('_', ' ')}" for name in (*layout["text"], *layout["fields"])}
+    typed = {name: STAND_IN_CELLS[kind] for name, kind in layout["fields"].items() if kind in STAND_IN_CELLS}
+    wording = {layout["wording"]: own[task["varying"][0]]} if "wording" in layout else {}
+    return next(iter(row.values())) if len(row) == 1 and not layout["fields"] and not wording else row | typed | wording
+
+
+def _example(pipeline_task: str, variable: str, lines: list[str]) -> str:
+    load = f'{variable} = pipeline("{pipeline_task}", model=repo, trust_remote_code=True)'
+    return "\n".join(["```python", "from transformers import pipeline", "", 'repo = "mimir"', load, *lines, "```"])
+
+
+def _decide_lines(name: str, task: Task) -> list[str]:
+    # The task is named even where it is the only one, since `calibrate` can add another.
+    lines = [
+        f"result = decide({as_python(_stand_in_request(task))}, task_name={as_python(name)})",
+        'print(result["answer"], result["confidence"], result["status"])',
+    ]
+    if first := next(iter(_options(task)), None):
+        lines.append(f'print(result["probabilities"][{as_python(first)}])')
+    return lines
+
+
+def _classifier_example(name: str, task: Task) -> list[str]:
+    """Only for a task that picks options for one text, which is all that this pipeline takes."""
+    request, kind, options = _stand_in_request(task), task["decision"]["type"], list(_options(task))
+    if not isinstance(request, str) or kind not in ("choice", "multi_choice"):
+        return []
+    from_config = f'list(classify.model.config.tasks[{as_python(name)}]["decision"]["options"])'
+    each_alone = ", multi_label=True" if kind == "multi_choice" else ""
+    lines = [
+        f"labels = {as_python(options) if len(options) <= MOST_LABELS_SPELLED else from_config}",
+        f"print(classify({as_python(request)}, candidate_labels=labels{each_alone}))",
+    ]
+    pipeline_task = "zero-shot-classification"
+    return [f"It is also a standard `{pipeline_task}` pipeline:", _example(pipeline_task, "classify", lines)]
+
+
+def _use(tasks: Tasks) -> str:
+    shown = list(tasks.items())[:MOST_EXAMPLES]
+    decide = _example("decide", "decide", [line for name, task in shown for line in _decide_lines(name, task)])
+    classify = next(filter(None, (_classifier_example(name, task) for name, task in shown)), [])
+    return "\n\n".join([decide, *classify])
+
+
+def purpose_of(config: MimirConfig) -> Purpose:
+    """The parts of the card that a trained model's tasks decide."""
+    tasks: Tasks = config.tasks or {}
+    question = next(iter(tasks.values()))["decision"].get("question") if len(tasks) == 1 else None
+    return Purpose(f"MIMIR: {as_text(question or ', '.join(tasks))}", _tasks_block(tasks), _use(tasks))
+
+
+def refresh_card(folder: Path, tasks: Tasks, conditions: Conditions) -> None:
+    """After a calibration, brings the card's account of the tasks up to date. The rest of the card is the user's.
+
+    A card without that account gets it before its Weights section. One that has neither is not ours, and stays.
+    """
+    if not (folder / CARD).is_file():
+        return
+    card, block = (folder / CARD).read_text(encoding="utf-8-sig"), _tasks_block(tasks, conditions)
+    updated, found = _TASKS_BLOCK.subn(lambda _: block, card, count=1)
+    if not found:
+        updated = WEIGHTS_HEADING.sub(lambda _: f"{block}\n\n", card, count=1)
+    if updated != card:
+        write_text(folder / CARD, updated)
