@@ -1,11 +1,13 @@
 """The settings of the retriever's commands."""
 
+from argparse import BooleanOptionalAction
 from dataclasses import dataclass
 
 from triptych.errors import UserError
 from triptych.options import Options, option
 
 INDEX_KINDS = ("exact", "approximate", "compressed")
+RERANK_DEPTH = 50
 
 
 def _column(description: str) -> str | None:
@@ -14,11 +16,17 @@ def _column(description: str) -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusColumns(Options):
-    """The columns of a corpus, where their names do not show what they are for."""
+    """Which of a corpus's files and columns to read, and how to cut them into passages."""
 
     id_column: str | None = _column("the corpus's column of ids; with `none`, an id is a digest of the passage")
     title_column: str | None = _column("the column of passages' titles, or `none`")
     text_column: tuple[str, ...] = option((), "the corpus's column of texts; several are joined", metavar="NAME")
+    include: tuple[str, ...] = option((), "read only the folder's files that match one of these", metavar="GLOB")
+    exclude: tuple[str, ...] = option((), "leave out the folder's files that match one of these", metavar="GLOB")
+    cut_rows: bool = option(False, "cut long rows of a table or JSON Lines into passages, so that none is truncated")
+    passage_characters: int = option(
+        800, "the longest passage to cut from a file, or from a row with --cut-rows", above=15
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +114,11 @@ class Indexing(CorpusColumns):
     kind: str | None = option(
         None, "how vectors are searched (default: as the index has it, or exact)", choices=INDEX_KINDS
     )
-    passage_characters: int = option(800, "the longest passage to cut from a text file", above=15)
+    hybrid: bool | None = option(
+        None,
+        "record that searches use keywords and vectors together (default: as the index has it, or vectors alone)",
+        action=BooleanOptionalAction,
+    )
     remove: tuple[str, ...] = option((), "documents to remove: ids, or files' paths within their folder", metavar="ID")
     sync: bool = option(False, "remove every document that CORPUS does not have")
     overwrite: bool = option(False, "replace all that the index holds, even if another model made it")

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from triptych.options import FILE_DEFAULTS
 from triptych.retrieval.data.corpus import read_corpus
+from triptych.retrieval.data.markdown_files import markdown_headings
 from triptych.retrieval.data.splitting import split_text
 from triptych.retrieval.settings import CorpusColumns
 
@@ -51,7 +52,7 @@ def test_flags_settle_a_corpus_and_the_log_says_what_was_read(tmp_path, caplog):
     assert passages(path, text_column="body", title_column="name", id_column="none") == [(DIGEST, "y", "bar")]
     with caplog.at_level("INFO", "triptych"):
         assert passages(path, text_column=("abstract", "body"), id_column="chunk_id") == [("1", "", "baz\n\nbar")]
-    assert caplog.messages[-1].endswith("text from abstract, body; id from chunk_id. Not used: doc_id, name.")
+    assert caplog.messages[-1].endswith("text from abstract, body; id from chunk_id; metadata from doc_id, name.")
 
 
 def test_workbooks_parquet_and_gzip(tmp_path):
@@ -66,23 +67,23 @@ def test_workbooks_parquet_and_gzip(tmp_path):
 
 def test_a_folder_reads_gzipped_files_and_names_those_it_leaves_out(tmp_path, caplog):
     (tmp_path / "bees.md.gz").write_bytes(gzip.compress(b"honey"))
-    (tmp_path / "cows.pdf").write_bytes(b"%PDF")
+    (tmp_path / "cows.png").write_bytes(b"PNG")
     with caplog.at_level("INFO", "triptych"):
         assert passages(tmp_path) == [("bees.md.gz#1", "bees", "honey")]
-    assert "cows.pdf" in caplog.text
+    assert "cows.png" in caplog.text
 
 
 @given(st.text("ab #`\n", max_size=300), st.integers(16, 60), st.booleans())
 def test_splitting_loses_nothing_and_keeps_to_the_limit(text, limit, markdown):
     lines = text.splitlines(keepends=True)
-    pieces = list(split_text(lines, limit, markdown))
+    pieces = list(split_text(lines, limit, markdown_headings(lines) if markdown else {}))
     assert "".join("".join(piece.text for piece in pieces).split()) == "".join(text.split())
     assert all(0 < len(p.text) <= limit and p.text.split()[0] in lines[p.line - 1] for p in pieces)
 
 
 def test_headings_start_and_title_passages_outside_code():
     lines = ["# One\n", "text\n", "```\n", "# comment\n", "```\n", "\n", "## Two\n", "more\n"]
-    assert [piece[:2] for piece in split_text(lines, 800, markdown=True)] == [(1, "One"), (7, "Two")]
+    assert [piece[:2] for piece in split_text(lines, 800, markdown_headings(lines))] == [(1, "One"), (7, "Two")]
 
 
 def test_a_long_line_is_not_read_again_for_each_of_its_parts():
@@ -93,5 +94,5 @@ def test_a_long_line_is_not_read_again_for_each_of_its_parts():
             reads.append(None)
             return super().strip()
 
-    pieces = list(split_text([Line("word " * 4000 + "\n")], 20, markdown=True))
+    pieces = list(split_text([Line("word " * 4000 + "\n")], 20))
     assert len(pieces) == 1000 and len(reads) == 1

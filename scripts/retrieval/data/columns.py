@@ -118,7 +118,10 @@ def report_all(layouts: Sequence[Columns], note: str = "") -> None:
     if not layouts:
         return
     joined = Columns(layouts[0].path, dict.fromkeys(name for layout in layouts for name in layout.names))
+    roles: dict[str, dict[str, None]] = {}  # each role's columns, in order and without repeats
     for layout in layouts:
         for role, names in layout.roles.items():
-            joined.give(role, [name for name in names if name not in joined.all_for(role)])
+            roles.setdefault(role, {}).update(dict.fromkeys(names))
+    for role, columns in roles.items():
+        joined.give(role, list(columns))
     joined.report(note)

@@ -85,7 +85,8 @@ def _judged_passages(dataset: Dataset, corpus: PathLike, sources: Sources, files
     names = {name for question in dataset.questions for name in question.grades}
     encoded = {decode_id(name): name for name in names}  # TREC's format cannot hold a space unless it is encoded
     passages: dict[str, Passage] = {}
-    for document in read_corpus(corpus, files, columns=sources):
+    whole_rows = replace(sources, cut_rows=False)  # a judgement does not say which part of a row is relevant
+    for document in read_corpus(corpus, files, columns=whole_rows, questions=dataset.path):
         for passage in document.passages:
             if passage.id in names:
                 earlier = passages.get(passage.id, passage)

@@ -9,15 +9,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 
-from triptych.retrieval.data.corpus import Passage
 from triptych.retrieval.data.datasets import Dataset
+from triptych.retrieval.data.passages import Passage
 from triptych.retrieval.data.trec import decode_id
 from triptych.retrieval.data.words import holds_answer
 
 STRIDES = (16, 8, 4, 2, 1)
 TELLING_LENGTH = 32  # characters; a shorter text may turn up in an unrelated passage by chance
 
-Places = dict[str, set[str]]  # for each positive that was found, the ids of the passages that count as finding it
+Places = dict[
+    str, set[str]
+]  # for each positive that was found, the `ranked_id`s of the passages that count as finding it
 
 
 def _bare(text: str) -> str:
@@ -26,9 +28,12 @@ def _bare(text: str) -> str:
 
 def _by_id(names: set[str], corpus: Iterable[Passage]) -> Places:
     wanted = names | set(map(decode_id, names))  # TREC's format cannot hold an id with a space unless it is encoded
-    present = {passage.id for passage in corpus if passage.id in wanted}
+    present: Places = defaultdict(set)
+    for passage in corpus:
+        for name in wanted.intersection((passage.id, passage.document)):  # a judgement may name a whole file or row
+            present[name].add(passage.ranked_id)
     meant = {name: name if name in present else decode_id(name) for name in names}
-    return {name: {place} for name, place in meant.items() if place in present}
+    return {name: present[place] for name, place in meant.items() if place in present}
 
 
 def _whole(positives: Mapping[str, Passage], corpus: Iterable[Passage]) -> Places:
@@ -42,7 +47,7 @@ def _whole(positives: Mapping[str, Passage], corpus: Iterable[Passage]) -> Place
         text = _bare(passage.text)
         for name in by_text.get(text, []) + by_text.get(_bare(passage.title) + text, []):
             is_same = positives[name].for_model() == passage.for_model()
-            (same if is_same else alike)[name].add(passage.id)
+            (same if is_same else alike)[name].add(passage.ranked_id)
     return {**alike, **same}
 
 
@@ -79,11 +84,11 @@ def _covering(edges: Sequence[int], start: int, end: int) -> Iterator[int]:
 
 
 def _partial(positives: Mapping[str, Passage], corpus: Iterable[Passage]) -> Places:
-    """The passages where a positive is a part of one, or runs across several of one file."""
+    """The passages where a positive is a part of one, or runs across several of one document."""
     texts = {name: text for name, positive in positives.items() if (text := _bare(positive.text))}
     finder = _Finder(texts)
     places: Places = defaultdict(set)
-    for _, group in groupby(corpus, lambda passage: passage.file or passage.id):
+    for _, group in groupby(corpus, lambda passage: passage.document):
         # An update stores a file's changed passages after the others. Their ids end in #1, #2 and so on.
         passages = sorted(group, key=lambda passage: (len(passage.id), passage.id))
         parts = [_bare(passage.text) for passage in passages]
@@ -92,12 +97,12 @@ def _partial(positives: Mapping[str, Passage], corpus: Iterable[Passage]) -> Pla
             is_short = len(texts[name]) < TELLING_LENGTH
             for number in _covering(edges, start, start + len(texts[name])):
                 if not is_short or holds_answer(passages[number].text, [positives[name].text]):
-                    places[name].add(passages[number].id)
+                    places[name].add(passages[number].ranked_id)
     return {name: found for name, found in places.items() if len(texts[name]) >= TELLING_LENGTH or len(found) == 1}
 
 
 def locate_positives(dataset: Dataset, read_corpus: Callable[[], Iterable[Passage]]) -> Places:
-    """Reads the corpus twice at most, and holds only one file's passages at a time."""
+    """Reads the corpus twice at most, and holds only one document's passages at a time."""
     names = {name for question in dataset.questions for name in question.positives}
     if not names:
         return {}

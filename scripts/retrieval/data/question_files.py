@@ -14,9 +14,9 @@ from triptych.files.tables import Table, is_table
 from triptych.files.text import Json, format_suffix, place, read_json, read_json_lines, read_lines
 from triptych.options import FileOptions
 from triptych.retrieval.data.columns import name_key
-from triptych.retrieval.data.corpus import Row
 from triptych.retrieval.data.labels import is_label
 from triptych.retrieval.data.question_columns import QUESTIONS, is_known_name
+from triptych.retrieval.data.rows import Row
 from triptych.retrieval.settings import QueryColumns
 
 LONGEST_PYTHON_LIST = 1_000_000  # characters

@@ -13,9 +13,10 @@ from triptych.files.text import PathLike
 from triptych.options import FileOptions
 from triptych.retrieval.data import question_columns as role
 from triptych.retrieval.data.columns import PLAIN_IDS, Columns, name_key, report_all
-from triptych.retrieval.data.corpus import Passage, Row, checked_id, checked_text, new_passage
 from triptych.retrieval.data.labels import Label, ambiguous_labels, grading, read_label
+from triptych.retrieval.data.passages import Passage, checked_id, checked_text, new_passage
 from triptych.retrieval.data.question_files import list_in_cell, question_rows
+from triptych.retrieval.data.rows import Row
 from triptych.retrieval.settings import SOURCE_DEFAULTS, Sources
 
 # What the caller wants besides the questions themselves. Columns for anything else are not read.

@@ -1,17 +1,20 @@
-"""Cuts a text or Markdown file into passages that know their first line."""
+"""Cuts a text into passages that know their first line and their heading."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-_HEADING = re.compile(r" {0,3}#{1,6}[ \t]+(\S.*)")
-_FENCE = re.compile(r" {0,3}(```|~~~)")
+Headings = Mapping[int, str]  # by the number of a section's first line, from 1
 
 
 class Piece(NamedTuple):
     line: int
     heading: str
     text: str
+
+
+def lines_of(text: str) -> list[str]:
+    """Each line, ending in a line feed. `str.splitlines` would also cut at form feeds, where editors do not."""
+    return [f"{line}\n" for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n")]
 
 
 def _within_limit(line: str, limit: int) -> Iterator[str]:
@@ -25,30 +28,26 @@ def _within_limit(line: str, limit: int) -> Iterator[str]:
         start = end
 
 
-def _paragraphs(lines: Iterable[str], limit: int, markdown: bool) -> Iterator[tuple[Piece, bool]]:
+def _paragraphs(lines: Iterable[str], limit: int, headings: Headings) -> Iterator[tuple[Piece, bool]]:
     """Each paragraph with the blank lines after it, and whether it opens a section. A long one comes in parts."""
     first, heading, text = 1, "", ""  # the paragraph so far
-    opens = in_code = after_blank = False
+    opens = after_blank = False
     for number, line in enumerate(lines, 1):
-        # Whatever reads the whole line is done here, and not once for each of its parts.
-        in_code ^= bool(markdown and _FENCE.match(line))
-        title = _HEADING.match(line) if markdown and not in_code else None
-        new_heading = title[1].rstrip("# \t")[:limit] if title else None
-        is_blank = not line.strip()
+        is_blank = not line.strip()  # this reads the whole line, so it is done once, and not for each part
         for part_number, part in enumerate(_within_limit(line, limit)):
-            new_section = new_heading is not None and part_number == 0
+            new_section = number in headings and part_number == 0
             if new_section or len(text) + len(part) > limit or (after_blank and part.strip()):
                 yield Piece(first, heading, text), opens
                 first, text, opens = number, "", new_section
-                heading = heading if new_heading is None else new_heading
+                heading = headings[number][:limit] if new_section else heading
             text, after_blank = text + part, is_blank
     yield Piece(first, heading, text), opens
 
 
-def split_text(lines: Iterable[str], limit: int, markdown: bool) -> Iterator[Piece]:
-    """Whole paragraphs, joined up to `limit` characters. A Markdown heading starts a passage, and is its title."""
+def split_text(lines: Iterable[str], limit: int, headings: Headings | None = None) -> Iterator[Piece]:
+    """Whole paragraphs, joined up to `limit` characters. Each section starts a passage."""
     held: Piece | None = None
-    for piece, opens in _paragraphs(lines, limit, markdown):
+    for piece, opens in _paragraphs(lines, limit, headings or {}):
         if held and (opens or len(held.text) + len(piece.text) > limit):
             yield held._replace(text=held.text.strip())
             held = None

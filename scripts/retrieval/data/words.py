@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import regex
 
 # Korean has spaces, but joins its particles to the noun. The last two are Japanese marks for a long vowel.
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u30fc\uff70]"
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u30fc\uff70]"
 # A token is one character of such a script with its marks, or a run of other letters and digits, or one symbol.
-_TOKEN = regex.compile(rf"(?={_UNSPACED})\X|[[\p{{L}}\p{{N}}\p{{M}}]--{_UNSPACED}]+|[^\p{{Z}}\p{{C}}]", regex.V1)
-_UNSPACED_RUN = regex.compile(f"{_UNSPACED}+")
+_TOKEN = regex.compile(rf"(?={UNSPACED})\X|[[\p{{L}}\p{{N}}\p{{M}}]--{UNSPACED}]+|[^\p{{Z}}\p{{C}}]", regex.V1)
+_UNSPACED_RUN = regex.compile(f"{UNSPACED}+")
 
 
 def _spaced_tokens(text: str) -> str:

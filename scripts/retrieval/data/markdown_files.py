@@ -1,0 +1,91 @@
+"""Finds the headings of Markdown with a CommonMark parser, and reads its YAML front matter."""
+
+import json
+import logging
+import tomllib
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import yaml
+from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock, blockquote
+
+from triptych.errors import UserError
+from triptych.retrieval.data.content import Content, file_lines
+from triptych.retrieval.data.metadata import MAX_DEPTH, plain_metadata
+from triptych.retrieval.data.passages import Metadata
+
+MAX_FRONT_MATTER_CHARACTERS = 2**16
+QUOTATION_LINES = 20
+FRONT_MATTER_ENDS = {"---": ("---", "..."), "+++": ("+++",)}  # YAML's, and TOML's as Hugo writes it
+
+logger = logging.getLogger(__name__)
+
+
+def _short_quotation(state: StateBlock, start: int, end: int, only_test: bool) -> bool:
+    """The stock rule may read to the end of the file for every quotation, which takes quadratic time.
+
+    Here a long quotation counts as several. That changes no heading outside it.
+    """
+    return blockquote(state, start, min(end, start + QUOTATION_LINES), only_test)
+
+
+# Only the blocks are parsed, so a heading keeps its own markup. Tables are GitHub's addition to CommonMark: without
+# them, a table with a rule below it would be a heading.
+_PARSER = MarkdownIt("commonmark", {"maxNesting": 100}).enable("table").disable("inline")
+_PARSER.block.ruler.at("blockquote", _short_quotation, {"alt": ["paragraph", "reference", "blockquote", "list"]})
+
+
+def markdown_headings(lines: Sequence[str], skipped: int = 0) -> dict[int, str]:
+    """By line number. The first `skipped` lines are not Markdown."""
+    headings = {}
+    for token, inside in pairwise(_PARSER.parse("".join(lines[skipped:]))):
+        if token.type == "heading_open" and token.map and inside.content:
+            index = skipped + token.map[0]
+            # A heading in a quotation, or after a list's bullet, is not one of this document's own sections.
+            if token.level == 0 or lines[index][:4].lstrip().startswith("#"):
+                headings[index + 1] = " ".join(line.strip() for line in inside.content.split("\n"))
+    return headings
+
+
+def _yaml_value(text: str) -> object:
+    """The base loader leaves every value as it was typed, so `1.10` and `NO` do not become 1.1 and false."""
+    depth = 0
+    for event in yaml.parse(text, yaml.BaseLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.AliasEvent) or depth > MAX_DEPTH:  # a few aliases can unfold into gigabytes
+            raise UserError(f"it has aliases, or is nested more than {MAX_DEPTH} deep")
+    return yaml.load(text, yaml.BaseLoader)
+
+
+def _front_matter(lines: Sequence[str], path: Path) -> tuple[int, Metadata]:
+    """How many lines it takes up, and its fields."""
+    opening = lines[0].rstrip() if lines else ""
+    if opening not in FRONT_MATTER_ENDS:
+        return 0, {}
+    end = next((index for index in range(1, len(lines)) if lines[index].rstrip() in FRONT_MATTER_ENDS[opening]), None)
+    if end is None:
+        return 0, {}
+    text = "".join(lines[1:end])
+    # A document may also open with a rule, and have another further down. Then a blank line follows the first.
+    may_be_prose = not lines[1].strip()
+    try:
+        if len(text) > MAX_FRONT_MATTER_CHARACTERS:
+            raise UserError(f"it is longer than {MAX_FRONT_MATTER_CHARACTERS:,} characters")
+        fields = _yaml_value(text) if opening == "---" else json.loads(json.dumps(tomllib.loads(text), default=str))
+        if isinstance(fields, dict):
+            return end + 1, plain_metadata(fields, str(path))
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        if may_be_prose:
+            return 0, {}
+        logger.warning("%s: the front matter gives no metadata: %s.", path, " ".join(str(error).split())[:200])
+        return end + 1, {}
+    return (end + 1 if fields is None and not may_be_prose else 0), {}  # None: it holds only comments
+
+
+def read_markdown(path: Path, encoding: str) -> Content:
+    """Front matter stays in the text. It is worth searching, and the ids of the passages after it depend on it."""
+    lines = file_lines(path, encoding)
+    length, metadata = _front_matter(lines, path)
+    return Content(lines, markdown_headings(lines, length), metadata=metadata)
