@@ -98,7 +98,8 @@ class _Pacer(TrainerCallback):
 
     def on_save(self, *_: object, **__: object) -> None:
         self.saved = self.clock.elapsed
-        self.trainer.save_own_state(self.trainer.workspace.checkpoint(self.clock.step))
+        with self.trainer.workspace.saving():
+            self.trainer.save_own_state(self.trainer.workspace.checkpoint(self.clock.step))
         self.trainer.accelerator.wait_for_everyone()
         if rank() == 0:
             self.trainer.workspace.seal(self.clock.step, self.clock.elapsed)
@@ -201,12 +202,8 @@ class ClockedTrainer(Trainer):
             return model(**inputs).loss
 
     def _save_checkpoint(self, *args: object, **kwargs: object) -> None:
-        try:
+        with self.workspace.saving():
             super()._save_checkpoint(*args, **kwargs)
-        except RuntimeError as error:  # torch.save reports a failed write as a RuntimeError
-            raise OSError(
-                f"cannot save to {self.workspace.path}; is the disk full? A rerun resumes ({error})"
-            ) from None
 
     def floating_point_ops(self, inputs: Batch) -> int:
         return 0  # Trainer would count the parameters at every step, for a figure that we don't report

@@ -4,10 +4,13 @@ import hashlib
 import json
 import re
 import shutil
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Self
+
+from safetensors import SafetensorError
 
 from triptych.errors import UserError
 from triptych.files.locks import only_writer
@@ -96,6 +99,14 @@ class Workspace:
             if path != keep:
                 (path / CLOCK_FILE).unlink(missing_ok=True)  # first, so that a half-deleted one never counts as whole
                 shutil.rmtree(path)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Names this folder when a write fails. torch raises a RuntimeError for that, and nobody names the file."""
+        try:
+            yield
+        except (RuntimeError, SafetensorError, OSError) as error:
+            raise OSError(f"cannot save to {self.path}; is the disk full? A rerun resumes ({error})") from None
 
     def seal(self, step: int, elapsed: float) -> None:
         """Marks a step's checkpoint as whole, and deletes the older ones."""

@@ -4,6 +4,7 @@ import pytest
 from release.observations import ARCHIVE, DPR, MIMIR
 from support import ROOT, edit_json, edit_weights
 
+from triptych.hub.cards import python_examples
 from triptych.push_to_hub import push
 
 
@@ -61,7 +62,8 @@ def test_a_commit_is_checked_as_it_was_whatever_came_after(hub, unchecked, tiny,
     repository = hub.repositories["team/model"]
     repository.commit("main", {name: data for name, data in repository.files().items() if name != "precision.py"})
     status, out, err = cli("check", "team/model", "--revision", commit, "--trust-remote-code")
-    assert status == 0 and "card examples run: 1" in out, err
+    examples = python_examples((tiny["dpr"] / "README.md").read_text(encoding="utf-8"))
+    assert status == 0 and examples and f"card examples run: {len(examples)}" in out, err
     status, _, err = cli("check", "team/model", "--trust-remote-code")
     assert status == 1 and "precision.py" in err
 
