@@ -11,6 +11,8 @@ from .distributions import choice_log_probs, multilabel_logits, ordinal_log_prob
 from .records import Record
 from .tasks import Calibration
 
+READOUTS = ("utilities", "thresholds", "abstain", "ordinal_score", "histogram_logits", "evidence")
+
 Answer = str | bool | float | list[str] | None  # which of these depends on the request's type
 
 
@@ -25,6 +27,8 @@ class Result(TypedDict):
     probabilities: dict[str, float]  # by option id
     confidence: float | None
     status: Literal["decided", "deferred", "uncalibrated"]
+    # Only with the match path: whether the context is unlike the task's rows. None if there are none to compare with.
+    out_of_scope: NotRequired[bool | None]
     none_probability: NotRequired[float]  # for the types that may answer None
     histogram: NotRequired[list[float]]  # for an estimate
     prediction_set: NotRequired[list[str | bool | None]]  # when calibrated
@@ -48,9 +52,12 @@ class Scores(NamedTuple):
     ordinal_score: Tensor
     histogram_logits: Tensor
     evidence: Tensor
+    vector: Tensor | None = None  # the context's unit vector, if the model has the match path
+    out_of_scope: bool | None = None
+    by_names_alone: bool = False  # nothing was learned that bears on this request
 
     def are_finite(self) -> bool:
-        return bool(torch.cat([scores.flatten() for scores in self]).isfinite().all())
+        return bool(torch.cat([getattr(self, name).flatten() for name in READOUTS]).isfinite().all())
 
 
 def distribution(decision: Decision, scores: Scores, temperature: float = 1.0, bias: float = 0.0) -> np.ndarray:
@@ -142,13 +149,16 @@ def answer(record: Record, scores: Scores, calibration: Calibration | None, max_
         "status": "uncalibrated",
         "evidence": _evidence(record, scores.evidence, max_evidence),
     }
+    if scores.vector is not None:
+        result["out_of_scope"] = scores.out_of_scope
     if decision.type in NULLABLE_TYPES:
         result["none_probability"] = float(probabilities[-1])
     if decision.type == "estimate":
         result["histogram"] = probabilities.tolist()
     if calibration:
         threshold, cutoff = calibration["threshold"], calibration["cutoff"]
-        result["status"] = "decided" if threshold is not None and sure is not None and sure >= threshold else "deferred"
+        is_sure = threshold is not None and sure is not None and sure >= threshold
+        result["status"] = "decided" if is_sure and not scores.out_of_scope else "deferred"
         if decision.type in ("rate", "estimate"):
             result["interval"] = _interval(decision, probabilities, cutoff)
         else:

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import ModernBertConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only a model with the match path needs it; any other is still written as version 1
 DECISION_TYPES = ("binary", "categorical", "multilabel", "ranking", "ordinal", "continuous")
 LAYOUT_FIELDS = ("question_cap", "chunk_tokens", "crossing_tokens")
 DERIVED_FIELDS = ("heads", "encoder_width", "injection_layer")
@@ -37,7 +37,7 @@ class MimirConfig(ModernBertConfig):
     # Trainer joins batches along the first axis, where these outputs have their steps. It gets `logits` instead.
     keys_to_ignore_at_inference = [
         "utilities", "thresholds", "abstain", "ordinal_score", "histogram_logits", "evidence", "workspace",
-        "hidden_states",
+        "hidden_states", "match_vector", "scope_margin",
     ]  # fmt: skip
 
     hidden_size: int = 1024
@@ -67,13 +67,18 @@ class MimirConfig(ModernBertConfig):
     max_context_tokens: int = 262_144
 
     tasks: dict[str, Any] | None = None  # JSON here; tasks.py describes each entry
-    format_version: int = FORMAT_VERSION
+    # None without the match path. With it, the rows of match.py's tables ("tasks", "options" and "columns"), and the
+    # token id of a "line_feed".
+    match: dict[str, int] | None = None
+    format_version: int = 1
 
     def __post_init__(self, **kwargs: Any) -> None:
         stored = {name: kwargs.pop(name) for name in DERIVED_FIELDS if name in kwargs}
         super().__post_init__(**kwargs)
         if self.serving_step is None:
             self.serving_step = min(1, self.iterations - 1)
+        if self.match:
+            self.format_version = max(self.format_version, 2)
         self.check()
         for name, value in stored.items():
             if value != getattr(self, name):
@@ -109,8 +114,14 @@ class MimirConfig(ModernBertConfig):
             raise ValueError(f"head_size ({self.head_size}) must divide width ({self.width})")
         if self.serving_step not in range(self.iterations):
             raise ValueError(f"serving_step must be from 0 to {self.iterations - 1}, not {self.serving_step}")
+        if self.match is not None and self.match.keys() != {"tasks", "options", "columns", "line_feed"}:
+            raise ValueError(f"match must hold tasks, options, columns and line_feed, not {self.match!r}")
         if len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"layer_types must have num_hidden_layers ({self.num_hidden_layers}) entries")
+
+    def to_dict(self) -> dict[str, Any]:
+        # Without the path, a config reads exactly as in the first release, whose unfinished runs are known by it.
+        return {name: value for name, value in super().to_dict().items() if name != "match" or value}
 
     def to_json_string(self, use_diff: bool = True) -> str:
         # transformers sorts every key, but the order of a task's levels, options and columns is part of the task.

@@ -29,9 +29,16 @@ class Encoded(NamedTuple):
     hidden_states: tuple[Tensor, ...] | None = None  # the chunks before each layer and after the last, C x L x E each
 
 
-def _add_rows(target: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+def add_rows(target: Tensor, index: Tensor, rows: Tensor) -> Tensor:
     """Adds each of `rows` to the row of `target` that `index` names. An index may repeat."""
     return target.scatter_add(0, index[:, None].expand_as(rows), rows.to(target.dtype))
+
+
+def _pooled_tokens(encoder: ModernBertModel, text_mask: Tensor) -> Tensor:
+    """U x M: the tokens whose mean is an option's vector. With the match path that is [CLS], as for a context."""
+    if not encoder.config.match:
+        return text_mask
+    return text_mask.any(1, keepdim=True) & (torch.arange(text_mask.shape[1], device=text_mask.device) == 0)
 
 
 def attention_mask(valid: Tensor, window: int | None) -> Tensor:
@@ -59,7 +66,7 @@ def _run_stock_layers(
     positions = torch.arange(ids.shape[1], device=ids.device)[None]
     for number, layer in enumerate(encoder.layers):
         if typed is not None and number == config.injection_layer:
-            states = _add_rows(states.flatten(0, 1), *typed).view_as(states)
+            states = add_rows(states.flatten(0, 1), *typed).view_as(states)
         if kept is not None:
             kept.append(states)
         window = config.local_attention // 2 if layer.attention_type == "sliding_attention" else None
@@ -85,7 +92,7 @@ def encode_padded(
     states = _run_stock_layers(encoder, inputs.chunk_ids, inputs.chunk_mask, typed, kept if keep_states else None)
     candidates = _run_stock_layers(encoder, inputs.candidate_ids, inputs.candidate_mask, None)
     start = torch.arange(chunks, device=states.device) * length
-    options = masked_mean(candidates, inputs.candidate_text_mask)
+    options = masked_mean(candidates, _pooled_tokens(encoder, inputs.candidate_text_mask))
     return Encoded(states.flatten(0, 1), start, options, (*kept, states) if keep_states else None)
 
 
@@ -182,6 +189,7 @@ def _rows_to_encode(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 def encode_packed(encoder: ModernBertModel, inputs: Inputs, typed_vectors: Tensor) -> Encoded:
     """Chunks and candidate rows share one pass. A candidate row with an empty text mask costs nothing."""
+    inputs = inputs._replace(candidate_text_mask=_pooled_tokens(encoder, inputs.candidate_text_mask))
     ids, mask, text_mask, lengths = _rows_to_encode(inputs)
     packing = pack(lengths)
     tokens = (packing.row, packing.position)
@@ -189,7 +197,7 @@ def encode_packed(encoder: ModernBertModel, inputs: Inputs, typed_vectors: Tenso
     states = encoder.embeddings(input_ids=ids[tokens])
     for number, layer in enumerate(encoder.layers):
         if number == encoder.config.injection_layer and len(typed_vectors):
-            states = _add_rows(states, packing.start[inputs.typed_chunk] + inputs.typed_position, typed_vectors)
+            states = add_rows(states, packing.start[inputs.typed_chunk] + inputs.typed_position, typed_vectors)
         states = run_layer(layer, states)
     states = encoder.final_norm(states)
 
@@ -212,8 +220,8 @@ def gather_records(encoded: Encoded, inputs: Inputs, question_positions: int) ->
     question_index = (start[:, None] + position) * asked
     by_chunk = F.embedding(question_index, states).float() * asked[..., None]
     records = inputs.decision_type.shape[0]
-    totals = _add_rows(by_chunk.new_zeros(records, by_chunk[0].numel()), inputs.chunk_record, by_chunk.flatten(1))
-    counts = _add_rows(by_chunk.new_zeros(records, question_positions), inputs.chunk_record, asked)
+    totals = add_rows(by_chunk.new_zeros(records, by_chunk[0].numel()), inputs.chunk_record, by_chunk.flatten(1))
+    counts = add_rows(by_chunk.new_zeros(records, question_positions), inputs.chunk_record, asked)
     question = totals.view(records, question_positions, -1) / counts.clamp(min=1)[..., None]
     return (
         Rows(tokens, inputs.key_mask),

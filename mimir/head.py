@@ -121,19 +121,25 @@ class Reasoner(nn.Module):
         return self.slots + (self.schemas(decision_type) + self.question(question_mean))[:, None]
 
 
-def _readout_mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(RMSNorm(inputs), nn.Linear(inputs, width, bias=False), nn.SiLU(), nn.Linear(width, outputs))
+def _readout_mlp(inputs: int, width: int, outputs: int, last: type[nn.Linear] = nn.Linear) -> nn.Sequential:
+    return nn.Sequential(RMSNorm(inputs), nn.Linear(inputs, width, bias=False), nn.SiLU(), last(width, outputs))
 
 
 class Readout(nn.Module):
     def __init__(self, config: MimirConfig) -> None:
         super().__init__()
         width = config.width
-        self.utility = _readout_mlp(width, width, 1)
-        self.abstain = _readout_mlp(width, width, 1)
-        self.ordinal_score = _readout_mlp(width, width, 1)
+        last = ZeroLinear if config.match else nn.Linear  # beside the match path, a new head adds nothing
+        self.utility = _readout_mlp(width, width, 1, last)
+        self.abstain = _readout_mlp(width, width, 1, last)
+        self.ordinal_score = _readout_mlp(width, width, 1, last)
         self.threshold = _readout_mlp(2 * width, width, 1)
-        self.histogram = _readout_mlp(width, width, config.histogram_bins)
+        self.histogram = _readout_mlp(width, width, config.histogram_bins, last)
+
+    def is_silent(self) -> Tensor:
+        """Whether every score that is added to the match path's is still zero, whatever the request."""
+        last_layers = (mlp[-1] for mlp in (self.utility, self.abstain, self.ordinal_score, self.histogram))
+        return torch.stack([part.abs().sum() for layer in last_layers for part in layer.parameters()]).sum() == 0
 
     def forward(self, workspace: Tensor, options: Tensor) -> tuple[Tensor, ...]:
         """The utilities, thresholds, abstain, ordinal_score and histogram_logits of one step."""

@@ -29,6 +29,22 @@ def _histogram_target(positions: Tensor, bins: int, smoothing: float) -> Tensor:
     return (-0.5 * ((centres - positions[:, None]) / smoothing) ** 2).softmax(-1)
 
 
+def option_loss(kind: str, output: Mapping[str, Tensor], present: Tensor, chosen: Tensor) -> Tensor:
+    """Each record's negative log-likelihood, taking all of them to be of this type, which is one that has options."""
+    utilities, abstain = output["utilities"], output["abstain"]
+    if kind == "multilabel":
+        signed_logits = multilabel_logits(utilities, abstain) * torch.where(chosen, 1.0, -1.0)
+        return -(F.logsigmoid(signed_logits) * present).sum(-1)
+    if kind == "ranking":
+        log_probs = ranking_log_probs(utilities, present)
+    elif kind == "ordinal":
+        log_probs = ordinal_log_probs(output["thresholds"], output["ordinal_score"], present)
+    else:
+        log_probs = choice_log_probs(utilities, abstain, present)
+        chosen = torch.cat([chosen, ~chosen.any(-1, keepdim=True)], -1)
+    return -log_probs.masked_fill(~chosen, IMPOSSIBLE).logsumexp(-1)  # any of the right entries will do
+
+
 def negative_log_likelihood(
     output: Mapping[str, Tensor],
     decision_type: Tensor,
@@ -38,22 +54,13 @@ def negative_log_likelihood(
     value_smoothing: float = 0.0,
 ) -> Tensor:
     """I x R: the loss of every record at every step. The labels are as in `MimirModel.forward`."""
-    utilities, abstain, chosen = output["utilities"], output["abstain"], option_labels & present
-
-    def of_any(log_probs: Tensor, right: Tensor) -> Tensor:
-        """The loss when any of the `right` entries will do."""
-        return -log_probs.masked_fill(~right, IMPOSSIBLE).logsumexp(-1)
-
-    none_applies = ~chosen.any(-1, keepdim=True)
-    choice = of_any(choice_log_probs(utilities, abstain, present), torch.cat([chosen, none_applies], -1))
-    signed_logits = multilabel_logits(utilities, abstain) * torch.where(chosen, 1.0, -1.0)
-    target = _histogram_target(value_labels.nan_to_num(), output["histogram_logits"].shape[-1], value_smoothing)
+    chosen = option_labels & present
     losses = {
-        "binary": choice,
-        "categorical": choice,
-        "multilabel": -(F.logsigmoid(signed_logits) * present).sum(-1),
-        "ranking": of_any(ranking_log_probs(utilities, present), chosen),
-        "ordinal": of_any(ordinal_log_probs(output["thresholds"], output["ordinal_score"], present), chosen),
+        name: option_loss(name, output, present, chosen) for name in ("categorical", "multilabel", "ranking", "ordinal")
+    }
+    target = _histogram_target(value_labels.nan_to_num(), output["histogram_logits"].shape[-1], value_smoothing)
+    losses |= {
+        "binary": losses["categorical"],
         "continuous": -(output["histogram_logits"].log_softmax(-1) * target).sum(-1),
     }
     # Every record has been scored as every type. Now each takes the loss of its own.

@@ -17,10 +17,11 @@ from transformers.utils import ModelOutput, logging
 from .configuration_mimir import DECISION_TYPES, MimirConfig
 from .distributions import answer_log_probs
 from .encoding import Encoded, encode_packed, encode_padded, gather_records, has_layer_hooks
-from .head import DecisionHead, Reasoner, StateMemory
+from .head import DecisionHead, Reasoner, Rows, StateMemory
 from .inputs import INPUTS, Inputs, check_inputs
 from .layers import RMSNorm, ZeroLinear
 from .losses import alignment_loss, checked_labels, distance_loss, negative_log_likelihood
+from .match import MatchPath, level_thresholds
 from .pipeline_mimir import DecisionPipeline
 from .precision import PrecisionMixin
 from .typed_values import TypedValues
@@ -54,6 +55,8 @@ class MimirModelOutput(ModelOutput):
     workspace: Tensor | None = None  # R x W: the mean of the slots after the last step
     logits: Tensor | None = None  # R x N: the answers' log-probabilities at the serving step; see `output_logits`
     hidden_states: tuple[Tensor, ...] | None = None  # C x L x E each, in the model's dtype; see `output_hidden_states`
+    match_vector: Tensor | None = None  # R x E: the context's unit vector; only with the match path
+    scope_margin: Tensor | None = None  # R: below 0 for a context that is out of scope; only with the match path
 
 
 class MimirModel(PrecisionMixin, PreTrainedModel):
@@ -63,18 +66,23 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _no_split_modules = ["ModernBertEncoderLayer", "DecisionHead"]
-    _keep_in_fp32_modules_strict = ["number_edges", "day_edges"]
+    _keep_in_fp32_modules_strict = ["number_edges", "day_edges", "match"]
 
     def __init__(self, config: MimirConfig) -> None:
         super().__init__(config)
         config.check()
         self.encoder = ModernBertModel(config)
         self.head = DecisionHead(config)
+        self.match = MatchPath(config) if config.match else None
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, ZeroLinear):
-            init.zeros_(module.weight)
+            for parameter in module.parameters():
+                init.zeros_(parameter)
+        elif isinstance(module, MatchPath):
+            for table in module.buffers():
+                init.zeros_(table)
         elif isinstance(module, nn.Linear):
             init.uniform_(module.weight, -(module.in_features**-0.5), module.in_features**-0.5)
             if module.bias is not None:
@@ -98,7 +106,7 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         """As in transformers, but weights that don't match the config are an error, unless the whole head is absent."""
         model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)
         missing = set(info["missing_keys"])
-        if missing == {name for name in model.state_dict() if name.startswith("head.")}:
+        if missing == {name for name in model.state_dict() if name.startswith(("head.", "match."))}:
             logger.warning("The checkpoint has no decision head. The new head is untrained: train it before use.")
         elif missing:
             raise ValueError(f"the checkpoint lacks {len(missing)} tensors: {', '.join(sorted(missing)[:5])}")
@@ -119,17 +127,56 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
                 return encode_padded(self.encoder, inputs, typed_vectors, keep_states)
             return encode_packed(self.encoder, inputs, typed_vectors)
 
-    def reason(self, encoded: Encoded, inputs: Inputs, steps: int) -> MimirModelOutput:
+    def reason(self, encoded: Encoded, inputs: Inputs, steps: int, with_head: bool = True) -> MimirModelOutput:
         """The head's half of `forward`, for the first `steps` reasoning steps."""
         question_positions = max(1, min(self.config.question_cap, int(inputs.question_length.max())))
-        rows = gather_records(encoded, inputs, question_positions)
         with self._at_precision():
+            return self._score(encoded, inputs, gather_records(encoded, inputs, question_positions), steps, with_head)
+
+    def _score(
+        self, encoded: Encoded, inputs: Inputs, rows: tuple[Rows, Rows, Rows], steps: int, with_head: bool = True
+    ) -> MimirModelOutput:
+        if self.match is None:
             return MimirModelOutput(None, *self.head(*rows, inputs.decision_type, steps))
+        tokens, question, options = rows
+        found = self.match.find(inputs)
+        options = self.match.with_learned_names(options, found)
+        with torch.autocast(found.tasks.device.type, enabled=False):
+            matched = self.match(encoded, inputs, tokens, options, found)
+        *scores, evidence = (part.expand(steps, *part.shape) for part in matched[:5])
+        if with_head:
+            utilities, _, *others, attention, workspace = self.head(
+                tokens, question, options, inputs.decision_type, steps
+            )
+            scores = [ours + heads for ours, heads in zip(scores, (utilities, *others))]
+            evidence = torch.where(self.head.readout.is_silent(), evidence, attention)
+        else:
+            workspace = matched.vector.new_zeros(len(matched.vector), self.config.width)
+        utilities, abstain, ordinal_score, histogram_logits = scores
+        return MimirModelOutput(
+            utilities=utilities,
+            thresholds=level_thresholds(utilities, options.mask),
+            abstain=abstain,
+            ordinal_score=ordinal_score,
+            histogram_logits=histogram_logits,
+            evidence=evidence,
+            workspace=workspace,
+            match_vector=matched.vector,
+            scope_margin=matched.scope_margin,
+        )
+
+    def without_learned_options(self, inputs: Inputs) -> Inputs:
+        """Makes `encode` skip the candidate rows whose vectors the match path has stored."""
+        if self.match is None:
+            return inputs
+        needed = torch.zeros_like(inputs.candidate_text_mask[:, :1])
+        needed[inputs.candidate_index[inputs.candidate_present & (self.match.find(inputs).options == 0)]] = True
+        return inputs._replace(candidate_text_mask=inputs.candidate_text_mask & needed)
 
     def forward_padded(self, inputs: Inputs) -> MimirModelOutput:
         encoded = encode_padded(self.encoder, inputs, self.head.typed_values(inputs))
         rows = gather_records(encoded, inputs, self.config.question_cap)
-        return MimirModelOutput(None, *self.head(*rows, inputs.decision_type, self.config.iterations))
+        return self._score(encoded, inputs, rows, self.config.iterations)
 
     def forward(
         self,
@@ -160,6 +207,7 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         value_smoothing: float = 0.0,
         guidance_weight: float = 0.0,
         option_vectors: Tensor | None = None,
+        with_head: bool = True,
         output_logits: bool | None = None,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
@@ -174,6 +222,7 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         guidance_weight: adds this much of the two guidance losses in losses.py.
         option_vectors: U x E, vectors from an earlier pass. A candidate row whose text mask is all false is not
             encoded, and takes its vector from here.
+        with_head: if false, a model with the match path scores by that path alone, and `workspace` is zero.
         output_logits: adds `logits`, laid out as `answer_log_probs` says. By default a ModelOutput has them when there
             are labels in eval mode, which is how Trainer.evaluate and Trainer.predict get their predictions.
         output_hidden_states: adds the chunks' states before each encoder layer, and after the final norm.
@@ -195,11 +244,11 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
             return output if return_dict else output.to_tuple()
 
         check_inputs(inputs, self.config.vocab_size)
-        encoded = self.encode(inputs, output_hidden_states)
+        encoded = self.encode(self.without_learned_options(inputs), output_hidden_states)
         if option_vectors is not None:
             has_text = inputs.candidate_text_mask.any(1, keepdim=True)
             encoded = encoded._replace(options=encoded.options.where(has_text, option_vectors.to(encoded.options)))
-        output = self.reason(encoded, inputs, self.config.iterations)
+        output = self.reason(encoded, inputs, self.config.iterations, with_head)
 
         loss, logits, present = None, None, inputs.candidate_present
         if option_labels is not None or value_labels is not None:
@@ -207,7 +256,9 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
             loss = negative_log_likelihood(output, decision_type, present, options, values, value_smoothing).mean()
             if guidance_weight:
                 distance = distance_loss(output["histogram_logits"], decision_type, values)
-                loss = loss + guidance_weight * (alignment_loss(encoded, inputs, options) + distance)
+                # The match path already scores by similarity, so the likelihood itself aligns the vectors.
+                alignment = 0.0 if self.match else alignment_loss(encoded, inputs, options)
+                loss = loss + guidance_weight * (alignment + distance)
         if output_logits is None:
             output_logits = loss is not None and return_dict and not self.training
         if output_logits:

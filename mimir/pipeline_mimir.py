@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import Pipeline, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
-from .answers import Failure, Result, Scores, answer
+from .answers import READOUTS, Failure, Result, Scores, answer
 from .fingerprint import weights_digest, weights_stamp
 from .processing_mimir import MimirProcessor
 from .records import Candidate, Record, distinct_candidates
@@ -26,6 +26,10 @@ GPU_BATCH_TOKENS = 32_768
 REQUESTS_AT_ONCE = 256
 BLANK_CONTEXT = "the context is empty, so there is nothing to decide from"
 NOT_FINITE = "the model's outputs are not finite; its weights are damaged, or too large for their number format"
+NAMELESS_TYPES = ("yes_no", "verify", "estimate")  # their options' names, if any, say nothing about a context
+NEEDS_TRAINING = (
+    "this {} decision needs training, since similarity cannot answer it; run `triptych mimir train` on labelled rows"
+)
 DEPENDENT_ROWS = (
     "The calibration of {!r} treated related rows as independent. Its error bound holds only if its data had neither "
     "groups nor repeated texts; otherwise run `triptych mimir calibrate` again."
@@ -50,7 +54,7 @@ class DecisionPipeline(Pipeline):
     iterable is answered lazily. Several threads may call it at once.
 
     A malformed request raises a ValueError. A request for a saved task with an empty context gives `{"error": ...}`
-    in place of its result, and so does one whose scores are not finite.
+    in place of its result, and so does one whose scores are not finite, or whose type needs training first.
 
     task_name: the saved task of requests that name none.
     max_evidence: how many segments of the context to report; all by default.
@@ -132,6 +136,8 @@ class DecisionPipeline(Pipeline):
         for item, scores in scored:
             if item.is_blank(self.tasks):
                 results.append(Failure(error=BLANK_CONTEXT))
+            elif scores.by_names_alone and item.record.decision.type in NAMELESS_TYPES:
+                results.append(Failure(error=NEEDS_TRAINING.format(item.record.decision.type)))
             elif not scores.are_finite():
                 results.append(Failure(error=NOT_FINITE))
             else:
@@ -209,9 +215,10 @@ class DecisionPipeline(Pipeline):
         while len(cache) > CACHED_OPTIONS:
             cache.popitem(last=False)
 
-        output = self.model.reason(encoded, inputs, self.model.config.serving_step + 1)
-        by_record = zip(*(output[name][-1].cpu() for name in Scores._fields))
-        return [
+        with_head = self.model.match is None or not self.model.head.readout.is_silent()
+        output = self.model.reason(encoded, inputs, self.model.config.serving_step + 1, with_head)
+        by_record = zip(*(output[name][-1].cpu() for name in READOUTS))
+        scores = [
             Scores(
                 utilities[: len(record.candidates)],
                 thresholds[: max(0, len(record.candidates) - 1)],
@@ -221,4 +228,13 @@ class DecisionPipeline(Pipeline):
                 evidence[: len(record.key_segments)],
             )
             for record, (utilities, thresholds, abstain, ordinal_score, histogram, evidence) in zip(records, by_record)
+        ]
+        if self.model.match is None:
+            return scores
+        tasks, margins = self.model.match.find(inputs).tasks.tolist(), output.scope_margin.tolist()
+        return [
+            own._replace(
+                vector=vector, out_of_scope=margin < 0 if margin else None, by_names_alone=not (task or with_head)
+            )
+            for own, vector, margin, task in zip(scores, output.match_vector.cpu(), margins, tasks)
         ]

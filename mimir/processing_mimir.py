@@ -112,6 +112,10 @@ class MimirProcessor(PushToHubMixin):
         segments = list(to_keep)
         ids = [encoding.ids for encoding in encodings]
         layout = fill_chunks([len(tokens) for tokens in ids], [segment.head for segment in segments], room)
+        is_pair = len(segments) == 2 and all(segment.source.startswith("passages") for segment in segments)
+        if self.config.match and is_pair and all(0 < len(tokens) <= room for tokens in ids):
+            # The match path compares two texts by their vectors, so each gets a chunk of its own.
+            layout = [[Piece(index, 0, len(tokens))] for index, tokens in enumerate(ids)]
 
         chunks, key_segments = [], []
         for pieces in layout:
@@ -127,7 +131,8 @@ class MimirProcessor(PushToHubMixin):
         # Crossing puts the whole first chunk before each option, in place of the question alone.
         first = chunks[0]
         crossed_tokens = sum(len(row.tokens) + len(first) - len(prefix) for row in uncrossed)
-        crossed = sum(map(len, chunks)) + crossed_tokens <= self.crossing_tokens
+        # The match path compares a context with each option by itself, so it crosses nothing.
+        crossed = not self.config.match and sum(map(len, chunks)) + crossed_tokens <= self.crossing_tokens
         rows = [Candidate(first + row.tokens[len(prefix) :], len(first)) for row in uncrossed] if crossed else uncrossed
         values = _place_values(segments, encodings, layout, len(prefix)) if self.config.use_typed_values else []
         return Record(parsed, segments, chunks, question_length, cut, key_segments, values, rows, crossed)

@@ -13,6 +13,8 @@ from .segments import DataFrame
 from .tasks import DecisionFields
 
 QUESTION = "What is this about?"
+MATCH_QUESTION = "category?"  # the question is part of every vector that the match path compares, so it is kept short
+OTHER = "something else"
 
 
 class Classification(TypedDict):
@@ -58,7 +60,10 @@ class ZeroShotPipeline(DecisionPipeline):
         each_alone = bool(settings.get("multi_label")) or len(labels) == 1
         template = settings.get("hypothesis_template")
         saved = self._saved_task(labels) if template is None else None
-        asking = saved or _new_decision(labels, each_alone, "{}" if template is None else template)
+        question = QUESTION if self.model.match is None else MATCH_QUESTION
+        asking = saved or _new_decision(labels, each_alone, "{}" if template is None else template, question)
+        if not saved and len(labels) == 1 and self.model.match is not None:
+            asking = _against_anything_else(labels[0], template or "{}")
 
         def classify(given: Iterable[object]) -> Iterator[Classification]:
             for group in self._groups(given, batch_size):
@@ -113,11 +118,18 @@ def _labels(given: str | Iterable[str] | None) -> list[str]:
     return labels
 
 
-def _new_decision(labels: list[str], each_alone: bool, template: str) -> Asking:
+def _against_anything_else(label: str, template: str) -> Asking:
+    """Similarity cannot answer yes or no, so a lone label gets a rival."""
+    text = template.format(label)
+    options = [text, OTHER if text != OTHER else "this"]
+    return Asking({"type": "choice", "question": MATCH_QUESTION, "options": options}, None, {label: 0})
+
+
+def _new_decision(labels: list[str], each_alone: bool, template: str, question: str) -> Asking:
     if template.format(labels[0]) == template:
         raise RequestError("hypothesis_template needs a {} where the label goes")
     texts = [template.format(label) for label in labels]
     if len(labels) == 1:  # a choice needs two options
         return Asking({"type": "yes_no", "question": f"Does this apply: {texts[0]}"}, None, {labels[0]: 1})
-    decision = {"type": "multi_choice" if each_alone else "choice", "question": QUESTION, "options": texts}
+    decision = {"type": "multi_choice" if each_alone else "choice", "question": question, "options": texts}
     return Asking(decision, None, {label: place for place, label in enumerate(labels)})

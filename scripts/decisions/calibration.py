@@ -19,6 +19,7 @@ from triptych.decisions.judging import WRONG_MEANS, as_number, default_tolerance
 from triptych.decisions.saved_folder import refresh_code, store_tasks
 from triptych.decisions.serving import load_pipeline
 from triptych.decisions.settings import GUARANTEE_DEFAULTS, Guarantee
+from triptych.decisions.task_card import refresh_card
 from triptych.errors import UserError
 from triptych.files.locks import only_writer
 from triptych.files.text import PathLike
@@ -46,8 +47,8 @@ def _label_in_range(example: Example) -> object:
     )
 
 
-def fit_temperature(examples: Sequence[Example], scores: Sequence[Scores]) -> tuple[float, float]:
-    """The temperature, and for multi_choice the bias, under which the labels are most likely."""
+def fit_temperature(examples: Sequence[Example], scores: Sequence[Scores]) -> tuple[float, float, float]:
+    """The temperature, and for multi_choice the bias, under which the labels are most likely; and the loss there."""
     records = [example.record for example in examples]
     decision = records[0].decision
     labels = collate_labels(records, list(map(_label_in_range, examples)))
@@ -67,8 +68,8 @@ def fit_temperature(examples: Sequence[Example], scores: Sequence[Scores]) -> tu
         return negative_log_likelihood(scaled, types, present, *targets).mean().item()
 
     bounds = [LOG_TEMPERATURE_BOUNDS, BIAS_BOUNDS if decision.type == "multi_choice" else (0, 0)]
-    log_temperature, bias = minimize(loss, np.zeros(2), bounds=bounds).x
-    return math.exp(log_temperature), float(bias)
+    best = minimize(loss, np.zeros(2), bounds=bounds)
+    return math.exp(best.x[0]), float(best.x[1]), float(best.fun)
 
 
 def independent_rows(examples: Sequence[Example]) -> list[Example]:
@@ -114,7 +115,7 @@ def calibrate_task(
     if not all(score.are_finite() for score in scores):
         raise UserError(NOT_FINITE)
     fit = np.flatnonzero(is_new & ~is_test)
-    temperature, bias = fit_temperature([rows[index] for index in fit], [scores[index] for index in fit])
+    temperature, bias, _ = fit_temperature([rows[index] for index in fit], [scores[index] for index in fit])
     first = rows[0].record.decision
     tolerance = (guarantee.tolerance or default_tolerance(first)) if first.type == "estimate" else None
 
@@ -124,7 +125,9 @@ def calibrate_task(
         probabilities = distribution(decision, score, temperature, bias)
         mistaken = is_wrong(decision, best_answer(decision, probabilities), example.label, tolerance)
         plausible = plausibility(decision, probabilities, example.label)
-        judged.append((confidence(decision, probabilities, tolerance), mistaken, plausible))
+        # A row that is out of scope is never decided, so it must not count towards any threshold here either.
+        sureness = guarantees.NEVER_DECIDED if score.out_of_scope else confidence(decision, probabilities, tolerance)
+        judged.append((sureness, mistaken, plausible))
     sure, wrong, label_plausibility = map(np.array, zip(*judged))
 
     views = [is_new] if is_new.all() else [is_new, np.ones_like(is_new)]
@@ -256,5 +259,6 @@ def calibrate(
         for refusal in refusals:
             logger.warning("Note: %s.", refusal)
         store_tasks(folder, tasks)
+        refresh_card(folder, tasks, pipeline.conditions())
         refresh_code(folder)
     return fitted

@@ -17,6 +17,7 @@ THRESHOLDS = 100  # how many are tried
 # Rounding moves a row's scores a little from batch to batch. So no threshold or cutoff may sit exactly on a row's own
 # value: the copies of a frequent text would fall on one side of it here, and on the other in use.
 ROUNDING_MARGIN = 1e-3
+NEVER_DECIDED = -1.0  # a confidence below every threshold
 
 
 class Sample(NamedTuple):
@@ -60,7 +61,7 @@ def find_threshold(samples: Sequence[Sample], risk: float) -> float | None:
     loose, and ends at the first that fails. A very strict one fails for want of rows, so the sequence starts where the
     fit rows predict the clearest pass.
     """
-    fit_confidence = samples[0].confidence[~samples[0].is_test]
+    fit_confidence = samples[0].confidence[~samples[0].is_test].clip(min=0)
     quantiles = np.quantile(fit_confidence, np.linspace(0, 1, THRESHOLDS, endpoint=False))
     rising = np.unique([0.0, *(quantiles - ROUNDING_MARGIN * quantiles * (1 - quantiles))])
     start = int(np.min([_expected_margin(rising, sample, risk) for sample in samples], axis=0).argmax())

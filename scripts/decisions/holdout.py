@@ -26,6 +26,7 @@ from triptych.files.writing import write_json
 
 DEFAULT_SHARE = 0.1
 LARGEST_DEFAULT_SHARE = 0.25
+FEW_ROWS_AN_OPTION = 15
 FREQUENT_COPIES = 10  # from here on, a tenth of the file is expected to hold a copy of the text
 TRAINED_ROWS = "trained_rows.json"  # never published, since its digests tell whether a given row was in the data
 TRAINED_ROWS_VERSION = 1
@@ -83,7 +84,14 @@ def _remaining(examples: Sequence[Example], removed: set[int]) -> list[Example]:
     return [example for example in examples if id(example) not in removed]
 
 
-def split(examples: Sequence[Example], share: float | None, needed: int, seed: int, already_trained: set[str]) -> Split:
+def split(
+    examples: Sequence[Example],
+    share: float | None,
+    needed: int,
+    seed: int,
+    already_trained: set[str],
+    quiet: bool = False,
+) -> Split:
     """Holds out `share` of each task's rows. With None, that is a tenth, or more to get the `needed` draws.
 
     `already_trained` are the digests of the rows that the starting model was trained on.
@@ -133,14 +141,40 @@ def split(examples: Sequence[Example], share: float | None, needed: int, seed: i
         for task in tasks:
             draws_lacking[task] -= 1
 
-    if unused := len(removed) - len(held_out):
+    if not quiet and (unused := len(removed) - len(held_out)):
         logger.info("%d copies of held-out rows are kept out of training too.", unused)
-    if repeated := sum(example.digest in frequent and not example.group for example in held_out):
+    if not quiet and (repeated := sum(example.digest in frequent and not example.group for example in held_out)):
         logger.info(
             "%d held-out rows have a text that is frequent in the file, and that the model is trained on too. If such "
             "copies were made, and will not come up again, name the text's column with --group.", repeated,
         )  # fmt: skip
     return Split(_remaining(examples, removed), held_out)
+
+
+def split_sparing_rare_classes(
+    examples: Sequence[Example], share: float | None, needed: int, seed: int, already_trained: set[str]
+) -> Split:
+    """As `split`, but by default a choice with only a few rows for each option keeps them all to learn from.
+
+    Holding some out would cost much accuracy, and so weak a model would seldom pass calibration.
+    """
+    rows = Counter(example.task for example in examples)
+    scarce = {
+        example.task
+        for example in examples
+        if example.decision["type"] == "choice"
+        and rows[example.task] < FEW_ROWS_AN_OPTION * len(example.record.candidates)
+    }
+    if share is not None or not scarce:
+        return split(examples, share, needed, seed, already_trained)
+    for task in sorted(map(str, scarce)):
+        logger.warning(
+            "The task %r stays uncalibrated: with under %d rows an option, all are needed to learn from. Pass "
+            "--holdout, or run `triptych mimir calibrate` on new rows.", task, FEW_ROWS_AN_OPTION,
+        )  # fmt: skip
+    others = [example for example in examples if example.task not in scarce]
+    parts = split(others, share, needed, seed, already_trained) if others else Split([], [])
+    return parts._replace(training=parts.training + [example for example in examples if example.task in scarce])
 
 
 def split_as_first_release(

@@ -1,10 +1,10 @@
-"""MIMIR as a graph to export: the 21 named inputs, and the seven outputs at every step."""
+"""MIMIR as a graph to export: the 21 named inputs, and the seven outputs, or nine with the match path."""
 
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from triptych.hub.onnx_graphs import Graph
-from triptych.mimir.answers import Scores
+from triptych.mimir.answers import READOUTS
 from triptych.mimir.inputs import AXES
 from triptych.mimir.modeling_mimir import MimirModel
 from triptych.mimir.processing_mimir import MimirProcessor
@@ -35,5 +35,5 @@ class Network(nn.Module):
 def graphs(model: MimirModel, tokenizer: PreTrainedTokenizerBase) -> list[Graph]:
     processor = MimirProcessor(tokenizer, model.config)
     traced, *others = (processor.collate([processor.record(*pair) for pair in batch]) for batch in [TRACED, *OTHERS])
-    outputs = [*Scores._fields, "workspace"]
+    outputs = [*READOUTS, "workspace", *(["match_vector", "scope_margin"] if model.match else [])]
     return [Graph("model", Network(model), dict(AXES), outputs, traced, others)]

@@ -25,6 +25,8 @@ class OptionMemory:
     def __init__(self, model: MimirModel, processor: MimirProcessor, records: Sequence[Record]) -> None:
         self.model, self.processor = model, processor
         many = [record for record in records if not record.crossed and len(record.candidates) >= FEWEST_OPTIONS]
+        if model.match is not None:  # it stores the vectors of a task's options itself
+            many = []
         uses = Counter(record.decision for record in many)
         common = [record for record in many if uses[record.decision] >= SMALLEST_SHARE * len(records)]
         # The shortest record of that decision, or none. Encoding it yields all the options' vectors.

@@ -28,35 +28,48 @@ HEADS: dict[str, dict[str, int]] = {
 }  # fmt: skip
 TINY_ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 UNTRAINED = "**These weights are untrained**: {}, so its answers mean nothing until `triptych mimir train` has run."
+BY_NAMES = (
+    "This model has learned no task. It answers `choice`, `multi_choice`, `rank` and `rate` by how similar the context "
+    "is to each option's text. The other types need `triptych mimir train`."
+)
 
 
 def release_tokenizer() -> PreTrainedTokenizerBase:
     return published_tokenizer(RELEASE_TOKENIZER)
 
 
-def _new_model(fields: Mapping[str, object]) -> MimirModel:
+def _new_model(fields: Mapping[str, object], tokenizer: PreTrainedTokenizerBase, match_path: bool) -> MimirModel:
+    match = None
+    if match_path:
+        line_feed = tokenizer.encode("\n", add_special_tokens=False) or [0]  # the processor refuses a lack of one
+        match = {"tasks": 1, "options": 1, "columns": 1, "line_feed": line_feed[0]}
     with checking():
-        config = MimirConfig(**fields)
+        config = MimirConfig(**fields, match=match)
     return MimirModel(config)
 
 
-def build(preset: str, encoder: str | None = None, **overrides: int) -> Checkpoint[MimirModel]:
-    """`overrides` replace fields of the config."""
+def build(
+    preset: str, encoder: str | None = None, *, match_path: bool | None = None, **overrides: int
+) -> Checkpoint[MimirModel]:
+    """By default only `small` has the match path. `overrides` replace fields of the config."""
+    match_path = preset == "small" if match_path is None else match_path
     if encoder is None and preset != "small":
-        return _on_random_encoder(preset, overrides)
+        return _on_random_encoder(preset, match_path, overrides)
     (source, tokenizer, provenance), _ = load_encoder(encoder or SMALL_ENCODER)
     fields = encoder_fields(source.config)
     if (model_type := fields.pop("model_type")) != "modernbert":
         raise UserError(f"MIMIR's encoder must be a ModernBERT, but {encoder} is a {model_type}")
     layers = fields["num_hidden_layers"]
     fields["trained_layers"] = max(min(layers, FEWEST_TRAINED_LAYERS), layers // 2)
-    model = _new_model(fields | HEADS[preset] | overrides)
+    model = _new_model(fields | HEADS[preset] | overrides, tokenizer, match_path)
     model.encoder.load_state_dict(source.state_dict())
+    if match_path:
+        return Checkpoint(model.eval(), tokenizer, replace(provenance, description=BY_NAMES, untrained=False))
     description = UNTRAINED.format("the encoder is pretrained, but the decision head is new")
     return Checkpoint(model.eval(), tokenizer, replace(provenance, description=description, untrained=True))
 
 
-def _on_random_encoder(preset: str, overrides: dict[str, int]) -> Checkpoint[MimirModel]:
+def _on_random_encoder(preset: str, match_path: bool, overrides: dict[str, int]) -> Checkpoint[MimirModel]:
     tokenizer = offline_tokenizer() if preset == "tiny" else release_tokenizer()
     fields = dict(HEADS[preset])
     if preset == "tiny":
@@ -68,4 +81,4 @@ def _on_random_encoder(preset: str, overrides: dict[str, int]) -> Checkpoint[Mim
         }
         fields |= {"cls_token_id": cls, "bos_token_id": cls, "sep_token_id": sep, "eos_token_id": sep}
     provenance = Provenance(UNTRAINED.format("the encoder and the decision head are random"), untrained=True)
-    return Checkpoint(_new_model(fields | overrides).eval(), tokenizer, provenance)
+    return Checkpoint(_new_model(fields | overrides, tokenizer, match_path).eval(), tokenizer, provenance)

@@ -2,13 +2,14 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from statistics import mode
 from typing import TypedDict, cast
 
 import torch
 
+from triptych.decisions.asking import task_of_options
 from triptych.decisions.kind import MIMIR
 from triptych.decisions.reading import read_rows, require_task
 from triptych.decisions.table_rows import Row
@@ -29,6 +30,7 @@ from triptych.mimir.pipeline_mimir import (
 from triptych.mimir.tasks import Tasks
 from triptych.options import FILE_DEFAULTS, FileOptions
 
+ASKED = "--options"  # the name of the task that `ask` makes
 NARROW_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 logger = logging.getLogger(__name__)
@@ -97,6 +99,21 @@ def load_pipeline(
     return DecisionPipeline(model, tokenizer, device=model.device)
 
 
+def ask(
+    pipeline: DecisionPipeline, task: str | None, options: Sequence[str], question: str | None, type: str | None
+) -> str | None:
+    """Gives the pipeline a task with these options, in memory only, and returns its name. With none, returns `task`."""
+    if not options:
+        if question or type:
+            raise UserError("--question and --type describe the task that --options makes, so they need --options")
+        return task
+    if task is not None:
+        raise UserError("--task names a saved task, and --options makes a new one; give one of them")
+    asked = task_of_options(options, question, type)
+    pipeline.model.config.tasks = pipeline.tasks | {ASKED: asked}
+    return ASKED
+
+
 def _prepare(pipeline: DecisionPipeline, row: Row, path: PathLike) -> Prepared | Failure:
     if isinstance(row.request, ValueError):
         return Failure(error=str(row.request))
@@ -119,6 +136,9 @@ def decide(
     requests: PathLike,
     *,
     task: str | None = None,
+    options: Sequence[str] = (),
+    question: str | None = None,
+    type: str | None = None,
     max_evidence: int | None = 5,
     device: str | None = None,
     precision: str | None = None,
@@ -128,6 +148,7 @@ def decide(
     if max_evidence is not None and max_evidence < 0:
         raise UserError(f"--evidence must be zero or more, not {max_evidence}")
     pipeline = load_pipeline(model, precision, device)
+    task = ask(pipeline, task, options, question, type)
     if task is not None:
         require_task(pipeline.tasks, task)
     rows = read_rows(requests, pipeline.tasks, task, files, labelled=False)

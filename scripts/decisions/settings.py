@@ -25,7 +25,10 @@ class TableTask(Options):
     question: str | None = option(None, "what to ask of every row")
     question_column: str | None = option(None, "the column with each row's question, or claim", metavar="COLUMN")
     options: tuple[str, ...] = option(
-        (), "the options, or a rating's levels from the lowest up; if left out, the labels in the file", metavar="ID"
+        (),
+        "the options, or a rating's levels from the lowest up; if left out, the labels in the file. Without --label, "
+        "the rows are taken as unlabelled",
+        metavar="ID",
     )
     label_separators: str = option("|;,", "the characters between several labels in a cell")
     low: float | None = option(None, "an estimate's lower bound; if left out, a little below the labels", type=float)
@@ -37,6 +40,7 @@ class Recipe(Options):
     """Training a decision model."""
 
     preset: str | None = option(None, "the head's sizes; small if left out", choices=("tiny", "small", "release"))
+    quick: bool = option(False, "fit only the match path, on the encoder as it is; no tuning")
     trained_layers: int | None = option(None, "how many top encoder layers to tune", type=int, above=0)
     encoder_learning_rate: float = option(2e-4, "the encoder's peak rate; --learning-rate is the head's", above=0)
     typed_values: bool = option(True, "give numbers and dates their own vectors")

@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Sequence
 
+from triptych.decisions.asking import option_texts
 from triptych.decisions.settings import TableTask
 from triptych.decisions.table_rows import Columns, split_labels
 from triptych.errors import UserError, checking
@@ -34,7 +35,7 @@ def _range(columns: Columns, label: str, spec: TableTask, dates: DateRules) -> d
     return {"low": low if spec.low is None else spec.low, "high": high + margin if spec.high is None else spec.high}
 
 
-def _labels_seen(columns: Columns, label: str, separators: str) -> list[str]:
+def labels_seen(columns: Columns, label: str, separators: str) -> list[str]:
     first_spellings: dict[str, tuple[str, int]] = {}
     for (line, _), cell in zip(columns.rows, columns.cells(label)):
         for name in split_labels(cell, separators):
@@ -51,7 +52,7 @@ def _labels_seen(columns: Columns, label: str, separators: str) -> list[str]:
 def _options(columns: Columns, label: str, kind: str, spec: TableTask, dates: DateRules) -> dict[str, str]:
     ids = list(spec.options)
     if not ids:
-        ids = _labels_seen(columns, label, spec.label_separators if kind in ("multi_choice", "rank") else "")
+        ids = labels_seen(columns, label, spec.label_separators if kind in ("multi_choice", "rank") else "")
         if kind == "rate":
             if columns.kind(label) != "number":
                 raise UserError("the order of the levels is not known; list them from lowest with --options")
@@ -64,8 +65,7 @@ def _options(columns: Columns, label: str, kind: str, spec: TableTask, dates: Da
         raise UserError(
             f"{columns.table.path}, column {label!r}: a choice needs two different labels, but it has {len(ids)}"
         )
-    texts = [name.replace("_", " ") for name in ids]  # the encoder knows words better than identifiers
-    return dict(zip(ids, texts if len(set(texts)) == len(ids) and all(map(str.strip, texts)) else ids))
+    return option_texts(ids)
 
 
 def _decision(columns: Columns, label: str, spec: TableTask, dates: DateRules) -> DecisionFields:

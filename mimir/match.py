@@ -1,0 +1,243 @@
+"""The match path: a linear model on the encoder's vectors, whose scores are added to the head's.
+
+A context's *vector* is the encoder's state at [CLS], at unit length. An option that the path has not learned is scored
+by the similarity of its own vector to the context's, which needs no training. One that it has learned has a row of
+weights, which read the context's *features*: its vector, and its numbers and dates as *columns*.
+
+What is learned lies in three tables, of T tasks, N options and F columns. match_keys.py finds a request's rows in them.
+Row 0 of the first two stands for whatever is not found. The tables are fitted, not trained by gradient, so they are
+buffers. Gradients do pass through them to the encoder. inputs.py explains the other letters.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .configuration_mimir import DECISION_TYPES, MimirConfig
+from .distributions import IMPOSSIBLE
+from .encoding import Encoded, add_rows
+from .head import Rows
+from .inputs import Inputs
+from .layers import masked_mean
+from .match_keys import option_keys, task_keys, typed_columns
+
+WAVES = 512  # features that are cosines of a few columns each; sums of them make curves and interactions
+LARGEST_DEVIATION = 6.0  # a column is held within this many standard deviations of its mean
+NAME_SCALE = 25.0  # turns the cosines of an unlearned task into logits
+NONE_APPLIES = -10.0  # the score of that answer, until rows show that it occurs
+NEAR_THE_BEST = 0.7  # an unlearned multi_choice picks the options with this share of the best one's score
+EVIDENCE_SCALE = 20.0
+
+
+class Found(NamedTuple):
+    """Rows of the tables, or 0."""
+
+    tasks: Tensor  # R
+    options: Tensor  # R x K
+
+
+class MatchScores(NamedTuple):
+    utilities: Tensor  # R x K
+    abstain: Tensor  # R
+    ordinal_score: Tensor  # R
+    histogram_logits: Tensor  # R x bins
+    evidence: Tensor  # R x S: how far each token points towards the best option, as shares
+    vector: Tensor  # R x E
+    scope_margin: Tensor  # R: below 0 for a context unlike the task's rows; exactly 0 if the task has no summaries
+
+
+def _row_of(keys: Tensor, table: Tensor) -> Tensor:
+    return ((keys[..., None] == table) * torch.arange(table.shape[0], device=table.device)).amax(-1)
+
+
+def context_vectors(encoded: Encoded, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+    """Each record's vector, R x E. Then R each: the cosine between its two chunks, and whether it has just two."""
+    first = F.normalize(F.embedding(encoded.chunk_start, encoded.states).float(), dim=-1)
+    lengths = inputs.chunk_mask.float().sum(1, keepdim=True)
+    by_chunk = torch.cat([first * lengths, first, torch.ones_like(lengths)], dim=1)
+    totals = add_rows(
+        by_chunk.new_zeros(inputs.decision_type.shape[0], by_chunk.shape[1]), inputs.chunk_record, by_chunk
+    )
+    weighted, plain, chunks = totals.split([first.shape[1], first.shape[1], 1], dim=1)
+    # For unit vectors, |a + b|² = 2 + 2 cos.
+    return F.normalize(weighted, dim=-1), plain.square().sum(1) / 2 - 1, chunks[:, 0] == 2
+
+
+def centred_names(vector: Tensor, options: Rows) -> tuple[Tensor, Tensor]:
+    """The options' unit vectors, R x K x E, and their cosines with the context, R x K.
+
+    All of an encoder's vectors share one large direction. The mean of the options stands in for it, and is removed.
+    """
+    names = F.normalize(options.vectors.float(), dim=-1)
+    centre = masked_mean(names, options.mask)[:, None]
+    names = F.normalize(names - centre, dim=-1)
+    return names, (names * F.normalize(vector[:, None] - centre, dim=-1)).sum(-1)
+
+
+def level_thresholds(utilities: Tensor, present: Tensor) -> Tensor:
+    """... x (K - 1): the cuts at which a rating with the score 0 has the softmax of `utilities` as its distribution."""
+    chances = utilities.masked_fill(~present, IMPOSSIBLE).softmax(-1) + 1e-6
+    below, above = chances.cumsum(-1), chances.flip(-1).cumsum(-1).flip(-1)
+    return (below.log() - above.roll(-1, -1).log())[..., :-1]
+
+
+class MatchPath(nn.Module):
+    task_keys: Tensor  # T
+    task_centres: Tensor  # T x E: the mean vector of the task's rows
+    task_gains: Tensor  # T x 3: how much the vector, the waves and the columns count among the features
+    task_weights: Tensor  # T x features: for "none applies", a rating's shift, or an estimate's place in its range
+    task_scales: Tensor  # T: multiplies the cosine of an unlearned option, or is 1 / an estimate's standard deviation
+    option_keys: Tensor  # N
+    option_tasks: Tensor  # N
+    option_names: Tensor  # N x E: the encoder's vector for the option, which need not be encoded again
+    option_weights: Tensor  # N x features
+    option_counts: Tensor  # N: how many rows the next three summarise
+    option_means: Tensor  # N x E: their mean vector
+    option_columns: Tensor  # N x F: their mean columns
+    option_radii: Tensor  # N: a context within this distance of the mean is in scope; 0 if that is not known
+    column_keys: Tensor  # F; column 0 is the cosine between a pair of texts
+    column_means: Tensor  # F
+    column_scales: Tensor  # F: 1 / the standard deviation
+    column_frequencies: Tensor  # F x WAVES
+
+    def __init__(self, config: MimirConfig) -> None:
+        super().__init__()
+        self.config = config
+        for name, table in self.empty_tables().items():
+            self.register_buffer(name, table)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return self.config.match or {}
+
+    def empty_tables(self) -> dict[str, Tensor]:
+        """The tables at the config's sizes, with nothing learned."""
+        tasks, options, columns = (self.sizes[name] for name in ("tasks", "options", "columns"))
+        width = self.config.hidden_size
+        features = width + WAVES + 1 + columns
+        shapes = {
+            "task_keys": (tasks,),
+            "task_centres": (tasks, width),
+            "task_gains": (tasks, 3),
+            "task_weights": (tasks, features),
+            "task_scales": (tasks,),
+            "option_keys": (options,),
+            "option_tasks": (options,),
+            "option_names": (options, width),
+            "option_weights": (options, features),
+            "option_counts": (options,),
+            "option_means": (options, width),
+            "option_columns": (options, columns),
+            "option_radii": (options,),
+            "column_keys": (columns,),
+            "column_means": (columns,),
+            "column_scales": (columns,),
+            "column_frequencies": (columns, WAVES),
+        }
+        return {
+            name: torch.zeros(shape, dtype=torch.long if name.endswith(("keys", "tasks")) else torch.float32)
+            for name, shape in shapes.items()
+        }
+
+    def extend(self, table: str, rows: int) -> Tensor:
+        """Adds empty rows to "tasks", "options" or "columns", and returns their numbers."""
+        before = self.sizes[table]
+        self.config.match = self.sizes | {table: before + rows}
+        for name, grown in self.empty_tables().items():
+            old = getattr(self, name)
+            grown[tuple(map(slice, old.shape))] = old
+            setattr(self, name, grown.to(old.device))
+        return torch.arange(before, before + rows, device=self.task_keys.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # The tables follow the device but not the dtype: centring takes small differences of large numbers.
+        before = dict(self.named_buffers())
+        super()._apply(fn, recurse)
+        for name, table in before.items():
+            if (moved := getattr(self, name)).dtype != table.dtype:
+                setattr(self, name, table.to(moved.device))
+        return self
+
+    def find(self, inputs: Inputs) -> Found:
+        asked, any_question = (_row_of(keys, self.task_keys) for keys in task_keys(inputs))
+        tasks = torch.where(asked > 0, asked, any_question)
+        rows = torch.arange(self.option_keys.shape[0], device=tasks.device)
+        same_text = (option_keys(inputs)[:, None] == self.option_keys) * rows  # U x N
+        with torch.autocast(tasks.device.type, enabled=False):
+            # R x U. A task has each text at most once, so the sum picks that row.
+            by_candidate = (tasks[:, None] == self.option_tasks).float() @ same_text.float().T
+        return Found(tasks, by_candidate.long().gather(1, inputs.candidate_index) * inputs.candidate_present)
+
+    def with_learned_names(self, options: Rows, found: Found) -> Rows:
+        stored = F.embedding(found.options, self.option_names).to(options.vectors.dtype)
+        return Rows(torch.where(found.options[..., None] > 0, stored, options.vectors), options.mask)
+
+    def standardised(self, values: Tensor, is_given: Tensor) -> Tensor:
+        """... x F. A missing value counts as its column's mean."""
+        deviations = ((values - self.column_means) * self.column_scales).clamp(-LARGEST_DEVIATION, LARGEST_DEVIATION)
+        return torch.where(is_given, deviations, 0.0)
+
+    def raw_columns(self, inputs: Inputs, pair_cosine: Tensor, is_pair: Tensor) -> tuple[Tensor, Tensor]:
+        """R x F each: a record's value in each column, and whether it has one."""
+        keys, values = typed_columns(inputs, self.sizes["line_feed"])
+        fills = ((keys[..., None] == self.column_keys) & (keys[..., None] != 0)).float()  # V x 7 x F
+        by_value = torch.cat([(fills * values[..., None]).sum(1), fills.sum(1)], dim=1)
+        totals = by_value.new_zeros(is_pair.shape[0], by_value.shape[1])
+        sums, counts = add_rows(totals, inputs.chunk_record[inputs.typed_chunk], by_value).chunk(2, dim=1)
+        is_first = torch.arange(sums.shape[1], device=sums.device) == 0
+        means = torch.where(is_first, pair_cosine[:, None], sums / counts.clamp(min=1))
+        return means, torch.where(is_first, is_pair[:, None].float(), counts) > 0
+
+    def features(self, vector: Tensor, columns: Tensor, centre: Tensor, gains: Tensor) -> Tensor:
+        """R x features: the centred vector, the waves, a constant 1 for the bias, and the columns."""
+        phases = torch.arange(WAVES, device=vector.device).float()  # in radians, whole numbers fill the circle evenly
+        waves = (columns @ self.column_frequencies + phases).cos() * (2 / WAVES) ** 0.5
+        parts = [
+            F.normalize(vector - centre, dim=-1) * gains[..., :1],
+            waves * gains[..., 1:2],
+            torch.ones_like(vector[:, :1]),
+            columns * gains[..., 2:],
+        ]
+        return torch.cat(parts, dim=1)
+
+    def _scope_margin(self, vector: Tensor, tasks: Tensor) -> Tensor:
+        squares = 1 + self.option_means.square().sum(1) - 2 * vector @ self.option_means.T
+        counted = (tasks[:, None] == self.option_tasks) & (self.option_radii > 0)
+        margins = (self.option_radii - squares.clamp(min=0).sqrt()).masked_fill(~counted, IMPOSSIBLE).amax(1)
+        return torch.where(counted.any(1), margins, 0.0)
+
+    def _evidence(self, tokens: Rows, names: Tensor, utilities: Tensor, found: Found, present: Tensor) -> Tensor:
+        best = utilities.masked_fill(~present, IMPOSSIBLE).argmax(1, keepdim=True)
+        row = found.options.gather(1, best)
+        learned = F.embedding(row, self.option_weights[:, : names.shape[2]])
+        named = names.gather(1, best[..., None].expand(-1, -1, names.shape[2])) * present[:, :1, None]
+        direction = F.normalize(torch.where(row[..., None] > 0, learned, named), dim=-1)
+        cosines = (F.normalize(tokens.vectors.float(), dim=-1) * direction).sum(-1)
+        return (EVIDENCE_SCALE * cosines).masked_fill(~tokens.mask, IMPOSSIBLE).softmax(-1)
+
+    def forward(self, encoded: Encoded, inputs: Inputs, tokens: Rows, options: Rows, found: Found) -> MatchScores:
+        tasks, is_learned = found.tasks, found.tasks > 0
+        vector, pair_cosine, is_pair = context_vectors(encoded, inputs)
+        columns = self.standardised(*self.raw_columns(inputs, pair_cosine, is_pair))
+        features = self.features(vector, columns, self.task_centres[tasks], self.task_gains[tasks])
+        scale = torch.where(is_learned, self.task_scales[tasks], NAME_SCALE)[:, None]
+
+        names, cosines = centred_names(vector, options)
+        learned = (features @ self.option_weights.T).gather(1, found.options)
+        utilities = torch.where(found.options > 0, learned, scale * cosines)
+
+        score = (features * self.task_weights[tasks]).sum(1)
+        is_multilabel = inputs.decision_type == DECISION_TYPES.index("multilabel")
+        best = utilities.masked_fill(~options.mask, 0.0).amax(1)
+        abstain = torch.where(is_learned, score, torch.where(is_multilabel, NEAR_THE_BEST * best, NONE_APPLIES))
+
+        bins = self.config.histogram_bins
+        centres = (torch.arange(bins, device=score.device).float() + 0.5) / bins
+        is_estimate = is_learned & (inputs.decision_type == DECISION_TYPES.index("continuous"))
+        histogram = -0.5 * ((centres - score[:, None]) * scale * is_estimate[:, None]).square()
+
+        evidence = self._evidence(tokens, names, utilities, found, options.mask)
+        return MatchScores(utilities, abstain, score, histogram, evidence, vector, self._scope_margin(vector, tasks))

@@ -1,0 +1,183 @@
+"""Fits the match path's weights to frozen vectors: a linear model, drawn towards what was known before.
+
+For a new option that is its name's vector, so one row, or none, already gives a sensible answer.
+"""
+
+from itertools import product
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from triptych.decisions import summaries
+from triptych.decisions.match_rows import Observed
+from triptych.mimir.configuration_mimir import DECISION_TYPES
+from triptych.mimir.losses import option_loss
+from triptych.mimir.match import NAME_SCALE, NONE_APPLIES, WAVES, MatchPath, level_thresholds
+
+NAME_WEIGHT = 6.0  # the length of a new option's weights before any row
+PENALTY = 0.04  # on half the squared distance from the starting weights, against the sum of the rows' losses
+PENALTIES = (1.0, 0.2, PENALTY, 0.008)
+ITERATIONS = 60
+FOLDS = 3
+MOST_ROWS_TO_COMPARE = 1200
+CLEAR_GAIN = 0.98  # a setting with more features must bring the loss down to this share
+UNSURE_DEVIATION = 0.25  # of an estimate's range, when there are too few rows to measure it
+SMALLEST_DEVIATION = 0.015
+TUNING_LENGTH = 11.0  # of the weights during tuning; longer ones leave too little loss to teach the encoder
+
+
+class Setting(NamedTuple):
+    gains: tuple[float, ...]  # as in MatchPath.task_gains
+    penalty: float
+
+
+class Weights(NamedTuple):
+    """One task's part of the tables."""
+
+    options: Tensor  # (1 + its options) x features; the first row is for options that are not in the table
+    task: Tensor  # features
+    scale: Tensor
+
+
+class Problem:
+    """The rows of one task, and what their weights start from."""
+
+    def __init__(self, match: MatchPath, task: int, rows: Observed) -> None:
+        self.match, self.task = match, task
+        self.kind = DECISION_TYPES[int(rows.types.max())]
+        self.options = F.pad(summaries.options_of(match, task), (1, 0))
+        kept = summaries.without_new_rows(match, task, rows)
+        self.is_free = ~torch.isin(self.options, kept)
+        self.start = self._start(rows)
+        if len(kept):
+            rows = Observed(*map(torch.cat, zip(rows, summaries.stand_ins(match, kept, rows))))
+        self.rows = rows._replace(options=torch.searchsorted(self.options, rows.options))
+
+    def _start(self, rows: Observed) -> Weights:
+        match, task, width = self.match, self.task, rows.vectors.shape[1]
+        options, shared = match.option_weights[self.options], match.task_weights[task].clone()
+        is_new = ~options.any(1) & (self.options > 0)
+        names = F.normalize(match.option_names[self.options], dim=1)
+        directions, length = F.normalize(names - names[1:].mean(0), dim=1), NAME_WEIGHT
+        if is_new.any() and options.any():
+            # Beside options that have been learned, a new one must start out as strong as they are.
+            centred = F.normalize(rows.vectors - match.task_centres[task], dim=1)
+            directions = F.normalize(directions + 2 * F.normalize(rows.members(self.options).T @ centred, dim=1), dim=1)
+            length = float(options[options.any(1), :width].norm(dim=1).mean())
+        options[is_new, :width] = length * directions[is_new]
+        if match.task_gains[task].any():
+            return Weights(options, shared, match.task_scales[task].clone())
+        never_none = self.kind in ("binary", "categorical") and bool(rows.chosen.any(1).all())
+        shared[width + WAVES] = NONE_APPLIES if never_none else {"continuous": 0.5, "multilabel": 2.0}.get(self.kind, 0)
+        return Weights(options, shared, torch.tensor(TUNING_LENGTH if len(self.options) > 1 else NAME_SCALE))
+
+    def features(self, setting: Setting) -> Tensor:
+        centre, gains = self.match.task_centres[self.task], torch.tensor(setting.gains)
+        return self.match.features(self.rows.vectors, self.rows.columns, centre, gains)
+
+    def losses(self, weights: Weights, features: Tensor, rows: Observed) -> Tensor:
+        """Of each row. This scores as MatchPath.forward does."""
+        score = features @ weights.task + rows.head_scores
+        if self.kind == "continuous":
+            return (features @ weights.task - rows.values).square()
+        learned = (features @ weights.options.T).gather(1, rows.options)
+        utilities = torch.where(rows.options > 0, learned, weights.scale * rows.cosines) + rows.head_utilities
+        output = {"utilities": utilities, "abstain": score, "ordinal_score": score}
+        if self.kind == "ordinal":
+            output["thresholds"] = level_thresholds(utilities, rows.present)
+        return option_loss(self.kind, output, rows.present, rows.chosen)
+
+    def solve(self, features: Tensor, rows: Observed, penalty: float) -> Weights:
+        used = features.any(0)  # most tasks have no columns, and need not pay for their features
+        features, start = features[:, used], self.start
+        options, task = start.options.clone(), start.task.clone()
+        if self.kind == "continuous":
+            known = features.double()
+            gram = known.T @ known + penalty * torch.eye(known.shape[1])
+            task[used] += torch.linalg.solve(gram, known.T @ (rows.values - features @ task[used]).double()).float()
+            return Weights(options, task, start.scale)
+
+        first = Weights(options[:, used], task[used], start.scale)
+        changes = [torch.zeros_like(part, requires_grad=True) for part in first]
+        optimiser = torch.optim.LBFGS(changes, max_iter=ITERATIONS, history_size=20, line_search_fn="strong_wolfe")
+
+        def changed() -> Weights:
+            # What the options share stays too if any of them does, or their answers would change after all.
+            free = (self.is_free[:, None], self.is_free.all(), self.is_free.all())
+            return Weights(*(part + change * is_free for part, change, is_free in zip(first, changes, free)))
+
+        def objective() -> Tensor:
+            optimiser.zero_grad()
+            distance = sum(change.square().sum() for change in changes)
+            loss = (self.losses(changed(), features, rows).sum() + penalty * distance / 2) / len(features)
+            loss.backward()
+            return loss
+
+        with torch.enable_grad():
+            optimiser.step(objective)
+        options[:, used], task[used], scale = (part.detach() for part in changed())
+        return Weights(options, task, scale)
+
+    def held_out_loss(self, setting: Setting) -> float:
+        """The mean loss in cross-validation."""
+        order = torch.randperm(len(self.rows.tasks), generator=torch.Generator().manual_seed(0))[:MOST_ROWS_TO_COMPARE]
+        features, folds, losses = self.features(setting), torch.arange(len(order)) % FOLDS, []
+        for fold in range(FOLDS):
+            fit, test = order[folds != fold], order[folds == fold]
+            weights = self.solve(features[fit], self.rows.take(fit), setting.penalty)
+            losses.append(self.losses(weights, features[test], self.rows.take(test)))
+        return float(torch.cat(losses).mean())
+
+    def best_setting(self) -> tuple[Setting, float | None]:
+        """And its loss on held-out rows, if that was measured. A choice from text alone does well with the defaults."""
+        columns = int(self.rows.columns.any(0).sum())
+        if self.match.task_gains[self.task].any():
+            choices = [tuple(self.match.task_gains[self.task].tolist())]
+        elif columns:
+            choices = [(text, waves, columns**-0.5) for text, waves in product((0.0, 1.0), repeat=2)]
+        else:
+            choices = [(1.0, 0.0, 0.0)]
+        is_plain = self.kind in ("binary", "categorical") and not columns
+        if is_plain or len(self.rows.tasks) < 2 * FOLDS or not self.is_free.all():
+            return Setting(choices[-1], PENALTY), None
+        best: tuple[Setting, float] | None = None
+        for gains in choices:
+            tried = [(setting := Setting(gains, penalty), self.held_out_loss(setting)) for penalty in PENALTIES]
+            setting, loss = min(tried, key=lambda pair: pair[1])
+            if best is None or loss < CLEAR_GAIN * best[1]:
+                best = setting, loss
+        return best or (Setting(choices[-1], PENALTY), None)
+
+
+@torch.no_grad()
+def fit_weights(match: MatchPath, observed: Observed, *, recentre: bool = False) -> None:
+    """A task that has been fitted before keeps its gains, and its centre unless the encoder has changed since."""
+    for task, rows in observed.by_task():
+        if recentre or not match.task_gains[task].any():
+            match.task_centres[task] = rows.vectors.mean(0)
+        problem = Problem(match, task, rows)
+        setting, loss = problem.best_setting()
+        weights = problem.solve(problem.features(setting), problem.rows, setting.penalty)
+        match.option_weights[problem.options[1:]] = weights.options[1:]
+        match.task_weights[task], match.task_scales[task] = weights.task, weights.scale
+        match.task_gains[task] = torch.tensor(setting.gains)
+        if problem.kind == "continuous":
+            match.task_scales[task] = 1 / (UNSURE_DEVIATION if loss is None else max(loss**0.5, SMALLEST_DEVIATION))
+
+
+def soften(match: MatchPath, observed: Observed) -> None:
+    """Scales each task's options down to TUNING_LENGTH, which changes none of their rankings."""
+    for task in observed.tasks.unique().tolist():
+        options = summaries.options_of(match, task)
+        match.option_weights[options] *= (TUNING_LENGTH / match.option_weights[options].norm(dim=1).mean()).clamp(max=1)
+
+
+def summarise(match: MatchPath, observed: Observed, untuned: Observed) -> None:
+    """`untuned` are those of the rows that the encoder was not tuned on."""
+    for task, rows in observed.by_task():
+        if len(summaries.options_of(match, task)):
+            summaries.add_rows(match, task, rows)
+            if (untuned.tasks == task).any():
+                summaries.set_radii(match, task, untuned.take(untuned.tasks == task))

@@ -1,0 +1,186 @@
+"""Gives a file's tasks, options and columns their rows in the match path's tables, and encodes its contexts once."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from triptych.decisions.examples import Example
+from triptych.errors import UserError
+from triptych.mimir import match_keys
+from triptych.mimir.configuration_mimir import DECISION_TYPES
+from triptych.mimir.encoding import gather_records
+from triptych.mimir.inputs import Inputs
+from triptych.mimir.match import WAVES, MatchPath, centred_names, context_vectors
+from triptych.mimir.modeling_mimir import MimirModel
+from triptych.mimir.pipeline_mimir import BATCH_TOKENS, NOT_FINITE
+from triptych.mimir.processing_mimir import MimirProcessor
+from triptych.mimir.records import Record, collate_labels
+
+MOST_COLUMNS = 256  # that one file may add; the commonest are taken
+FEWEST_VALUES = 5  # of a column
+COLUMNS_IN_A_WAVE = 3
+
+
+class Observed(NamedTuple):
+    """All that fitting needs of R examples, on the CPU. K is the most options that any of them has."""
+
+    tasks: Tensor  # R: rows of the table of tasks
+    types: Tensor  # R: indices into DECISION_TYPES
+    vectors: Tensor  # R x E
+    columns: Tensor  # R x F, standardised
+    options: Tensor  # R x K: rows of the table of options, or 0 for one that differs from row to row
+    present: Tensor  # R x K
+    cosines: Tensor  # R x K: between the context and each option's name
+    head_utilities: Tensor  # R x K: what the head adds
+    head_scores: Tensor  # R: what it adds to "none applies", or to a rating's shift
+    chosen: Tensor  # R x K: the labels
+    values: Tensor  # R: an estimate's label, from 0 to 1
+
+    def take(self, index: Tensor) -> "Observed":
+        return Observed(*(tensor[index] for tensor in self))
+
+    def by_task(self) -> Iterator[tuple[int, "Observed"]]:
+        return ((task, self.take(self.tasks == task)) for task in self.tasks.unique().tolist())
+
+    def members(self, options: Tensor) -> Tensor:
+        """R x len(options): whether each example is labelled with each of these rows of the table of options."""
+        labelled = self.options * self.chosen
+        counts = torch.zeros(len(labelled), int(max(labelled.max(), options.max())) + 1)
+        return counts.scatter_(1, labelled, 1.0)[:, options]
+
+
+def path_of(model: MimirModel) -> MatchPath:
+    if model.match is None:
+        raise UserError("this needs a model with the match path, such as a new one of the preset `small`")
+    return model.match
+
+
+def _batches(records: Sequence[Record]) -> Iterator[list[int]]:
+    """Indices of records of like length."""
+    batch: list[int] = []
+    for index in sorted(range(len(records)), key=lambda index: records[index].own_tokens):
+        if batch and (len(batch) + 1) * records[index].own_tokens > BATCH_TOKENS:
+            yield batch
+            batch = []
+        batch.append(index)
+    yield batch
+
+
+def _add_task(match: MatchPath, inputs: Inputs, has_one_question: bool) -> int:
+    asked, any_question = match_keys.task_keys(inputs)
+    key = asked if has_one_question else any_question
+    if not (match.task_keys == key).any():
+        row = match.extend("tasks", 1)
+        match.task_keys[row] = key
+    return int((match.task_keys == key).nonzero()[0])
+
+
+def _add_options(model: MimirModel, inputs: Inputs, task: int) -> None:
+    """The head has learned to read the stored names, so once it has been trained, only new options get one."""
+    match, keys, names = path_of(model), match_keys.option_keys(inputs), model.encode(inputs).options.float()
+    is_new = ~torch.isin(keys, match.option_keys[match.option_tasks == task])
+    rows = match.extend("options", int(is_new.sum()))
+    match.option_keys[rows], match.option_tasks[rows], match.option_names[rows] = keys[is_new], task, names[is_new]
+    if model.head.readout.is_silent():
+        match.option_names[match.find(inputs).options[0]] = names[inputs.candidate_index[0]]
+        match.option_names[0] = 0
+
+
+def _add_columns(match: MatchPath, processor: MimirProcessor, records: Sequence[Record]) -> None:
+    by_key: dict[int, list[float]] = defaultdict(list)
+    typed = [record for record in records if record.values]
+    for batch in _batches(typed) if typed else ():
+        inputs = processor.collate([typed[index] for index in batch])
+        keys, values = match_keys.typed_columns(inputs, match.sizes["line_feed"])
+        for key, value in zip(keys[keys != 0].tolist(), values[keys != 0].tolist()):
+            by_key[key].append(value)
+    known = set(match.column_keys.tolist())
+    new = [
+        key for key, seen in by_key.items() if key not in known and len(seen) >= FEWEST_VALUES and len(set(seen)) > 1
+    ]
+    new = sorted(new, key=lambda key: (-len(by_key[key]), key))[:MOST_COLUMNS]
+    rows = match.extend("columns", len(new))
+    match.column_keys[rows] = match.column_keys.new_tensor(new)
+    _start_columns(match, rows, [torch.tensor(by_key[key], dtype=torch.float64) for key in new])
+
+
+def _start_columns(match: MatchPath, rows: Tensor, values: Sequence[Tensor]) -> None:
+    """Standardises the columns by these values, and has each wave read a few of them, at a random frequency."""
+    for row, seen in zip(rows, values):
+        match.column_means[row], match.column_scales[row] = seen.mean(), 1 / seen.std().clamp(min=1e-12)
+    random, shape = torch.Generator().manual_seed(len(match.column_keys)), (len(rows), WAVES)
+    is_read = torch.rand(shape, generator=random).argsort(0) < COLUMNS_IN_A_WAVE
+    pace = (0.5 * torch.randn(WAVES, generator=random)).exp() / COLUMNS_IN_A_WAVE**0.5
+    frequencies = torch.randn(shape, generator=random) * is_read * pace
+    match.column_frequencies[rows] = frequencies.to(match.column_frequencies.device)
+
+
+@torch.no_grad()
+def register(model: MimirModel, processor: MimirProcessor, examples: Sequence[Example]) -> None:
+    """Adds the rows that the tables lack. Called again after tuning, it brings the options' names up to date."""
+    match = path_of(model)
+    for name, example in {str(example.task): example for example in examples}.items():
+        varying = set(model.config.tasks[name]["varying"])
+        inputs = processor.collate([example.record]).to(model.device)
+        task = _add_task(match, inputs, has_one_question=not varying & {"question", "claim"})
+        if example.record.candidates and not varying & {"options", "candidates", "levels"}:
+            _add_options(model, inputs, task)
+    _add_columns(match, processor, [example.record for example in examples])
+
+
+def _observe_batch(model: MimirModel, inputs: Inputs) -> dict[str, Tensor]:
+    match, encoded = path_of(model), model.encode(model.without_learned_options(inputs))
+    found = match.find(inputs)
+    utilities, scores = torch.zeros_like(found.options).float(), torch.zeros_like(found.tasks).float()
+    if not model.head.readout.is_silent():
+        both, alone = (model.reason(encoded, inputs, model.config.serving_step + 1, head) for head in (True, False))
+        utilities, abstain, shift = (
+            both[name][-1] - alone[name][-1] for name in ("utilities", "abstain", "ordinal_score")
+        )
+        scores = torch.where(inputs.decision_type == DECISION_TYPES.index("ordinal"), shift, abstain)
+    vectors, pair_cosine, is_pair = context_vectors(encoded, inputs)
+    columns, is_given = match.raw_columns(inputs, pair_cosine, is_pair)
+    options = match.with_learned_names(gather_records(encoded, inputs, 1)[2], found)
+    return {
+        "tasks": found.tasks,
+        "types": inputs.decision_type,
+        "vectors": vectors,
+        "columns": columns,
+        "is_given": is_given,
+        "options": found.options,
+        "present": inputs.candidate_present,
+        "cosines": centred_names(vectors, options)[1],
+        "head_utilities": utilities,
+        "head_scores": scores,
+    }
+
+
+@torch.no_grad()
+def observe(model: MimirModel, processor: MimirProcessor, examples: Sequence[Example]) -> Observed:
+    """One pass of the encoder over examples that have been registered."""
+    match, records = path_of(model), [example.record for example in examples]
+    labels = collate_labels(records, [example.label for example in examples])
+    batches = list(_batches(records))
+    parts: dict[str, list[Tensor]] = defaultdict(list)
+    for batch in batches:
+        inputs = processor.collate([records[index] for index in batch]).to(model.device)
+        lacking = labels["option_labels"].shape[1] - inputs.candidate_present.shape[1]
+        for name, tensor in _observe_batch(model, inputs).items():
+            is_by_option = name in ("options", "present", "cosines", "head_utilities")
+            parts[name].append(F.pad(tensor, (0, lacking)) if is_by_option else tensor)
+    order = torch.tensor([index for batch in batches for index in batch]).argsort()
+    whole = {name: torch.cat(tensors)[order] for name, tensors in parts.items()}
+    if not whole["vectors"].isfinite().all():
+        raise UserError(NOT_FINITE)
+
+    is_given = whole.pop("is_given")
+    pair_cosines = whole["columns"][is_given[:, 0], 0]
+    if not match.column_scales[0] and len(pair_cosines.unique()) >= FEWEST_VALUES:
+        _start_columns(match, torch.tensor([0]), [pair_cosines])
+    whole["columns"] = match.standardised(whole["columns"], is_given)
+    on_cpu = {name: tensor.cpu() for name, tensor in whole.items()}
+    return Observed(**on_cpu, chosen=labels["option_labels"], values=labels["value_labels"])

@@ -1,0 +1,102 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from triptych.decisions import onnx_export
+from triptych.decisions.examples import Example
+from triptych.decisions.match_training import MatchTraining
+from triptych.decisions.presets import build
+from triptych.mimir.distributions import ordinal_log_probs
+from triptych.mimir.match import level_thresholds
+from triptych.mimir.modeling_mimir import MimirModel
+from triptych.mimir.processing_mimir import MimirProcessor
+from triptych.mimir.zero_shot import ZeroShotPipeline
+from triptych.options import RunOptions
+
+CHOICE = onnx_export.CHOICE
+REQUESTS = [
+    {"context": onnx_export.STATE, "decision": CHOICE},
+    {"context": ["one text", "another"], "decision": onnx_export.RATING},
+    {"context": "late", "decision": CHOICE | {"options": ["account", "never seen", "billing"]}},
+]
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    torch.manual_seed(0)
+    model, tokenizer, _ = build("tiny", match_path=True)
+    model.config.tasks = {"team": {"decision": CHOICE, "varying": []}}
+    processor = MimirProcessor(tokenizer, model.config)
+    states = [{"kg": n % 3 + n / 50, "sent": f"2026-03-{n + 1:02}"} for n in range(5)]
+    examples = [
+        Example("", processor.record(state, CHOICE), CHOICE, CHOICE["options"][n % 3], "team")
+        for n, state in enumerate(states)
+    ]
+    MatchTraining(model, processor, examples, RunOptions(mixed_precision=False)).fit()
+    return model, processor
+
+
+def test_options_are_found_by_their_text_in_any_order(fitted):
+    model, processor = fitted
+    found = model.match.find(processor.collate([processor.record(**request) for request in REQUESTS]))
+    assert found.tasks.tolist() == [1, 0, 1]
+    assert found.options[:, :3].tolist() == [[1, 2, 3], [0, 0, 0], [3, 0, 1]]
+
+
+def test_a_new_head_adds_nothing(fitted):
+    model, processor = fitted
+    inputs = processor(REQUESTS)
+    assert torch.equal(model(**inputs).utilities, model(**inputs, with_head=False).utilities)
+
+
+def test_a_record_is_scored_alike_alone_in_a_batch_and_on_the_padded_path(fitted):
+    model, processor = fitted
+    together = model(**processor(REQUESTS)).utilities
+    padded = model.forward_padded(processor.collate([processor.record(**request) for request in REQUESTS])).utilities
+    for index, request in enumerate(REQUESTS):
+        alone = model(**processor(request)).utilities[:, 0]
+        for batch in (together, padded):
+            torch.testing.assert_close(alone, batch[:, index, : alone.shape[1]], atol=5e-3, rtol=0)
+
+
+def test_thresholds_give_a_rating_the_softmax_of_its_levels():
+    utilities, present = torch.tensor([[0.5, 2.0, -1.0, 9.0]]), torch.tensor([[True, True, True, False]])
+    chances = ordinal_log_probs(level_thresholds(utilities, present), torch.zeros(1), present).exp()
+    np.testing.assert_allclose(chances[0, :3], utilities[0, :3].softmax(0), atol=1e-4)
+
+
+def test_the_tables_are_saved_as_version_2_and_stay_exact_in_bfloat16(fitted, tmp_path):
+    model, processor = fitted
+    model.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 2
+    loaded = MimirModel.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    for narrow in (loaded, MimirModel.from_pretrained(tmp_path).to(torch.bfloat16)):
+        assert all(torch.equal(a, b) for a, b in zip(narrow.match.buffers(), model.match.buffers(), strict=True))
+        assert narrow(**processor(REQUESTS)).utilities.isfinite().all()
+
+
+def test_a_config_without_the_path_does_not_mention_it():
+    stored = json.loads(build("tiny").model.config.to_json_string())
+    assert "match" not in stored and stored["format_version"] == 1
+
+
+def test_zero_shot_scores_labels_by_their_names(fitted):
+    model, processor = fitted
+    classify = ZeroShotPipeline(model, processor.tokenizer)
+    assert classify("x" * 20, candidate_labels=["aaaaaa", "xxxxxx"])["labels"][0] == "xxxxxx"
+    assert classify("x" * 20, "xxxxxx")["scores"][0] > classify("something", "xxxxxx")["scores"][0]
+
+
+@pytest.mark.slow
+def test_the_exported_graph_agrees(fitted, tmp_path):
+    from triptych.decisions.kind import MIMIR
+    from triptych.exporting import export
+    from triptych.hub import checkpoints
+    from triptych.hub.cards import Provenance
+
+    model, processor = fitted
+    checkpoints.save(MIMIR, checkpoints.Checkpoint(model, processor.tokenizer, Provenance()), tmp_path, "fitted")
+    export(tmp_path, tmp_path / "onnx")  # it refuses a graph whose outputs differ from the model's
+    assert (tmp_path / "onnx/model.onnx").is_file()
