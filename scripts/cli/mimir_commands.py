@@ -1,7 +1,7 @@
 """The `triptych mimir` commands."""
 
 import logging
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections import Counter
 
 from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
@@ -65,6 +65,9 @@ def _decide(arguments: Namespace) -> int:
         arguments.model,
         arguments.input,
         task=arguments.task,
+        options=arguments.options,
+        question=arguments.question,
+        type=arguments.type,
         max_evidence=arguments.evidence,
         device=arguments.device,
         precision=arguments.precision,
@@ -89,6 +92,9 @@ def _evaluate(arguments: Namespace) -> None:
         arguments.data,
         task=arguments.task,
         label=arguments.label,
+        options=arguments.options,
+        question=arguments.question,
+        type=arguments.type,
         plots=arguments.plots,
         errors=arguments.errors,
         device=arguments.device,
@@ -101,11 +107,51 @@ def _evaluate(arguments: Namespace) -> None:
         print_report(metrics)
 
 
+def _suggest(arguments: Namespace) -> None:
+    files = read_options(arguments, FileOptions)
+    from triptych.decisions.suggesting import suggest
+
+    suggestions = suggest(
+        arguments.model,
+        arguments.data,
+        count=arguments.count,
+        out=arguments.out,
+        task=arguments.task,
+        options=arguments.options,
+        question=arguments.question,
+        type=arguments.type,
+        device=arguments.device,
+        precision=arguments.precision,
+        files=files,
+    )
+    if arguments.out is not None:
+        print(f"Wrote {len(suggestions)} rows to {one_line(arguments.out)}")
+        return
+    for suggestion in suggestions:
+        print_json(suggestion)
+
+
 def _import(arguments: Namespace) -> None:
     from triptych.decisions.importing import import_release
 
     import_release(arguments.release, arguments.out, variant=arguments.variant, overwrite=arguments.overwrite)
     print(f"Wrote {one_line(arguments.out)}")
+
+
+def _add_asking(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("asking with no saved task")
+    group.add_argument(
+        "--options",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="ID",
+        help="the options, or a rating's levels from the lowest up",
+    )
+    group.add_argument("--question", help="what to ask of every row")
+    group.add_argument(
+        "--type", choices=("choice", "multi_choice", "rank", "rate"), help="what to decide (default: choice)"
+    )
 
 
 def add_commands(commands: Commands) -> None:
@@ -123,11 +169,14 @@ def add_commands(commands: Commands) -> None:
     )
     decide = add_command(commands, "decide", "answer requests, as JSON Lines", _decide, FileOptions)
     evaluate = add_command(commands, "eval", "measure a model on labelled rows", _evaluate, FileOptions)
-    for parser in (calibrate, decide, evaluate):
+    suggest = add_command(commands, "suggest", "pick the rows most worth labelling next", _suggest, FileOptions)
+    for parser in (calibrate, decide, evaluate, suggest):
         parser.add_argument("model", metavar="DIR")
         add_device_and_precision(parser, "the calibration's, or float32")
-    for parser in (train, calibrate, decide, evaluate):
+    for parser in (train, calibrate, decide, evaluate, suggest):
         parser.add_argument("--task", metavar="NAME", help="the task of rows that name none")
+    for parser in (decide, evaluate, suggest):
+        _add_asking(parser)
     for parser in (calibrate, evaluate):
         parser.add_argument("data", metavar="DATA")
         parser.add_argument("--label", metavar="COLUMN", help="a table's label column, if not the saved one")
@@ -146,6 +195,11 @@ def add_commands(commands: Commands) -> None:
         "--errors",
         metavar="FILE",
         help="write the wrong rows to this .csv, .xlsx or .jsonl file, the likeliest label mistakes first",
+    )
+    suggest.add_argument("data", metavar="FILE", help="unlabelled rows: JSON Lines, a table, or a .txt file")
+    suggest.add_argument("--count", type=int, default=20, metavar="N", help="how many rows to pick (default: 20)")
+    suggest.add_argument(
+        "--out", metavar="FILE", help="write them to this .csv, .xlsx or .jsonl file, ready to be labelled"
     )
 
     importer = add_command(commands, "import", "convert a mimir-decisions release folder", _import)

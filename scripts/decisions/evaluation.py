@@ -16,7 +16,7 @@ from triptych.decisions.holdout import read_trained_rows
 from triptych.decisions.judged import Judged
 from triptych.decisions.judging import as_number, is_covered, is_wrong
 from triptych.decisions.review_files import check_review_file, write_review_file
-from triptych.decisions.serving import load_pipeline
+from triptych.decisions.serving import ask, load_pipeline
 from triptych.decisions.settings import REQUEST_TYPES
 from triptych.errors import UserError
 from triptych.files.text import PathLike
@@ -200,6 +200,9 @@ def evaluate(
     *,
     task: str | None = None,
     label: str | None = None,
+    options: Sequence[str] = (),
+    question: str | None = None,
+    type: str | None = None,
     plots: PathLike | None = None,
     errors: PathLike | None = None,
     device: str | None = None,
@@ -209,12 +212,14 @@ def evaluate(
     """Returns the metrics. With `plots`, it also draws two charts into that folder.
 
     With `errors`, it writes the wrong rows to that .csv, .xlsx or .jsonl file, the likeliest label mistakes first.
+    `options`, `question` and `type` ask something other than a saved task, as in `decide`.
     """
     if errors is not None:
         check_review_file(errors, data)
     if plots is not None:
         check_output_file(Path(plots) / RELIABILITY_PLOT)
     pipeline = load_pipeline(model, precision, device)
+    task = ask(pipeline, task, options, question, type)
     examples = read_examples(data, pipeline.layout, task, files, label)
     trained = read_trained_rows(Path(model)) or set()
     if seen := sum(example.digest in trained for example in examples):
