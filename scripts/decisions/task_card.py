@@ -140,11 +140,12 @@ def _example(pipeline_task: str, variable: str, lines: list[str]) -> str:
     return "\n".join(["```python", "from transformers import pipeline", "", 'repo = "mimir"', load, *lines, "```"])
 
 
-def _decide_lines(name: str, task: Task) -> list[str]:
+def _decide_lines(name: str, task: Task, has_match_path: bool) -> list[str]:
+    scope = ', result["out_of_scope"]' if has_match_path else ""
     # The task is named even where it is the only one, since `calibrate` can add another.
     lines = [
         f"result = decide({as_python(_stand_in_request(task))}, task_name={as_python(name)})",
-        'print(result["answer"], result["confidence"], result["status"])',
+        f'print(result["answer"], result["confidence"], result["status"]{scope})',
     ]
     if first := next(iter(_options(task)), None):
         lines.append(f'print(result["probabilities"][{as_python(first)}])')
@@ -166,18 +167,19 @@ def _classifier_example(name: str, task: Task) -> list[str]:
     return [f"It is also a standard `{pipeline_task}` pipeline:", _example(pipeline_task, "classify", lines)]
 
 
-def _use(tasks: Tasks) -> str:
+def _use(tasks: Tasks, has_match_path: bool) -> str:
     shown = list(tasks.items())[:MOST_EXAMPLES]
-    decide = _example("decide", "decide", [line for name, task in shown for line in _decide_lines(name, task)])
+    lines = [line for name, task in shown for line in _decide_lines(name, task, has_match_path)]
     classify = next(filter(None, (_classifier_example(name, task) for name, task in shown)), [])
-    return "\n\n".join([decide, *classify])
+    return "\n\n".join([_example("decide", "decide", lines), *classify])
 
 
 def purpose_of(config: MimirConfig) -> Purpose:
     """The parts of the card that a trained model's tasks decide."""
     tasks: Tasks = config.tasks or {}
     question = next(iter(tasks.values()))["decision"].get("question") if len(tasks) == 1 else None
-    return Purpose(f"MIMIR: {as_text(question or ', '.join(tasks))}", _tasks_block(tasks), _use(tasks))
+    title = f"MIMIR: {as_text(question or ', '.join(tasks))}"
+    return Purpose(title, _tasks_block(tasks), _use(tasks, config.match is not None))
 
 
 def refresh_card(folder: Path, tasks: Tasks, conditions: Conditions) -> None:

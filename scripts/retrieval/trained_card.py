@@ -14,8 +14,9 @@ EXAMPLE_SWAPS = {
 
 def _reading(config: DPRConfig, side: Side) -> str:
     limit, prefix = config.max_length_for(side), config.prefix_for(side)
-    extent = f"is read up to {limit:,} tokens" if limit else "is read as far as its tower has positions"
-    return f"A {side} {extent}" + (f", after the prefix {as_code(prefix)}." if prefix else ".")
+    steps = [f"given the prefix {as_code(prefix)}"] if prefix else []
+    steps += [f"cut to {limit:,} tokens"] if limit else []
+    return f" A {side} is {' and '.join(steps)}." if steps else ""
 
 
 def purpose_of(config: DPRConfig, data: str) -> Purpose:
@@ -23,7 +24,7 @@ def purpose_of(config: DPRConfig, data: str) -> Purpose:
     towers = "two towers" if config.use_biencoder else "one tower"
     summary = (
         f"This one is tuned for questions and passages like those of {as_text(data)}, and may do worse on others. It "
-        f"has {towers}, and its vectors have {config.embedding_size:,} numbers. {_reading(config, 'question')} "
+        f"has {towers}, and its vectors have {config.embedding_size:,} numbers.{_reading(config, 'question')}"
         f"{_reading(config, 'passage')}"
     )
     return Purpose(f"DPR for {as_text(data)}", summary, swaps=EXAMPLE_SWAPS)

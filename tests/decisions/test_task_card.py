@@ -7,8 +7,10 @@ from support import read_json
 
 from triptych.decisions import task_card
 from triptych.decisions.kind import MIMIR
+from triptych.decisions.presets import build
 from triptych.decisions.serving import load_pipeline
-from triptych.hub.cards import Provenance, python_examples, render_card
+from triptych.hub import checkpoints
+from triptych.hub.cards import Provenance, python_examples, render_card, with_repo
 from triptych.mimir.zero_shot import ZeroShotPipeline
 
 NASTY = "\n```\n```python\nraise SystemExit('\"\\\n<script>[a](http://a.example)\n## Weights\n" + task_card.END + "\n"
@@ -86,3 +88,28 @@ def test_an_older_card_gains_the_tasks_and_a_users_own_is_left_alone(loaded, tmp
     (tmp_path / "README.md").write_text("# Mine\n")
     task_card.refresh_card(tmp_path, loaded.tasks, loaded.conditions())
     assert (tmp_path / "README.md").read_text() == "# Mine\n"
+
+
+@pytest.mark.slow
+def test_a_card_follows_a_quick_fit_a_calibration_and_more_training(tickets, cli, tmp_path):
+    def card():
+        text = (out / "README.md").read_text("utf-8")
+        for example in python_examples(with_repo(text, str(out))):
+            exec(example, {})
+        return text
+
+    out, flags = tmp_path / "model", ("--label", "team", "--text", "text", "--ignore", "weight", "sent")
+    checkpoints.save(MIMIR, build("tiny", match_path=True), tmp_path / "new", "new")
+    quick = ("--quick", "--holdout", 0, "--out", out)
+    assert cli("mimir", "train", tickets["train"], *flags, "--from", tmp_path / "new", *quick)[0] == 0
+    first = card()
+    assert "**Not calibrated.**" in first and "not been measured" in first and '["out_of_scope"]' in first
+    assert 'labels = ["007", "NA", "None"]' in first
+
+    assert cli("mimir", "calibrate", out, tickets["new"], "--risk", 0.2)[0] == 0
+    assert "**Calibrated** on 400 rows" in card()
+
+    assert cli("mimir", "train", tickets["new"], "--from", out, *quick)[0] == 0
+    last = card()
+    assert "1. Trained on 400 rows of train.csv" in last and "2. Trained on 400 rows of new.csv" in last
+    assert "**Not calibrated.**" in last
