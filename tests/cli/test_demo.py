@@ -3,7 +3,7 @@ import pytest
 from triptych.byte_lm import training as byte_training
 from triptych.check_round_trip import CheckReport
 from triptych.cli import demo
-from triptych.decisions import training as mimir_training
+from triptych.decisions import presets as mimir_presets
 from triptych.retrieval import presets
 
 
@@ -11,11 +11,12 @@ from triptych.retrieval import presets
 def test_the_demo_builds_checks_and_runs_all_three(cli, tmp_path, monkeypatch):
     """With the tiny presets for the small ones, and two pages of text, so that it needs no download."""
     checked = []
-    for module in (presets, mimir_training, byte_training):
+    for module in (presets, byte_training):
         monkeypatch.setattr(module, "build", lambda _, *rest, build=module.build, **more: build("tiny", *rest, **more))
+    monkeypatch.setattr(mimir_presets, "build", lambda *_, build=mimir_presets.build: build("tiny", match_path=True))
     monkeypatch.setattr(demo, "topics", dict(list(demo.topics.items())[:2]))
     monkeypatch.setattr(demo, "check", lambda folder: checked.append(folder) or CheckReport(str(folder), None, 1, 1))
     status, out, err = cli("demo", "--minutes", 0.01, "--out", tmp_path)
     assert status == 0, err
     assert sorted(checked) == sorted(tmp_path.iterdir()) and len(checked) == 3
-    assert all(words in out for words in (".txt:", "held-out messages", "bits per byte"))
+    assert all(words in out for words in (".txt:", "With no labels", "same held-out messages", "bits per byte"))
