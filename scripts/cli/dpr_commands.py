@@ -1,22 +1,13 @@
 """The `triptych dpr` commands. Each imports its work inside its handler, so that `--help` does not wait for torch."""
 
-import sys
-import textwrap
-from argparse import Namespace
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 
 from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
-from triptych.cli.terminal import one_line, print_figures, print_json, printable
-from triptych.errors import UserError
+from triptych.cli.terminal import one_line, print_figures
 from triptych.options import FileOptions, RunOptions
-from triptych.retrieval.settings import Indexing, Mining, QueryColumns, Recipe, Sources
-
-if TYPE_CHECKING:
-    from triptych.retrieval.searching import Hit
+from triptych.retrieval.settings import RERANK_DEPTH, Indexing, Mining, QueryColumns, Recipe, Sources
 
 SUMMARY = "train the retriever, index documents and search them"
-EXCERPT_CHARACTERS = 300
 
 
 def _train(arguments: Namespace) -> None:
@@ -38,6 +29,7 @@ def _train(arguments: Namespace) -> None:
 
 def _mine(arguments: Namespace) -> None:
     from triptych.retrieval.mining import mine
+    from triptych.trainer.batch_order import rank
 
     counts = mine(
         arguments.model,
@@ -46,16 +38,19 @@ def _mine(arguments: Namespace) -> None:
         index=arguments.index,
         precision=arguments.precision,
         device=arguments.device,
+        distributed=True,
         overwrite=arguments.overwrite,
         mining=read_options(arguments, Mining),
         sources=read_options(arguments, Sources),
         files=read_options(arguments, FileOptions),
     )
-    print_figures(counts)
+    if rank() == 0:
+        print_figures(counts)
 
 
 def _index(arguments: Namespace) -> None:
     from triptych.retrieval.indexing import build_index
+    from triptych.trainer.batch_order import rank
 
     change = build_index(
         arguments.model,
@@ -63,44 +58,18 @@ def _index(arguments: Namespace) -> None:
         arguments.out,
         precision=arguments.precision,
         device=arguments.device,
+        distributed=True,
         indexing=read_options(arguments, Indexing),
         files=read_options(arguments, FileOptions),
     )
-    print_figures(change, arguments.json)
-
-
-def print_hits(hits: Sequence["Hit"]) -> None:
-    for rank, (score, passage) in enumerate(hits, 1):
-        where = f"{passage.file}:{passage.line}" if passage.file else passage.id
-        print(f"{rank:2}. {score:.3f}  {one_line(where)}  {one_line(passage.title)}")
-        excerpt = one_line(passage.text[:EXCERPT_CHARACTERS]) + "…" * (len(passage.text) > EXCERPT_CHARACTERS)
-        print(textwrap.indent(textwrap.fill(excerpt, 100), "    "))
+    if rank() == 0:  # the log has named the files that were left out, so the plain form only counts them
+        print_figures(change if arguments.json else {**change, "left_out": len(change["left_out"])}, arguments.json)
 
 
 def _search(arguments: Namespace) -> None:
-    if (arguments.query is None) == (arguments.queries is None):
-        raise UserError("give either a QUERY or --queries FILE")
-    if arguments.query is not None and not arguments.query.strip():
-        raise UserError("the QUERY is empty")
-    from triptych.retrieval.data.questions import read_questions
-    from triptych.retrieval.data.trec import run_lines
-    from triptych.retrieval.searching import Index
+    from triptych.cli.dpr_search import run_search
 
-    questions = []
-    if arguments.queries is not None:
-        named = Sources(query_column=arguments.query_column, query_id_column=arguments.query_id_column)
-        questions = read_questions(arguments.queries, read_options(arguments, FileOptions), "nothing", named).questions
-    texts = [question.text for question in questions] or [arguments.query]
-    with Index(arguments.index, arguments.model, precision=arguments.precision, device=arguments.device) as index:
-        for number, hits in enumerate(index.search_all(texts, arguments.k, arguments.probes)):
-            listed = [{"rank": rank, "score": hit.score} | hit.passage._asdict() for rank, hit in enumerate(hits, 1)]
-            if arguments.json:
-                print_json({"id": questions[number].id, "hits": listed} if questions else listed)
-            elif questions:
-                scores = {hit.passage.id: hit.score for hit in hits}
-                sys.stdout.writelines(map(printable, run_lines(questions[number].id, scores)))
-            else:
-                print_hits(hits)
+    run_search(arguments)
 
 
 def _evaluate(arguments: Namespace) -> None:
@@ -112,6 +81,9 @@ def _evaluate(arguments: Namespace) -> None:
         index=arguments.index,
         precision=arguments.precision,
         device=arguments.device,
+        hybrid=arguments.hybrid,
+        rerank=arguments.rerank,
+        rerank_depth=arguments.rerank_depth,
         ignore_identical_ids=arguments.ignore_identical_ids,
         bm25=arguments.bm25,
         run_file=arguments.run_file,
@@ -134,6 +106,11 @@ def _import(arguments: Namespace) -> None:
         overwrite=arguments.overwrite,
     )
     print(f"Wrote {one_line(folder)}")
+
+
+def _add_optional_argument(parser: ArgumentParser, name: str, description: str) -> None:
+    """With `nargs="?"`, Python 3.11 would refuse it after a flag, as in `search INDEX --hybrid QUERY`."""
+    parser.add_argument(name, metavar=f"[{name.upper()}]", help=description).required = False
 
 
 def add_commands(commands: Commands) -> None:
@@ -159,12 +136,30 @@ def add_commands(commands: Commands) -> None:
         parser.add_argument("--json", action="store_true", help="print JSON")
     for parser in (mine, index, search, evaluate):
         add_device_and_precision(parser, "the index's, or float32")
+    for parser in (search, evaluate):
+        parser.add_argument(
+            "--hybrid",
+            action=BooleanOptionalAction,
+            help="use keywords and vectors together (default: as the index has it)",
+        )
+        parser.add_argument("--rerank", metavar="MODEL", help="a cross-encoder that orders the best hits")
+        parser.add_argument(
+            "--rerank-depth",
+            type=int,
+            default=RERANK_DEPTH,
+            metavar="N",
+            help="how many it orders (default: %(default)s)",
+        )
     mine.add_argument("--out", required=True, metavar="FILE", help="JSON Lines that `train` reads")
     mine.add_argument("--overwrite", action="store_true", help="replace that file")
-    index.add_argument("corpus", nargs="?", metavar="CORPUS", help="a BEIR folder, JSON Lines, a table, or text files")
+    _add_optional_argument(index, "corpus", "a folder of documents, one file, or a BEIR folder")
     index.add_argument("--out", required=True, metavar="INDEX", help="the folder of the index")
     search.add_argument("index", metavar="INDEX")
-    search.add_argument("query", nargs="?", metavar="QUERY")
+    _add_optional_argument(search, "query", "if left out, each line of standard input is one")
+    search.add_argument(
+        "--where", action="append", metavar="KEY=VALUE", help="only passages with this metadata; may be repeated"
+    )
+    search.add_argument("--path", action="append", metavar="GLOB", help="only files that match; may be repeated")
     search.add_argument("--queries", metavar="FILE", help="search for each of these, and print a TREC run")
     search.add_argument("-k", type=int, default=10, metavar="N", help="passages for each query (default: 10)")
     search.add_argument("--probes", type=int, metavar="N", help="how many of an approximate index's lists to read")

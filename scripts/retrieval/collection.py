@@ -12,12 +12,16 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FileOptions
-from triptych.retrieval.data.corpus import Document, Passage, read_corpus
+from triptych.retrieval.data.corpus import read_corpus
 from triptych.retrieval.data.datasets import Dataset
+from triptych.retrieval.data.passages import Document, Passage
 from triptych.retrieval.index.fingerprint import fingerprint
-from triptych.retrieval.index.store import Store, StoreWriter, writing
+from triptych.retrieval.index.sharing import ALONE, Team
+from triptych.retrieval.index.staging import StoreWriter, writing
+from triptych.retrieval.index.store import IndexSettings, Store
+from triptych.retrieval.index.terms import TERMS_VERSION
 from triptych.retrieval.index.writer import embed_and_publish
-from triptych.retrieval.searching import Index
+from triptych.retrieval.searcher import Searcher
 from triptych.retrieval.settings import Sources
 
 logger = logging.getLogger(__name__)
@@ -33,17 +37,22 @@ class Collection:
     def passages(self) -> Iterator[Passage]:
         return self.store.passages()
 
-    def index(self, checkpoint: Checkpoint[DPRModel]) -> Index:
-        """Embeds the passages, unless they are an existing index's."""
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether it is an index that is searched with keywords too, unless a search says otherwise."""
+        return self.store.settings().get("hybrid", False)
+
+    def searcher(self, checkpoint: Checkpoint[DPRModel], keywords: bool = False, team: Team = ALONE) -> Searcher:
+        """Embeds the passages, and lists their `keywords` if asked, unless they are an existing index's."""
         if isinstance(self.store, StoreWriter):
-            made_by = fingerprint(checkpoint)
-            embed_and_publish(self.store, checkpoint, {"model": "", "fingerprint": made_by, "kind": "exact"})
-        return Index(self.store.folder, checkpoint)
+            new = IndexSettings(model="", fingerprint=fingerprint(checkpoint), kind="exact", hybrid=False)
+            embed_and_publish(self.store, checkpoint, {**new, "terms": TERMS_VERSION} if keywords else new, team)
+        return Searcher(self.store.folder, checkpoint)
 
 
 def _documents(dataset: Dataset, sources: Sources, files: FileOptions) -> Iterator[Document]:
     if dataset.corpus is not None:
-        return read_corpus(dataset.corpus, files, columns=sources)
+        return read_corpus(dataset.corpus, files, columns=sources, questions=dataset.path)
     if not dataset.passages:
         raise UserError(f"the questions in {dataset.path} bring no passages; name some with --corpus or --index")
     return (Document(passage.id, [passage]) for passage in dataset.passages.values())

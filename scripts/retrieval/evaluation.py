@@ -2,12 +2,15 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 import bm25s
 import ir_measures
 from ir_measures import AP, RR, R, nDCG
+from Stemmer import Stemmer
 
 from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
@@ -16,14 +19,15 @@ from triptych.files.writing import check_output_file, replacing_file
 from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FILE_DEFAULTS, FileOptions
 from triptych.retrieval.collection import Collection, open_collection
-from triptych.retrieval.data.corpus import Passage
 from triptych.retrieval.data.datasets import Dataset, read_evaluation_set
 from triptych.retrieval.data.locating import locate_positives
+from triptych.retrieval.data.passages import Passage
 from triptych.retrieval.data.trec import Qrels, Run, decode_id, id_in_run, read_run, run_lines
 from triptych.retrieval.data.words import holds_answer, with_spaces
 from triptych.retrieval.index.fingerprint import load_for_index
-from triptych.retrieval.searching import Hit
-from triptych.retrieval.settings import SOURCE_DEFAULTS, Sources
+from triptych.retrieval.index.ranking import Hit, Request, best_of_each_document
+from triptych.retrieval.reranking import Reranker
+from triptych.retrieval.settings import RERANK_DEPTH, SOURCE_DEFAULTS, Sources
 
 DEPTH = 100  # how many of a question's hits are measured
 # MRR has no cutoff of its own: ir-measures would hand that to another program, which breaks ties unlike trec_eval.
@@ -31,7 +35,7 @@ MEASURES = {"nDCG@10": nDCG @ 10, "recall@10": R @ 10, "recall@100": R @ 100, "M
 ANSWER_DEPTHS = (1, 5, 20, 100)
 
 Metrics = dict[str, float]
-Figures = dict[str, int | float | Metrics]  # `questions`, the model's metrics, and those of `bm25` and `compared`
+Figures = dict[str, int | float | Metrics]  # `questions`, the search's metrics, `vectors`, `bm25`, `compared`
 
 logger = logging.getLogger(__name__)
 
@@ -50,16 +54,21 @@ def ranking_metrics(qrels: Qrels, run: Run) -> Metrics:
 
 
 def bm25_hits(passages: Sequence[Passage], questions: Sequence[str], k: int) -> Iterator[list[Hit]]:
+    """The usual baseline, with English stop words and stems. A row that was cut counts once, at its best passage."""
+    stemmer = Stemmer("english")
     texts = [with_spaces(f"{passage.title} {passage.text}") for passage in passages]
-    words = bm25s.tokenize(texts, show_progress=False)
+    words = bm25s.tokenize(texts, stemmer=stemmer, show_progress=False)
     if not any(words.ids):  # bm25s cannot index a corpus with no word of two letters or more
         yield from ([] for _ in questions)
         return
     retriever = bm25s.BM25()
     retriever.index(words, show_progress=False)
-    asked = bm25s.tokenize(list(map(with_spaces, questions)), return_ids=False, show_progress=False)
-    for rows, scores in zip(*retriever.retrieve(asked, k=min(k, len(passages)), show_progress=False)):
-        yield [Hit(float(score), passages[row]) for row, score in zip(rows, scores) if score > 0]
+    asked = bm25s.tokenize(list(map(with_spaces, questions)), stemmer=stemmer, return_ids=False, show_progress=False)
+    # Even if all the passages of the k longest rows come first, this many reach k rows.
+    depth = sum(count for _, count in Counter(passage.ranked_id for passage in passages).most_common(k))
+    for rows, scores in zip(*retriever.retrieve(asked, k=depth, show_progress=False)):
+        hits = [Hit(float(score), passages[row]) for row, score in zip(rows, scores) if score > 0]
+        yield best_of_each_document(hits)[:k]
 
 
 class Judge:
@@ -96,13 +105,14 @@ class Judge:
         return renamed
 
     def judge(self, results: Iterable[list[Hit]]) -> Judged:
-        """`results` has a list of hits for each question, best first."""
+        """`results` has a list of hits for each question, best first, with one passage for each `ranked_id`."""
         run: Run = {}
         qrels: Qrels = {}
         answer_ranks = []
         for question, found in zip(self.questions, results, strict=True):
-            hits = [hit for hit in found if not (self.ignore_identical_ids and hit.passage.id == question.id)][:DEPTH]
-            run[question.id] = {hit.passage.id: hit.score for hit in hits}
+            ignored = question.id if self.ignore_identical_ids else None
+            hits = [hit for hit in found if hit.passage.ranked_id != ignored][:DEPTH]
+            run[question.id] = {hit.passage.ranked_id: hit.score for hit in hits}
             if question.grades and self.can_rank:
                 qrels[question.id] = self._grades(question.grades, run[question.id])
             if question.answers:
@@ -112,11 +122,20 @@ class Judge:
         accuracy = {f"answer@{k}": sum(rank <= k for rank in answer_ranks) / len(answer_ranks) for k in depths}
         return Judged(ranking_metrics(qrels, run) | accuracy, run)
 
-    def measure(self, checkpoint: Checkpoint[DPRModel], bm25: bool = True) -> tuple[Figures, Run]:
+    def measure(
+        self,
+        checkpoint: Checkpoint[DPRModel],
+        bm25: bool = True,
+        hybrid: bool = False,
+        reranker: Reranker | None = None,
+    ) -> tuple[Figures, Run]:
         texts, depth = [question.text for question in self.questions], DEPTH + 1  # one hit may be ignored
-        with self.collection.index(checkpoint) as index:
-            metrics, run = self.judge(index.search_all(texts, depth))
-        figures: Figures = {"questions": len(texts), **metrics}
+        with closing(self.collection.searcher(checkpoint, keywords=hybrid)) as searcher:
+            request = Request(depth, hybrid=hybrid, by_document=True)
+            metrics, run = self.judge(searcher.results(texts, request, reranker))
+            figures: Figures = {"questions": len(texts), **metrics}
+            if hybrid or reranker:
+                figures["vectors"] = self.judge(searcher.results(texts, request._replace(hybrid=False))).metrics
         if bm25:
             figures["bm25"] = self.judge(bm25_hits(list(self.collection.passages()), texts, depth)).metrics
         return figures, run
@@ -128,6 +147,8 @@ class Judge:
         for passage in self.collection.passages():
             if passage.id in wanted:
                 by_id[passage.id] = passage
+            elif passage.ranked_id in wanted:  # a row that was cut: its first passage stands for it
+                by_id.setdefault(passage.ranked_id, passage)
             elif (digest := passage.content_id()) in wanted:  # version 0.1 saved some runs with these for ids
                 by_digest[digest] = passage
         known = by_digest | by_id
@@ -146,7 +167,8 @@ class Judge:
             found = (
                 Hit(score, passages.get(name) or Passage(decode_id(name), "", "")) for name, score in scores.items()
             )
-            return sorted(found, key=lambda hit: (hit.score, hit.passage.id), reverse=True)  # trec_eval's order
+            in_order = sorted(found, key=lambda hit: (hit.score, hit.passage.ranked_id), reverse=True)  # trec_eval's
+            return best_of_each_document(in_order)
 
         return self.judge(hits(run.get(question.id, {})) for question in self.questions).metrics
 
@@ -158,6 +180,9 @@ def evaluate(
     index: PathLike | None = None,
     precision: str | None = None,
     device: str | None = None,
+    hybrid: bool | None = None,
+    rerank: PathLike | None = None,
+    rerank_depth: int = RERANK_DEPTH,
     ignore_identical_ids: bool = False,
     bm25: bool = True,
     run_file: PathLike | None = None,
@@ -165,18 +190,20 @@ def evaluate(
     sources: Sources = SOURCE_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
 ) -> Figures:
-    """Measures each question's best 100 passages.
+    """Measures each question's best 100 passages. A row that was cut into several counts once, at its best one.
 
+    `hybrid` and `rerank` are as for `Index`. With either, the figures of the vectors alone are given too.
     `run_file` saves those hits as a TREC run. `compare` is another system's TREC run, which is measured the same way.
     """
     if run_file is not None:
         check_output_file(run_file)
     dataset = read_evaluation_set(data, sources, files)
     checkpoint = load_for_index(model, index, precision, device)
+    reranker = None if rerank is None else Reranker(rerank, rerank_depth, device)
     with open_collection(dataset, index, sources, files) as collection:
         judge = Judge(dataset, collection, ignore_identical_ids)
         compared: Figures = {"compared": judge.measure_run_file(compare, files)} if compare else {}
-        figures, run = judge.measure(checkpoint, bm25)
+        figures, run = judge.measure(checkpoint, bm25, collection.is_hybrid if hybrid is None else hybrid, reranker)
     if run_file is not None:
         with replacing_file(run_file) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(line for question, scores in run.items() for line in run_lines(question, scores))

@@ -1,5 +1,6 @@
 """`triptych dpr index`: makes an index of a corpus, or updates one."""
 
+from contextlib import closing
 from pathlib import Path
 
 from triptych.errors import UserError
@@ -7,7 +8,8 @@ from triptych.files.text import PathLike
 from triptych.options import FILE_DEFAULTS, FileOptions
 from triptych.retrieval.data.corpus import read_corpus
 from triptych.retrieval.index.fingerprint import load_for_index
-from triptych.retrieval.index.store import STORE_FILE
+from triptych.retrieval.index.sharing import Team, run_shared
+from triptych.retrieval.index.store import STORE_FILE, Store
 from triptych.retrieval.index.writer import IndexChange, write_index
 from triptych.retrieval.settings import INDEXING_DEFAULTS, Indexing
 
@@ -19,21 +21,32 @@ def build_index(
     *,
     precision: str | None = None,
     device: str | None = None,
+    distributed: bool = False,
     indexing: Indexing = INDEXING_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
 ) -> IndexChange:
     """Makes or updates the index in the folder `out`, and returns what changed.
 
     Only new and changed passages are embedded. `corpus` may be None when documents are only removed from an index, or
-    only its kind changes.
+    only its settings change. With `distributed`, all the processes that torchrun started must make this same call,
+    and they share the embedding.
     """
-    if corpus is None and (indexing.sync or indexing.overwrite or not (Path(out) / STORE_FILE).exists()):
-        raise UserError("name a CORPUS; it may be left out only for --remove or --kind on an existing index")
-    if Path(out).is_file():
-        raise UserError(f"{out} is a file, but an index is a folder")
-    documents = () if corpus is None else read_corpus(corpus, files, indexing.passage_characters, indexing)
-    checkpoint = load_for_index(model, None if indexing.overwrite else out, precision, device)
-    return write_index(checkpoint, model_name(model), documents, out, indexing, corpus)
+
+    def work(team: Team) -> IndexChange:
+        if corpus is None:
+            if indexing.sync or indexing.overwrite or not (Path(out) / STORE_FILE).exists():
+                raise UserError(
+                    "name a CORPUS; it may be left out only for --remove, --kind or --hybrid on an existing index"
+                )
+            with closing(Store(Path(out))) as store:
+                store.finished_settings()
+        if Path(out).is_file():
+            raise UserError(f"{out} is a file, but an index is a folder")
+        documents = () if corpus is None else read_corpus(corpus, files, indexing.passage_characters, indexing)
+        checkpoint = load_for_index(model, None if indexing.overwrite else out, precision, device)
+        return write_index(checkpoint, model_name(model), documents, out, indexing, corpus, team=team)
+
+    return run_shared(work, model, device, distributed)
 
 
 def model_name(model: PathLike) -> str:

@@ -3,8 +3,11 @@
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import TypedDict
+
+import torch
 
 from triptych.dpr.configuration_dpr import DPRError
 from triptych.dpr.modeling_dpr import DPRModel
@@ -13,14 +16,15 @@ from triptych.files.text import PathLike
 from triptych.files.writing import check_output_file, replacing_file
 from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.retrieval.collection import open_collection
-from triptych.retrieval.data.corpus import Passage
+from triptych.retrieval.collection import Collection, open_collection
 from triptych.retrieval.data.datasets import Dataset, read_training_set
 from triptych.retrieval.data.locating import locate_positives
+from triptych.retrieval.data.passages import Passage
 from triptych.retrieval.data.questions import Question
 from triptych.retrieval.data.words import holds_answer
 from triptych.retrieval.index.fingerprint import load_for_index
-from triptych.retrieval.searching import Hit
+from triptych.retrieval.index.ranking import Hit, Request
+from triptych.retrieval.index.sharing import Team, run_shared
 from triptych.retrieval.settings import MINING_DEFAULTS, SOURCE_DEFAULTS, Mining, Sources
 
 logger = logging.getLogger(__name__)
@@ -32,12 +36,14 @@ class Mined(TypedDict):
     short: int  # the questions that got fewer negatives than were asked for
 
 
-def _best_positive_scores(checkpoint: Checkpoint[DPRModel], dataset: Dataset) -> list[float]:
+def _best_positive_scores(checkpoint: Checkpoint[DPRModel], dataset: Dataset, team: Team) -> list[float]:
     model, tokenizer, _ = checkpoint
     names = sorted({name for question in dataset.questions for name in question.targets})
     with checking(refusal=DPRError):
-        passages = model.encode_passages([dataset.passages[name].for_model() for name in names], tokenizer)
-        asked = model.encode_questions([question.text for question in dataset.questions], tokenizer)
+        positives = model.tokenize([dataset.passages[name].for_model() for name in names], tokenizer, "passage")
+        questions = model.tokenize([question.text for question in dataset.questions], tokenizer, "question")
+    passages = torch.from_numpy(team.encode(checkpoint, positives.rows, "passage"))
+    asked = torch.from_numpy(team.encode(checkpoint, questions.rows, "question"))
     row_of = {name: row for row, name in enumerate(names)}
     return [
         float(model.similarity(vector[None], passages[[row_of[name] for name in question.targets]]).max())
@@ -64,6 +70,36 @@ def _training_row(dataset: Dataset, question: Question, negatives: Sequence[Pass
     return json.dumps(row | ({"answers": question.answers} if question.answers else {}))
 
 
+def _write_negatives(
+    dataset: Dataset,
+    collection: Collection,
+    checkpoint: Checkpoint[DPRModel],
+    out: PathLike,
+    mining: Mining,
+    team: Team,
+) -> list[int]:
+    """Returns how many negatives each question got."""
+    questions, counts = dataset.questions, []
+    places = locate_positives(dataset, collection.passages)
+    relevant = [{place for name in question.positives for place in places.get(name, [name])} for question in questions]
+    best = [0.0] * len(questions) if mining.margin is None else _best_positive_scores(checkpoint, dataset, team)
+    # By vectors alone, whatever the index's default: those are what is trained, and what --margin compares.
+    request = Request(mining.max_rank + max(map(len, relevant)), hybrid=False, by_document=True)
+    with (
+        closing(collection.searcher(checkpoint, team=team)) as searcher,
+        replacing_file(out) as draft,
+        draft.open("w", encoding="utf-8") as file,
+    ):
+        results = searcher.results([question.text for question in questions], request, team=team)
+        for question, hits, ids, score in zip(questions, results, relevant, best):
+            texts = {dataset.passages[name].text for name in question.positives}  # a copy may have another id
+            others = [hit for hit in hits if hit.passage.ranked_id not in ids and hit.passage.text not in texts]
+            negatives = _negatives(question, others, mining, score)
+            print(_training_row(dataset, question, negatives), file=file)
+            counts.append(len(negatives))
+    return counts
+
+
 def mine(
     model: PathLike,
     data: PathLike,
@@ -72,38 +108,28 @@ def mine(
     index: PathLike | None = None,
     precision: str | None = None,
     device: str | None = None,
+    distributed: bool = False,
     overwrite: bool = False,
     mining: Mining = MINING_DEFAULTS,
     sources: Sources = SOURCE_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
 ) -> Mined:
-    """Writes JSON Lines with `query`, `pos` and `neg`, which `train` reads."""
-    check_output_file(out)
-    if Path(out).exists() and not overwrite:
-        raise UserError(f"{out} exists; choose another file, or pass --overwrite")
-    dataset, checkpoint = read_training_set(data, sources, files), load_for_index(model, index, precision, device)
-    questions, counts = dataset.questions, []
-    if given := sum(len(question.grades) - len(question.positives) for question in questions):
-        logger.info("The mined negatives take the place of the %d that %s gives.", given, data)
-    with open_collection(dataset, index, sources, files) as collection:
-        places = locate_positives(dataset, collection.passages)
-        relevant = [
-            {place for name in question.positives for place in places.get(name, [name])} for question in questions
-        ]
-        best = [0.0] * len(questions) if mining.margin is None else _best_positive_scores(checkpoint, dataset)
-        depth = mining.max_rank + max(map(len, relevant))
-        with (
-            collection.index(checkpoint) as opened,
-            replacing_file(out) as draft,
-            draft.open("w", encoding="utf-8") as file,
-        ):
-            results = opened.search_all([question.text for question in questions], depth)
-            for question, hits, ids, score in zip(questions, results, relevant, best):
-                texts = {dataset.passages[name].text for name in question.positives}  # a copy may have another id
-                others = [hit for hit in hits if hit.passage.id not in ids and hit.passage.text not in texts]
-                negatives = _negatives(question, others, mining, score)
-                print(_training_row(dataset, question, negatives), file=file)
-                counts.append(len(negatives))
-    if short := sum(count < mining.negatives for count in counts):
-        logger.warning("%d of %d questions have fewer than %d negatives.", short, len(counts), mining.negatives)
-    return Mined(questions=len(counts), negatives=sum(counts), short=short)
+    """Writes JSON Lines with `query`, `pos` and `neg`, which `train` reads.
+
+    With `distributed`, all the processes that torchrun started must make this same call, and they share the embedding.
+    """
+
+    def work(team: Team) -> Mined:
+        check_output_file(out)
+        if Path(out).exists() and not overwrite:
+            raise UserError(f"{out} exists; choose another file, or pass --overwrite")
+        dataset, checkpoint = read_training_set(data, sources, files), load_for_index(model, index, precision, device)
+        if given := sum(len(question.grades) - len(question.positives) for question in dataset.questions):
+            logger.info("The mined negatives take the place of the %d that %s gives.", given, data)
+        with open_collection(dataset, index, sources, files) as collection:
+            counts = _write_negatives(dataset, collection, checkpoint, out, mining, team)
+        if short := sum(count < mining.negatives for count in counts):
+            logger.warning("%d of %d questions have fewer than %d negatives.", short, len(counts), mining.negatives)
+        return Mined(questions=len(counts), negatives=sum(counts), short=short)
+
+    return run_shared(work, model, device, distributed)

@@ -1,40 +1,38 @@
-"""Searches an index with the model that made it."""
+"""Searches an index with the model that made it, and changes it from Python."""
 
-import logging
+import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
-import numpy as np
-
-from triptych.dpr.configuration_dpr import DPRError
 from triptych.dpr.inputs import Texts
 from triptych.dpr.modeling_dpr import DPRModel
-from triptych.errors import UserError, checking
+from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub.checkpoints import Checkpoint
-from triptych.retrieval.data.corpus import Passage
-from triptych.retrieval.index.fingerprint import fingerprint, load_for_index, require_same_model
-from triptych.retrieval.index.store import Store
-from triptych.retrieval.index.vectors import Vectors, open_vectors
+from triptych.retrieval.data.passages import Passage
+from triptych.retrieval.data.rows import given_documents
+from triptych.retrieval.index.filters import Filter, Where
+from triptych.retrieval.index.fingerprint import load_for_index
+from triptych.retrieval.index.ranking import Hit, Request
+from triptych.retrieval.index.store import STORE_FILE, Store
+from triptych.retrieval.index.writer import IndexChange, write_index
+from triptych.retrieval.indexing import model_name
+from triptych.retrieval.reranking import Reranker
+from triptych.retrieval.searcher import Searcher
+from triptych.retrieval.settings import INDEXING_DEFAULTS, RERANK_DEPTH, Indexing
 
-QUESTIONS_AT_ONCE = 256
-
-logger = logging.getLogger(__name__)
-
-
-class Hit(NamedTuple):
-    score: float
-    passage: Passage
+Row = str | Mapping[str, object]
 
 
 class Index:
-    """An index that `build_index` wrote, opened for searching.
+    """An index that `build_index` or `Index.create` wrote, opened for searching.
 
     Several threads may share one. Every search sees the folder as the last finished writer left it, even if it was
     deleted and rebuilt in the meantime. An index records where its model is, so `model` is needed only if that moved.
+    `rerank` is a cross-encoder, which then orders the first `rerank_depth` hits of every search.
     """
 
     def __init__(
@@ -44,6 +42,8 @@ class Index:
         *,
         precision: str | None = None,
         device: str | None = None,
+        rerank: PathLike | None = None,
+        rerank_depth: int = RERANK_DEPTH,
     ) -> None:
         with closing(Store(Path(folder))) as store:
             settings = store.finished_settings()
@@ -51,70 +51,98 @@ class Index:
             raise UserError(f"the model that made {folder} is no longer at {settings['model']}; name it with --model")
         if not isinstance(model, Checkpoint):
             model = load_for_index(model or settings["model"], folder, precision, device)
-        self._checkpoint, self._fingerprint = model, fingerprint(model)
-        require_same_model(folder, settings, self._fingerprint)
-        self._folder, self._lock, self._is_closed = Path(folder).absolute(), threading.Lock(), False
-        self._vectors: Vectors | None = None
-        self._revision = ""  # of the store, when those vectors were read
+        self._searcher = Searcher(folder, model)
+        self._reranker = None if rerank is None else Reranker(rerank, rerank_depth, device)
+        self._writer_lock, self._on_close = threading.Lock(), ExitStack()
 
-    @contextmanager
-    def _reading(self) -> Iterator[Store]:
-        # The file is opened anew each time, because a connection that stayed open would go on reading a deleted one.
-        # Threads take turns, because readers that always overlapped would keep a writer waiting for ever.
-        with self._lock:
-            if self._is_closed:
-                raise UserError(f"this Index of {self._folder} is closed")
-            with closing(Store(self._folder)) as store:
-                store.hold_still()
-                yield store
+    @classmethod
+    def create(
+        cls,
+        model: PathLike,
+        folder: PathLike | None = None,
+        *,
+        hybrid: bool = True,
+        precision: str | None = None,
+        device: str | None = None,
+        rerank: PathLike | None = None,
+        rerank_depth: int = RERANK_DEPTH,
+    ) -> Self:
+        """An empty index, for `add` to fill. Without a `folder` it is temporary, and `close` deletes it."""
+        with ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="triptych-")) if folder is None else folder
+            if (Path(folder) / STORE_FILE).exists():
+                raise UserError(f"{folder} is an index already; open it with Index(folder)")
+            checkpoint = load_for_index(model, None, precision, device)
+            reranker = None if rerank is None else Reranker(rerank, rerank_depth, device)
+            write_index(checkpoint, model_name(model), (), folder, Indexing(hybrid=hybrid))
+            index = cls(folder, checkpoint)
+            index._reranker, index._on_close = reranker, stack.pop_all()
+        return index
 
-    def _nearest(self, queries: np.ndarray, k: int, probes: int | None) -> list[list[Hit]]:
-        with self._reading() as store:
-            settings = store.finished_settings()
-            revision = store.revision(settings)
-            if self._vectors is None or revision != self._revision:
-                require_same_model(self._folder, settings, self._fingerprint)
-                self._vectors = None  # frees the old ones before the new ones are read
-                self._vectors = open_vectors(store, settings, self._checkpoint.model.config.metric)
-                self._revision = revision
-            nearest = self._vectors.search(queries, k, probes)
-            return [
-                [Hit(score, store.passage(row)) for score, row in zip(scores, rows)]
-                for scores, rows in zip(nearest.scores.tolist(), nearest.rows.tolist())
-            ]
-
-    def search_all(self, questions: Texts, k: int = 10, probes: int | None = None) -> Iterator[list[Hit]]:
+    def search_all(
+        self,
+        questions: Texts,
+        k: int = 10,
+        probes: int | None = None,
+        *,
+        hybrid: bool | None = None,
+        where: Where | None = None,
+        path: str | Iterable[str] | None = None,
+        by_document: bool = False,
+    ) -> Iterator[list[Hit]]:
         """Each question's best `k` passages, best first. An empty question has no hits.
 
-        `probes` is the number of lists that an approximate or compressed index reads. More is slower, and misses less.
+        probes: the number of lists that an approximate or compressed index reads. More is slower, and misses less.
+        hybrid: whether keywords count as well as vectors. Left out, it is as the index has it.
+        where: keeps the passages whose metadata has, for every key, that value or one of a list of values.
+        path: keeps the passages whose file matches this glob, or one of several.
+        by_document: of the passages that were cut from one row, keeps only the best.
         """
-        if k < 1 or (probes is not None and probes < 1):
-            raise UserError("-k and --probes must be 1 or more")
-        model, tokenizer, _ = self._checkpoint
-        with checking(refusal=DPRError):
-            rows, cut = model.tokenize(questions, tokenizer, "question")
-        (empty_question,) = model.tokenize("", tokenizer, "question").rows
-        if cut:
-            logger.warning("%d of %d questions were cut to %d tokens.", cut, len(rows), model.length_limit("question"))
-        for start in range(0, len(rows), QUESTIONS_AT_ONCE):
-            some = rows[start : start + QUESTIONS_AT_ONCE]
-            with checking(refusal=DPRError):
-                queries = model.encode_tokens(some, "question").numpy()
-            for row, hits in zip(some, self._nearest(queries, k, probes)):
-                yield [] if row == empty_question else hits
+        request = Request(k, probes, hybrid, Filter.of(where, path), by_document)
+        return self._searcher.results(questions, request, self._reranker)
 
-    def search(self, question: str, k: int = 10, probes: int | None = None) -> list[Hit]:
-        return next(self.search_all([question], k, probes))
+    def search(
+        self,
+        question: str,
+        k: int = 10,
+        probes: int | None = None,
+        *,
+        hybrid: bool | None = None,
+        where: Where | None = None,
+        path: str | Iterable[str] | None = None,
+    ) -> list[Hit]:
+        return next(self.search_all([question], k, probes, hybrid=hybrid, where=where, path=path))
+
+    def add(self, documents: Row | Iterable[Row], indexing: Indexing = INDEXING_DEFAULTS) -> IndexChange:
+        """Adds texts, or dicts that are like the objects of JSON Lines, or a DataFrame's rows.
+
+        A document replaces the one with its id. Each call is one update of the index, so add many at a time.
+        """
+        if hasattr(documents, "columns") and hasattr(documents, "to_dict"):  # a loop would give the columns' names
+            documents = documents.to_dict("records")
+        given = given_documents([documents] if isinstance(documents, str | Mapping) else documents, indexing)
+        searcher = self._searcher
+        with self._writer_lock:
+            with searcher.reading() as store:
+                name = store.finished_settings()["model"]
+            return write_index(
+                searcher.checkpoint, name, given, searcher.folder, indexing, made_by=searcher.fingerprint
+            )
+
+    def remove(self, ids: str | int | Iterable[str | int]) -> IndexChange:
+        """Removes documents by their ids, or files by their paths. If the index lacks one, nothing is removed."""
+        return self.add((), Indexing(remove=tuple(map(str, [ids] if isinstance(ids, str | int) else ids))))
 
     def passages(self) -> list[Passage]:
         """All of them, in the order in which they were added."""
-        with self._reading() as store:
+        with self._searcher.reading() as store:
             return list(store.passages())
 
     def close(self) -> None:
         """Frees the vectors' memory."""
-        with self._lock:
-            self._is_closed, self._vectors = True, None
+        with self._writer_lock:
+            self._searcher.close()
+            self._on_close.close()
 
     def __enter__(self) -> Self:
         return self

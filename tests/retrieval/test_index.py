@@ -14,7 +14,8 @@ from support import ROOT, edit_json, edit_weights, write_lines
 from triptych.initialising import initialise
 from triptych.retrieval.index import writer
 from triptych.retrieval.index.inverted_lists import InvertedLists
-from triptych.retrieval.index.store import Store, StoreWriter
+from triptych.retrieval.index.staging import StoreWriter
+from triptych.retrieval.index.store import Store
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.searching import Index
 from triptych.retrieval.settings import INDEX_KINDS, Indexing

@@ -14,6 +14,7 @@ import numpy as np
 
 from triptych.errors import UserError
 from triptych.files.writing import replacing_file
+from triptych.retrieval.index.filters import Allowed
 from triptych.retrieval.index.vectors import Nearest, require_finite
 
 VECTORS_A_LIST = 40  # the fewest that FAISS wants in order to place a list's centre
@@ -75,15 +76,22 @@ class InvertedLists:
     def remove(self, rows: np.ndarray) -> None:
         self.index.remove_ids(rows)
 
-    def _probe(self, queries: np.ndarray, k: int, probes: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.index.search(queries, k, params=faiss.SearchParametersIVF(nprobe=probes))
+    def _probe(
+        self, queries: np.ndarray, k: int, probes: int, allowed: Allowed | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        selector = None if allowed is None else faiss.IDSelectorBitmap(allowed.bitmap)
+        return self.index.search(queries, k, params=faiss.SearchParametersIVF(nprobe=probes, sel=selector))
 
-    def search(self, queries: np.ndarray, k: int, probes: int | None = None) -> Nearest:
-        k = min(k, self.index.ntotal)
-        scores, rows = self._probe(queries, k, min(probes or self.index.nprobe, self.index.nlist))
+    def search(self, queries: np.ndarray, k: int, probes: int | None = None, allowed: Allowed | None = None) -> Nearest:
+        count = self.index.ntotal if allowed is None else allowed.count
+        if not (k := min(k, count)):
+            return Nearest(np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64))
+        # Under a filter, more lists are read, so that about as many vectors are scored as without one.
+        probes = math.ceil((probes or self.index.nprobe) * self.index.ntotal / count)
+        scores, rows = self._probe(queries, k, min(probes, self.index.nlist), allowed)
         # FAISS fills up with -1 where the probed lists hold fewer than k vectors. Such a query gets all the lists.
         if (short := rows[:, -1] < 0).any():
-            scores[short], rows[short] = self._probe(queries[short], k, self.index.nlist)
+            scores[short], rows[short] = self._probe(queries[short], k, self.index.nlist, allowed)
         require_finite(np.where(rows < 0, np.nan, scores))  # FAISS passes over a score that is NaN
         if self.index.metric_type == faiss.METRIC_L2:
             scores = -np.sqrt(scores)  # it gives squared distances

@@ -13,6 +13,7 @@ import torch
 
 from triptych.dpr.modeling_dpr import score_matrix
 from triptych.errors import UserError
+from triptych.retrieval.index.filters import Allowed
 from triptych.retrieval.index.store import IndexSettings, Store
 
 SCORES_AT_ONCE = 2**25
@@ -20,14 +21,16 @@ VECTOR_FILES = "vectors-*.faiss"
 
 
 class Nearest(NamedTuple):
-    """Both are queries x k, best first. If the index holds fewer than k passages, they are that much narrower."""
+    """Both are queries x k, best first. If fewer than k passages can be returned, they are that much narrower."""
 
     scores: np.ndarray
     rows: np.ndarray  # the passages' rows in the store
 
 
 class Vectors(Protocol):
-    def search(self, queries: np.ndarray, k: int, probes: int | None = None) -> Nearest: ...
+    def search(
+        self, queries: np.ndarray, k: int, probes: int | None = None, allowed: Allowed | None = None
+    ) -> Nearest: ...
 
 
 def require_finite(scores: np.ndarray) -> None:
@@ -41,8 +44,10 @@ class ExactVectors:
     def __init__(self, rows: np.ndarray, vectors: np.ndarray, metric: str) -> None:
         self.rows, self.vectors, self.metric = rows, torch.from_numpy(vectors), metric
 
-    def search(self, queries: np.ndarray, k: int, probes: int | None = None) -> Nearest:
-        k = min(k, len(self.rows))
+    def search(self, queries: np.ndarray, k: int, probes: int | None = None, allowed: Allowed | None = None) -> Nearest:
+        places = slice(None) if allowed is None else np.flatnonzero(allowed.mask[self.rows])
+        rows = self.rows[places]
+        k = min(k, len(rows))
         found = Nearest(np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64))
         if not k:
             return found
@@ -50,11 +55,11 @@ class ExactVectors:
         for start in range(0, len(queries), step):
             block = score_matrix(torch.from_numpy(queries[start : start + step]), self.vectors, self.metric).numpy()
             require_finite(block)
-            for number, scores in enumerate(block, start):
+            for number, scores in enumerate(block[:, places], start):
                 # All that tie with the k-th best are sorted too, so that a tie always goes to the newer passage.
                 contenders = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
                 best = contenders[np.argsort(scores[contenders], kind="stable")[::-1][:k]]
-                found.scores[number], found.rows[number] = scores[best], self.rows[best]
+                found.scores[number], found.rows[number] = scores[best], rows[best]
         return found
 
 

@@ -14,14 +14,18 @@ from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
 from triptych.hub.checkpoints import Checkpoint
-from triptych.retrieval.data.corpus import Document
+from triptych.retrieval.data.corpus import Corpus
+from triptych.retrieval.data.passages import Document
 from triptych.retrieval.index.fingerprint import fingerprint, require_same_model
-from triptych.retrieval.index.store import STORE_FILE, IndexSettings, StoreWriter, writing
+from triptych.retrieval.index.sharing import ALONE, Team
+from triptych.retrieval.index.staging import StoreWriter, writing
+from triptych.retrieval.index.store import STORE_FILE, Fingerprint, IndexSettings
+from triptych.retrieval.index.terms import TERMS_VERSION
 from triptych.retrieval.index.vectors import VECTOR_FILES, require_possible, vector_file
 from triptych.retrieval.settings import Indexing
 
 LOCK_FILE = "writer.lock"
-PASSAGES_AT_ONCE = 512  # their vectors are stored together, so this is the most work that a kill can lose
+PASSAGES_AT_ONCE = 512  # by each process. Their vectors are stored together, so a kill loses no more work than this
 LOG_SECONDS = 15
 REFIT_FACTOR = 2  # inverted lists are fitted again once the index has grown or shrunk by this factor
 
@@ -29,14 +33,16 @@ logger = logging.getLogger(__name__)
 
 
 class IndexChange(TypedDict):
-    """All but `kind` count passages. A passage that was replaced counts as both added and removed."""
+    """The numbers count passages. A passage that was replaced counts as both added and removed."""
 
     kind: str
+    hybrid: bool
     passages: int  # in the index now
     added: int
     removed: int
     embedded: int
     cut: int  # those of the embedded ones that were longer than the model's limit
+    left_out: list[dict[str, str]]  # the `file` and the `reason`, for each of a folder's files that was not read wholly
 
 
 @contextmanager
@@ -52,18 +58,17 @@ def _only_writer(folder: Path, overwrite: bool) -> Iterator[None]:
         raise UserError(f"another process is writing to {folder}; run this again when it has ended") from None
 
 
-def _embed(store: StoreWriter, checkpoint: Checkpoint[DPRModel]) -> tuple[int, int]:
+def _embed(store: StoreWriter, checkpoint: Checkpoint[DPRModel], team: Team) -> tuple[int, int]:
     """Gives a vector to each passage that has none. Returns how many those were, and how many of them were cut."""
     model, tokenizer, _ = checkpoint
-    waiting, cut = store.unembedded(), 0
+    waiting, cut, step = store.unembedded(), 0, PASSAGES_AT_ONCE * team.size
     started = logged = time.monotonic()
-    for start in range(0, len(waiting), PASSAGES_AT_ONCE):
-        rows = waiting[start : start + PASSAGES_AT_ONCE]
+    for start in range(0, len(waiting), step):
+        rows = waiting[start : start + step]
         passages = (store.passage(row).for_model() for row in rows.tolist())  # lazily, since one may be huge
         with checking(refusal=DPRError):
             tokenized = model.tokenize(passages, tokenizer, "passage")
-            vectors = model.encode_tokens(tokenized.rows, "passage")
-        store.put_vectors(rows, vectors.numpy())
+        store.put_vectors(rows, team.encode(checkpoint, tokenized.rows, "passage"))
         cut, done = cut + tokenized.cut, start + len(rows)
         if time.monotonic() - logged > LOG_SECONDS:
             logged = time.monotonic()
@@ -93,17 +98,21 @@ def _write_lists(store: StoreWriter, old: IndexSettings, new: IndexSettings, met
     return fitted
 
 
-def embed_and_publish(store: StoreWriter, checkpoint: Checkpoint[DPRModel], new: IndexSettings) -> IndexChange:
-    """Completes the change that is staged in `store`. `new` has the index's model, fingerprint and kind."""
+def embed_and_publish(
+    store: StoreWriter, checkpoint: Checkpoint[DPRModel], new: IndexSettings, team: Team
+) -> IndexChange:
+    """Completes the change that is staged in `store`. `new` has the settings that the caller chooses."""
     old = store.settings()
-    embedded, cut = _embed(store, checkpoint)
+    embedded, cut = _embed(store, checkpoint, team)
     change = IndexChange(
         kind=new["kind"],
+        hybrid=new["hybrid"],
         passages=len(store.staying()),
         added=len(store.added()),
         removed=len(store.removed()),
         embedded=embedded,
         cut=cut,
+        left_out=[],
     )
     new = {**new, "generation": old.get("generation", 0) + 1, "fitted_rows": 0}
     if new["kind"] != "exact" and change["passages"]:
@@ -122,9 +131,15 @@ def write_index(
     out: PathLike,
     indexing: Indexing,
     source: PathLike | None = None,
+    *,
+    made_by: Fingerprint | None = None,
+    team: Team = ALONE,
 ) -> IndexChange:
-    """`name` is where a search will find the model. `source` is where the documents come from, for messages."""
-    folder, made_by = Path(out), fingerprint(checkpoint)
+    """`name` is where a search will find the model. `source` is the corpus, if there is one; it must not be empty.
+
+    `made_by` is the checkpoint's fingerprint, if the caller has it already.
+    """
+    folder, made_by = Path(out), made_by or fingerprint(checkpoint)
     with _only_writer(folder, indexing.overwrite), writing(folder) as store:
         settings = store.settings()
         if "generation" in settings and not indexing.overwrite:
@@ -132,6 +147,14 @@ def write_index(
         kind = indexing.kind or settings.get("kind", "exact")
         require_possible(kind, checkpoint.model.config.metric)
         store.stage(documents, indexing.remove, indexing.sync or indexing.overwrite, made_by)
-        if not len(store.staying()) and not indexing.remove:
-            raise UserError(f"{source or 'the corpus'} has no passages")
-        return embed_and_publish(store, checkpoint, {"model": name, "fingerprint": made_by, "kind": kind})
+        spares = indexing.sync and not indexing.overwrite
+        if spares and isinstance(documents, Corpus) and (spared := store.spare(documents.failed)):
+            logger.warning("--sync keeps %d passages of files that could not be read this time.", spared)
+        if source is not None and not len(store.staying()) and not indexing.remove:
+            raise UserError(f"{source} has no passages")
+        hybrid = settings.get("hybrid", False) if indexing.hybrid is None else indexing.hybrid
+        new = IndexSettings(model=name, fingerprint=made_by, kind=kind, hybrid=hybrid, terms=TERMS_VERSION)
+        change = embed_and_publish(store, checkpoint, new, team)
+    if isinstance(documents, Corpus):
+        change["left_out"] = [{"file": item.file, "reason": item.reason} for item in documents.left_out]
+    return change

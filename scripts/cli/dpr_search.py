@@ -1,0 +1,109 @@
+"""`triptych dpr search`: where its questions come from, and how it prints their hits."""
+
+import sys
+import textwrap
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from triptych.cli.flags import read_options
+from triptych.cli.terminal import one_line, print_json, printable
+from triptych.errors import UserError
+from triptych.files.text import STANDARD_INPUT, Json, read_lines
+from triptych.options import FileOptions
+from triptych.retrieval.data.questions import Question, read_questions
+from triptych.retrieval.data.trec import run_lines
+from triptych.retrieval.searching import Hit, Index
+from triptych.retrieval.settings import Sources
+
+EXCERPT_CHARACTERS = 300
+
+Search = Callable[..., Iterator[list[Hit]]]  # `Index.search_all`, with the flags' settings
+
+
+def print_hits(hits: Sequence[Hit]) -> None:
+    for rank, (score, passage) in enumerate(hits, 1):
+        print(f"{rank:2}. {score:.3f}  {one_line(passage.place)}  {one_line(passage.title)}".rstrip())
+        excerpt = one_line(passage.text[:EXCERPT_CHARACTERS]) + "…" * (len(passage.text) > EXCERPT_CHARACTERS)
+        print(textwrap.indent(textwrap.fill(excerpt, 100), "    "))
+
+
+def _listed(hits: Sequence[Hit]) -> list[Json]:
+    return [{"rank": rank, "score": hit.score} | hit.passage.as_json() for rank, hit in enumerate(hits, 1)]
+
+
+def _where(conditions: Sequence[str]) -> dict[str, list[str]]:
+    where: dict[str, list[str]] = {}
+    for condition in conditions:
+        key, equals, value = condition.partition("=")
+        if not key or not equals:
+            raise UserError(f"--where takes KEY=VALUE, such as team=billing, not {condition!r}")
+        where.setdefault(key, []).append(value)
+    return where
+
+
+def _answer(search: Search, question: str, as_json: bool) -> None:
+    (hits,) = search([question])
+    if as_json:
+        print_json(_listed(hits))
+    elif hits:
+        print_hits(hits)
+    else:
+        print("No passage was found.", file=sys.stderr)
+
+
+def _answer_file(search: Search, questions: Sequence[Question], as_json: bool) -> None:
+    results = search([question.text for question in questions], by_document=not as_json)
+    for question, hits in zip(questions, results):
+        if as_json:
+            print_json({"id": question.id, "hits": _listed(hits)})
+        else:
+            scores = {hit.passage.ranked_id: hit.score for hit in hits}
+            sys.stdout.writelines(map(printable, run_lines(question.id, scores)))
+
+
+def _answer_standard_input(search: Search, encoding: str, as_json: bool) -> None:
+    """Answers each line before it reads the next. In JSON a blank line is answered too, so that the lines pair up."""
+    if is_typed := sys.stdin.isatty():
+        print("Type a question on each line. Ctrl-D ends.", file=sys.stderr)
+    for line in map(str.strip, read_lines(STANDARD_INPUT, encoding)):
+        if as_json:
+            _answer(search, line, as_json)
+        elif line:
+            if not is_typed:
+                print(one_line(line))
+            _answer(search, line, as_json)
+            print(flush=True)
+
+
+def run_search(arguments: Namespace) -> None:
+    if arguments.query is not None and arguments.queries is not None:
+        raise UserError("give either a QUERY or --queries FILE")
+    if arguments.query is not None and not arguments.query.strip():
+        raise UserError("the QUERY is empty")
+    files, where, questions = read_options(arguments, FileOptions), _where(arguments.where or ()), []
+    if arguments.queries is not None:
+        named = Sources(query_column=arguments.query_column, query_id_column=arguments.query_id_column)
+        questions = read_questions(arguments.queries, files, "nothing", named).questions
+    with Index(
+        arguments.index,
+        arguments.model,
+        precision=arguments.precision,
+        device=arguments.device,
+        rerank=arguments.rerank,
+        rerank_depth=arguments.rerank_depth,
+    ) as index:
+        search = partial(
+            index.search_all,
+            k=arguments.k,
+            probes=arguments.probes,
+            hybrid=arguments.hybrid,
+            where=where,
+            path=arguments.path,
+        )
+        if arguments.query is not None:
+            _answer(search, arguments.query, arguments.json)
+        elif arguments.queries is not None:
+            _answer_file(search, questions, arguments.json)
+        else:
+            _answer_standard_input(search, files.encoding, arguments.json)

@@ -1,0 +1,148 @@
+"""Keyword search: BM25 over an FTS5 index of the live passages' terms, in the store's own file.
+
+FTS5 keeps the lists of where each term occurs, and numpy computes BM25 from them. FTS5's own `bm25()` would look up
+every passage that has any of the terms, cannot take a filter from memory, and gives no weight to a term that half of a
+small index has. A term is only ever compared as a value, so nothing in a question is FTS syntax.
+"""
+
+import json
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from triptych.retrieval.index.terms import JOINERS, passage_terms, question_words
+
+# `terms` is a passage's terms with spaces between them. FTS5 needs exactly these again in order to forget a passage.
+SCHEMA = f"""
+    CREATE TABLE IF NOT EXISTS passage_terms (row INTEGER PRIMARY KEY, length INTEGER, terms TEXT);
+    CREATE INDEX IF NOT EXISTS by_length ON passage_terms (length);
+    CREATE TABLE IF NOT EXISTS term_counts (term TEXT PRIMARY KEY, passages INTEGER, occurrences INTEGER) WITHOUT ROWID;
+    CREATE VIRTUAL TABLE IF NOT EXISTS keywords USING fts5 (
+        terms, content = '', columnsize = 0, tokenize = "ascii tokenchars '{JOINERS}'");
+    CREATE VIRTUAL TABLE IF NOT EXISTS occurrences USING fts5vocab (keywords, instance);
+"""
+K1, B = 1.2, 0.75  # BM25's usual constants: how soon a term's repeats stop counting, and how much length does
+PASSAGES_AT_ONCE = 4096
+# A search reads the lists of a question's rarest terms, up to the larger of these two numbers of occurrences.
+OCCURRENCES_READ = 10_000
+OCCURRENCES_READ_A_PASSAGE = 0.1
+
+
+def _batches(cursor: sqlite3.Cursor) -> Iterator[list[tuple[int, str]]]:
+    return iter(lambda: cursor.fetchmany(PASSAGES_AT_ONCE), [])
+
+
+def _count(connection: sqlite3.Connection, listed: list[list[str]], sign: int) -> None:
+    passages, occurrences = Counter(chain.from_iterable(map(set, listed))), Counter(chain.from_iterable(listed))
+    connection.executemany(
+        "INSERT INTO term_counts VALUES (?1, ?2, ?3) "
+        "ON CONFLICT (term) DO UPDATE SET passages = passages + ?2, occurrences = occurrences + ?3",
+        ((term, sign * passages[term], sign * occurrences[term]) for term in sorted(passages)),
+    )
+    if sign < 0:
+        connection.executemany("DELETE FROM term_counts WHERE term = ? AND NOT passages", zip(passages))
+
+
+def update(connection: sqlite3.Connection, anew: bool) -> None:
+    """Makes the keyword index agree with the table of passages, within the caller's transaction."""
+    execute = connection.execute
+    if anew:
+        execute("INSERT INTO keywords (keywords) VALUES ('delete-all')")
+        execute("DELETE FROM passage_terms")
+        execute("DELETE FROM term_counts")
+    for gone in _batches(execute("SELECT row, terms FROM passage_terms WHERE row IN dropped")):
+        connection.executemany("INSERT INTO keywords (keywords, rowid, terms) VALUES ('delete', ?, ?)", gone)
+        _count(connection, [terms.split() for _, terms in gone], -1)
+    execute("DELETE FROM passage_terms WHERE row IN dropped")
+    # Rows are never reused, so the new passages are those after the last one that has terms.
+    (last,) = execute("SELECT ifnull(max(row), 0) FROM passage_terms").fetchone()
+    unlisted = execute("SELECT row, title, text FROM passages WHERE row > ? ORDER BY row", (last,))
+    while batch := unlisted.fetchmany(PASSAGES_AT_ONCE):
+        listed = [passage_terms(title, text) for _, title, text in batch]
+        rows = [(row, len(terms), " ".join(terms)) for (row, _, _), terms in zip(batch, listed)]
+        connection.executemany("INSERT INTO passage_terms VALUES (?, ?, ?)", rows)
+        connection.executemany("INSERT INTO keywords (rowid, terms) VALUES (?1, ?3)", rows)
+        _count(connection, listed, 1)
+
+
+def numbers_in(joined: str | None) -> np.ndarray:
+    """Reads what `group_concat` made of whole numbers. That spares Python a tuple for each of them."""
+    return np.fromstring(joined or "", np.int64, sep=",")
+
+
+class Matches(NamedTuple):
+    """One number for each of some passages."""
+
+    rows: np.ndarray  # in rising order
+    scores: np.ndarray  # BM25
+    identifiers: np.ndarray  # the share of the question's weight that lies in identifiers which the passage has whole
+
+
+class _Term(NamedTuple):
+    occurrences: int
+    text: str
+    weight: float  # its inverse document frequency
+    identifier_share: float
+
+
+class Keywords:
+    """Scores passages for questions. Of the index, it holds only the passages' lengths in memory."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        query = "SELECT group_concat(row), group_concat(length) FROM passage_terms INDEXED BY by_length"
+        rows, lengths = map(numbers_in, connection.execute(query).fetchone())
+        self.passages = len(rows)
+        self.damping = np.zeros(rows.max(initial=0) + 1, np.float32)  # by row
+        self.damping[rows] = K1 * (1 - B + B * lengths * len(rows) / max(1, lengths.sum()))
+
+    def _terms(self, connection: sqlite3.Connection, question: str) -> list[_Term]:
+        """The question's terms that the index has, rarest first."""
+        words = question_words(question)
+        asked = json.dumps(list({term for word in words for term in word.terms}), ensure_ascii=False)
+        query = "SELECT * FROM term_counts WHERE term IN (SELECT value FROM json_each(?))"
+        counts = connection.execute(query, (asked,)).fetchall()
+        weights = {term: float(np.log((self.passages + 1) / (passages + 0.5))) for term, passages, _ in counts}
+        whole = {word.terms[0]: word.is_identifier for word in words if word.terms[0] in weights}
+        total = sum(weights[term] for term in whole)
+        return sorted(
+            _Term(occurrences, term, weights[term], weights[term] / total if whole.get(term) else 0.0)
+            for term, _, occurrences in counts
+        )
+
+    def _add(self, by_row: np.ndarray, term: _Term, rows: np.ndarray, repeats: np.ndarray) -> None:
+        by_row[0, rows] += term.weight * repeats / (repeats + self.damping[rows])
+        by_row[1, rows] += term.identifier_share * (repeats > 0)
+
+    def search(
+        self, connection: sqlite3.Connection, question: str, k: int, allowed: np.ndarray | None, others: np.ndarray
+    ) -> Matches:
+        """The best `k` of the rows that the mask `allowed` has, together with the rows `others`.
+
+        The rarer terms choose the best rows. Terms whose lists are too long to read are then counted in the chosen
+        passages' own terms, so every score is complete.
+        """
+        terms, by_row = self._terms(connection, question), np.zeros((2, len(self.damping)), np.float32)
+        budget = max(OCCURRENCES_READ, OCCURRENCES_READ_A_PASSAGE * self.passages)
+        rare = int(np.searchsorted(np.cumsum([term.occurrences for term in terms]), budget, side="right"))
+        for term in terms[:rare]:
+            query = "SELECT group_concat(doc) FROM occurrences WHERE term = ?"
+            occurrences = numbers_in(connection.execute(query, (term.text,)).fetchone()[0])
+            self._add(by_row, term, *np.unique(occurrences, return_counts=True))
+        found = np.flatnonzero(by_row[0] > 0)
+        found = found if allowed is None else found[allowed[found]]
+        if len(found) > k:
+            # A short passage with an identifier's parts can outscore the long one that has it whole, which must stay.
+            merit = by_row[0, found] + by_row[0].max() * by_row[1, found]
+            found = found[np.argpartition(merit, -k)[-k:]]
+        rows = np.union1d(found, others)
+        if common := terms[rare:]:
+            query = "SELECT terms FROM passage_terms WHERE row IN (SELECT value FROM json_each(?)) ORDER BY row"
+            # With two spaces between terms, neighbours do not share one, and `count` sees each of them.
+            texts = [f" {text.replace(' ', '  ')} " for (text,) in connection.execute(query, (str(rows.tolist()),))]
+            for term in common:
+                self._add(by_row, term, rows, np.array([text.count(f" {term.text} ") for text in texts]))
+        return Matches(rows, by_row[0, rows], by_row[1, rows])

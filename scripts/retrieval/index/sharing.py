@@ -1,0 +1,119 @@
+"""Shares the embedding among the processes that torchrun started.
+
+The first process does all the reading and writing. It deals out rows of token ids, and the others send back vectors.
+So the others need only the model, and may be on machines that cannot see the corpus or the index.
+"""
+
+import atexit
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import distributed
+
+from triptych.dpr.configuration_dpr import DPRError, Side
+from triptych.dpr.modeling_dpr import DPRModel
+from triptych.errors import UserError, checking
+from triptych.files.text import PathLike
+from triptych.hub.checkpoints import Checkpoint
+from triptych.retrieval.index.fingerprint import fingerprint, load_for_index
+from triptych.retrieval.index.store import Fingerprint
+from triptych.trainer.batch_order import rank, world_size
+
+PATIENCE = timedelta(days=7)  # the others wait while the first reads a corpus. If it dies, torchrun ends them
+
+Rows = Sequence[Sequence[int]]
+ResultT = TypeVar("ResultT")
+
+
+class Team:
+    """The processes that embed. This class is a team of one."""
+
+    size = 1
+
+    def encode(self, checkpoint: Checkpoint[DPRModel], rows: Rows, side: Side) -> np.ndarray:
+        with checking(refusal=DPRError):
+            return checkpoint.model.encode_tokens(rows, side).numpy()
+
+
+ALONE = Team()
+
+
+class _Share(NamedTuple):
+    made_by: Fingerprint
+    rows: Rows
+    side: Side
+
+
+class _End(NamedTuple):
+    outcome: Any  # the result of the work, or the UserError that stopped it
+
+
+def _or_refusal(work: Callable[..., ResultT], *arguments: object) -> ResultT | UserError:
+    """A refusal is sent like a result, or the other processes would wait for that for ever."""
+    try:
+        return work(*arguments)
+    except UserError as error:
+        return error
+
+
+class _Processes(Team):
+    def __init__(self, model: PathLike, device: str | None) -> None:
+        if not distributed.is_initialized():
+            distributed.init_process_group()
+            atexit.register(distributed.destroy_process_group)
+        self.group = distributed.new_group(backend="gloo", timeout=PATIENCE)  # all that is sent is on the CPU
+        self.size, self.model, self.device = world_size(), model, device
+        self.made_by: Fingerprint | None = None
+        self.checkpoint: Checkpoint[DPRModel] | None = None
+
+    def deal(self, messages: Sequence[_Share | _End] | None) -> _Share | _End:
+        """The first process gives one message for each process, and each gets its own."""
+        received: list[Any] = [None]
+        distributed.scatter_object_list(received, None if messages is None else list(messages), 0, self.group)
+        return received[0]
+
+    def encode(self, checkpoint: Checkpoint[DPRModel], rows: Rows, side: Side) -> np.ndarray:
+        self.made_by = self.made_by or fingerprint(checkpoint)
+        shares = [_Share(self.made_by, rows[number :: self.size], side) for number in range(self.size)]
+        self.deal(shares)
+        answers: list[Any] = [None] * self.size
+        distributed.gather_object(_or_refusal(ALONE.encode, checkpoint, shares[0].rows, side), answers, 0, self.group)
+        vectors = np.empty((len(rows), checkpoint.model.config.embedding_size), np.float32)
+        for number, answer in enumerate(answers):
+            if isinstance(answer, UserError):
+                raise answer
+            vectors[number :: self.size] = answer
+        return vectors
+
+    def _encode_share(self, share: _Share) -> np.ndarray:
+        if self.checkpoint is None:
+            self.checkpoint = load_for_index(self.model, None, str(share.made_by["precision"]), self.device)
+            if fingerprint(self.checkpoint) != share.made_by:
+                raise UserError(f"process {rank()} finds another model at {self.model} than the first process does")
+        return ALONE.encode(self.checkpoint, share.rows, share.side)
+
+    def serve(self) -> _End:
+        while isinstance(message := self.deal(None), _Share):
+            distributed.gather_object(_or_refusal(self._encode_share, message), None, 0, self.group)
+        return message
+
+
+def run_shared(work: Callable[[Team], ResultT], model: PathLike, device: str | None, share: bool) -> ResultT:
+    """Runs `work` in the first process, while the others embed for it. All of them return its result."""
+    if not share or world_size() == 1:
+        return work(ALONE)
+    if (accelerators := torch.accelerator.device_count()) > 1 and device != "cpu":
+        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)) % accelerators)
+    team = _Processes(model, device)
+    if rank() == 0:
+        end = _End(_or_refusal(work, team))
+        team.deal([end] * team.size)
+    else:
+        end = team.serve()
+    if isinstance(end.outcome, UserError):
+        raise end.outcome
+    return end.outcome

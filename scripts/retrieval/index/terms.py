@@ -1,0 +1,88 @@
+"""Turns a text into terms, which are what keyword search matches.
+
+A word becomes its English stem, without case or accents. An identifier such as `ERR_NO_SUCH_KEY` or `v2.4.1` is a term
+as a whole, and so is each of its parts. In a script without spaces, each character and each pair of them is a term.
+"""
+
+import unicodedata
+from functools import lru_cache
+from typing import NamedTuple
+
+import regex
+from Stemmer import Stemmer
+
+from triptych.retrieval.data.words import UNSPACED, with_spaces
+
+TERMS_VERSION = 1  # an index records this. Raise it when a text's terms change, and the next update lists them anew
+JOINERS = "._-/:"
+
+# The bounds keep the work linear in a text such as base64, which never ends a word.
+_RUN = rf"[[\p{{L}}\p{{N}}\p{{M}}_]--{UNSPACED}]{{1,128}}"
+_WORD = regex.compile(rf"{_RUN}(?:(?:[./-]|::?){_RUN}){{0,15}}", regex.V1)
+_UNSPACED_RUN = regex.compile(f"{UNSPACED}+")
+_ACCENTS = regex.compile(r"(?<=[\p{Latin}\p{Greek}])\p{M}+")  # other scripts write their vowels with such marks
+_INVISIBLE = regex.compile("[\u00ad\u200c\u200d\u2060\ufeff]")  # a soft hyphen and the like do not end a word
+_HYPHENS = regex.compile("[\u2010\u2011]")
+_PART_EDGE = regex.compile(rf"[{regex.escape(JOINERS)}]+|(?<=\p{{Ll}}{{2}})(?=\p{{Lu}})", regex.V1)
+# Identifiers inside a longer one: `errors.NO_KEY`, `pkg-v2.4.1.tar`, `wiki/CVE-2021-44228.html`.
+_INNER_IDENTIFIERS = tuple(
+    map(
+        regex.compile,
+        (r"\w+", r"\w+(?:\.\w+)+", r"\w+(?:-\w+)+", r"[\w.-]+", r"\d+(?:\.\d+)+", r"\b[^\W\d]+\d+(?:\.\d+)+"),
+    )
+)
+# A question is searched without these, unless it has no other word. Documents seldom ask, so "how" would seem rare.
+_STOP_WORDS = frozenset(
+    regex.findall(
+        r"\w+",
+        "a about am an and are as at be been but by can could did do does for from had has have how i if in into is it "
+        "its me my of on or our s should so than that the their them then there these they this those to was we were "
+        "what when where which who whom whose why will with would you your",
+    )
+)
+
+
+class Word(NamedTuple):
+    terms: tuple[str, ...]  # the first stands for the whole word
+    is_identifier: bool
+
+
+def _term(piece: str) -> str:
+    folded = piece.casefold()
+    return Stemmer("english", 0).stemWord(folded) if folded.isalpha() else folded  # threads cannot share a stemmer
+
+
+@lru_cache(maxsize=2**16)
+def _word(spelled: str) -> Word:
+    if not spelled.isascii():
+        spelled = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFD", spelled)))
+    parts = [part for part in _PART_EDGE.split(spelled) if part]
+    pieces = [spelled]
+    if parts != pieces:
+        pieces += [inner for pattern in _INNER_IDENTIFIERS for inner in pattern.findall(spelled)] + parts
+    is_identifier = len(pieces) > 1 or any(map(str.isdigit, spelled)) or any(map(str.isupper, spelled[1:]))
+    return Word(tuple(dict.fromkeys(map(_term, pieces))), is_identifier)
+
+
+def _spelled_words(text: str) -> tuple[list[str], list[str]]:
+    """The words of scripts with spaces, and the runs of those without."""
+    if text.isascii():
+        return _WORD.findall(text), []
+    text = _HYPHENS.sub("-", _INVISIBLE.sub("", unicodedata.normalize("NFKC", text)))
+    return _WORD.findall(text), _UNSPACED_RUN.findall(text)
+
+
+def passage_terms(title: str, text: str) -> list[str]:
+    """With repeats. No term holds white space, or any ASCII symbol but the `JOINERS`."""
+    spelled, runs = _spelled_words(f"{title}\n{text}")
+    pairs = [pair for run in runs if len(run) > 1 for pair in with_spaces(run).split()]
+    return [*(term for word in map(_word, spelled) for term in word.terms), *"".join(runs), *pairs]
+
+
+def question_words(question: str) -> list[Word]:
+    """Each word once. In a script without spaces those are the pairs, and any character that stands alone."""
+    spelled, runs = _spelled_words(question)
+    unspaced = with_spaces(" ".join(runs)).split()
+    telling = [word for word in spelled if word.lower() not in _STOP_WORDS or _word(word).is_identifier]
+    words = [*map(_word, telling if telling or unspaced else spelled), *(Word((term,), False) for term in unspaced)]
+    return list(dict.fromkeys(words))
