@@ -32,7 +32,9 @@ UNSEEN = (
 
 def _split_examples(folder: Path) -> tuple[list[str], Path, Path]:
     """The teams, a file with the first few messages of each, and a file with the rest."""
-    few, held_out, seen = [], [], Counter[str]()
+    few: list[dict[str, str]] = []
+    held_out: list[dict[str, str]] = []
+    seen = Counter[str]()
     for _, row in Table(EXAMPLES, (), FILE_DEFAULTS).rows():
         seen[row["team"]] += 1
         (few if seen[row["team"]] <= LABELS_A_TEAM else held_out).append({"text": row["message"], "team": row["team"]})

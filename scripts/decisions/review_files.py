@@ -19,9 +19,11 @@ from triptych.files.writing import check_output_file, replacing_file
 TABLE_SUFFIXES = (".csv", WORKBOOK_SUFFIX)
 SUFFIXES = (*TABLE_SUFFIXES, ".jsonl")
 LONGEST_WORKBOOK_CELL = 32_767  # characters; Excel's limit
+LARGEST_WORKBOOK_NUMBER = 1e15  # Excel keeps 15 digits, so a longer id is stored as text
 _FORMULA_START = re.compile(r"\s*[-+=@＝＋－＠]|[\t\r]")
 _SIGNED_NUMBER = re.compile(r"[-+][0-9.,]+([eE][-+]?[0-9]+)?%?")
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+# A workbook spells what XML cannot hold as _xHHHH_. So an underscore that starts such a spelling needs it too.
+_NEEDS_ESCAPE = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 Cell = str | int | float
 
@@ -72,11 +74,12 @@ def _write_workbook(draft: Path, table: Sequence[Sequence[Cell]], path: PathLike
     for row_number, row in enumerate(table, 1):
         for column_number, value in enumerate(row, 1):
             cell = sheet.cell(row_number, column_number)
-            if isinstance(value, NumberCell) or not isinstance(value, str):
+            is_number = isinstance(value, NumberCell) or not isinstance(value, str)
+            if is_number and abs(float(str(value))) < LARGEST_WORKBOOK_NUMBER:
                 cell.value = float(value)
                 continue
             cell.number_format = "@"  # text, also for what is typed there later, such as the label 007
-            if text := _NOT_IN_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", value):  # the format's own escape
+            if text := _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", str(value)):
                 cut += len(text) > LONGEST_WORKBOOK_CELL
                 cell.value = text[:LONGEST_WORKBOOK_CELL]
                 cell.data_type = "s"  # openpyxl has just taken a text that starts with = for a formula

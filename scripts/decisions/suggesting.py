@@ -1,6 +1,7 @@
 """Picks the rows of a file that are most worth labelling next. selection.py explains how."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import islice
@@ -54,16 +55,15 @@ class Candidate:
     copies: int = 1
 
 
-def _label_key(row: Row, tasks: Tasks) -> str:
-    """The task's label column. Outside a table the key is `label`."""
+def _label_column(row: Row, tasks: Tasks) -> str:
     task = tasks.get(row.request.task or "") if isinstance(row.request, Request) else None
     return task["columns"]["label"] if task and "columns" in task else "label"
 
 
-def _unlabelled(rows: Sequence[Row], tasks: Tasks, path: PathLike) -> Sequence[Row]:
+def _unlabelled(rows: Sequence[Row], tasks: Tasks, path: PathLike, from_table: bool) -> Sequence[Row]:
     def has_label(row: Row) -> bool:
-        labels = without_nan({key: row.given.get(key) for key in (_label_key(row, tasks), "label")})
-        return any(label not in (None, "", []) for label in labels.values())
+        label = row.given.get(_label_column(row, tasks) if from_table else "label")
+        return label not in (None, "", []) and not (isinstance(label, float) and math.isnan(label))
 
     unlabelled = [row for row in rows if not has_label(row)]
     if not any(isinstance(row.request, Request) for row in unlabelled) and len(unlabelled) < len(rows):
@@ -174,7 +174,7 @@ def _to_label(row: Row, tasks: Tasks, from_table: bool, to_table: bool) -> dict[
     if not from_table:  # a line of a .txt file goes into the task's column
         name = needed_columns(task["columns"])[0] if task and "columns" in task else "text"
         cells = {name: row.given["context"]}
-    cells.setdefault(_label_key(row, tasks), "")
+    cells.setdefault(_label_column(row, tasks), "")
     return cells
 
 
@@ -210,8 +210,9 @@ def suggest(
     if task is not None:
         require_task(pipeline.tasks, task)
 
-    pool = Pool(pipeline, data, trained or set())
-    pool.add(_unlabelled(list(read_rows(data, pipeline.tasks, task, files, labelled=False)), pipeline.tasks, data))
+    pool, from_table = Pool(pipeline, data, trained or set()), is_table(data, files)
+    rows = list(read_rows(data, pipeline.tasks, task, files, labelled=False))
+    pool.add(_unlabelled(rows, pipeline.tasks, data, from_table))
     pool.report(count)
     candidates = list(pool.candidates.values())
     unsure = [candidates[i] for i in selection.shortlist(np.array([c.uncertainty for c in candidates]), count)]
@@ -220,6 +221,6 @@ def suggest(
     chosen = [unsure[index] for index in selection.choose(vectors, weights, count)]
 
     if out is not None:
-        from_table, to_table = is_table(data, files), format_suffix(out) in TABLE_SUFFIXES
+        to_table = format_suffix(out) in TABLE_SUFFIXES
         write_review_file(out, [_to_label(candidate.row, pipeline.tasks, from_table, to_table) for candidate in chosen])
     return list(map(_suggestion, chosen))

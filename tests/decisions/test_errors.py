@@ -136,10 +136,11 @@ def test_the_errors_file_is_checked_before_the_model_is_loaded(tickets, cli, tmp
 
 
 def test_text_stays_text_in_a_workbook(tmp_path):
-    write_review_file(tmp_path / "rows.xlsx", [{"text": text, "n": -2} for text in AWKWARD])
+    texts = [*AWKWARD, "a_x0041_", "a\r\nb"]
+    write_review_file(tmp_path / "rows.xlsx", [{"text": text, "n": -2, "id": 2**62 + 1} for text in texts])
     assert {cell.data_type for cell in load_workbook(tmp_path / "rows.xlsx").active["A"]} == {"s"}
     rows = [row for _, row in Table(tmp_path / "rows.xlsx", (), FILE_DEFAULTS).rows()]
-    assert rows == [{"text": text, "n": "-2"} for text in AWKWARD]
+    assert rows == [{"text": text, "n": "-2", "id": str(2**62 + 1)} for text in texts]
 
 
 def test_no_csv_cell_is_a_formula(tmp_path):
