@@ -19,11 +19,12 @@ from triptych.dpr.precision import has_bfloat16
 from triptych.initialising import initialise
 from triptych.options import FILE_DEFAULTS, RunOptions
 from triptych.retrieval.data.corpus import read_corpus
+from triptych.retrieval.data.trec import read_qrels
 from triptych.retrieval.evaluation import evaluate
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.mining import mine
 from triptych.retrieval.presets import SMALL_ENCODER, build
-from triptych.retrieval.settings import Mining, Recipe
+from triptych.retrieval.settings import Mining, Recipe, Sources
 from triptych.retrieval.training import train
 
 MINUTES = 15
@@ -90,11 +91,31 @@ def mined(data: Path) -> Path:
     return path
 
 
-def ours(data: Path) -> Mapping[str, object]:
+def trained(data: Path) -> Path:
     if not (RUNS / "scifact").exists():
         run = RunOptions(max_minutes=MINUTES, epochs=100, batch_size=BATCH_SIZE, learning_rate=LEARNING_RATE)
         train(mined(data), RUNS / "scifact", recipe=Recipe(), run=run)
-    return evaluate(RUNS / "scifact", data / "scifact", index=indexed("scifact", data), bm25=False)
+    return RUNS / "scifact"
+
+
+def ours(data: Path) -> Mapping[str, object]:
+    return evaluate(trained(data), data / "scifact", index=indexed("scifact", data), bm25=False)
+
+
+def unshared(data: Path) -> Mapping[str, object]:
+    """Before and after `ours`, on the test queries none of whose documents is relevant to a train query."""
+    train_qrels, test_qrels = (
+        read_qrels(data / f"scifact/qrels/{split}.tsv", FILE_DEFAULTS) for split in ("train", "test")
+    )
+    seen = {name for grades in train_qrels.values() for name in grades}
+    kept = {query: grades for query, grades in test_qrels.items() if seen.isdisjoint(grades)}
+    path = RUNS / "data/scifact_unshared.qrels"
+    path.write_text("".join(f"{query} 0 {name} {kept[query][name]}\n" for query in kept for name in kept[query]))
+    models = {"before": initialise("dpr", RUNS / "minilm"), "after": trained(data)}
+    return {
+        name: evaluate(model, data / "scifact", index=indexed(model.name, data), sources=Sources(qrels=str(path)))
+        for name, model in models.items()
+    }
 
 
 class Deadline(TrainerCallback):
@@ -146,7 +167,7 @@ def peer(data: Path) -> Mapping[str, object]:
 
 if __name__ == "__main__":
     benchmarks: dict[str, Callable[[Path], Mapping[str, object]]] = {
-        f.__name__: f for f in (vectors, rankings, untrained, precisions, ours, peer)
+        f.__name__: f for f in (vectors, rankings, untrained, precisions, ours, unshared, peer)
     }
     given = arguments(__doc__, list(benchmarks))
     for name in given.only:

@@ -6,8 +6,12 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property, partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +27,12 @@ from triptych.retrieval.index.store import Store
 from triptych.retrieval.index.vectors import Vectors, open_vectors
 from triptych.retrieval.index.writer import write_index
 from triptych.retrieval.indexing import build_index
+from triptych.retrieval.searching import Index
 from triptych.retrieval.settings import INDEX_KINDS, Indexing
 
 PASSAGES = 100_000
 QUERIES = 1000
+SHELVES = 100  # a made-up field. An Index remembers fewer filters than this
 
 
 def _peak_megabytes(*command: object) -> float:
@@ -44,10 +50,71 @@ def memory(data: Path) -> dict[str, object]:
     return {"batch_16_mb": plain, "batch_256_cached_mb": cached, "ratio": cached / plain}
 
 
-def _book_lines(data: Path) -> list[str]:
-    books = (path.read_text(encoding="utf-8-sig") for path in sorted((data / "books").glob("*.txt")))
-    lines = sorted({line.strip() for book in books for line in book.splitlines() if len(line.split()) >= 3})
-    return [lines[index] for index in np.random.default_rng(0).permutation(len(lines))[: PASSAGES + QUERIES]]
+@dataclass
+class Lines:
+    """Lines of the books, in a random order: first the passages, and then the queries."""
+
+    data: Path
+    passages: int
+
+    @cached_property
+    def rows(self) -> list[dict[str, str]]:
+        paths = sorted((self.data / "books").glob("*.txt"))
+        books = {line.strip(): path.stem for path in paths for line in path.read_text("utf-8-sig").splitlines()}
+        lines = sorted(line for line in books if len(line.split()) >= 3)
+        order = np.random.default_rng(0).permutation(len(lines))[: self.passages + min(QUERIES, self.passages)]
+        return [
+            {"id": str(number), "text": lines[place], "book": books[lines[place]], "shelf": str(number % SHELVES)}
+            for number, place in enumerate(order)
+        ]
+
+    @property
+    def queries(self) -> list[dict[str, str]]:
+        return self.rows[self.passages :]
+
+    def corpus(self, size: int) -> Path:
+        path = RUNS / f"data/lines-{size}.jsonl"
+        path.write_text("".join(json.dumps(row) + "\n" for row in self.rows[:size]))
+        return path
+
+    def index(self, kind: str) -> Path:
+        """Only the first call embeds anything, and not even that one after the part `indexing`."""
+        folder = _folder(self.passages)
+        build_index(_model(), self.corpus(self.passages), folder, indexing=Indexing(kind=kind))
+        return folder
+
+
+def _model() -> Path:
+    return RUNS / "minilm" if (RUNS / "minilm").exists() else initialise("dpr", RUNS / "minilm")
+
+
+def _folder(size: int) -> Path:
+    return RUNS / f"lines-{size}-index"
+
+
+def _build(model: Path, corpus: Path, folder: Path) -> dict[str, float]:
+    shutil.rmtree(folder, ignore_errors=True)
+    checkpoint, settings = checkpoints.load(DPR, model), Indexing(kind="approximate", hybrid=True)
+    started = time.perf_counter()
+    write_index(checkpoint, str(model), read_corpus(corpus, FILE_DEFAULTS), folder, settings)
+    seconds = time.perf_counter() - started
+    # Unlike ru_maxrss, this peak does not include the parent process's.
+    kilobytes = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return {"seconds": seconds, "peak_mb": kilobytes * 1024 / 1e6, "vector_file_mb": _vector_file_megabytes(folder)}
+
+
+def _vector_file_megabytes(folder: Path) -> float:
+    return sum(path.stat().st_size for path in folder.glob("*.faiss")) / 1e6
+
+
+def indexing(lines: Lines) -> dict[str, object]:
+    """A tenth of the lines and then all of them, each in a new process. The times leave out loading the model."""
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        tenth, whole = (
+            pool.submit(_build, _model(), lines.corpus(size), _folder(size)).result()
+            for size in (lines.passages // 10, lines.passages)
+        )
+    return {"tenth": tenth, "whole": whole, "times_as_long": whole["seconds"] / tenth["seconds"]}
 
 
 def _search_one_by_one(vectors: Vectors, queries: np.ndarray) -> tuple[list[set[int]], float]:
@@ -56,21 +123,14 @@ def _search_one_by_one(vectors: Vectors, queries: np.ndarray) -> tuple[list[set[
     return found, 1000 * (time.perf_counter() - started) / len(queries)
 
 
-def index(data: Path) -> dict[str, object]:
-    """The queries are other lines of the same books. Indexing times leave out loading the model."""
-    model, lines, folder = initialise("dpr", RUNS / "minilm"), _book_lines(data), RUNS / "lines-index"
-    checkpoint, corpus = checkpoints.load(DPR, model), RUNS / "data/lines.jsonl"
-    queries = checkpoint.model.encode_questions(lines[PASSAGES:], checkpoint.tokenizer).numpy()
+def index(lines: Lines) -> dict[str, object]:
+    """The vector search alone, in each kind of index."""
+    model, tokenizer, _ = checkpoints.load(DPR, _model())
+    queries = model.encode_questions([row["text"] for row in lines.queries], tokenizer).numpy()
     figures: dict[str, object] = {}
-    for size in (PASSAGES // 10, PASSAGES):
-        shutil.rmtree(folder, ignore_errors=True)
-        corpus.write_text("".join(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(lines[:size])))
-        started = time.perf_counter()
-        write_index(checkpoint, str(model), read_corpus(corpus, FILE_DEFAULTS), folder, Indexing(kind="approximate"))
-        figures[f"seconds_for_{size}"] = time.perf_counter() - started
     truth: list[set[int]] = []
     for kind in INDEX_KINDS:
-        build_index(model, None, folder, indexing=Indexing(kind=kind))
+        folder = lines.index(kind)
         with closing(Store(folder)) as store:
             started = time.perf_counter()
             vectors = open_vectors(store, store.settings(), "dot")
@@ -81,7 +141,7 @@ def index(data: Path) -> dict[str, object]:
             "recall@10": np.mean([len(one & other) for one, other in zip(found, truth)]) / 10,
             "ms_a_query": milliseconds,
             "seconds_to_open": opening,
-            "vector_file_mb": sum(path.stat().st_size for path in folder.glob("*.faiss")) / 1e6,
+            "vector_file_mb": _vector_file_megabytes(folder),
             "probes_and_lists": [vectors.index.nprobe, vectors.index.nlist]
             if isinstance(vectors, InvertedLists)
             else None,
@@ -89,8 +149,37 @@ def index(data: Path) -> dict[str, object]:
     return figures | {"store_mb": store.path.stat().st_size / 1e6}
 
 
+def hybrid(lines: Lines) -> dict[str, object]:
+    """Whole calls of `Index.search`, the encoding included. The searches take turns, so all meet the same noise.
+
+    The filter by book has few values, which an `Index` remembers. The filter by shelf is new to it every time.
+    """
+    figures: dict[str, object] = {}
+    for kind in INDEX_KINDS:
+        seconds: dict[str, float] = defaultdict(float)
+        with Index(lines.index(kind)) as by_book, Index(_folder(lines.passages)) as by_shelf:
+            for opened in (by_book, by_shelf):
+                opened.search("this one reads the vectors", hybrid=True)
+            for row in lines.queries:
+                for name, search in (
+                    ("plain", partial(by_book.search, hybrid=False)),
+                    ("hybrid_by_book", partial(by_book.search, hybrid=True, where={"book": row["book"]})),
+                    ("hybrid_by_shelf", partial(by_shelf.search, hybrid=True, where={"shelf": row["shelf"]})),
+                ):
+                    started = time.perf_counter()
+                    search(row["text"])
+                    seconds[name] += time.perf_counter() - started
+        figures[kind] = {
+            name: {"ms_a_query": 1000 * total / len(lines.queries), "times_plain": total / seconds["plain"]}
+            for name, total in seconds.items()
+        }
+    return figures
+
+
 if __name__ == "__main__":
-    benchmarks: dict[str, Callable[[Path], dict[str, object]]] = {f.__name__: f for f in (memory, index)}
-    given = arguments(__doc__, list(benchmarks))
+    benchmarks = {f.__name__: f for f in (indexing, index, hybrid)}
+    given = arguments(__doc__, ["memory", *benchmarks], passages=f"how many lines to index (default: {PASSAGES})")
+    lines = Lines(given.data, int(given.passages or PASSAGES))
     for name in given.only:
-        record(f"dpr-{name}", benchmarks[name](given.data))
+        figures = memory(given.data) if name == "memory" else {"passages": lines.passages} | benchmarks[name](lines)
+        record(f"dpr-{name}", figures)

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -40,7 +39,7 @@ def _time_ours(encoder: str, precision: str, calls: list[list[str]]) -> Timing:
     return time_calls(partial(model.set_precision(precision).encode_passages, tokenizer=tokenizer), calls)
 
 
-def run(encoder: str, batches: int, data: Path, onnx_python: str | None, precisions: list[str]) -> Mapping[str, object]:
+def run(encoder: str, batches: int, data: Path, onnx_python: str | None, precisions: list[str]) -> dict[str, object]:
     calls = _calls(data, batches)
     timings = {"sentence-transformers float32": apart(_time_peer, encoder, calls)}
     timings |= {f"ours {precision}": apart(_time_ours, encoder, precision, calls) for precision in precisions}
