@@ -19,7 +19,7 @@ SCHEMA = """
     CREATE TABLE IF NOT EXISTS details (row INTEGER PRIMARY KEY, page INTEGER, metadata TEXT);
     CREATE TABLE IF NOT EXISTS fields (key TEXT, value TEXT, row INTEGER, PRIMARY KEY (key, value, row)) WITHOUT ROWID;
     CREATE INDEX IF NOT EXISTS by_row ON fields (row);
-    CREATE INDEX IF NOT EXISTS by_file ON passages (file, live);
+    CREATE INDEX IF NOT EXISTS by_file ON passages (file, live) WHERE file NOT NULL;
 """
 OWN_KEYS = ("id", "document", "title", "file")  # a passage's own fields, for keys that no metadata has
 NAMED_KEYS = 20

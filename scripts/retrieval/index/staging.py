@@ -43,6 +43,9 @@ _SCHEMA = """
     CREATE TEMP TABLE dropped (row INTEGER PRIMARY KEY);
 """
 _STAYING = "row NOT IN dropped"
+# This order decides which passages share a batch, and which ones the inverted lists are fitted to. With another, the
+# same corpus would give an approximate or int8 index that ranks a little differently.
+_BY_DOCUMENT = "document, digest"
 
 logger = logging.getLogger(__name__)
 
@@ -60,8 +63,9 @@ class StoreWriter(Store):
         super().__init__(folder)
         self.connection.executescript(f"BEGIN; {_SCHEMA} {keywords.SCHEMA} {filters.SCHEMA} COMMIT;")
 
-    def _rows(self, condition: str) -> np.ndarray:
-        return np.fromiter((row for (row,) in self.execute(f"SELECT row FROM passages WHERE {condition}")), np.int64)
+    def _rows(self, condition: str, order: str = "row") -> np.ndarray:
+        query = f"SELECT row FROM passages WHERE {condition} ORDER BY {order}"
+        return np.fromiter((row for (row,) in self.execute(query)), np.int64)
 
     def _inherit_vectors(self, document: str, new: dict[int, Passage]) -> None:
         """A passage that only has another id or line than before, as after an edit above it, keeps its vector."""
@@ -146,7 +150,7 @@ class StoreWriter(Store):
         return self._passages(_STAYING)
 
     def unembedded(self) -> np.ndarray:
-        return self._rows(f"{_STAYING} AND row NOT IN (SELECT row FROM vectors)")
+        return self._rows(f"{_STAYING} AND row NOT IN (SELECT row FROM vectors)", _BY_DOCUMENT)
 
     def added(self) -> np.ndarray:
         return self._rows(f"{_STAYING} AND NOT live")
@@ -155,7 +159,7 @@ class StoreWriter(Store):
         return self._rows("live AND row IN dropped")
 
     def staying(self) -> np.ndarray:
-        return self._rows(_STAYING)
+        return self._rows(_STAYING, _BY_DOCUMENT)
 
     def put_vectors(self, rows: np.ndarray, vectors: np.ndarray) -> None:
         with self.connection:
