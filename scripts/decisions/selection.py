@@ -14,7 +14,7 @@ from triptych.mimir.answers import Result
 from triptych.mimir.decisions import Decision
 
 SHORTLIST_FACTOR = 10  # the batch comes from the least sure rows: this many for each one that is wanted
-SHORTEST_SHORTLIST = 2000
+SHORTEST_SHORTLIST = 1000
 LEAST_WEIGHT = 1e-6  # so that a model which is sure of everything still gets a varied batch
 
 
