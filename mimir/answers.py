@@ -115,13 +115,20 @@ def _plausible(probabilities: np.ndarray, cutoff: float) -> list[int]:
     return [int(index) for index in np.argsort(-probabilities, kind="stable") if probabilities[index] >= cutoff]
 
 
-def _interval(decision: Decision, probabilities: np.ndarray, cutoff: float) -> list[float] | list[str]:
-    """A rating's lowest and highest plausible level, or an estimate's range without `cutoff` of each tail."""
+def _interval(decision: Decision, probabilities: np.ndarray, cutoff: float, to_bounds: bool) -> list[float] | list[str]:
+    """A rating's lowest and highest plausible level, or an estimate's range without `cutoff` of each tail.
+
+    Cutting off a tail leaves out the bound itself, where many labels may lie. With `to_bounds`, an interval that
+    reaches into the first or last bin takes all of it.
+    """
     if decision.type == "rate":
         levels = _plausible(probabilities, cutoff) or [int(probabilities.argmax())]
         return [decision.ids[min(levels)], decision.ids[max(levels)]]
     edges, below = cumulative(decision, probabilities)
-    return np.interp([cutoff, 1 - cutoff], below, edges).tolist() if cutoff > 0 else edges[[0, -1]].tolist()
+    low, high = np.interp([cutoff, 1 - cutoff], below, edges) if cutoff > 0 else edges[[0, -1]]
+    if to_bounds:
+        low, high = edges[0] if low <= edges[1] else low, edges[-1] if high >= edges[-2] else high
+    return [float(low), float(high)]
 
 
 def _evidence(record: Record, weights: Tensor, most: int | None) -> list[Evidence]:
@@ -160,7 +167,7 @@ def answer(record: Record, scores: Scores, calibration: Calibration | None, max_
         is_sure = threshold is not None and sure is not None and sure >= threshold
         result["status"] = "decided" if is_sure and not scores.out_of_scope else "deferred"
         if decision.type in ("rate", "estimate"):
-            result["interval"] = _interval(decision, probabilities, cutoff)
+            result["interval"] = _interval(decision, probabilities, cutoff, to_bounds=scores.vector is not None)
         else:
             result["prediction_set"] = [decision.spell(index) for index in _plausible(probabilities, cutoff)]
     if record.question_tokens_cut:

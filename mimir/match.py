@@ -73,7 +73,7 @@ def centred_names(vector: Tensor, options: Rows) -> tuple[Tensor, Tensor]:
     """
     names = F.normalize(options.vectors.float(), dim=-1)
     centre = masked_mean(names, options.mask)[:, None]
-    names = F.normalize(names - centre, dim=-1)
+    names = F.normalize(names - centre, dim=-1) * options.mask[..., None]  # padding would be amplified rounding
     return names, (names * F.normalize(vector[:, None] - centre, dim=-1)).sum(-1)
 
 
@@ -213,7 +213,7 @@ class MatchPath(nn.Module):
         best = utilities.masked_fill(~present, IMPOSSIBLE).argmax(1, keepdim=True)
         row = found.options.gather(1, best)
         learned = F.embedding(row, self.option_weights[:, : names.shape[2]])
-        named = names.gather(1, best[..., None].expand(-1, -1, names.shape[2])) * present[:, :1, None]
+        named = names.gather(1, best[..., None].expand(-1, -1, names.shape[2]))
         direction = F.normalize(torch.where(row[..., None] > 0, learned, named), dim=-1)
         cosines = (F.normalize(tokens.vectors.float(), dim=-1) * direction).sum(-1)
         return (EVIDENCE_SCALE * cosines).masked_fill(~tokens.mask, IMPOSSIBLE).softmax(-1)

@@ -47,6 +47,15 @@ def _label_in_range(example: Example) -> object:
     )
 
 
+def _as_intervals_see(example: Example, score: Scores) -> object:
+    """With the match path, an interval takes an end bin whole, so it need only reach that bin's inner edge."""
+    decision = example.record.decision
+    if decision.type != "estimate" or score.vector is None or _label_in_range(example) != example.label:
+        return example.label
+    width = (decision.high - decision.low) / len(score.histogram_logits)
+    return min(max(as_number(example.label), decision.low + width), decision.high - width)
+
+
 def fit_temperature(examples: Sequence[Example], scores: Sequence[Scores]) -> tuple[float, float, float]:
     """The temperature, and for multi_choice the bias, under which the labels are most likely; and the loss there."""
     records = [example.record for example in examples]
@@ -124,7 +133,7 @@ def calibrate_task(
         decision = example.record.decision
         probabilities = distribution(decision, score, temperature, bias)
         mistaken = is_wrong(decision, best_answer(decision, probabilities), example.label, tolerance)
-        plausible = plausibility(decision, probabilities, example.label)
+        plausible = plausibility(decision, probabilities, _as_intervals_see(example, score))
         # A row that is out of scope is never decided, so it must not count towards any threshold here either.
         sureness = guarantees.NEVER_DECIDED if score.out_of_scope else confidence(decision, probabilities, tolerance)
         judged.append((sureness, mistaken, plausible))

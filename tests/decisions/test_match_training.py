@@ -165,3 +165,16 @@ def test_a_pair_of_texts_is_compared(fresh, tmp_path):
 def test_quick_needs_the_match_path(tiny, all_teams, tmp_path):
     with pytest.raises(UserError, match="--quick needs a model with the match path"):
         train(all_teams, tmp_path / "out", start=tiny["mimir"], table=TEAMS, recipe=QUICK)
+
+
+@pytest.mark.slow
+def test_intervals_cover_labels_that_lie_on_a_bound(fresh, tmp_path):
+    noise = random.Random(0)
+
+    def held(kg, _):
+        return min(5, max(0, round(kg - 2 + noise.gauss(0, 0.7), 2)))
+
+    data, test = (write(tmp_path / f"{seed}.csv", numbers(300, seed, held)) for seed in range(2))
+    table, recipe = TableTask(label="y", low=0, high=5), Recipe(quick=True, holdout=0.6)
+    figures = train(data, tmp_path / "out", start=fresh, table=table, recipe=recipe, eval_data=test, run=RUN)
+    assert 0.82 < figures["set_coverage"] < 0.98
