@@ -1,4 +1,4 @@
-"""MIMIR with default settings on four public data sets, each beside a linear model on the same frozen encoder."""
+"""MIMIR on several labels a text, pairs of texts and tables, each beside a simple model."""
 
 import csv
 import json
@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import LOWER_PRECISIONS, RUNS, arguments, record
+from common import RUNS, arguments, record
 from scipy.stats import spearmanr
 from sentence_transformers import SentenceTransformer
 from sklearn.ensemble import GradientBoostingRegressor
-from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, RidgeCV
 from sklearn.metrics import f1_score, mean_absolute_error
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
@@ -30,6 +30,7 @@ from triptych.files.tables import Table
 from triptych.options import FILE_DEFAULTS, FileOptions, RunOptions
 
 MAX_MINUTES = 28  # a slow CPU gets a shorter schedule, so that the whole command stays within 30
+PAIRS = FileOptions(columns=("first", "second", "similarity"))
 RIDGE_PENALTIES = np.logspace(-2, 5, 15)
 
 
@@ -53,18 +54,6 @@ def embed(*groups: list[str]) -> list[np.ndarray]:
 
 def rows_of(path: Path, files: FileOptions = FILE_DEFAULTS) -> list[dict[str, str]]:
     return [row for _, row in Table(path, (), files).rows()]
-
-
-def banking77(data: Path) -> dict[str, object]:
-    paths = [data / "banking77" / f"{split}.csv" for split in ("train", "test")]
-    figures = ours("banking77", paths[0], paths[1], table=TableTask(label="category", text=("text",)))
-    splits = [rows_of(path) for path in paths]
-    seen, unseen = embed(*([row["text"] for row in rows] for rows in splits))
-    labels = [[row["category"] for row in rows] for rows in splits]
-    linear = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000)).fit(seen, labels[0])
-    for precision in LOWER_PRECISIONS:
-        figures[f"{precision}_accuracy"] = evaluate(RUNS / "banking77", paths[1], precision=precision)["accuracy"]
-    return figures | {"linear_accuracy": linear.score(unseen, labels[1])}
 
 
 def nlupp_files(data: Path) -> dict[Path, list[dict[str, Any]]]:
@@ -95,22 +84,39 @@ def nlupp(data: Path) -> dict[str, object]:
     return figures | {"linear_micro_f1": f1_score(labels[1], linear.predict(unseen), average="micro")}
 
 
-def stsb(data: Path) -> dict[str, object]:
-    files = FileOptions(columns=("first", "second", "similarity"))
+def stsb_figures(data: Path, name: str, recipe: Recipe) -> dict[str, Any]:
     paths = [data / f"stsb/stsb-en-{split}.csv" for split in ("train", "test")]
     task = TableTask(label="similarity", text=("first", "second"), low=0, high=5)
-    figures = ours("stsb", paths[0], paths[1], files, table=task)
-    # The train split repeats sentences, so rows held out of it are easier than new ones.
-    recalibrated = shutil.copytree(RUNS / "stsb", RUNS / "stsb-recalibrated", dirs_exist_ok=True)
-    calibrate(recalibrated, data / "stsb/stsb-en-dev.csv", files=files)
-    figures["set_coverage_calibrated_on_dev"] = evaluate(recalibrated, paths[1], files=files)["set_coverage"]
+    figures = ours(name, paths[0], paths[1], PAIRS, table=task, recipe=recipe)
+    # The train split's rows are not drawn like the test's. So half of the test's calibrate, and half are measured.
+    rows = rows_of(paths[1], PAIRS)
+    random.Random(0).shuffle(rows)
+    halves = [RUNS / f"data/stsb_half_{number}.csv" for number in range(2)]
+    for number, path in enumerate(halves):
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows(row.values() for row in rows[number::2])
+    recalibrated = shutil.copytree(RUNS / name, RUNS / f"{name}-recalibrated", dirs_exist_ok=True)
+    calibrate(recalibrated, halves[0], files=PAIRS)
+    return figures | {"set_coverage_recalibrated": evaluate(recalibrated, halves[1], files=PAIRS)["set_coverage"]}
+
+
+def stsb(data: Path) -> dict[str, Any]:
+    return stsb_figures(data, "stsb", Recipe())
+
+
+def stsb_quick(data: Path) -> dict[str, Any]:
+    return stsb_figures(data, "stsb-quick", Recipe(quick=True))
+
+
+def stsb_linear(data: Path) -> dict[str, Any]:
+    paths, files = [data / f"stsb/stsb-en-{split}.csv" for split in ("train", "test")], PAIRS
     features, labels = [], []
     for rows in (rows_of(path, files) for path in paths):
         first, second = embed([row["first"] for row in rows], [row["second"] for row in rows])
         features.append(np.hstack([first * second, np.abs(first - second)]))
         labels.append([float(row["similarity"]) for row in rows])
     linear = RidgeCV(RIDGE_PENALTIES).fit(features[0], labels[0])
-    return figures | {"linear_spearman": spearmanr(linear.predict(features[1]), labels[1]).statistic}
+    return {"linear_spearman": spearmanr(linear.predict(features[1]), labels[1]).statistic}
 
 
 def bike_files(data: Path) -> dict[Path, list[dict[str, str]]]:
@@ -148,15 +154,26 @@ def bike(data: Path) -> dict[str, object]:
     return figures | peers
 
 
-def bike_untyped(data: Path) -> dict[str, object]:
-    """With no time limit, so that it takes all the steps."""
-    (training, test), recipe = bike_files(data), Recipe(typed_values=False)
-    return ours("bike-untyped", training, test, table=TableTask(label="cnt"), recipe=recipe, run=RunOptions())
+def small_table(data: Path) -> dict[str, Any]:
+    """300 of the bike days, with four numeric columns. The class is whether a day is quiet, usual or busy."""
+    days = rows_of(data / "bike_sharing/day.csv")
+    random.Random(0).shuffle(days)
+    columns = ("yr", "temp", "hum", "windspeed")
+    numbers = np.array([[float(day[name]) for name in columns] for day in days])
+    classes = np.array(["quiet", "usual", "busy"])[np.digitize([int(day["cnt"]) for day in days], [3500, 5500])]
+    paths = {RUNS / "data/table_train.csv": slice(300), RUNS / "data/table_test.csv": slice(300, None)}
+    for path, part in paths.items():
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([(*columns, "day"), *zip(*numbers[part].T, classes[part])])
+    training, test = paths
+    linear = make_pipeline(StandardScaler(), LogisticRegressionCV(max_iter=1000)).fit(numbers[:300], classes[:300])
+    figures = ours("table", training, test, table=TableTask(label="day"))
+    return figures | {"linear_accuracy": linear.score(numbers[300:], classes[300:])}
 
 
 if __name__ == "__main__":
     benchmarks: dict[str, Callable[[Path], dict[str, object]]] = {
-        f.__name__: f for f in (banking77, nlupp, stsb, bike, bike_untyped)
+        f.__name__: f for f in (nlupp, stsb, stsb_quick, stsb_linear, bike, small_table)
     }
     given = arguments(__doc__, list(benchmarks))
     for name in given.only:
