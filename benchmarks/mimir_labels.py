@@ -59,7 +59,8 @@ def trained(name: str, rows: Path, **settings: Any) -> tuple[Path, Figures]:
     folder, timing = RUNS / name, RUNS / f"{name}.times"
     if not (folder.exists() and timing.exists()):
         started, cpu_started = time.monotonic(), time.process_time()
-        train(rows, folder, **{"table": TABLE} | settings)
+        settings.setdefault("table", TABLE)
+        train(rows, folder, **settings)
         times = {"minutes": time.monotonic() - started, "cpu_minutes": time.process_time() - cpu_started}
         timing.write_text(json.dumps({unit: round(seconds / 60, 1) for unit, seconds in times.items()}))
     return folder, json.loads(timing.read_text())

@@ -90,7 +90,8 @@ def stand_ins(match: MatchPath, options: Tensor, real: Observed) -> Observed:
         return F.normalize(torch.randn(len(labels), len(directions), generator=random) @ directions, dim=1)
 
     # The mean of unit vectors is shorter, the more they scatter.
-    spread = max((1 - means.square().sum(1)).mean(), residuals.square().sum() / max(1, len(residuals)), 0) ** 0.5
+    variances = (1 - means.square().sum(1)).mean(), residuals.square().sum() / max(1, len(residuals))
+    spread = torch.maximum(*variances).sqrt()
     noise = spread * F.normalize(mixtures(residuals) + mixtures(means - means.mean(0)), dim=1)
     like = real.take(real.present.sum(1).argmax().expand(len(labels)))
     columns = (
