@@ -65,19 +65,23 @@ def test_gzip_files_train_as_their_content(tmp_path):
         (tmp_path / folder).mkdir()
         for name, content in {"a": TEXT, "b": b"plain", "c": b"", "d": b"\x00\xff"}.items():
             packs = folder == "packed" and name != "b"
-            (tmp_path / folder / (name + ".gz" * packs)).write_bytes(gzip.compress(content) if packs else content)
+            (tmp_path / folder / (name + ".gz" * packs)).write_bytes(
+                gzip.compress(content, mtime=0) if packs else content
+            )
     plain, packed = ByteCorpus([tmp_path / "plain"]), ByteCorpus([tmp_path / "packed"])
     assert packed.read(0, 400).tolist() == plain.read(0, 400).tolist() and packed.bytes == len(TEXT) + 7
 
 
 @pytest.mark.parametrize("command", ["score", "pools"])
 def test_a_gzip_file_scores_as_its_content(tiny, cli, text, command):
-    text.with_suffix(".GZ").write_bytes(gzip.compress(TEXT))
+    text.with_suffix(".GZ").write_bytes(gzip.compress(TEXT, mtime=0))
     plain, packed = (cli("byte-mamba", command, tiny["byte-mamba"], path) for path in (text, text.with_suffix(".GZ")))
     assert packed == plain and plain[0] == 0
 
 
-@pytest.mark.parametrize("content", [TEXT, gzip.compress(TEXT)[:-12], gzip.compress(TEXT)[:10] + b"\xff" * 40])
+@pytest.mark.parametrize(
+    "content", [TEXT, gzip.compress(TEXT, mtime=0)[:-12], gzip.compress(TEXT, mtime=0)[:10] + b"\xff" * 40]
+)
 def test_a_damaged_gzip_file_is_named_before_training(tiny, cli, text, content):
     bad, out = text.with_name("bad.gz"), text.with_name("out")
     bad.write_bytes(content)
