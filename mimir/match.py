@@ -30,6 +30,9 @@ NAME_SCALE = 25.0  # turns the cosines of an unlearned task into logits
 NONE_APPLIES = -10.0  # the score of that answer, until rows show that it occurs
 NEAR_THE_BEST = 0.7  # an unlearned multi_choice picks the options with this share of the best one's score
 EVIDENCE_SCALE = 20.0
+# Scope is judged with this share of the task's centre removed. With none removed, distances say little about what sets
+# the classes apart. With all of it, they no longer say how far a context is from the task as a whole.
+SCOPE_CENTRING = 0.75
 
 
 class Found(NamedTuple):
@@ -75,6 +78,11 @@ def centred_names(vector: Tensor, options: Rows) -> tuple[Tensor, Tensor]:
     centre = masked_mean(names, options.mask)[:, None]
     names = F.normalize(names - centre, dim=-1) * options.mask[..., None]  # padding would be amplified rounding
     return names, (names * F.normalize(vector[:, None] - centre, dim=-1)).sum(-1)
+
+
+def scope_directions(vectors: Tensor, centre: Tensor) -> Tensor:
+    """Unit vectors, between which the distances for "out of scope" are measured."""
+    return F.normalize(vectors - SCOPE_CENTRING * centre, dim=-1)
 
 
 def level_thresholds(utilities: Tensor, present: Tensor) -> Tensor:
@@ -204,7 +212,8 @@ class MatchPath(nn.Module):
         return torch.cat(parts, dim=1)
 
     def _scope_margin(self, vector: Tensor, tasks: Tensor) -> Tensor:
-        squares = 1 + self.option_means.square().sum(1) - 2 * vector @ self.option_means.T
+        means = scope_directions(self.option_means, self.task_centres[self.option_tasks])
+        squares = 2 - 2 * scope_directions(vector, self.task_centres[tasks]) @ means.T
         counted = (tasks[:, None] == self.option_tasks) & (self.option_radii > 0)
         margins = (self.option_radii - squares.clamp(min=0).sqrt()).masked_fill(~counted, IMPOSSIBLE).amax(1)
         return torch.where(counted.any(1), margins, 0.0)

@@ -174,10 +174,9 @@ def soften(match: MatchPath, observed: Observed) -> None:
         match.option_weights[options] *= (TUNING_LENGTH / match.option_weights[options].norm(dim=1).mean()).clamp(max=1)
 
 
-def summarise(match: MatchPath, observed: Observed, untuned: Observed) -> None:
-    """`untuned` are those of the rows that the encoder was not tuned on."""
+def summarise(match: MatchPath, observed: Observed, tuning: summaries.Tuning | None = None) -> None:
+    """Pass `tuning` if the encoder has just been tuned on some of the rows."""
     for task, rows in observed.by_task():
         if len(summaries.options_of(match, task)):
             summaries.add_rows(match, task, rows)
-            if (untuned.tasks == task).any():
-                summaries.set_radii(match, task, untuned.take(untuned.tasks == task))
+            summaries.set_radii(match, task, rows, tuning and tuning.take(observed.tasks == task))

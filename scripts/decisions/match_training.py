@@ -66,7 +66,7 @@ class MatchTraining:
     def fit(self) -> str:
         with self._tables() as match:
             fit_weights(match, self.observed)
-            summarise(match, self.observed, self.observed)
+            summarise(match, self.observed)
         return FITTED
 
     def _is_plain(self) -> bool:
@@ -162,7 +162,7 @@ class MatchTraining:
             if is_plain:  # the check rows have done their job, and can be learned too
                 match.option_weights.copy_(softened)
                 fit_weights(match, tuned, recentre=True)
-            summarise(match, tuned, tuned.take(is_check))
+            summarise(match, tuned, summaries.Tuning(self.observed, is_check))
         if has_others:
             logger.warning(
                 "The model's other tasks have no rows here. Tuning may have harmed them, and they no longer tell what "

@@ -3,19 +3,31 @@
 The summaries tell when a context is out of scope. They also stand in for the rows when a task gains an option.
 """
 
+import math
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
-from scipy.stats import binom
 from torch import Tensor
 
 from triptych.decisions.match_rows import Observed
-from triptych.mimir.match import MatchPath
+from triptych.mimir.match import MatchPath, scope_directions
 
-OWN_ROWS_OUTSIDE = 0.045  # the radius leaves out at most this share of a task's own future rows,
-CHANCE_OF_MORE = 0.2  # except with this chance. From under 35 rows, it is simply their largest distance.
+OWN_ROWS_OUTSIDE = 0.04  # the share of a task's own future rows that the radius should leave out
 FEWEST_DISTANCES = 8
+STEEPEST_SLOPE = 2.0  # a steeper line from distances before tuning to those after it is chance, from too few rows
 SMALLEST_RADIUS = 1e-3  # even copies of one text differ by rounding
 STAND_INS = 24  # rows that are made up for each option that has only a summary
+
+
+class Tuning(NamedTuple):
+    """Tuning draws rows towards their options' means, so only the others show how far a new row will lie."""
+
+    before: Observed  # the same rows, as the encoder saw them before it
+    is_check: Tensor  # true for the rows that it left out
+
+    def take(self, index: Tensor) -> "Tuning":
+        return Tuning(self.before.take(index), self.is_check[index])
 
 
 def options_of(match: MatchPath, task: int) -> Tensor:
@@ -41,31 +53,64 @@ def add_rows(match: MatchPath, task: int, rows: Observed) -> None:
     match.option_counts[options] = counts[:, 0]
 
 
-def _radius(match: MatchPath, options: Tensor, rows: Observed) -> float:
-    """From each labelled row's distance to the nearest mean, with the row itself taken out of its own option's mean."""
-    members, counts = rows.members(options) > 0, match.option_counts[options]
-    distances = torch.cdist(rows.vectors, match.option_means[options])
-    distances = torch.where(members, distances * counts / (counts - 1).clamp(min=1), distances)
-    distances = distances.masked_fill(counts - members.float() < 1, torch.inf).amin(1)
-    distances = distances[(members & (counts > 1)).any(1)].sort(descending=True).values
-    if len(distances) < FEWEST_DISTANCES:
+def _distances(rows: Observed, members: Tensor, means: Tensor, counts: Tensor, centre: Tensor) -> Tensor:
+    """Each row's distance to the nearest mean, with the row itself taken out of its own options' means.
+
+    `members` is rows x options. A row gets infinity unless it shares an option with another row.
+    """
+    directions = scope_directions(rows.vectors, centre)
+    distances = torch.cdist(directions, scope_directions(means, centre))
+    row, option = members.nonzero().T
+    count = counts[option, None]
+    without_row = (means[option] * count - rows.vectors[row]) / (count - 1).clamp(min=1)
+    # A new row will meet a mean of n rows. That of n - 1 is noisier, which makes a distance this much longer.
+    excess = (1 - count[:, 0].clamp(min=2) ** -2).rsqrt()
+    distances[row, option] = (directions[row] - scope_directions(without_row, centre)).norm(dim=1) / excess
+    nearest = distances.masked_fill(counts - members < 1, torch.inf).amin(1)
+    return nearest.masked_fill(~((members > 0) & (counts > 1)).any(1), torch.inf)
+
+
+def _likely_distances(known: Tensor, before: Tensor, is_known: Tensor) -> Tensor:
+    """A sample of the distances that new rows will have after tuning.
+
+    Only the few check rows show those, which is too few to place a 4% tail. But every row has a distance from `before`
+    tuning, and the two go together. So a line through the check rows carries all rows over, each with every one of the
+    line's errors.
+    """
+    spread = before[is_known] - before[is_known].mean()
+    slope = (spread @ known / spread.square().sum().clamp(min=1e-12)).clamp(0, STEEPEST_SLOPE)
+    return (slope * before[:, None] + (known - slope * before[is_known])).flatten()
+
+
+def _radius(match: MatchPath, task: int, rows: Observed, tuning: Tuning | None) -> float:
+    options = options_of(match, task)
+    members, counts = rows.members(options), match.option_counts[options]
+    distances = _distances(rows, members, match.option_means[options], counts, match.task_centres[task])
+    is_usable = distances.isfinite()
+    is_known = is_usable if tuning is None else is_usable & tuning.is_check
+    sample = distances[is_known]
+    if len(sample) < FEWEST_DISTANCES:
         return 0.0
-    outside = max(0, int(binom.ppf(CHANCE_OF_MORE, len(distances), OWN_ROWS_OUTSIDE)) - 1)
-    return max(float(distances[outside]), SMALLEST_RADIUS)
+    if tuning is not None:
+        old = tuning.before
+        old_means = members.T @ old.vectors / counts[:, None].clamp(min=1)
+        before = _distances(old, members, old_means, counts, old.vectors.mean(0))
+        sample = _likely_distances(sample, before[is_usable], is_known[is_usable])
+    # One more row is as likely to be the farthest as any of these, so the fewer there are, the more must be inside.
+    inside = min(1.0, (1 - OWN_ROWS_OUTSIDE) * (1 + 1 / int(is_usable.sum())))
+    return max(float(sample.kthvalue(math.ceil(inside * len(sample))).values), SMALLEST_RADIUS)
 
 
-def set_radii(match: MatchPath, task: int, rows: Observed) -> None:
-    """`rows` are in the summaries already, and the encoder was not tuned on them: it draws those towards their means.
+def set_radii(match: MatchPath, task: int, rows: Observed, tuning: Tuning | None) -> None:
+    """`rows` are in the summaries already.
 
     An option that has a radius keeps it, and no new one is smaller, since a few new rows say less than the old.
     """
     options = options_of(match, task)
     is_about_one_text = match.task_keys[task] > 0 and match.task_gains[task, 0] > 0
-    if (
-        is_about_one_text
-        and (new := options[(match.option_counts[options] > 0) & (match.option_radii[options] == 0)]).numel()
-    ):
-        match.option_radii[new] = max(_radius(match, options, rows), float(match.option_radii[options].max()))
+    new = options[(match.option_counts[options] > 0) & (match.option_radii[options] == 0)]
+    if is_about_one_text and len(new):
+        match.option_radii[new] = max(_radius(match, task, rows, tuning), float(match.option_radii[options].max()))
 
 
 def forget(match: MatchPath) -> None:

@@ -135,7 +135,7 @@ def test_gzipped_json_and_text(tmp_path):
     assert find_file(write(tmp_path / "a.jsonl", "")).name == "a.jsonl"
 
 
-WHOLE_GZIP = gzip.compress(bytes(range(32, 127)) * 50)
+WHOLE_GZIP = gzip.compress(bytes(range(32, 127)) * 50, mtime=0)
 
 
 @pytest.mark.parametrize("content", [b"plain text", WHOLE_GZIP[:-30], WHOLE_GZIP[:12] + b"\xff" * 40], ids=len)
