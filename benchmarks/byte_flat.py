@@ -2,30 +2,37 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from triptych.byte_mamba.cache import ByteMambaCache, map_tensors, state_layout
+from triptych.byte_mamba.cache import ByteMambaCache, State, map_tensors
 from triptych.byte_mamba.configuration_byte_mamba import LEVELS, ByteMambaConfig
 from triptych.byte_mamba.layers import QuietLinear
-from triptych.byte_mamba.levels import Block
-from triptych.byte_mamba.mixer import MixerState
+from triptych.byte_mamba.light_decoder import LightDecoder
+from triptych.byte_mamba.local_context import LocalContext
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM, ByteMambaOutput
 
 
 class FlatMamba(PreTrainedModel):
-    """It has the blocks of the config's fine level, and keeps their state in that level's place in the cache."""
+    """A model with the light decoder, less its levels: the local context with its n-grams, then the `byte_blocks`."""
 
     config_class = ByteMambaConfig
     _init_weights = ByteMambaForCausalLM._init_weights
 
     def __init__(self, config: ByteMambaConfig) -> None:
         super().__init__(config)
-        self.bytes = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.blocks[0]))
-        self.norm = nn.LayerNorm(config.hidden_size, config.norm_eps)
+        self.context, self.decoder = LocalContext(config), LightDecoder(config)
+        del self.decoder.readers
         self.lm_head = QuietLinear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
+
+    def _first_state(self, batch: int) -> State:
+        like, ngrams = self.lm_head.weight, self.context.ngrams
+        embeddings = like.new_zeros(1, self.config.context_conv_width - 1, self.config.hidden_size)
+        ids = None if ngrams is None else like.new_zeros(1, ngrams.history, dtype=torch.long)
+        unused = like.new_zeros(1)
+        one_row = State(unused.long(), embeddings, (), unused, unused, None, ids, self.decoder.first_mixers(like))
+        return map_tensors(lambda tensor: tensor.expand(batch, *tensor.shape[1:]), one_row)
 
     def forward(
         self,
@@ -35,19 +42,14 @@ class FlatMamba(PreTrainedModel):
         cache: ByteMambaCache | None = None,
         use_cache: bool = True,
     ) -> ByteMambaOutput:
-        cache = cache or ByteMambaCache()
-        before: tuple[MixerState | None, ...] = (
-            cache.state.levels[0].mixers if cache.state else (None,) * len(self.blocks)
-        )
-        if cache.state and restart is not None:
-            before = map_tensors(lambda kept: kept * ~restart.view(-1, *[1] * (kept.dim() - 1)), before)
-        x, after = self.bytes(input_ids), []
-        for block, state in zip(self.blocks, before):
-            x, state = block(x, None, state)
-            after.append(state)
-        layout = state_layout(self.config)
-        cache.state = layout._replace(levels=(layout.levels[0]._replace(mixers=tuple(after)), *layout.levels[1:]))
-        logits = self.lm_head(self.norm(x)).float()
+        cache, (batch, length) = cache or ByteMambaCache(), input_ids.shape
+        state, counts = cache.state or self._first_state(batch), input_ids.new_full((batch,), length)
+        if restart is not None:  # the first state is all zeros
+            state = map_tensors(lambda kept: kept * ~restart.view(-1, *[1] * (kept.dim() - 1)), state)
+        context, state = self.context(input_ids, counts, state)
+        hidden, mixers = self.decoder.decode(context, counts, state.byte_mixers)
+        cache.state = state._replace(byte_mixers=mixers)
+        logits = self.lm_head(hidden).float()
         loss = None if shift_labels is None else F.cross_entropy(logits.flatten(0, 1), shift_labels.flatten())
-        closes = input_ids.new_zeros(*input_ids.shape, LEVELS, dtype=torch.bool)
+        closes = input_ids.new_zeros(batch, length, LEVELS, dtype=torch.bool)
         return ByteMambaOutput(loss=loss, logits=logits, cache=cache, closes=closes, lm_loss=loss)

@@ -2,22 +2,22 @@
 
 import json
 import re
+import time
 from collections.abc import Callable
 from functools import cache, partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import torch
+import pyppmd
 from byte_flat import FlatMamba
 from common import LOWER_PRECISIONS, RUNS, arguments, record
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 from transformers import PreTrainedModel, set_seed
 
 from triptych.byte_lm.corpus import ByteCorpus
 from triptych.byte_lm.presets import SIZES, build
-from triptych.byte_lm.scoring import read_blocks, score_file
+from triptych.byte_lm.reading import read_blocks
+from triptych.byte_lm.scoring import score_file
 from triptych.byte_lm.settings import Recipe
 from triptych.byte_lm.training import ByteTrainer
 from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig
@@ -26,12 +26,16 @@ from triptych.cli.allocator import keep_freed_memory
 from triptych.options import RunOptions
 from triptych.trainer.workspace import Workspace
 
-MINUTES = 30
-ABLATION_MINUTES = 5
-TEST_BOOK = "treasure_island"
-FLAT_SIZES = SIZES["small"] | {"blocks": (2, 0, 0)}
+MINUTES = (3, 10, 30)
+ABLATION_MINUTES = MINUTES[0]
+TEST_BOOK, VALIDATION_BOOK = "treasure_island", "1661"
+VALIDATION_BYTES = slice(3000, 43_000)
+SEARCH_MINUTES = 2.5
 FIXED_POOLS = (5, 5, 4)
-WINDOW = Recipe().window
+PPMD_ORDERS = (4, 5, 6, 8, 12)
+PPMD_MEMORY = 2**28
+
+Figures = dict[str, Any]
 
 
 @cache
@@ -41,7 +45,9 @@ def books(data: Path) -> tuple[list[Path], Path]:
     for source in sorted((data / "books").glob("*.txt")):
         text = source.read_text(encoding="utf-8-sig")
         paths.append(RUNS / "data" / source.name)
-        paths[-1].write_bytes(re.findall(r"\*\*\* ?START OF[^\n]*\n(.*?)\*\*\* ?END OF", text, re.DOTALL)[0].encode())
+        if not paths[-1].exists():  # another run may be reading it
+            (book,) = re.findall(r"\*\*\* ?START OF[^\n]*\n(.*?)\*\*\* ?END OF", text, re.DOTALL)
+            paths[-1].write_bytes(book.encode())
     (test,) = (path for path in paths if path.name.startswith(TEST_BOOK))
     return [path for path in paths if path != test], test
 
@@ -50,87 +56,114 @@ def nested_model(**overrides: object) -> ByteMambaForCausalLM:
     return build("small", None, **overrides).model
 
 
-def without_third_level() -> ByteMambaForCausalLM:
-    """The third level never closes a pool. So the decoder always reads one vector from it, as a bias."""
-    model = nested_model(blocks=(*ByteMambaConfig(**SIZES["small"]).blocks[:2], 0))
-    third_level: torch.nn.Module = model.levels[2]
-    vars(third_level)["decide"] = lambda scored, *_: torch.zeros_like(scored.close_logits, dtype=torch.bool)
-    return model
+def flat_model(blocks: int, **overrides: object) -> FlatMamba:
+    """It has the nested model's n-gram tables and learning rate."""
+    return FlatMamba(ByteMambaConfig(**SIZES["small"] | {"byte_blocks": blocks, "decoder_layers": 0} | overrides))
 
 
-def trained(
-    name: str, make: Callable[[], PreTrainedModel], minutes: float, data: Path
-) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """Trains unless the weights are there already. The figures are for the test book as one context."""
-    (training, test), run = books(data), RunOptions(max_minutes=minutes)
-    weights, result = RUNS / f"byte-{name}.safetensors", RUNS / f"byte-{name}.result"
+MODELS: dict[str, Callable[[], PreTrainedModel]] = {
+    "nested": nested_model,
+    "flat-2": partial(flat_model, 2),
+    "flat-3": partial(flat_model, 3),
+    "flat-wide": partial(flat_model, 2, hidden_size=192),
+    "fixed-pools": partial(nested_model, min_pool=FIXED_POOLS, max_pool=FIXED_POOLS),
+    "three-levels": partial(nested_model, levels_used=3),
+    "no-byte-block": partial(nested_model, byte_blocks=0, decoder_layers=2),
+}
+
+
+def _fit(name: str, minutes: float, files: list[Path]) -> tuple[PreTrainedModel, str]:
+    keep_freed_memory()  # as `triptych byte-mamba train` does; the steps that fit in the minutes depend on it
+    run = RunOptions(max_minutes=minutes)
     set_seed(run.seed)
-    model = make()
+    model, workspace = MODELS[name](), Workspace(RUNS / f"byte-{name}-{minutes}", "benchmark", run)
+    trainer = ByteTrainer(model, ByteCorpus(files), Recipe(), run, workspace)
+    trainer.fit()
+    workspace.clear()
+    return model, trainer.summary()
+
+
+def trained(name: str, minutes: float, data: Path) -> tuple[PreTrainedModel, Figures]:
+    """Trains unless the weights are there already. The figures are for the test book as one context."""
+    weights, result = (RUNS / f"byte-{name}-{minutes}.{suffix}" for suffix in ("safetensors", "result"))
     if not result.exists():
-        keep_freed_memory()  # as `triptych byte-mamba train` does; the steps that fit in the minutes depend on it
-        workspace = Workspace(RUNS / f"byte-{name}", "benchmark", run)
-        trainer = ByteTrainer(model, ByteCorpus(training), Recipe(), run, workspace)
-        trainer.fit()
+        model, summary = _fit(name, minutes, books(data)[0])
         save_file(model.state_dict(), weights)
-        figures = {"parameters": model.num_parameters(), "training": trainer.summary(), **score_file(model, test)}
+        figures = {"parameters": model.num_parameters(), "training": summary, **score_file(model, books(data)[1])}
         result.write_text(json.dumps(figures))
-        workspace.clear()
+    model = MODELS[name]()
     model.load_state_dict(load_file(weights))
     return model.eval(), json.loads(result.read_text())
 
 
-def closing_at_neither_limit(closes: Tensor, config: ByteMambaConfig) -> list[float]:
-    """For each level, the share of its pools whose length is neither the least nor the greatest allowed."""
-    shares = []
-    for level, (items, ends) in enumerate(pairwise([torch.ones_like(closes[:, 0]), *closes.T])):
-        lengths = items.cumsum(0)[ends].diff()
-        shares.append(((lengths > config.min_pool[level]) & (lengths < config.max_pool[level])).double().mean().item())
-    return shares
+def scored(name: str, minutes: float, data: Path) -> Figures:
+    return trained(name, minutes, data)[1]
 
 
-def nested(data: Path) -> dict[str, Any]:
-    (model, figures), book = trained("nested", nested_model, MINUTES, data), books(data)[1].read_bytes()
-    windows = (next(read_blocks(model, [book[at : at + WINDOW]])) for at in range(0, len(book), WINDOW))
-    return figures | {
-        "bits_per_byte_in_windows": sum(window.bits.sum().item() for window in windows) / len(book),
-        "closing_at_neither_limit": closing_at_neither_limit(next(read_blocks(model, [book])).closes, model.config),
+def validated(name: str, data: Path) -> Figures:
+    """For choosing settings: it trains without one of the books, and scores that book's start."""
+    (left_out,) = (path for path in books(data)[0] if VALIDATION_BOOK in path.name)
+    model, summary = _fit(name, SEARCH_MINUTES, [path for path in books(data)[0] if path != left_out])
+    reading = next(read_blocks(model, [left_out.read_bytes()[VALIDATION_BYTES]]))
+    return {"training": summary, "bits_per_byte": reading.bits.mean().item()}
+
+
+def adapting(data: Path) -> Figures:
+    """PPMd takes the best of its orders: alone, and after it has read the books that our model was trained on."""
+    (model, figures), (training, test) = trained("nested", MINUTES[-1], data), books(data)
+    book, known, started = test.read_bytes(), b"".join(path.read_bytes() for path in training), time.monotonic()
+    adapted = score_file(model, test, adapt=True)["bits_per_byte"]
+    seconds = time.monotonic() - started
+
+    def ppmd(before: bytes, order: int) -> float:
+        sizes = [len(pyppmd.compress(text, max_order=order, mem_size=PPMD_MEMORY)) for text in (before, before + book)]
+        return 8 * (sizes[1] - sizes[0]) / len(book)
+
+    return {
+        "fixed": figures["bits_per_byte"],
+        "adapted": adapted,
+        "seconds": seconds,
+        "ppmd": min(ppmd(b"", order) for order in PPMD_ORDERS),
+        "ppmd_after_the_books": min(ppmd(known, order) for order in PPMD_ORDERS),
     }
 
 
-def precisions(data: Path) -> dict[str, Any]:
-    model, figures = trained("short-whole", nested_model, ABLATION_MINUTES, data)
+def precisions(data: Path) -> Figures:
+    model, figures = trained("nested", ABLATION_MINUTES, data)
     lower = {name: score_file(model.set_precision(name), books(data)[1])["bits_per_byte"] for name in LOWER_PRECISIONS}
     return {"float32": figures["bits_per_byte"]} | lower
 
 
-def flat(data: Path) -> dict[str, Any]:
-    return trained("flat", lambda: FlatMamba(ByteMambaConfig(**FLAT_SIZES)), MINUTES, data)[1]
+def plot(data: Path) -> Figures:
+    """Of the runs so far. At each length, flat is the best of the flat models that were run for that long."""
+    from matplotlib.figure import Figure
+
+    def best(kind: str, minutes: int) -> float:
+        results = RUNS.glob(f"byte-{kind}*-{minutes}.result")
+        return float(min(json.loads(path.read_text())["bits_per_byte"] for path in results))
+
+    curves = {kind: [best(kind, minutes) for minutes in MINUTES] for kind in ("nested", "flat")}
+    figure = Figure(figsize=(5, 3), layout="constrained")
+    axes = figure.subplots()
+    for (kind, curve), style in zip(curves.items(), ("o-", "s--")):
+        axes.plot(MINUTES, curve, style, label=kind)
+    axes.set(xscale="log", xlabel="minutes of training", ylabel="bits per byte")
+    axes.set_xticks(MINUTES, map(str, MINUTES))
+    axes.minorticks_off()
+    axes.legend()
+    figure.savefig(RUNS / "byte-minutes.png", dpi=110)
+    return curves
 
 
-def ablations(data: Path) -> dict[str, Any]:
-    variants: dict[str, Callable[[], PreTrainedModel]] = {
-        "whole": nested_model,
-        "fixed_pools": partial(nested_model, min_pool=FIXED_POOLS, max_pool=FIXED_POOLS, quota_length=1),
-        "no_third_level": without_third_level,
-    }
-    runs = {name: trained(f"short-{name}", make, ABLATION_MINUTES, data) for name, make in variants.items()}
-    # The controller hardly acts in training, so the same weights serve with it on and off.
-    model, book = runs["whole"][0], books(data)[1].read_bytes()
-    on = next(read_blocks(model, [book]))
-    model.config.controller_gain = 0.0
-    off = next(read_blocks(model, [book]))
-    controller = {
-        "bits_per_byte": off.bits.mean().item(),
-        "changed_decisions": (on.closes != off.closes).sum(0).tolist(),
-        "pools_with_it_on": on.closes.sum(0).tolist(),
-    }
-    return {name: figures for name, (_, figures) in runs.items()} | {"controller_off": controller}
+def parts() -> dict[str, Callable[[Path], Figures]]:
+    found: dict[str, Callable[[Path], Figures]] = {f"search-{name}": partial(validated, name) for name in MODELS}
+    for name in MODELS:
+        for minutes in MINUTES if name.startswith(("nested", "flat")) else (ABLATION_MINUTES,):
+            found[f"{name}-{minutes}"] = partial(scored, name, minutes)
+    return found | {f.__name__: f for f in (adapting, precisions, plot)}
 
 
 if __name__ == "__main__":
-    benchmarks: dict[str, Callable[[Path], dict[str, Any]]] = {
-        f.__name__: f for f in (nested, flat, ablations, precisions)
-    }
-    given = arguments(__doc__, list(benchmarks))
-    for name in given.only:
-        record(f"byte-{name}", benchmarks[name](given.data))
+    given = arguments(__doc__, list(parts()))
+    for part in given.only:
+        record(f"byte-{part}", parts()[part](given.data))

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from byte_quality import ABLATION_MINUTES, books, nested_model, trained
+from byte_quality import ABLATION_MINUTES, books, trained
 from timing import Timing, apart, compared, time_calls
 from transformers import Mamba2Config, Mamba2ForCausalLM, PreTrainedModel
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
 from triptych.byte_lm.corpus import BOS
 from triptych.byte_lm.presets import SIZES, build
-from triptych.byte_lm.scoring import read_blocks
+from triptych.byte_lm.reading import read_blocks
 from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig
 from triptych.byte_mamba.mixer import Mamba2
 
@@ -24,12 +24,16 @@ REPEATS = 3
 SCORED_BYTES = 2048
 PROBE_SHAPE = (2**17, 2**12)  # 2 GiB, far more than any cache
 MIXER_POSITIONS = 2048
-MIXER_SIZES = (SIZES["small"], {"hidden_size": 768, "headdim": 64}, SIZES["release"])
+MIXER_SIZES = (
+    {"hidden_size": 192, "headdim": 64, "d_state": 32},
+    {"hidden_size": 768, "headdim": 64},
+    SIZES["release"],
+)
 
 
 def _time_mixer(config: ByteMambaConfig, ours: bool) -> Timing:
     torch.manual_seed(0)
-    layer = Mamba2(config)
+    layer = Mamba2(config, config.hidden_size)
     layer.init_own_parameters()
     if not ours:
         sizes = {"num_heads": layer.heads, "head_dim": config.headdim, "state_size": config.d_state, "n_groups": 1}
@@ -121,7 +125,7 @@ def decoding(precisions: list[str]) -> dict[str, Any]:
 
 
 def _time_scoring(data: Path, block: int) -> Timing:
-    model = trained("short-whole", nested_model, ABLATION_MINUTES, data)[0]
+    model = trained("nested", ABLATION_MINUTES, data)[0]
     book = books(data)[1].read_bytes()
     texts = [book[number * SCORED_BYTES :][:SCORED_BYTES] for number in range(1 + REPEATS)]
     return time_calls(

@@ -23,6 +23,8 @@ class State(NamedTuple):
     used_fine: Tensor  # B x D: the fine readout that the last byte read
     control: Tensor  # B x levels: what the controller adds to the close logits at the next byte
     memo: Memo | None  # the decoder's saved work; None if it has to be done again, as after the weights have changed
+    ids: Tensor | None = None  # the latest ids, which the next bytes' n-grams begin with; None without n-grams
+    byte_mixers: tuple[MixerState, ...] = ()  # one for each of the light decoder's blocks
 
 
 def map_tensors(function: Callable[..., Tensor], tree: Tree, *others: Tree) -> Tree:
@@ -40,7 +42,8 @@ def state_layout(config: ByteMambaConfig) -> State:
     empty = torch.empty(0)
     pool, mixer = OpenPool(empty, empty, empty, empty), MixerState(empty, empty)
     levels = tuple(LevelState(pool, (mixer,) * blocks, empty, empty) for blocks in config.blocks)
-    return State(empty, empty, levels, empty, empty, memo=None)
+    ids = empty if config.ngram_lengths else None
+    return State(empty, empty, levels[: config.levels_used], empty, empty, None, ids, (mixer,) * config.byte_blocks)
 
 
 class Columns(NamedTuple):

@@ -31,16 +31,21 @@ class Readouts(NamedTuple):
     latest: Sequence[Tensor]  # B x D: the level's latest readout before the piece
     new: Sequence[Tensor]  # B x pools x D: the readouts of the pools that close in the piece
     closes: Sequence[Tensor]  # B x items: true after each of the level's items that closes a pool
+    are_read_at_close: bool  # whether a pool can be read from the byte that closes it, or only from the next
+
+    def indices(self) -> list[Tensor]:
+        """For each level, B x T: which readout each byte reads, where 0 is `latest`, and 1 the first of `new`."""
+        fine = marks_before(self.closes[0])
+        indices = [fine[:, 1:] if self.are_read_at_close else fine[:, :-1]]
+        for closes in self.closes[1:]:
+            # The pools that the level below has closed by a byte are the items that this level has seen by then.
+            indices.append(marks_before(closes).gather(1, indices[-1]))
+        return indices
 
     def by_byte(self) -> list[Tensor]:
-        """For each level, B x T x D: the readout of its last pool that closed before the byte."""
-        index, read = None, []
-        for latest, new, closes in zip(self.latest, self.new, self.closes):
-            # The pools that the level below has closed by a byte are the items that this level has seen by then.
-            closed = marks_before(closes)
-            index = closed[:, :-1] if index is None else closed.gather(1, index)
-            read.append(take(torch.cat([latest[:, None], new], dim=1), index))
-        return read
+        """For each level, B x T x D: the readout that each byte reads."""
+        tables = (torch.cat([latest[:, None], new], dim=1) for latest, new in zip(self.latest, self.new))
+        return list(map(take, tables, self.indices()))
 
 
 class Share(NamedTuple):

@@ -28,9 +28,10 @@ class QuietLinear(nn.Linear):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: ByteMambaConfig, hidden: int | None = None, outputs: int | None = None) -> None:
+    def __init__(
+        self, config: ByteMambaConfig, width: int, hidden: int | None = None, outputs: int | None = None
+    ) -> None:
         super().__init__()
-        width = config.hidden_size
         hidden = hidden or config.ffn_expand * width
         self.norm = nn.LayerNorm(width, config.norm_eps)
         self.up = nn.Linear(width, hidden)

@@ -58,11 +58,11 @@ class Pooled(NamedTuple):
 
 
 class Block(GradientCheckpointingLayer):
-    def __init__(self, config: ByteMambaConfig) -> None:
+    def __init__(self, config: ByteMambaConfig, width: int) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(config.hidden_size, config.norm_eps)
-        self.mixer = Mamba2(config)
-        self.feedforward = FeedForward(config)
+        self.norm = nn.LayerNorm(width, config.norm_eps)
+        self.mixer = Mamba2(config, width)
+        self.feedforward = FeedForward(config, width)
 
     def forward(self, x: Tensor, counts: Tensor | None, state: MixerState | None) -> tuple[Tensor, MixerState]:
         mixed, after = self.mixer(self.norm(x), counts, state)
@@ -73,19 +73,19 @@ class Block(GradientCheckpointingLayer):
 class Level(nn.Module):
     def __init__(self, config: ByteMambaConfig, level: int) -> None:
         super().__init__()
-        width = config.hidden_size
+        self.item_size, width = [config.hidden_size, *config.used_level_sizes][level : level + 2]
         self.rule = CloseRule(config, level)
         # The close head is trained as an ordinary classifier, which says yes from a probability of 0.5. Added to its
         # logit, this offset turns that 0.5 into `close_threshold`.
         self.close_offset = math.log(config.close_threshold / (1 - config.close_threshold))
-        self.close_head = FeedForward(config, hidden=width, outputs=1)
-        self.weight_head = FeedForward(config, hidden=width, outputs=1)
-        self.pool_up = nn.Linear(3 * width, width)
+        self.close_head = FeedForward(config, self.item_size, config.head_size or self.item_size, outputs=1)
+        self.weight_head = FeedForward(config, self.item_size, config.head_size or self.item_size, outputs=1)
+        self.pool_up = nn.Linear(3 * self.item_size, width)
         self.pool_down = nn.Linear(width, width)
         self.pool_norm = nn.LayerNorm(width, config.norm_eps)
         self.lengths = nn.Embedding(config.max_pool[level] + 1, width)
         self.start = nn.Parameter(torch.empty(width))  # what the blocks read before the first pool
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.blocks[level]))
+        self.blocks = nn.ModuleList(Block(config, width) for _ in range(config.blocks[level]))
         self.readout_norm = nn.LayerNorm(width, config.norm_eps)
 
     def _run_blocks(
@@ -100,7 +100,7 @@ class Level(nn.Module):
     def first_state(self) -> LevelState:
         """The state of a batch of one row that has read only the start vector."""
         readouts, mixers = self._run_blocks(self.start[None, None], None, (None,) * len(self.blocks))
-        zeros = wide(torch.zeros_like(self.start)[None])
+        zeros = wide(self.start.new_zeros(1, self.item_size))
         pool = OpenPool(zeros.new_zeros(1, dtype=torch.long), zeros, zeros, zeros.new_full((1,), NO_WEIGHT))
         return LevelState(pool, mixers, readouts[:, 0], zeros.new_zeros(1, self.rule.history_length, dtype=torch.bool))
 
@@ -156,7 +156,7 @@ class Level(nn.Module):
             log_weight=log_weights.gather(1, open_slot)[:, 0],
         )
         if not pools:
-            return Pooled(items[:, :0], counts, ends, state._replace(pool=still_open))
+            return Pooled(state.readout[:, None][:, :0], counts, ends, state._replace(pool=still_open))
 
         lengths = (ends + 1 - starts[:, :-1]) * valid_items(counts, pools)
         if lengths.max() > self.rule.most:

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from .cache import State
 from .configuration_byte_mamba import ByteMambaConfig
 from .layers import FeedForward, is_plain
-from .rows import last_items
+from .ngrams import Ngrams
+from .rows import last_items, wide
 
 
 class PositionTable(nn.Embedding):
@@ -19,9 +20,10 @@ class LocalContext(nn.Module):
         super().__init__()
         self.period, self.conv_width = config.position_period, config.context_conv_width
         self.bytes = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.positions = PositionTable(config.position_period, config.hidden_size)
+        self.positions = None if config.light_context else PositionTable(config.position_period, config.hidden_size)
         self.conv = nn.Conv1d(config.hidden_size, config.hidden_size, config.context_conv_width, bias=False)
-        self.feedforward = FeedForward(config)
+        self.ngrams = Ngrams(config) if config.ngram_lengths else None
+        self.feedforward = None if config.light_context else FeedForward(config, config.hidden_size)
 
     def _convolve(self, inputs: Tensor) -> Tensor:
         """B x (conv_width - 1 + T) x D gives B x T x D."""
@@ -41,10 +43,26 @@ class LocalContext(nn.Module):
         """`inputs` are ids, B x T, or the caller's own embeddings of them, B x T x D."""
         return self.bytes(inputs) if inputs.dim() == 2 else inputs
 
-    def forward(self, inputs: Tensor, counts: Tensor, state: State) -> tuple[Tensor, Tensor]:
-        """Returns the contexts, B x T x D, and the latest embeddings, which the next call's convolution needs."""
-        positions = state.position[:, None] + torch.arange(inputs.shape[1], device=inputs.device)
-        embedded = self.embed(inputs) + self.positions(positions % self.period)
+    def _ids(self, inputs: Tensor) -> Tensor:
+        """N-grams need ids. An embedding stands for the id whose own is nearest, which is exact for a real byte's."""
+        if inputs.dim() == 2:
+            return inputs
+        with torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
+            table = self.bytes(torch.arange(len(self.bytes.weight), device=inputs.device))
+            return torch.cdist(wide(inputs), wide(table)[None]).argmin(-1)
+
+    def forward(self, inputs: Tensor, counts: Tensor, state: State) -> tuple[Tensor, State]:
+        """Returns the contexts, B x T x D, and the state with what the next call needs of these bytes."""
+        embedded, ids = self.embed(inputs), state.ids
+        if self.positions is not None:
+            positions = state.position[:, None] + torch.arange(inputs.shape[1], device=inputs.device)
+            embedded = embedded + self.positions(positions % self.period)
         with_history = torch.cat([state.embeddings, embedded], dim=1)
         context = embedded + self._convolve(with_history)
-        return context + self.feedforward(context), last_items(with_history, counts, self.conv_width - 1)
+        if self.ngrams is not None:
+            looked_up, ids = self.ngrams(self._ids(inputs), counts, ids)
+            context = context + looked_up
+        if self.feedforward is not None:
+            context = context + self.feedforward(context)
+        embeddings = last_items(with_history, counts, self.conv_width - 1)
+        return context, state._replace(position=state.position + counts, embeddings=embeddings, ids=ids)

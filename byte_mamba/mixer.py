@@ -70,25 +70,29 @@ class MixerState(NamedTuple):
 class Mamba2(nn.Module):
     """The tensor names, shapes and maths are those of `mamba_ssm.Mamba2` with one group."""
 
-    def __init__(self, config: ByteMambaConfig) -> None:
+    def __init__(self, config: ByteMambaConfig, width: int) -> None:
         super().__init__()
-        self.inner = config.expand * config.hidden_size  # H x P
+        self.inner = config.expand * width  # H x P
         self.heads = self.inner // config.headdim
         self.channels = self.inner + 2 * config.d_state  # what the convolution mixes: the scan's x, B and C
         self.d_state, self.d_conv, self.chunk_size = config.d_state, config.d_conv, config.chunk_size
-        self.in_proj = nn.Linear(config.hidden_size, self.inner + self.channels + self.heads, bias=False)
+        self.in_proj = nn.Linear(width, self.inner + self.channels + self.heads, bias=False)
         self.conv1d = nn.Conv1d(self.channels, self.channels, config.d_conv, groups=self.channels)
         self.dt_bias = nn.Parameter(torch.empty(self.heads))
         self.A_log = nn.Parameter(torch.empty(self.heads))
         self.D = nn.Parameter(torch.empty(self.heads))
         self.norm = GatedNorm(self.inner, config.norm_eps)
-        self.out_proj = QuietLinear(self.inner, config.hidden_size, bias=False)
+        self.out_proj = QuietLinear(self.inner, width, bias=False)
 
     def init_own_parameters(self) -> None:
         steps = torch.empty_like(self.dt_bias, dtype=torch.float32).uniform_(*map(math.log, FIRST_TIME_STEPS)).exp()
         init.copy_(self.dt_bias, steps.expm1().log())  # the inverse of the softplus that `forward` applies
         init.copy_(self.A_log, torch.empty_like(steps).uniform_(*FIRST_DECAY_RATES).log())
         init.ones_(self.D)
+
+    def empty_state(self, batch: int, like: Tensor) -> MixerState:
+        ssm = wide(like.new_zeros(batch, self.heads, self.inner // self.heads, self.d_state))
+        return MixerState(like.new_zeros(batch, self.d_conv - 1, self.channels), ssm)
 
     def _convolve(self, inputs: Tensor) -> Tensor:
         """B x (d_conv - 1 + L) x channels gives B x L x channels."""
@@ -117,8 +121,7 @@ class Mamba2(nn.Module):
         dt = F.softplus(wide(dt) + self.dt_bias) * valid_items(counts, length)[..., None]
         history = self.d_conv - 1
         if state is None:
-            ssm = dt.new_zeros(batch, self.heads, self.inner // self.heads, self.d_state)
-            state = MixerState(mixed.new_zeros(batch, history, self.channels), ssm)
+            state = self.empty_state(batch, mixed)
         with_history = torch.cat([state.conv.to(mixed.dtype), mixed], dim=1)
         values, B, C = F.silu(self._convolve(with_history)).split([self.inner, self.d_state, self.d_state], dim=-1)
         values = values.unflatten(-1, (self.heads, -1))

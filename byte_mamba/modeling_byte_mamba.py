@@ -29,9 +29,11 @@ from .decoder import CONTEXT, Decoder, Readouts, Share
 from .generation import CACHE_KEYWORDS, ByteGenerationMixin
 from .layers import QuietLinear
 from .levels import Level, Scored
+from .light_decoder import LightDecoder
 from .local_context import LocalContext, PositionTable
-from .losses import Decisions, next_ids, pooling_losses
+from .losses import Decisions, light_close_loss, next_ids, pooling_losses
 from .mixer import GatedNorm, Mamba2
+from .ngrams import NgramTable
 from .precision import PrecisionMixin
 from .rows import Packing, take_one, valid_items, wide
 
@@ -52,7 +54,7 @@ class ByteMambaOutput(ModelOutput):
     lm_loss: Tensor | None = None  # the cross-entropy of the next byte, in nats
     close_loss: Tensor | None = None
     controller_loss: Tensor | None = None
-    # Five of B x T x D: the local context, the readout that each byte reads from each level, and the decoder's output.
+    # Each B x T x width: the local context, the readout that each byte reads from each level, the decoder's output.
     hidden_states: tuple[Tensor, ...] | None = None
 
     @property
@@ -114,10 +116,10 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
         super().__init__(config)
         config.check()
         self.context = LocalContext(config)
-        self.levels = cast(Sequence[Level], nn.ModuleList(Level(config, level) for level in range(LEVELS)))
-        self.decoder = Decoder(config)
+        self.levels = cast(Sequence[Level], nn.ModuleList(Level(config, level) for level in range(config.levels_used)))
+        self.decoder = LightDecoder(config) if config.light_decoder else Decoder(config)
         self.lm_head = QuietLinear(config.hidden_size, config.vocab_size, bias=False)
-        self.controller = Controller(config.hidden_size, LEVELS * ACTIONS)
+        self.controller = None if config.light_decoder else Controller(config.hidden_size, LEVELS * ACTIONS)
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -139,6 +141,8 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
             inputs = module.weight[0].numel()
             bound = scale * (3 / inputs) ** 0.5  # at a scale of 1, the output has the input's variance
             init.uniform_(module.weight, -bound, bound)
+        elif isinstance(module, NgramTable):
+            init.zeros_(module.weight)
         elif isinstance(module, nn.Embedding):
             init.normal_(module.weight, std=0.01 if isinstance(module, PositionTable) else 0.5)
         elif isinstance(module, nn.LayerNorm | GatedNorm):
@@ -174,7 +178,7 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
 
     def _first_state(self, batch: int) -> State:
         levels = tuple(level.first_state() for level in self.levels)
-        fine = levels[0].readout
+        fine, ngrams = levels[0].readout, self.context.ngrams
         one_row = State(
             position=fine.new_zeros(1, dtype=torch.long),
             embeddings=fine.new_zeros(1, self.config.context_conv_width - 1, self.config.hidden_size),
@@ -182,6 +186,8 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
             used_fine=fine,
             control=wide(fine.new_zeros(1, LEVELS)),
             memo=None,
+            ids=None if ngrams is None else fine.new_zeros(1, ngrams.history, dtype=torch.long),
+            byte_mixers=self.decoder.first_mixers(fine) if isinstance(self.decoder, LightDecoder) else (),
         )
         return map_tensors(lambda tensor: tensor.expand(batch, *tensor.shape[1:]), one_row)
 
@@ -198,7 +204,7 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
                 return torch.where(restart.view(-1, *[1] * (fresh.dim() - 1)), fresh, old)
 
             state = map_tensors(by_row, self._first_state(batch), cached)
-        if state.memo is None and self.decoder.uses_shares:
+        if state.memo is None and isinstance(self.decoder, Decoder) and self.decoder.uses_shares:
             return state._replace(memo=self.decoder.memo(state.used_fine, *(level.readout for level in state.levels)))
         return state
 
@@ -211,7 +217,7 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
         for number, level in enumerate(self.levels):
             if number >= len(scored):  # no pool closed below, so this level has no items
                 closes.append(closes[0][:, :0])
-                new_readouts.append(fine.items[:, :0])
+                new_readouts.append(states[number].readout[:, None][:, :0])
                 continue
             at = item_bytes[number]
             if given is None:
@@ -221,12 +227,17 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
             pooled = level(scored[number], closes[number], states[number])
             new_readouts.append(pooled.readouts)
             states[number] = pooled.state
-            if number + 1 < LEVELS and pooled.readouts.shape[1]:
+            if number + 1 < len(self.levels) and pooled.readouts.shape[1]:
                 scored.append(self.levels[number + 1].score(pooled.readouts, pooled.counts))
                 item_bytes.append(at.gather(1, pooled.ends))
-        readouts = Readouts(state.used_fine, [level.readout for level in state.levels], new_readouts, closes)
-        hidden, used_fine, memo = self.decoder(context, readouts, fine.counts, state.memo)
-        after = state._replace(levels=tuple(states), used_fine=used_fine, memo=memo)
+        latest, is_light = [level.readout for level in state.levels], self.config.light_decoder
+        readouts = Readouts(state.used_fine, latest, new_readouts, closes, are_read_at_close=is_light)
+        if is_light:
+            hidden, mixers = self.decoder(context, readouts, fine.counts, state.byte_mixers)
+            after = state._replace(levels=tuple(states), byte_mixers=mixers)
+        else:
+            hidden, used_fine, memo = self.decoder(context, readouts, fine.counts, state.memo)
+            after = state._replace(levels=tuple(states), used_fine=used_fine, memo=memo)
         return Pass(hidden, scored, item_bytes, readouts, after)
 
     def _first_change(self, done: Pass, state: State, control: Tensor, settled: Tensor) -> Tensor:
@@ -242,11 +253,13 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
     def _advance(self, inputs: Tensor, counts: Tensor, state: State, given: Tensor | None) -> Pass:
         """Reads one piece, in which each row's first `counts` bytes are real."""
         length, gain = inputs.shape[1], self.config.controller_gain
-        local, embeddings = self.context(inputs, counts, state)
+        local, state = self.context(inputs, counts, state)
         fine = self.levels[0].score(local, counts)
-        context = self.decoder.share(CONTEXT, local) if self.decoder.uses_shares else local
         # The control at the first byte is known. The first guess for all the others is zero.
         control = F.pad(state.control[:, None], (0, 0, 0, length))
+        if self.controller is None or isinstance(self.decoder, LightDecoder):
+            return self._pass(fine, local, state, control, given)
+        context = self.decoder.share(CONTEXT, local) if self.decoder.uses_shares else local
         one_pass_is_enough = length == 1 or given is not None or self.training or gain == 0
         settled = torch.zeros_like(counts)  # this only grows, so rounding cannot keep the loop going
         while True:
@@ -257,10 +270,7 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
             settled = self._first_change(done, state, control, settled)
             if (settled == length).all():
                 break
-        after = done.state._replace(
-            position=state.position + counts, embeddings=embeddings, control=take_one(control, counts)
-        )
-        return done._replace(state=after)
+        return done._replace(state=done.state._replace(control=take_one(control, counts)))
 
     def _read(
         self, inputs: Tensor, packing: Packing, state: State, closes: Tensor | None = None, keep_hidden: bool = False
@@ -296,9 +306,12 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
         if self.training:
             done = reading.last_pass
             levels = [Decisions(own.close_logits, at, own.counts) for own, at in zip(done.scored, done.item_bytes)]
-            losses["close_loss"], losses["controller_loss"] = pooling_losses(
-                reading.logits, action_logits(self.controller, done.hidden), levels, self.config.close_rates
-            )
+            if self.controller is None:
+                losses["close_loss"] = light_close_loss(reading.logits, levels, self.config.close_rates)
+            else:
+                losses["close_loss"], losses["controller_loss"] = pooling_losses(
+                    reading.logits, action_logits(self.controller, done.hidden), levels, self.config.close_rates
+                )
         return losses | {"loss": torch.stack(list(losses.values())).sum()}
 
     def _checked_inputs(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:

@@ -16,7 +16,6 @@ from triptych.hub import checkpoints
 from triptych.hub.cards import Provenance, as_text
 from triptych.hub.checkpoints import SHARD_SIZE, Checkpoint
 from triptych.hub.kinds import ModelKind, ModelT
-from triptych.options import PRESETS
 
 COMMAND = "init"
 # What `init` without OUT adds to a source folder. Git ignores all of these.
@@ -91,8 +90,10 @@ def initialise(
 
     The default preset is `small`. With `weights` and no `encoder`, it is `release`.
     """
-    if model not in KINDS or preset not in (None, *PRESETS):
-        raise UserError(f"the model must be one of {', '.join(KINDS)}, and the preset one of {', '.join(PRESETS)}")
+    if model not in KINDS:
+        raise UserError(f"the model must be one of {', '.join(KINDS)}")
+    if preset not in (None, *KINDS[model].presets):
+        raise UserError(f"the preset for {model} must be one of {', '.join(KINDS[model].presets)}")
     if not 0 <= seed < 2**32:
         raise UserError(f"--seed must be from 0 to {2**32 - 1}, not {seed}")
     set_seed(seed)

@@ -10,6 +10,7 @@ from typing import Any
 from triptych.errors import UserError
 
 PRESETS = ("tiny", "small", "release")
+BYTE_PRESETS = ("tiny", "small", "base", "release")
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 
 

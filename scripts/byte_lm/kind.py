@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from triptych import byte_mamba
 from triptych.hub.kinds import ModelKind
+from triptych.options import BYTE_PRESETS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,6 +20,7 @@ class ByteMambaKind(ModelKind["ByteMambaForCausalLM"]):
     name = "byte-mamba"
     model_type = "byte_mamba"
     package = byte_mamba
+    presets = BYTE_PRESETS
 
     @property
     def model_class(self) -> type[ByteMambaForCausalLM]:

@@ -17,7 +17,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from triptych.byte_lm.corpus import BOS, byte_ids
-from triptych.byte_lm.scoring import check_finite
+from triptych.byte_lm.reading import check_finite
 from triptych.byte_mamba.cache import ByteMambaCache
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
@@ -42,11 +42,19 @@ def _batches(lines: Sequence[bytes]) -> Iterator[list[bytes]]:
 class LineReader:
     """Both ways to read give an array for each line, with one number for each byte and one for the line's end."""
 
-    @torch.inference_mode()
     def __init__(self, model: ByteMambaForCausalLM) -> None:
         self.model = model
-        self.after_bos: ByteMambaCache = model(torch.tensor([[BOS]], device=model.device), use_cache=True).cache
+        self.after_bos = self._after_bos()
         self.context = copy.copy(self.after_bos)
+
+    @torch.inference_mode()
+    def _after_bos(self) -> ByteMambaCache:
+        return self.model(torch.tensor([[BOS]], device=self.model.device), use_cache=True).cache
+
+    def follow_weights(self) -> None:
+        """Call this when the model has learned something."""
+        self.after_bos = self._after_bos()
+        self.context.detach()
 
     def _read(self, texts: Sequence[bytes], cache: ByteMambaCache) -> list[np.ndarray]:
         """Each row of `cache` reads a line feed and then its text."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from triptych.byte_lm.adapting import STEP_BYTES, Learner
 from triptych.byte_lm.line_reading import Line, lines_of_file, lines_of_items
 from triptych.byte_lm.line_surprise import LineReader
 from triptych.byte_lm.scoring import load_model
@@ -86,8 +87,32 @@ def summarise(line: Line, byte_bits: np.ndarray, rank_by: str) -> LineScore:
     return LineScore(line.number, bits, bits / len(data), oddness, span, line.unscored_bytes, data, byte_bits.copy())
 
 
+def _learning_from(groups: Iterable[list[Line]], learner: Learner, reader: LineReader) -> Iterator[list[Line]]:
+    """Hands the lines on, and learns from them once they have been scored.
+
+    It learns after every so many bytes, so the scores do not depend on how the lines happened to arrive.
+    """
+    unlearned = bytearray()
+    for group in groups:
+        waiting = []
+        for line in group:
+            waiting.append(line)
+            unlearned += line.data + b"\n"
+            if len(unlearned) >= STEP_BYTES:
+                yield waiting
+                whole = len(unlearned) // STEP_BYTES * STEP_BYTES
+                list(learner.read([bytes(unlearned[:whole])]))
+                reader.follow_weights()
+                waiting, unlearned = [], unlearned[whole:]
+        if waiting:
+            yield waiting
+
+
 def _scores(model: ByteMambaForCausalLM, groups: Iterable[list[Line]], settings: LineScoring) -> Iterator[LineScore]:
-    reader = LineReader(model)
+    learner = Learner(model) if settings.adapt else None
+    reader = LineReader(learner.model if learner else model)
+    if learner:
+        groups = _learning_from(groups, learner, reader)
     read = reader.in_context if settings.in_context else reader.alone
     for group in groups:
         for line, byte_bits in zip(group, read([line.data for line in group])):

@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 MOMENTUM = 0.95
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Muon's published coefficients for five steps of that iteration
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Muon's published coefficients for that iteration
+STEPS = 5
 # The usual root mean square of AdamW's update. Muon's is scaled to match, so that both can use one learning rate.
 ADAMW_UPDATE_SIZE = 0.2
 LARGEST_STACKED = 2**20  # matrices of one shape and up to this many numbers are stacked, which is a third quicker
@@ -24,14 +25,35 @@ LARGEST_STACKED = 2**20  # matrices of one shape and up to this many numbers are
 Group = dict[str, Any]  # torch's parameter group: `params`, and any settings
 
 
+def _iterated(x: Tensor) -> Tensor:
+    """Each step multiplies x by a polynomial of its Gram matrix, `x @ x.mT`."""
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _iterated_on_gram(x: Tensor) -> Tensor:
+    """The same result from small square matrices, with x itself multiplied only at the start and the end."""
+    a, b, c = NEWTON_SCHULZ
+    gram, product = x @ x.mT, x
+    for step in range(STEPS):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        product = factor @ product if step else factor
+        if step < STEPS - 1:
+            gram = factor @ gram @ factor
+    return product @ x
+
+
 def orthogonalised(matrices: Tensor) -> Tensor:
     """Evens out the singular values of each matrix in a stack. The entries come out with a root mean square near 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = (matrices.mT if tall else matrices) / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    a, b, c = NEWTON_SCHULZ
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    # The Gram matrix squares the singular values, and bfloat16 would lose the small ones.
+    is_worth_it = x.shape[2] >= 2 * x.shape[1] and x.dtype != torch.bfloat16
+    x = _iterated_on_gram(x) if is_worth_it else _iterated(x)
     return (x.mT if tall else x) * x.shape[2] ** 0.5
 
 

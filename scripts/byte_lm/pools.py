@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from triptych.byte_lm.scoring import PoolTally, read_blocks
+from triptych.byte_lm.reading import read_blocks
+from triptych.byte_lm.scoring import PoolTally
 from triptych.byte_lm.sources import characters_of
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.errors import UserError

@@ -11,18 +11,30 @@ from triptych.errors import UserError
 from triptych.hub.cards import Provenance
 from triptych.hub.checkpoints import Checkpoint
 
+FIRST_SMALL = "the first release's small"  # kept so that its unfinished runs can resume
+# Our design: little work at each byte, and one level of wide blocks that run about once a word.
+_LIGHT = {
+    "light_context": True, "context_conv_width": 2, "ngram_lengths": (2, 3, 4, 5, 6, 8), "head_size": 32,
+    "light_decoder": True, "decoder_expand": 2, "controller_gain": 0.0, "levels_used": 1, "headdim": 64,
+    "min_pool": (2, 2, 2), "max_pool": (16, 16, 16), "close_rates": (0.18, 0.25, 0.3),
+    "quota_window": 1, "quota_length": 1,  # no pool counts as short, so there is no quota
+}  # fmt: skip
 SIZES: dict[str, dict[str, object]] = {
     "tiny": {"hidden_size": 64, "blocks": (1, 1, 1), "headdim": 32, "d_state": 16},
     "small": {
-        "hidden_size": 192,
-        "blocks": (2, 1, 1),
-        "headdim": 64,
-        "d_state": 32,
-        "context_conv_width": 8,  # wide enough that a byte usually sees all of the pool that it is in
-        "close_rates": (0.16, 0.22, 0.3),  # fewer pools are short, so the quota overrules the close head less often
+        **_LIGHT, "hidden_size": 128, "level_sizes": (192, 192, 192), "blocks": (2, 1, 1), "d_state": 32,
+        "byte_blocks": 1, "ngram_rows": 32_749, "ngram_size": 32,
+    },
+    "base": {
+        **_LIGHT, "hidden_size": 384, "level_sizes": (768, 768, 768), "blocks": (12, 1, 1), "d_state": 64,
+        "decoder_layers": 2, "byte_blocks": 2, "ngram_rows": 65_521, "ngram_size": 48,
     },
     "release": {},
-}
+    FIRST_SMALL: {
+        "hidden_size": 192, "blocks": (2, 1, 1), "headdim": 64, "d_state": 32, "context_conv_width": 8,
+        "close_rates": (0.16, 0.22, 0.3),
+    },
+}  # fmt: skip
 SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"}
 LONGEST_CONTEXT = 2**30  # there is no limit, but evaluation harnesses assume 2,048 unless they are given one
 

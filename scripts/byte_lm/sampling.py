@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from triptych.byte_lm.corpus import BOS, EOS, byte_ids
-from triptych.byte_lm.scoring import check_finite
+from triptych.byte_lm.reading import check_finite
 from triptych.byte_lm.settings import SAMPLING_DEFAULTS, Sampling
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_IDS, BYTE_OFFSET
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM

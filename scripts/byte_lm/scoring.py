@@ -1,21 +1,16 @@
-"""How many bits the model needs for each byte of a file.
-
-The whole file is one context. It is read in blocks, with the model's state carried on, so its size costs no memory.
-"""
+"""How many bits the model needs for each byte of a file. The whole file is one context."""
 
 import bz2
 import lzma
-import math
-from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import NamedTuple, Self, TypedDict
+from typing import Self, TypedDict
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from triptych.byte_lm.corpus import BOS, byte_ids
+from triptych.byte_lm.adapting import Learner
 from triptych.byte_lm.kind import BYTE_MAMBA
+from triptych.byte_lm.reading import read_blocks
 from triptych.byte_lm.sources import blocks_of, check_exists, name_of
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_IDS, LEVELS
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
@@ -33,32 +28,6 @@ class Score(TypedDict, total=False):
     xz_bits_per_byte: float
     bzip2_bits_per_byte: float
     mean_pool_lengths: dict[str, float | None]  # by level, in the level's items; None if it closed no pool
-
-
-class Reading(NamedTuple):
-    data: bytes
-    bits: Tensor  # each byte's surprise: minus log2 of the probability that the model gave it
-    closes: Tensor  # bytes x levels: true where a pool closed after the byte
-
-
-def check_finite(results: Tensor) -> None:
-    if not results.isfinite().all():
-        raise UserError(
-            "the model's outputs are not finite; its weights are damaged, or come from a training that diverged"
-        )
-
-
-@torch.inference_mode()
-def read_blocks(model: ByteMambaForCausalLM, blocks: Iterable[bytes]) -> Iterator[Reading]:
-    """Reads the blocks as consecutive parts of one text, which begins with BOS."""
-    output = model(torch.tensor([[BOS]], device=model.device), use_cache=True)
-    for block in blocks:
-        ids = torch.from_numpy(byte_ids(block)).to(model.device)
-        for_first_byte = output.logits[0, -1:]  # predicted at the end of the block before
-        output = model(ids[None], cache=output.cache)
-        nats = F.cross_entropy(torch.cat([for_first_byte, output.logits[0, :-1]]), ids, reduction="none")
-        check_finite(nats)
-        yield Reading(block, nats.cpu().double() / math.log(2), output.closes[0].cpu())
 
 
 class PoolTally:
@@ -83,10 +52,11 @@ class PoolTally:
         return [items / pools if pools else None for items, pools in zip(self.pooled_items, self.pools)]
 
 
-def score_file(model: ByteMambaForCausalLM, path: PathLike) -> Score:
+def score_file(model: ByteMambaForCausalLM, path: PathLike, adapt: bool = False) -> Score:
     xz, bzip2 = lzma.LZMACompressor(), bz2.BZ2Compressor()
     size, xz_size, bzip2_size, bits, pools = 0, 0, 0, 0.0, PoolTally()
-    for reading in read_blocks(model, blocks_of(path, BLOCK_BYTES)):
+    blocks = blocks_of(path, BLOCK_BYTES)
+    for reading in Learner(model).read(blocks) if adapt else read_blocks(model, blocks):
         size += len(reading.data)
         xz_size += len(xz.compress(reading.data))
         bzip2_size += len(bzip2.compress(reading.data))
@@ -116,10 +86,12 @@ def load_model(name: PathLike, precision: str | None = None, device: str | None 
     return model
 
 
-def score(model: PathLike, path: PathLike, *, precision: str | None = None, device: str | None = None) -> Score:
+def score(
+    model: PathLike, path: PathLike, *, adapt: bool = False, precision: str | None = None, device: str | None = None
+) -> Score:
     """Scores the file at `path` with the model in the folder or repository `model`.
 
-    A .gz file is unpacked, and `-` is standard input.
+    A .gz file is unpacked, and `-` is standard input. With `adapt`, a copy of the model learns as it reads.
     """
     check_exists(path)
-    return score_file(load_model(model, precision, device), path)
+    return score_file(load_model(model, precision, device), path, adapt)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from triptych.errors import UserError
-from triptych.options import PRESETS, Options, option
+from triptych.options import BYTE_PRESETS, Options, option
 
 RANKINGS = ("bits_per_byte", "bits", "span")
 
@@ -12,7 +12,7 @@ RANKINGS = ("bits_per_byte", "bits", "span")
 class Recipe(Options):
     """Training a byte model."""
 
-    preset: str | None = option(None, "a new model's sizes; small if left out", choices=PRESETS)
+    preset: str | None = option(None, "a new model's sizes; small if left out", choices=BYTE_PRESETS)
     window: int = option(256, "how many bytes each row of the batch reads in a step", above=1)
     optimizer: str = option("muon", "for the weight matrices; all else uses adamw", choices=("muon", "adamw"))
     fsdp: bool = option(False, "under torchrun, shard weights, gradients and optimiser state across the GPUs")
@@ -47,6 +47,7 @@ class LineScoring(Options):
         "bits_per_byte", "what makes a line odd; span is the bits of its most surprising part", choices=RANKINGS
     )
     in_context: bool = option(False, "read each line after those before it, and not alone")
+    adapt: bool = option(False, "keep learning from what has been scored, also without --lines; nothing is saved")
 
 
 RECIPE_DEFAULTS = Recipe()

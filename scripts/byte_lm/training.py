@@ -24,7 +24,7 @@ from transformers import set_seed
 from triptych.byte_lm.corpus import BOS, ByteCorpus
 from triptych.byte_lm.kind import BYTE_MAMBA
 from triptych.byte_lm.muon import Group, Muon
-from triptych.byte_lm.presets import build
+from triptych.byte_lm.presets import FIRST_SMALL, build
 from triptych.byte_lm.scoring import BLOCK_BYTES, Score, check_vocabulary, score_file
 from triptych.byte_lm.settings import RECIPE_DEFAULTS, Recipe
 from triptych.byte_lm.sources import blocks_of, is_gzip, report
@@ -33,11 +33,13 @@ from triptych.byte_mamba.cache import ByteMambaCache, map_tensors, state_layout
 from triptych.byte_mamba.decoder import SHARES, Decoder
 from triptych.byte_mamba.local_context import PositionTable
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
+from triptych.byte_mamba.ngrams import NgramTable
 from triptych.byte_mamba.precision import has_bfloat16
 from triptych.errors import UserError
-from triptych.files.text import PathLike
+from triptych.files.text import PathLike, read_json
 from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
+from triptych.hub.checkpoints import Checkpoint
 from triptych.options import RUN_DEFAULTS, RunOptions
 from triptych.trainer.batch_order import batch_indices, planned_steps, rank, world_size
 from triptych.trainer.clocked_trainer import Batch, ClockedTrainer
@@ -51,6 +53,8 @@ RATE_TIMES_WIDTH = 1.0  # the default learning rate is this divided by the width
 # the byte embeddings that it is added to.
 POSITION_RATE_SHARE = 0.02
 WEIGHT_DECAY = 0.1
+NGRAM_RATE_SHARE = 2.0
+NGRAM_WEIGHT_DECAY = 0.1
 STRETCH_WINDOWS = 8
 STRETCHES_A_STATE = 16  # after so many stretches a row starts afresh from BOS, as a prompt does
 SMALLEST_MUON_SIDE = 16  # a narrower matrix, such as a head's last layer, is left to AdamW
@@ -85,16 +89,19 @@ class ByteTrainer(ClockedTrainer):
             if layer is not self.model.lm_head and min(layer.weight.shape[:2]) >= SMALLEST_MUON_SIDE
         }
         positions = {module.weight: None for module in self.model.modules() if isinstance(module, PositionTable)}
-        rate = self.run.learning_rate or RATE_TIMES_WIDTH / self.model.config.hidden_size
+        rate = self.run.learning_rate or RATE_TIMES_WIDTH / self.model.config.greatest_width
         # The decoder's first layer is five matrices side by side. Taken as one, it would use 40% of Muon's time.
         joined = {module.up.weight: None for module in self.model.modules() if isinstance(module, Decoder)}
         as_matrices = {"orthogonal": self.recipe.optimizer == "muon", "weight_decay": WEIGHT_DECAY}
+        tables = {module.weight: None for module in self.model.modules() if isinstance(module, NgramTable)}
         groups: list[Group] = [
             {"params": [p for p in matrices if p not in joined], **as_matrices},
             {"params": list(joined), "parts": SHARES, **as_matrices},
             {"params": list(positions), "lr": POSITION_RATE_SHARE * rate},
-            {"params": [p for p in self.model.parameters() if p not in matrices and p not in positions]},
+            {"params": [p for p in self.model.parameters() if p not in matrices | positions | tables]},
         ]
+        if tables:
+            groups.append({"params": list(tables), "lr": NGRAM_RATE_SHARE * rate, "weight_decay": NGRAM_WEIGHT_DECAY})
         dtype = torch.bfloat16 if self.run.mixed_precision and has_bfloat16(self.args.device) else torch.float32
         self.optimizer = Muon(groups, dtype, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         return self.optimizer
@@ -152,6 +159,15 @@ def _open_corpus(paths: Sequence[PathLike], workspace: Workspace) -> ByteCorpus:
     return corpus
 
 
+def _new_model(preset: str, workspace: Workspace) -> Checkpoint[ByteMambaForCausalLM]:
+    """An unfinished run of the first release's `small` preset goes on with that one."""
+    saved = [] if workspace.overwrite else workspace.checkpoints()
+    config = saved[-1] / "config.json" if saved else None  # a sharded checkpoint has none
+    if preset == "small" and config and not (config.is_file() and read_json(config).get("light_decoder")):
+        preset = FIRST_SMALL
+    return build(preset, dtype=torch.float32)
+
+
 def _check_eval_file(path: PathLike, corpus: ByteCorpus) -> None:
     if not Path(path).is_file():
         raise UserError(f"--eval {path} is not a file")
@@ -201,7 +217,7 @@ def train(
             _check_eval_file(eval_data, corpus)
         set_seed(run.seed)
         if start is None:
-            checkpoint = build(recipe.preset or "small", dtype=torch.float32)
+            checkpoint = _new_model(recipe.preset or "small", workspace)
         else:
             checkpoint = checkpoints.load(BYTE_MAMBA, start, to_train=True)
             check_vocabulary(checkpoint.model, start)

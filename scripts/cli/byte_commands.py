@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from triptych.byte_lm.settings import LINE_DEFAULTS, LineScoring, Recipe, Sampling
+from triptych.byte_lm.settings import LineScoring, Recipe, Sampling
 from triptych.cli.allocator import keep_freed_memory
 from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
 from triptych.cli.terminal import print_figures, printable
@@ -67,11 +67,12 @@ def _score(arguments: Namespace) -> None:
     if arguments.lines:
         _score_lines(arguments, settings)
         return
-    if settings != LINE_DEFAULTS or arguments.rank_by or arguments.html:
+    if settings != LineScoring(adapt=settings.adapt) or arguments.rank_by or arguments.html:
         raise UserError("--top, --rank-by, --in-context and --html go only with --lines")
     from triptych.byte_lm.scoring import score
 
-    figures = score(arguments.model, arguments.file, precision=arguments.precision, device=arguments.device)
+    model, file = arguments.model, arguments.file
+    figures = score(model, file, adapt=settings.adapt, precision=arguments.precision, device=arguments.device)
     print_figures(figures, arguments.json)
 
 

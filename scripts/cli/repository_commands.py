@@ -6,7 +6,7 @@ import os
 from triptych.catalog import KINDS
 from triptych.cli.flags import Commands, add_command
 from triptych.cli.terminal import one_line
-from triptych.options import PRESETS
+from triptych.options import BYTE_PRESETS
 
 
 def _init(arguments: argparse.Namespace) -> None:
@@ -69,7 +69,11 @@ def add_commands(commands: Commands) -> None:
     init = add_command(commands, "init", "write a complete, loadable repository", _init)
     init.add_argument("model", choices=KINDS)
     init.add_argument("out", nargs="?", metavar="OUT", help="left out, the model's source folder is filled")
-    init.add_argument("--preset", choices=PRESETS, help="the sizes (default: small; release with --weights alone)")
+    init.add_argument(
+        "--preset",
+        choices=BYTE_PRESETS,
+        help="the sizes; only byte-mamba has base (default: small; release with --weights alone)",
+    )
     init.add_argument("--encoder", metavar="REPO_OR_DIR", help="a pretrained encoder for MIMIR or DPR")
     init.add_argument("--weights", metavar="FILE", help="a state dict to load strictly")
     init.add_argument("--seed", type=int, default=0)

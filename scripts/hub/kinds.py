@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from triptych.errors import UserError
+from triptych.options import PRESETS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +29,7 @@ class ModelKind(ABC, Generic[ModelT]):
     name: str  # on the command line
     model_type: str  # in config.json
     package: ModuleType  # the model folder, as it is installed
+    presets: tuple[str, ...] = PRESETS
 
     @property
     def source(self) -> Path:

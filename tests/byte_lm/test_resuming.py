@@ -10,6 +10,7 @@ from support import ROOT, close
 
 from triptych.byte_lm import training
 from triptych.byte_lm.corpus import ByteCorpus
+from triptych.byte_lm.presets import SIZES
 from triptych.byte_lm.training import ByteTrainer
 
 TEXT = b"The tide was out, and the boats lay on their sides.\n" * 20
@@ -62,6 +63,28 @@ def test_a_run_that_began_by_reading_gzip_as_stored_goes_on_so(cli, words, tmp_p
     )  # the first release: no metadata
     status, _, errors = cli(*words, tmp_path / "out")
     assert status == 0 and "Resuming at step 2" in errors and "Read as stored" in errors
+
+
+def new_small(words):
+    return (*words[:3], *words[5:])
+
+
+def test_the_small_preset_resumes_exactly(cli, words, tmp_path):
+    assert cli(*new_small(words), tmp_path / "whole")[0] == 0
+    interrupt(cli, *new_small(words), tmp_path / "out")
+    status, _, errors = cli(*new_small(words), tmp_path / "out")
+    assert status == 0 and "Resuming at step 2" in errors
+    close(*(load_file(tmp_path / name / "model.safetensors") for name in ("out", "whole")), 1e-6)
+
+
+@pytest.mark.slow
+def test_a_run_of_the_first_releases_small_preset_goes_on_with_it(cli, words, tmp_path):
+    first = {"hidden_size": 192, "blocks": (2, 1, 1), "headdim": 64, "d_state": 32, "context_conv_width": 8}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(SIZES, "small", first | {"close_rates": (0.16, 0.22, 0.3)})
+        interrupt(cli, *new_small(words), tmp_path / "out")
+    status, _, errors = cli(*new_small(words), tmp_path / "out")
+    assert status == 0 and "Resuming at step 2" in errors and "5.2M parameters" in errors
 
 
 @pytest.mark.gpu

@@ -60,7 +60,8 @@ def test_forward_equals_the_plain_description(model):
 
 @pytest.mark.parametrize("pieces", [1, 17, [64, 1, 2, 63]])
 @torch.no_grad()
-def test_cached_pieces_equal_one_pass(model, pieces):
+def test_cached_pieces_equal_one_pass(each_design, pieces):
+    model = each_design
     ids, cache = text(), ByteMambaCache()
     whole, parts = model(ids), [model(part, cache=cache) for part in ids.split(pieces, 1)]
     assert torch.equal(torch.cat([part.closes for part in parts], 1), whole.closes)
@@ -69,7 +70,8 @@ def test_cached_pieces_equal_one_pass(model, pieces):
 
 @pytest.mark.parametrize("piece_bytes", [1024, 16])
 @torch.no_grad()
-def test_padding_on_either_side_changes_nothing(model, monkeypatch, piece_bytes):
+def test_padding_on_either_side_changes_nothing(each_design, monkeypatch, piece_bytes):
+    model = each_design
     ids, mask = text(3), torch.ones(3, 130, dtype=torch.bool)
     mask[0, :70] = mask[1, 40:] = False
     alone = [model(row[keep][None]) for row, keep in zip(ids, mask)]
@@ -85,7 +87,8 @@ def test_padding_on_either_side_changes_nothing(model, monkeypatch, piece_bytes)
 
 @pytest.mark.parametrize("training", [False, True])
 @torch.no_grad()
-def test_changing_a_byte_changes_no_earlier_logit(model, training):
+def test_changing_a_byte_changes_no_earlier_logit(each_design, training):
+    model = each_design
     ids = text(1)
     before = model.train(training)(ids).logits
     for t in (1, 30, 64, 129):
@@ -105,7 +108,8 @@ def test_pools_can_be_passed_in(model):
         model(ids, closes=own.closes & (torch.arange(130) > 50)[:, None])
 
 
-def test_restart_forgets_only_its_rows(model):
+def test_restart_forgets_only_its_rows(each_design):
+    model = each_design
     ids, cache = text(), ByteMambaCache()
     model(ids[:, :60], cache=cache)
     cache.detach()
@@ -162,7 +166,8 @@ def test_the_eval_loss_is_the_cross_entropy_of_real_bytes(model):
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing_gives_the_same_gradients(model, reentrant):
+def test_gradient_checkpointing_gives_the_same_gradients(each_design, reentrant):
+    model = each_design
     ids = text()
     plain = torch.autograd.grad(model.train()(ids, labels=ids).loss, list(model.parameters()))
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -170,7 +175,8 @@ def test_gradient_checkpointing_gives_the_same_gradients(model, reentrant):
 
 
 @torch.no_grad()
-def test_the_cache_does_not_grow(model, monkeypatch):
+def test_the_cache_does_not_grow(each_design, monkeypatch):
+    model = each_design
     monkeypatch.setattr(modeling_byte_mamba, "PIECE_BYTES", 64)
 
     def size(length):

@@ -19,4 +19,6 @@ def test_the_demo_builds_checks_and_runs_all_three(cli, tmp_path, monkeypatch):
     status, out, err = cli("demo", "--minutes", 0.01, "--out", tmp_path)
     assert status == 0, err
     assert sorted(checked) == sorted(tmp_path.iterdir()) and len(checked) == 3
-    assert all(words in out for words in (".txt:", "With no labels", "same held-out messages", "bits per byte"))
+    assert all(
+        words in out for words in (".txt:", "With no labels", "same held-out messages", "finds oddest", "bits per byte")
+    )
