@@ -34,7 +34,7 @@ def _scifact_index(data: Path) -> Path:
     return RUNS / "minilm-index"
 
 
-def _xquad_index(questions: Path) -> Path:
+def xquad_index(questions: Path) -> Path:
     passages, corpus = read_evaluation_set(questions, Sources(), FILE_DEFAULTS).passages, RUNS / "data/xquad.jsonl"
     corpus.write_text("".join(json.dumps(item.for_model() | {"id": item.id}) + "\n" for item in passages.values()))
     build_index(_model(), corpus, RUNS / "xquad-index")
@@ -46,7 +46,7 @@ def fusion(data: Path) -> Mapping[str, object]:
     xquad, figures = data / "squad/xquad.en.json", {}
     for name, questions, index, sources in (
         ("scifact_train", data / "scifact", _scifact_index(data), Sources(split="train")),
-        ("xquad", xquad, _xquad_index(xquad), Sources()),
+        ("xquad", xquad, xquad_index(xquad), Sources()),
     ):
         for weight in WEIGHTS:
             with patch.object(ranking, "KEYWORD_WEIGHT", weight):

@@ -12,7 +12,7 @@ from transformers.activations import ACT2CLS
 
 NEWEST_FORMAT = 2
 # A model is of format 2 only if it sets one of these fields, which code for format 1 would ignore in silence.
-FORMAT_2_DEFAULTS = {"truncate_dim": None, "similarity": "dot"}
+FORMAT_2_DEFAULTS = {"truncate_dim": None, "similarity": "dot", "token_vector_size": None, "token_vector_weight": 1.0}
 POOLER_TYPES = ("cls", "mean", "ffn_pooler")
 SIMILARITIES = ("dot", "cosine", "euclidean", "manhattan")
 TITLE_FORMATS = ("space", "separator")
@@ -55,6 +55,9 @@ class DPRConfig(PreTrainedConfig):
     # How two vectors are scored. Under "cosine" they are scaled to length 1 after truncation, so that their dot product
     # is the cosine. Under "euclidean" and "manhattan" the score is minus their distance.
     similarity: str = "dot"
+    # `triptych dpr adapt` adds a table with a vector for each token. A text's sum of those follows its pooled vector.
+    token_vector_size: int | None = None
+    token_vector_weight: float = 1.0  # how much the cosine of two such sums counts, beside the pooled vectors' score
     mutual_information: bool = False  # the loss also asks each positive passage to pick its question
     softmax_temperature: float = 1.0  # divides the scores, in the loss only
 
@@ -89,7 +92,7 @@ class DPRConfig(PreTrainedConfig):
     @property
     def embedding_size(self) -> int:
         whole = self.projection_dim or self.tower_config("question").hidden_size
-        return min(whole, self.truncate_dim or whole)
+        return min(whole, self.truncate_dim or whole) + (self.token_vector_size or 0)
 
     @property
     def metric(self) -> str:
@@ -98,7 +101,7 @@ class DPRConfig(PreTrainedConfig):
 
     def format_2_fields(self) -> dict[str, object]:
         """Those of the fields that format 2 added which this model sets."""
-        given = {"truncate_dim": self.truncate_dim, "similarity": self.similarity}
+        given = {name: getattr(self, name) for name in FORMAT_2_DEFAULTS}
         return {name: value for name, value in given.items() if value != FORMAT_2_DEFAULTS[name]}
 
     def check(self) -> None:
@@ -115,13 +118,15 @@ class DPRConfig(PreTrainedConfig):
         for name, size in (
             ("projection_dim", self.projection_dim or None),
             ("truncate_dim", self.truncate_dim),
+            ("token_vector_size", self.token_vector_size),
             ("max_question_length", self.max_question_length or None),
             ("max_passage_length", self.max_passage_length or None),
         ):
             if size is not None and not (isinstance(size, int) and size > 0):
                 raise DPRError(f"{name} must be a whole number above 0, not {size!r}")
-        if not (isinstance(self.softmax_temperature, int | float) and self.softmax_temperature > 0):
-            raise DPRError(f"softmax_temperature must be above 0, not {self.softmax_temperature}")
+        for name in ("softmax_temperature", "token_vector_weight"):
+            if not (isinstance(value := getattr(self, name), int | float) and value > 0):
+                raise DPRError(f"{name} must be above 0, not {value}")
         if self.ctx_encoder is not None and not self.use_biencoder:
             raise DPRError("ctx_encoder describes a second tower, but use_biencoder is false")
         widths_differ = self.tower_config("question").hidden_size != self.tower_config("passage").hidden_size

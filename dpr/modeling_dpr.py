@@ -234,7 +234,11 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
         """Resizes both towers' embeddings, since they share a tokenizer. Returns the question tower's."""
         for side in ("passage", "question") if self.ctx_encoder is not None else ("question",):
             embeddings = self.tower(side).resize_token_embeddings(*args, **kwargs)
-            self.config.tower_config(side).vocab_size = self.tower(side).config.vocab_size
+            size = self.config.tower_config(side).vocab_size = self.tower(side).config.vocab_size
+            if self.config.token_vector_size:  # a new token adds nothing to the sum, until it is trained
+                old = self.tower(side).token_vectors.weight.detach()
+                table = nn.Embedding.from_pretrained(F.pad(old, (0, 0, 0, size - len(old))), freeze=False)
+                self.tower(side).token_vectors = table
         return embeddings
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import MODEL_MAPPING, AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 
-from .configuration_dpr import DPRConfig
+from .configuration_dpr import DPRConfig, DPRError
 
 
 class Pooler(nn.Module):
@@ -36,6 +36,8 @@ def build_tower(encoder: PreTrainedConfig, config: DPRConfig) -> PreTrainedModel
         tower.pooler = Pooler(encoder.hidden_size, config.pooler_activation)
     if config.projection_dim:
         tower.encode_proj = nn.Linear(encoder.hidden_size, config.projection_dim)
+    if config.token_vector_size:
+        tower.token_vectors = nn.Embedding(encoder.vocab_size, config.token_vector_size)
     return tower
 
 
@@ -62,6 +64,21 @@ def pool(tower: PreTrainedModel, config: DPRConfig, states: Tensor, mask: Tensor
     return F.normalize(vectors, dim=-1) if config.similarity == "cosine" else vectors
 
 
+def sum_of_tokens(table: nn.Module, ids: Tensor, mask: Tensor) -> Tensor:
+    """Texts x the table's width, at length 1. A token that occurs n times counts as much as the square root of n."""
+    is_real = mask.to(ids.device).bool()
+    occurrences = ((ids[:, :, None] == ids[:, None]) & is_real[:, None]).sum(2).clamp(min=1)
+    vectors = table(ids).float()
+    return F.normalize((vectors * (is_real / occurrences.sqrt()).to(vectors.device)[..., None]).sum(1), dim=-1)
+
+
+def joined(pooled: Tensor, summed: Tensor, config: DPRConfig) -> Tensor:
+    """The vectors of a model with token vectors. If the pooled ones have length 1, so do these."""
+    weight = config.token_vector_weight
+    vectors = torch.cat([pooled, summed.to(pooled.device) * weight**0.5], dim=-1)
+    return vectors / (1 + weight) ** 0.5 if config.normalize or config.similarity == "cosine" else vectors
+
+
 class TowerOutput(NamedTuple):
     vectors: Tensor
     hidden_states: tuple[Tensor, ...] | None
@@ -83,4 +100,9 @@ def run_tower(
     if token_types is not None and getattr(tower.config, "type_vocab_size", 0) > 0:
         inputs["token_type_ids"] = token_types
     output = tower(**inputs, output_hidden_states=hidden_states, output_attentions=attentions, return_dict=True)
-    return TowerOutput(pool(tower, config, output.last_hidden_state, mask), output.hidden_states, output.attentions)
+    vectors = pool(tower, config, output.last_hidden_state, mask)
+    if config.token_vector_size:
+        if tokens.dim() == 3:
+            raise DPRError("a model with token vectors looks them up by id, so it cannot take inputs_embeds")
+        vectors = joined(vectors, sum_of_tokens(tower.token_vectors, tokens, mask), config)
+    return TowerOutput(vectors, output.hidden_states, output.attentions)

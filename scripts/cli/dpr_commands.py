@@ -5,7 +5,7 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
 from triptych.cli.terminal import one_line, print_figures
 from triptych.options import FileOptions, RunOptions
-from triptych.retrieval.settings import RERANK_DEPTH, Indexing, Mining, QueryColumns, Recipe, Sources
+from triptych.retrieval.settings import RERANK_DEPTH, Adapting, Indexing, Mining, QueryColumns, Recipe, Sources
 
 SUMMARY = "train the retriever, index documents and search them"
 
@@ -21,6 +21,22 @@ def _train(arguments: Namespace) -> None:
         eval_data=arguments.eval_data,
         sources=read_options(arguments, Sources),
         recipe=read_options(arguments, Recipe),
+        run=read_options(arguments, RunOptions),
+        files=read_options(arguments, FileOptions),
+    )
+    print_figures(figures)
+
+
+def _adapt(arguments: Namespace) -> None:
+    from triptych.retrieval.adapting import adapt
+
+    figures = adapt(
+        arguments.model,
+        arguments.corpus_to_learn,
+        arguments.out,
+        eval_data=arguments.eval_data,
+        adapting=read_options(arguments, Adapting),
+        sources=read_options(arguments, Sources),
         run=read_options(arguments, RunOptions),
         files=read_options(arguments, FileOptions),
     )
@@ -121,7 +137,14 @@ def add_commands(commands: Commands) -> None:
     start = train.add_mutually_exclusive_group()
     start.add_argument("--encoder", metavar="ID", help="a pretrained encoder (default: all-MiniLM-L6-v2)")
     start.add_argument("--from", dest="start", metavar="DIR", help="a DPR model to go on training")
-    train.add_argument("--eval", dest="eval_data", metavar="DATA", help="questions to measure the result on")
+
+    summary = "fit a retriever to documents, with no questions"
+    adapt = add_command(commands, "adapt", summary, _adapt, Adapting, Sources, RunOptions, FileOptions)
+    adapt.add_argument("model", metavar="DIR", help="a DPR model: a folder, or a repo id")
+    adapt.add_argument("corpus_to_learn", metavar="CORPUS", help="what `index` reads, or an index that DIR made")
+    adapt.add_argument("--out", required=True, metavar="OUT", help="the folder for the adapted model")
+    for parser in (train, adapt):
+        parser.add_argument("--eval", dest="eval_data", metavar="DATA", help="questions to measure the result on")
 
     mine = add_command(commands, "mine", "find hard negatives to train on", _mine, Mining, Sources, FileOptions)
     index = add_command(commands, "index", "make or update an index of a corpus", _index, Indexing, FileOptions)

@@ -1,9 +1,9 @@
-"""The passages that `eval`, `mine` and `train --eval` search: an existing index, or a temporary one."""
+"""The passages that `eval`, `mine`, `adapt` and `train --eval` search: an existing index, or a temporary one."""
 
 import logging
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,22 +59,27 @@ def _documents(dataset: Dataset, sources: Sources, files: FileOptions) -> Iterat
 
 
 @contextmanager
-def open_collection(
-    dataset: Dataset, index: PathLike | None, sources: Sources, files: FileOptions
-) -> Iterator[Collection]:
-    """The passages of `index`; without one, of the data set's corpus; without that, those that its questions bring."""
-    with ExitStack() as stack:
-        if index is not None:
-            store = stack.enter_context(closing(Store(Path(index))))
-            store.finished_settings()
-            if sources.corpus:
-                logger.info("Searching the index %s, and not %s.", index, sources.corpus)
-            yield Collection(str(index), store)
-            return
-        name = str(dataset.corpus or dataset.path)
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="triptych-index-"))
-        writer = stack.enter_context(writing(Path(scratch)))
-        writer.stage(_documents(dataset, sources, files), remove=(), sync=False, fingerprint={})
+def existing_collection(index: PathLike) -> Iterator[Collection]:
+    with closing(Store(Path(index))) as store:
+        store.finished_settings()
+        yield Collection(str(index), store)
+
+
+@contextmanager
+def temporary_collection(name: str, documents: Iterable[Document]) -> Iterator[Collection]:
+    with tempfile.TemporaryDirectory(prefix="triptych-index-") as scratch, writing(Path(scratch)) as writer:
+        writer.stage(documents, remove=(), sync=False, fingerprint={})
         if not len(writer.staying()):
             raise UserError(f"{name} has no passages")
         yield Collection(name, writer)
+
+
+def open_collection(
+    dataset: Dataset, index: PathLike | None, sources: Sources, files: FileOptions
+) -> AbstractContextManager[Collection]:
+    """The passages of `index`; without one, of the data set's corpus; without that, those that its questions bring."""
+    if index is None:
+        return temporary_collection(str(dataset.corpus or dataset.path), _documents(dataset, sources, files))
+    if sources.corpus:
+        logger.info("Searching the index %s, and not %s.", index, sources.corpus)
+    return existing_collection(index)

@@ -93,6 +93,14 @@ class Recipe(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Adapting(Options):
+    """Adapting a retriever to documents."""
+
+    size: int = option(384, "how many numbers to add to each vector", above=0)
+    questions: int = option(12_000, "the most questions to make up from the documents", above=19)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mining(Options):
     """Choosing hard negatives."""
 
@@ -126,5 +134,6 @@ class Indexing(CorpusColumns):
 
 SOURCE_DEFAULTS = Sources()
 RECIPE_DEFAULTS = Recipe()
+ADAPTING_DEFAULTS = Adapting()
 MINING_DEFAULTS = Mining()
 INDEXING_DEFAULTS = Indexing()

@@ -1,0 +1,207 @@
+"""Fits a retriever to a corpus, with no labelled questions, and saves a complete repository."""
+
+import copy
+import logging
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import torch
+from scipy.sparse import vstack
+from torch import Tensor, nn
+from transformers import set_seed
+
+from triptych.dpr.configuration_dpr import NEWEST_FORMAT, DPRConfig, DPRError, Side
+from triptych.dpr.inputs import Text
+from triptych.dpr.modeling_dpr import DPRModel, score_matrix
+from triptych.dpr.towers import joined
+from triptych.errors import UserError, checking
+from triptych.files.text import PathLike
+from triptych.hub.cards import as_text, data_name
+from triptych.hub.checkpoints import Checkpoint
+from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOptions
+from triptych.retrieval.collection import Collection, existing_collection, temporary_collection
+from triptych.retrieval.data.corpus import read_corpus
+from triptych.retrieval.data.datasets import read_evaluation_set
+from triptych.retrieval.data.passages import Passage
+from triptych.retrieval.evaluation import DEPTH, Figures, Judge
+from triptych.retrieval.index.fingerprint import load_for_index
+from triptych.retrieval.index.ranking import Hit, best_of_each_document
+from triptych.retrieval.index.store import STORE_FILE
+from triptych.retrieval.kind import DPR
+from triptych.retrieval.made_up_questions import made_up_questions
+from triptych.retrieval.settings import ADAPTING_DEFAULTS, SOURCE_DEFAULTS, Adapting, Sources
+from triptych.retrieval.token_table import TableTrainer, Texts, TokenTable, bags_of, keyword_weight, token_weights
+from triptych.retrieval.trained_card import purpose_of
+from triptych.trainer.batch_order import world_size
+from triptych.trainer.ending import Measurement, finish_run
+from triptych.trainer.workspace import Workspace
+
+COMMAND = "dpr adapt"
+MOST_PASSAGES = 10_000  # each step scores all the passages, so a larger corpus is sampled
+MOST_CHECK_QUESTIONS = 500  # or a fifth of the made-up questions, which are then not trained on
+TEXTS_AT_ONCE = 1024
+
+logger = logging.getLogger(__name__)
+
+
+def _texts(checkpoint: Checkpoint[DPRModel], items: Sequence[Text], side: Side, pooled: Tensor | None = None) -> Texts:
+    """Encodes the items, unless their vectors are given as `pooled`."""
+    model, tokenizer, _ = checkpoint
+    vectors, bags = [], []
+    for start in range(0, len(items), TEXTS_AT_ONCE):
+        with checking(refusal=DPRError):
+            rows = model.tokenize(items[start : start + TEXTS_AT_ONCE], tokenizer, side).rows
+            bags.append(bags_of(rows, model.config.tower_config("question").vocab_size))
+            vectors += [model.encode_tokens(rows, side)] if pooled is None else []
+    return Texts(torch.cat(vectors) if pooled is None else pooled, vstack(bags, format="csr"))
+
+
+def _vectors(texts: Texts, table: Tensor | None, config: DPRConfig) -> Tensor:
+    """What the model gives for the texts, with the table or without."""
+    return texts.pooled if table is None else joined(texts.pooled, texts.sums(table), config)
+
+
+def _reciprocal_rank(questions: Texts, sources: Tensor, tokens: TokenTable, table: Tensor | None) -> float:
+    """The mean of 1 / the rank of the passage that a question was made from."""
+    config = tokens.config
+    scores = score_matrix(_vectors(questions, table, config), _vectors(tokens.passages, table, config), config.metric)
+    return float((~(scores < scores.gather(1, sources[:, None]))).sum(1).float().reciprocal().mean())
+
+
+@torch.no_grad()
+def _checked_table(
+    tokens: TokenTable, first: Tensor, first_loss: float, check: Texts, sources: Tensor
+) -> Tensor | None:
+    """The trained table, the `first` one or none, whichever the check questions allow."""
+    loss = float(tokens(check))
+    table = tokens.table() if loss < first_loss else first
+    before, after = (_reciprocal_rank(check, sources, tokens, one) for one in (None, table))
+    logger.info(
+        "On %d check questions: loss %.4f before training and %.4f after; MRR %.3f without token vectors, %.3f with.",
+        len(sources), first_loss, loss, before, after,
+    )  # fmt: skip
+    if after > before:
+        return table
+    logger.warning("Token vectors do not help this model here, so it is saved as it was.")
+    return None
+
+
+def _with_table(model: DPRModel, table: Tensor, config: DPRConfig) -> None:
+    model.config.token_vector_size, model.config.token_vector_weight = table.shape[1], config.token_vector_weight
+    model.config.format_version = NEWEST_FORMAT
+    for tower in {model.tower("question"), model.tower("passage")}:
+        tower.token_vectors = nn.Embedding.from_pretrained(table.to(model.device, copy=True), freeze=False)
+
+
+def _hits(questions: Tensor, vectors: Tensor, passages: Sequence[Passage], metric: str) -> Iterator[list[Hit]]:
+    # Even if all the passages of the longest rows come first, this many reach enough rows.
+    depth = sum(count for _, count in Counter(passage.ranked_id for passage in passages).most_common(DEPTH))
+    for question in questions:
+        scores, places = score_matrix(question[None], vectors, metric)[0].topk(depth)
+        yield best_of_each_document([Hit(score, passages[at]) for score, at in zip(scores.tolist(), places.tolist())])
+
+
+def _measure(
+    judge: Judge, asked: Texts, corpus: Texts, table: Tensor | None, config: DPRConfig, name: str
+) -> Measurement[Figures]:
+    """From the vectors that are known already, which spares embedding the corpus again."""
+    passages = list(judge.collection.passages())
+    before, after = (
+        judge.judge(_hits(_vectors(asked, one, config), _vectors(corpus, one, config), passages, config.metric)).metrics
+        for one in (None, table)
+    )
+    figures: Figures = {"questions": len(judge.questions), **after, "before": before}
+    return Measurement(figures, figures, name)
+
+
+def _is_index(corpus: PathLike) -> bool:
+    return (Path(corpus) / STORE_FILE).is_file()
+
+
+def _open(
+    corpus: PathLike, eval_data: PathLike | None, sources: Sources, files: FileOptions
+) -> AbstractContextManager[Collection]:
+    if _is_index(corpus):
+        return existing_collection(corpus)
+    return temporary_collection(str(corpus), read_corpus(corpus, files, columns=sources, questions=eval_data))
+
+
+def _check_start(config: DPRConfig, model: PathLike) -> None:
+    if config.token_vector_size:
+        raise UserError(f"{model} has been adapted already; start from the model that it was made from")
+    if config.tower_config("question").vocab_size != config.tower_config("passage").vocab_size:
+        raise UserError(f"the towers of {model} differ in vocab_size, so they cannot share token vectors")
+
+
+def _check_flags(sources: Sources, run: RunOptions) -> None:
+    if world_size() > 1:
+        raise UserError("adapt runs in one process; to share out the embedding, make an index first and pass that")
+    if sources.corpus:
+        raise UserError("adapt takes its corpus as CORPUS, and not as --corpus")
+    if run.gradient_checkpointing:
+        raise UserError("adapt does not train the encoder, so --gradient-checkpointing would save nothing")
+
+
+def adapt(
+    model: PathLike,
+    corpus: PathLike,
+    out: PathLike,
+    *,
+    eval_data: PathLike | None = None,
+    adapting: Adapting = ADAPTING_DEFAULTS,
+    sources: Sources = SOURCE_DEFAULTS,
+    run: RunOptions = RUN_DEFAULTS,
+    files: FileOptions = FILE_DEFAULTS,
+) -> Figures:
+    """Adds token vectors to `model`, and saves the result in `out`. `corpus` may be an index that `model` made.
+
+    Returns the figures of the questions in `eval_data`, if that is given, with those from `before` adapting.
+    """
+    _check_flags(sources, run)
+    with Workspace(out, COMMAND, run) as workspace, _open(corpus, eval_data, sources, files) as collection:
+        judge = None
+        if eval_data:
+            judge = Judge(read_evaluation_set(eval_data, sources, files, must_have_named=False), collection)
+        passages = list(collection.passages())
+        sample = sorted(random.Random(run.seed).sample(range(len(passages)), min(len(passages), MOST_PASSAGES)))
+        made_up = made_up_questions([passages[place] for place in sample], adapting.questions, run.seed)
+        checkpoint = load_for_index(model, corpus if _is_index(corpus) else None, None, run.device)
+        _check_start(checkpoint.model.config, model)
+
+        with closing(collection.searcher(checkpoint)) as searcher, searcher.reading() as store:
+            if list(store.passages()) != passages:
+                raise UserError(f"{corpus} was changed while it was being read; run this again")
+            pooled = torch.from_numpy(store.live_vectors()[1])
+        whole = _texts(checkpoint, [passage.for_model() for passage in passages], "passage", pooled)
+        logger.info("Encoding %d questions, made up from %d of %d passages.", len(made_up), len(sample), len(passages))
+        questions = _texts(checkpoint, list(made_up), "question")
+        asked = _texts(checkpoint, [question.text for question in judge.questions], "question") if judge else None
+        checks = min(MOST_CHECK_QUESTIONS, len(made_up) // 5)
+        check, learned = questions.take(range(checks)), questions.take(range(checks, len(made_up)))
+
+        set_seed(run.seed)
+        config, sampled = copy.deepcopy(checkpoint.model.config), whole.take(sample)
+        config.token_vector_size = adapting.size
+        config.token_vector_weight = keyword_weight(check.pooled, sampled.pooled, config.metric)
+        tokens = TokenTable(config, sampled, token_weights(whole.bags))
+        with torch.no_grad():
+            first, first_loss = tokens.table(), float(tokens(check))
+        identity = [searcher.fingerprint, asdict(adapting), [passage.content_id() for passage in passages]]
+        trainer = TableTrainer(tokens, learned, run, workspace, identity)
+        trainer.fit()
+        table = _checked_table(tokens.cpu(), first, first_loss, check, torch.tensor(list(made_up.values())[:checks]))
+
+        name, measure = data_name(corpus), None
+        if table is not None:
+            _with_table(checkpoint.model, table, config)
+        if judge and asked and eval_data:
+            measure = partial(_measure, judge, asked, whole, table, config, data_name(eval_data))
+        outcome = "its encoder is unchanged" if table is not None else "that did not help, so all of it is unchanged"
+        description = f"Trained on {len(passages):,} passages of {as_text(name)}, with no labels; {outcome}."
+        purpose = partial(purpose_of, checkpoint.model.config, name)
+        return finish_run(workspace, DPR, checkpoint, description, measure, purpose=purpose) or {}
