@@ -5,8 +5,11 @@ The fine level has two more rules. The *midpoint bonus* lowers the threshold a l
 the greatest length. The *quota* limits how many of the latest pools may be short: while it is used up, no pool closes
 until it is long enough not to count as short.
 
-Each decision depends on the ones before it and costs little, so the rules run in Python, on the CPU.
+Each decision depends on the ones before it and costs little, so the rules run in Python, on the CPU. All that they
+need comes there in one transfer.
 """
+
+import math
 
 import numpy as np
 import torch
@@ -27,31 +30,49 @@ class CloseRule:
         # For each length, the probability that closes a pool. It is rounded as the heads' probabilities are.
         self.needed: list[float] = needed.astype(np.float32).tolist()
 
-    def _minimum(self, short_pools: int) -> int:
-        return max(self.least, self.quota_length) if short_pools >= self.quota_limit else self.least
-
     def decide(self, logits: Tensor, counts: Tensor, open_lengths: Tensor, history: Tensor) -> Tensor:
         """B x T, true after each item that closes a pool.
 
         `open_lengths` counts the items that each row's pool has already. `history` marks which of the pools before it
         were short.
         """
+        columns = (counts[:, None], open_lengths[:, None], logits.float().sigmoid(), history)
+        table = torch.cat([column.float() for column in columns], dim=1).cpu().numpy()
         closes = np.zeros(logits.shape, dtype=bool)
-        rows = zip(logits.float().sigmoid().tolist(), counts.tolist(), open_lengths.tolist(), history.cpu().numpy())
-        for marks, (probabilities, count, length, past) in zip(closes, rows):
-            was_short, short_pools = bytearray(past), int(np.count_nonzero(past))
-            minimum = self._minimum(short_pools)
-            for item in range(count):
-                length += 1
-                if length >= self.most or (length >= minimum and probabilities[item] >= self.needed[length]):
+        for marks, row in zip(closes, table):
+            closer = Closer(self, int(row[1]), row[2 + len(marks) :])
+            for item, probability in enumerate(row[2 : 2 + int(row[0])].tolist()):
+                if (needed := closer.next_item()) <= 0 or probability >= needed:
                     marks[item] = True
-                    was_short.append(length < self.quota_length)
-                    entering_history, leaving_history = was_short[-1], was_short[-1 - self.history_length]
-                    short_pools += entering_history - leaving_history
-                    minimum, length = self._minimum(short_pools), 0
+                    closer.close()
         return torch.from_numpy(closes).to(logits.device)
 
     def record(self, history: Tensor, lengths: Tensor, pools: Tensor) -> Tensor:
         """The history once each row has closed `pools` more pools, whose lengths lead its row of `lengths`."""
         joined = torch.cat([history, lengths < self.quota_length], dim=1)
-        return torch.stack([row[count : count + self.history_length] for row, count in zip(joined, pools.tolist())])
+        return joined.gather(1, pools[:, None] + torch.arange(self.history_length, device=pools.device))
+
+
+class Closer:
+    """Follows one row through the rules, an item at a time."""
+
+    def __init__(self, rule: CloseRule, length: int, history: np.ndarray) -> None:
+        self.rule, self.length = rule, length
+        self.was_short = bytearray(history.astype(bool))
+        self.short_pools = int(np.count_nonzero(history))
+
+    def next_item(self) -> float:
+        """The probability from which the pool closes after this item: 0 if it has to, and infinity if it may not."""
+        rule = self.rule
+        self.length += 1
+        if self.length >= rule.most:
+            return 0.0
+        is_barred = self.length < rule.quota_length and self.short_pools >= rule.quota_limit
+        return math.inf if is_barred or self.length < rule.least else rule.needed[self.length]
+
+    def close(self) -> int:
+        """Returns the pool's length."""
+        length, self.length = self.length, 0
+        self.was_short.append(length < self.rule.quota_length)
+        self.short_pools += self.was_short[-1] - self.was_short.pop(0)
+        return length

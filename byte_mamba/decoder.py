@@ -112,7 +112,7 @@ class Decoder(nn.Module):
             torch.stack([scale, bias + self.up.bias.to(bias.dtype)]).expand(len(fine), -1, -1),
         )
 
-    def _normalised(self, total: Share, constants: Tensor) -> Tensor:
+    def normalised(self, total: Share, constants: Tensor) -> Tensor:
         """The first layer's output, from the sum of the five shares."""
         mean, mean_square = (total.moments / (SHARES * self.width)).split(1, dim=-1)
         scale = ((mean_square - mean.square()).clamp(min=0) + self.norm.eps).rsqrt().to(total.output.dtype)
@@ -148,7 +148,7 @@ class Decoder(nn.Module):
             third.at(third_at[:, -1:]),
             memo.constants,
         )
-        return self._normalised(total, memo.constants), after
+        return self.normalised(total, memo.constants), after
 
     def _first_layer_by_byte(self, context: Tensor, readouts: Readouts) -> Tensor:
         fine, second, third = readouts.by_byte()

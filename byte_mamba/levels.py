@@ -137,7 +137,8 @@ class Level(nn.Module):
         sums = items.new_zeros(batch * slots, width).index_add(0, slot_in_batch, weighted)
         return sums.view(batch, slots, width) / totals[..., None], peaks + totals.log()
 
-    def forward(self, scored: Scored, closes: Tensor, state: LevelState) -> Pooled:
+    def forward(self, scored: Scored, closes: Tensor, state: LevelState, are_given: bool = False) -> Pooled:
+        """`are_given` says that the closes are the caller's, and so may break the rules."""
         items, pool, counts = scored.items, state.pool, closes.sum(1)
         pools = int(counts.max())
         if self.training:  # at least one pool, real or padding, because FSDP needs every parameter in every step
@@ -159,7 +160,7 @@ class Level(nn.Module):
             return Pooled(state.readout[:, None][:, :0], counts, ends, state._replace(pool=still_open))
 
         lengths = (ends + 1 - starts[:, :-1]) * valid_items(counts, pools)
-        if lengths.max() > self.rule.most:
+        if are_given and lengths.max() > self.rule.most:
             raise ValueError(f"closes leaves a pool of {int(lengths.max())} items, but max_pool is {self.rule.most}")
         summary = torch.cat([means[:, :-1], firsts[:, :-1], take(items, ends)], dim=-1).to(items.dtype)
         vectors = self.pool_norm(self.pool_down(F.gelu(self.pool_up(summary))).to(items.dtype)) + self.lengths(lengths)

@@ -4,6 +4,9 @@ It differs from the published decoder in when a pool can be read: at the byte th
 pool can close at the space after a word, where it is plain that the word has ended.
 """
 
+from collections.abc import Sequence
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +23,7 @@ class LightDecoder(nn.Module):
         super().__init__()
         width, hidden = config.hidden_size, config.decoder_expand * config.hidden_size
         self.readers = nn.ModuleList(QuietLinear(size, width, bias=False) for size in config.used_level_sizes)
-        self.blocks = nn.ModuleList(Block(config, width) for _ in range(config.byte_blocks))
+        self.blocks = cast(Sequence[Block], nn.ModuleList(Block(config, width) for _ in range(config.byte_blocks)))
         self.layers = nn.ModuleList(FeedForward(config, width, hidden) for _ in range(config.decoder_layers))
         self.norm = nn.LayerNorm(width, config.norm_eps)
 

@@ -1,6 +1,6 @@
 """A language model over raw bytes: three nested levels of Mamba-2, each of which runs only when a pool closes.
 
-Training, scoring and generation share one path: `_advance` takes a state and any number of bytes.
+Training, scoring and `generate` share one path: `_advance` takes a state and any number of bytes.
 
 The controller makes the pools depend on the decoder, which itself depends on the pools. So in eval mode `_advance`
 guesses the controller's output, runs all bytes in parallel, and repeats that until the pools stop changing. Everything
@@ -10,6 +10,7 @@ In shapes, B is the batch, T the bytes of a row, and D the model's width.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self, cast
@@ -36,6 +37,7 @@ from .mixer import GatedNorm, Mamba2
 from .ngrams import NgramTable
 from .precision import PrecisionMixin
 from .rows import Packing, take_one, valid_items, wide
+from .stepping import LightStepper, PublishedStepper, can_step
 
 # Eval mode reads its input in pieces of this size. That bounds the memory, and the work that a changed pool repeats.
 PIECE_BYTES = 1024
@@ -83,11 +85,10 @@ class Pass(NamedTuple):
     def closes_by_byte(self) -> Tensor:
         """B x T x levels."""
         fine_closes = self.readouts.closes[0]
-        marks = fine_closes.new_zeros(*fine_closes.shape, LEVELS)
+        counts = fine_closes.new_zeros(LEVELS, *fine_closes.shape, dtype=torch.uint8)
         for number, (at, closes) in enumerate(zip(self.item_bytes, self.readouts.closes)):
-            rows = closes.nonzero()[:, 0]
-            marks[rows, at[closes], number] = True
-        return marks
+            counts[number].scatter_add_(1, at, closes.to(torch.uint8))  # a padding item adds nothing to its byte
+        return counts.permute(1, 2, 0).bool()
 
 
 class Reading(NamedTuple):
@@ -224,7 +225,7 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
                 closes.append(level.decide(scored[number], control[..., number].gather(1, at), states[number]))
             else:
                 closes.append(given[..., number].gather(1, at) & valid_items(scored[number].counts, at.shape[1]))
-            pooled = level(scored[number], closes[number], states[number])
+            pooled = level(scored[number], closes[number], states[number], given is not None)
             new_readouts.append(pooled.readouts)
             states[number] = pooled.state
             if number + 1 < len(self.levels) and pooled.readouts.shape[1]:
@@ -299,6 +300,31 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
             embeddings, mask = cache.unread
             state = self._starting_state(len(mask), cache.state, None)
             cache.catch_up(self._read(embeddings, Packing(mask, embeddings), state).last_pass.state)
+
+    @torch.inference_mode()
+    def _stepper(self, cache: ByteMambaCache) -> Callable[[int], Tensor] | None:
+        """A quick function from the next id to its logits, for the one row of `cache`, which it leaves as it is.
+
+        It is None if the model has adapters or hooks, or is training. Call it in inference mode.
+        """
+        if self.training or not can_step(self):
+            return None
+        state, is_brief = self._starting_state(1, cache.state, None), self.config.hidden_size**2 < BRIEF_WORK
+        decode: Callable[[int], Tensor]
+        with self._at_precision(brief=is_brief):
+            if isinstance(self.decoder, LightDecoder):
+                decode = LightStepper(self.context, self.levels, self.decoder, state)
+            else:
+                controller, gain = cast(Controller, self.controller), self.config.controller_gain
+                decode = PublishedStepper(self.context, self.levels, self.decoder, controller, gain, state)
+        head, is_plain_float = self.lm_head.weight, is_brief and self._kernels is None
+
+        def step(byte: int) -> Tensor:
+            with nullcontext() if is_plain_float else self._at_precision(brief=is_brief):
+                hidden = decode(byte)
+            return wide(F.linear(hidden.to(head.dtype), head))
+
+        return step
 
     def _losses(self, logits: Tensor, targets: Tensor, reading: Reading) -> dict[str, Tensor]:
         """The output's loss fields, by name."""

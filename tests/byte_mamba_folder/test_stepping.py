@@ -1,0 +1,41 @@
+import peft
+import pytest
+import torch
+from support import close
+
+from triptych.byte_mamba import precision, stepping
+
+
+@pytest.mark.parametrize("prompt", [1, 2, 13, 30])
+@torch.inference_mode()
+def test_each_step_gives_the_logits_of_forward(each_design, ids, prompt, monkeypatch):
+    monkeypatch.setattr(stepping, "POSITIONS_AT_ONCE", 16)
+    model, text = each_design, ids.flatten()[None]
+    whole, cache = model(text), model(text[:, :prompt]).cache
+    assert whole.closes[0, prompt:, : len(model.levels)].any(0).all()
+    step = model._stepper(cache)
+    close(torch.stack([step(byte) for byte in text[0, prompt:].tolist()]), whole.logits[0, prompt:], 1e-9)
+    close(model(text[:, prompt:], cache=cache).logits, whole.logits[:, prompt:], 1e-9)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["bfloat16", "auto"])
+def test_it_steps_in_lower_precisions(each_design, ids, stored, name, monkeypatch):
+    monkeypatch.setattr(precision, "SMALLEST_WEIGHT", 256)
+    for level in each_design.levels:  # every pool closes at its least length, so that rounding cannot move one
+        level.close_offset = 100.0
+    exact = each_design(ids[:1, :30]).logits[0, 5:]
+    model = each_design.to(stored).set_precision(name)
+    with torch.inference_mode():
+        step = model._stepper(model(ids[:1, :5]).cache)
+        logits = torch.stack([step(byte) for byte in ids[0, 5:30].tolist()])
+    assert (logits - exact).norm() < 0.1 * exact.norm()
+
+
+def test_hooks_and_adapters_turn_it_off(model, ids):
+    cache = model(ids[:1]).cache
+    with model.levels[0].pool_up.register_forward_hook(lambda *_: None):
+        assert model._stepper(cache) is None
+    assert model._stepper(cache) is not None
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["in_proj"], r=2), model)
+    assert model.eval()._stepper(cache) is None
