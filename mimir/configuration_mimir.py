@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import ModernBertConfig
 
-FORMAT_VERSION = 2  # only a model with the match path needs it; any other is still written as version 1
+FORMAT_VERSION = 2  # for the match path and crossing_options; a model with neither is written as version 1
 DECISION_TYPES = ("binary", "categorical", "multilabel", "ranking", "ordinal", "continuous")
 LAYOUT_FIELDS = ("question_cap", "chunk_tokens", "crossing_tokens")
 DERIVED_FIELDS = ("heads", "encoder_width", "injection_layer")
@@ -61,6 +61,7 @@ class MimirConfig(ModernBertConfig):
     # A request is "crossed" when the encoder reads each option together with the context, and not only with the
     # question. That is done if all of the request's rows then come to at most this many tokens.
     crossing_tokens: int = 2048
+    crossing_options: int | None = None  # and only if it has at most this many options; None is no limit
     use_typed_values: bool = True
     max_options: int = 4096
     max_levels: int = 1024
@@ -108,6 +109,10 @@ class MimirConfig(ModernBertConfig):
         for name in _POSITIVE_FIELDS:
             if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
                 raise ValueError(f"{name} must be a positive integer, not {getattr(self, name)!r}")
+        if self.crossing_options is not None and not (
+            isinstance(self.crossing_options, int) and self.crossing_options >= 0
+        ):
+            raise ValueError(f"crossing_options must be a whole number or None, not {self.crossing_options!r}")
         if not 1 <= self.trained_layers <= self.num_hidden_layers:
             raise ValueError(f"trained_layers must be from 1 to {self.num_hidden_layers}, not {self.trained_layers}")
         if self.width % self.head_size:
@@ -120,8 +125,10 @@ class MimirConfig(ModernBertConfig):
             raise ValueError(f"layer_types must have num_hidden_layers ({self.num_hidden_layers}) entries")
 
     def to_dict(self) -> dict[str, Any]:
-        # Without the path, a config reads exactly as in the first release, whose unfinished runs are known by it.
-        return {name: value for name, value in super().to_dict().items() if name != "match" or value}
+        # Without these two, a config reads exactly as in the first release, whose unfinished runs are known by it.
+        unset = {name for name in ("match", "crossing_options") if getattr(self, name) is None}
+        stored = {name: value for name, value in super().to_dict().items() if name not in unset}
+        return stored if self.crossing_options is None else stored | {"format_version": FORMAT_VERSION}
 
     def to_json_string(self, use_diff: bool = True) -> str:
         # transformers sorts every key, but the order of a task's levels, options and columns is part of the task.

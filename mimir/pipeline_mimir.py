@@ -156,6 +156,7 @@ class DecisionPipeline(Pipeline):
                 question_cap=config.question_cap,
                 chunk_tokens=config.chunk_tokens,
                 crossing_tokens=config.crossing_tokens,
+                crossing_options=config.crossing_options,
                 use_typed_values=config.use_typed_values,
                 serving_step=config.serving_step,
             )

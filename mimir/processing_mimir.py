@@ -132,7 +132,8 @@ class MimirProcessor(PushToHubMixin):
         first = chunks[0]
         crossed_tokens = sum(len(row.tokens) + len(first) - len(prefix) for row in uncrossed)
         # The match path compares a context with each option by itself, so it crosses nothing.
-        crossed = not self.config.match and sum(map(len, chunks)) + crossed_tokens <= self.crossing_tokens
+        is_few = self.config.crossing_options is None or len(uncrossed) <= self.config.crossing_options
+        crossed = not self.config.match and is_few and sum(map(len, chunks)) + crossed_tokens <= self.crossing_tokens
         rows = [Candidate(first + row.tokens[len(prefix) :], len(first)) for row in uncrossed] if crossed else uncrossed
         values = _place_values(segments, encodings, layout, len(prefix)) if self.config.use_typed_values else []
         return Record(parsed, segments, chunks, question_length, cut, key_segments, values, rows, crossed)

@@ -18,6 +18,7 @@ class Conditions(TypedDict):
     question_cap: int
     chunk_tokens: int
     crossing_tokens: int
+    crossing_options: int | None  # absent from the first release's calibrations, which counts as None
     use_typed_values: bool
     serving_step: int | None
 

@@ -105,6 +105,7 @@ def initialise(
     preset = preset or ("release" if weights is not None and encoder is None else "small")
     checkpoint = KINDS[model].build(preset, encoder)
     if weights is not None:
+        checkpoint.model.config.update(dict.fromkeys(KINDS[model].only_for_new_weights))
         checkpoint = _with_weights(checkpoint, weights)
     with replacing_folder(out, COMMAND, overwrite) as draft:
         checkpoints.save(KINDS[model], checkpoint, draft, Path(out).resolve().name)

@@ -20,6 +20,7 @@ class MimirKind(ModelKind["MimirModel"]):
     name = "mimir"
     model_type = "mimir"
     package = mimir
+    only_for_new_weights = ("crossing_options",)
 
     @property
     def model_class(self) -> type[MimirModel]:

@@ -24,7 +24,7 @@ HEADS: dict[str, dict[str, int]] = {
         "width": 192, "head_size": 64, "feedforward_hidden": 384, "latents": 8, "slots": 4, "iterations": 2,
         "crossing_tokens": 0,
     },
-    "release": {},
+    "release": {"crossing_options": 8},  # more options are encoded once, and not again with every short message
 }  # fmt: skip
 TINY_ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 UNTRAINED = "**These weights are untrained**: {}, so its answers mean nothing until `triptych mimir train` has run."
@@ -49,7 +49,7 @@ def _new_model(fields: Mapping[str, object], tokenizer: PreTrainedTokenizerBase,
 
 
 def build(
-    preset: str, encoder: str | None = None, *, match_path: bool | None = None, **overrides: int
+    preset: str, encoder: str | None = None, *, match_path: bool | None = None, **overrides: int | None
 ) -> Checkpoint[MimirModel]:
     """By default only `small` has the match path. `overrides` replace fields of the config."""
     match_path = preset == "small" if match_path is None else match_path
@@ -69,9 +69,9 @@ def build(
     return Checkpoint(model.eval(), tokenizer, replace(provenance, description=description, untrained=True))
 
 
-def _on_random_encoder(preset: str, match_path: bool, overrides: dict[str, int]) -> Checkpoint[MimirModel]:
+def _on_random_encoder(preset: str, match_path: bool, overrides: Mapping[str, int | None]) -> Checkpoint[MimirModel]:
     tokenizer = offline_tokenizer() if preset == "tiny" else release_tokenizer()
-    fields = dict(HEADS[preset])
+    fields: dict[str, int | None] = dict(HEADS[preset])
     if preset == "tiny":
         cls, sep = tokenizer.cls_token_id, tokenizer.sep_token_id
         fields |= TINY_ENCODER | {
@@ -81,4 +81,4 @@ def _on_random_encoder(preset: str, match_path: bool, overrides: dict[str, int])
         }
         fields |= {"cls_token_id": cls, "bos_token_id": cls, "sep_token_id": sep, "eos_token_id": sep}
     provenance = Provenance(UNTRAINED.format("the encoder and the decision head are random"), untrained=True)
-    return Checkpoint(_new_model(fields | overrides, tokenizer, match_path).eval(), tokenizer, provenance)
+    return Checkpoint(_new_model({**fields, **overrides}, tokenizer, match_path).eval(), tokenizer, provenance)

@@ -136,13 +136,15 @@ class DecisionTrainer(ClockedTrainer):
 def _starting_point(
     encoder: str | None, start: PathLike | None, recipe: Recipe, workspace: Workspace
 ) -> Checkpoint[MimirModel]:
-    overrides: dict[str, int] = {} if recipe.typed_values else {"use_typed_values": False}
+    overrides: dict[str, int | None] = {} if recipe.typed_values else {"use_typed_values": False}
     if recipe.trained_layers:
         overrides["trained_layers"] = recipe.trained_layers
     if start is None:
-        # A run that the first release began goes on without the match path.
+        # A run that the first release began goes on without the match path, and with its own text layout.
         configs = [path for folder in workspace.checkpoints() if (path := folder / "config.json").is_file()]
         began_without = configs and not workspace.overwrite and "match" not in read_json(configs[-1])
+        if began_without:
+            overrides["crossing_options"] = read_json(configs[-1]).get("crossing_options")
         return build(recipe.preset or "small", encoder, match_path=False if began_without else None, **overrides)
     if encoder is not None or recipe.preset is not None:
         raise UserError("--from continues a model as it is, so it goes with neither --encoder nor --preset")

@@ -30,6 +30,7 @@ class ModelKind(ABC, Generic[ModelT]):
     model_type: str  # in config.json
     package: ModuleType  # the model folder, as it is installed
     presets: tuple[str, ...] = PRESETS
+    only_for_new_weights: tuple[str, ...] = ()  # config fields that `init --weights` leaves unset
 
     @property
     def source(self) -> Path:
