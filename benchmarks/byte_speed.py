@@ -10,11 +10,12 @@ from timing import Timing, apart, compared, time_calls
 from transformers import Mamba2Config, Mamba2ForCausalLM, PreTrainedModel
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
-from triptych.byte_lm.corpus import BOS
+from triptych.byte_lm.corpus import BOS, byte_ids
 from triptych.byte_lm.presets import SIZES, build
 from triptych.byte_lm.reading import read_blocks
 from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig
 from triptych.byte_mamba.mixer import Mamba2
+from triptych.byte_mamba.stepping import LightStepper
 
 POOLS = (6, 6, 4)
 CYCLE = math.prod(POOLS)  # bytes from one third-level close to the next
@@ -122,6 +123,27 @@ def decoding(precisions: list[str]) -> dict[str, Any]:
         limit = bandwidth / (weights * getattr(torch, precision).itemsize)
         figures[f"ours {precision}"]["share_of_limit"] = figures[f"ours {precision}"]["bytes_a_second"] / limit
     return figures | {"bandwidth_gb_a_second": bandwidth / 1e9, "weights_read_a_byte": weights}
+
+
+@torch.inference_mode()
+def _step(model: PreTrainedModel, text: bytes) -> Timing:
+    """Both kinds of model get the quick decode step. They read a real text, so that pools close as they usually do."""
+    cache = model(torch.tensor([[BOS]]), use_cache=True).cache
+    levels = getattr(model, "levels", [])
+    decode = LightStepper(model.context, levels, model.decoder, cache.state)
+    return time_calls(lambda ids: [model.lm_head(decode(byte)) for byte in ids], [byte_ids(text).tolist()] * (1 + REPEATS))
+
+
+def _time_small(name: str, through_forward: bool, data: Path) -> Timing:
+    model, text = trained(name, ABLATION_MINUTES, data)[0], books(data)[1].read_bytes()[10_000:][:SCORED_BYTES]
+    if not through_forward:
+        return _step(model, text)
+    return time_calls(lambda _: list(read_blocks(model, (bytes([byte]) for byte in text))), range(1 + REPEATS))
+
+
+def small_decoding(data: Path) -> dict[str, Any]:
+    sides = {"flat": ("flat-2", False), "nested": ("nested", False), "nested, through forward": ("nested", True)}
+    return compared({label: apart(_time_small, *side, data) for label, side in sides.items()})
 
 
 def _time_scoring(data: Path, block: int) -> Timing:

@@ -21,7 +21,7 @@ DPR_PARTS = {"dpr-minilm": (MINILM, 4), "dpr-granite": (GRANITE, 2)}  # the enco
 if __name__ == "__main__":
     given = arguments(
         __doc__,
-        [*MIMIR_PARTS, *DPR_PARTS, "mixer", "byte-decoding", "byte-scoring"],
+        [*MIMIR_PARTS, *DPR_PARTS, "mixer", "byte-decoding", "byte-small", "byte-scoring"],
         peer="the Python of an environment with mimir-decisions",
         onnx="the Python of an environment with sentence-transformers and optimum-onnx, to list its int8 too",
     )
@@ -30,6 +30,7 @@ if __name__ == "__main__":
     rows: dict[str, Callable[[], dict[str, Any]]] = {
         "mixer": byte_speed.mixer,
         "byte-decoding": partial(byte_speed.decoding, PRECISIONS),
+        "byte-small": partial(byte_speed.small_decoding, given.data),
         "byte-scoring": partial(byte_speed.scoring, given.data),
     }
     for name, part in MIMIR_PARTS.items():
