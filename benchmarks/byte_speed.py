@@ -131,7 +131,9 @@ def _step(model: PreTrainedModel, text: bytes) -> Timing:
     cache = model(torch.tensor([[BOS]]), use_cache=True).cache
     levels = getattr(model, "levels", [])
     decode = LightStepper(model.context, levels, model.decoder, cache.state)
-    return time_calls(lambda ids: [model.lm_head(decode(byte)) for byte in ids], [byte_ids(text).tolist()] * (1 + REPEATS))
+    return time_calls(
+        lambda ids: [model.lm_head(decode(byte)) for byte in ids], [byte_ids(text).tolist()] * (1 + REPEATS)
+    )
 
 
 def _time_small(name: str, through_forward: bool, data: Path) -> Timing:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from common import RUNS, arguments, record
 from dpr_hybrid import xquad_index
@@ -16,6 +17,7 @@ from triptych.retrieval.indexing import build_index
 from triptych.retrieval.settings import Sources
 
 ENCODERS = {"minilm": (None, None), "granite": (GRANITE, "int8")}  # each with the precision of its index
+KEYWORD_WEIGHTS = (0.3, 0.4, 0.5)
 RERANKER, RERANK_DEPTH = "cross-encoder/ms-marco-MiniLM-L6-v2", 10
 
 Figures = Mapping[str, object]
@@ -47,6 +49,22 @@ def hybrid(name: str, split: str, data: Path) -> Figures:
     return evaluate(model, data / "scifact", index=index, hybrid=True, sources=Sources(split=split))
 
 
+def best_recipe(data: Path) -> Figures:
+    """The keywords' weight is chosen on the train queries."""
+    model, index = _indexed("granite", data)
+
+    def ndcg(split: str, weight: float) -> float:
+        sources = Sources(split=split)
+        figures = evaluate(
+            model, data / "scifact", index=index, hybrid=True, keyword_weight=weight, bm25=False, sources=sources
+        )
+        return cast(float, figures["nDCG@10"])
+
+    tried = {weight: ndcg("train", weight) for weight in KEYWORD_WEIGHTS}
+    chosen = max(tried, key=tried.__getitem__)
+    return {"train": tried, "keyword_weight": chosen, "test": ndcg("test", chosen)}
+
+
 def reranked(data: Path) -> Figures:
     model, index = _indexed("minilm", data)
     return evaluate(model, data / "scifact", index=index, hybrid=True, rerank=RERANKER, rerank_depth=RERANK_DEPTH)
@@ -59,7 +77,7 @@ if __name__ == "__main__":
         for work in (adapted, hybrid)
         for split in ("train", "test")
     }
-    parts |= {"xquad": xquad, "reranked": reranked}
+    parts |= {"xquad": xquad, "best-recipe": best_recipe, "reranked": reranked}
     given = arguments(__doc__, list(parts))
     for part in given.only:
         record(f"dpr-{part}", dict(parts[part](given.data)))

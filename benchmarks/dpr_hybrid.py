@@ -5,7 +5,6 @@ import random
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from unittest.mock import patch
 
 from common import RUNS, arguments, record
 
@@ -13,7 +12,6 @@ from triptych.initialising import initialise
 from triptych.options import FILE_DEFAULTS
 from triptych.retrieval.data.datasets import read_evaluation_set
 from triptych.retrieval.evaluation import evaluate
-from triptych.retrieval.index import ranking
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.searching import Index
 from triptych.retrieval.settings import Sources
@@ -49,8 +47,9 @@ def fusion(data: Path) -> Mapping[str, object]:
         ("xquad", xquad, xquad_index(xquad), Sources()),
     ):
         for weight in WEIGHTS:
-            with patch.object(ranking, "KEYWORD_WEIGHT", weight):
-                figures[f"{name}_{weight}"] = evaluate(_model(), questions, index=index, hybrid=True, sources=sources)
+            figures[f"{name}_{weight}"] = evaluate(
+                _model(), questions, index=index, hybrid=True, keyword_weight=weight, sources=sources
+            )
     return figures
 
 

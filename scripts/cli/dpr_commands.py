@@ -5,7 +5,16 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
 from triptych.cli.terminal import one_line, print_figures
 from triptych.options import FileOptions, RunOptions
-from triptych.retrieval.settings import RERANK_DEPTH, Adapting, Indexing, Mining, QueryColumns, Recipe, Sources
+from triptych.retrieval.settings import (
+    KEYWORD_WEIGHT,
+    RERANK_DEPTH,
+    Adapting,
+    Indexing,
+    Mining,
+    QueryColumns,
+    Recipe,
+    Sources,
+)
 
 SUMMARY = "train the retriever, index documents and search them"
 
@@ -98,6 +107,7 @@ def _evaluate(arguments: Namespace) -> None:
         precision=arguments.precision,
         device=arguments.device,
         hybrid=arguments.hybrid,
+        keyword_weight=arguments.keyword_weight,
         rerank=arguments.rerank,
         rerank_depth=arguments.rerank_depth,
         ignore_identical_ids=arguments.ignore_identical_ids,
@@ -164,6 +174,12 @@ def add_commands(commands: Commands) -> None:
             "--hybrid",
             action=BooleanOptionalAction,
             help="use keywords and vectors together (default: as the index has it)",
+        )
+        parser.add_argument(
+            "--keyword-weight",
+            type=float,
+            metavar="SHARE",
+            help=f"the keywords' share of a hybrid score (default: {KEYWORD_WEIGHT})",
         )
         parser.add_argument("--rerank", metavar="MODEL", help="a cross-encoder that orders the best hits")
         parser.add_argument(

@@ -98,6 +98,7 @@ def run_search(arguments: Namespace) -> None:
             k=arguments.k,
             probes=arguments.probes,
             hybrid=arguments.hybrid,
+            keyword_weight=arguments.keyword_weight,
             where=where,
             path=arguments.path,
         )

@@ -35,7 +35,7 @@ from triptych.retrieval.index.store import STORE_FILE
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.made_up_questions import made_up_questions
 from triptych.retrieval.settings import ADAPTING_DEFAULTS, SOURCE_DEFAULTS, Adapting, Sources
-from triptych.retrieval.token_table import TableTrainer, Texts, TokenTable, bags_of, keyword_weight, token_weights
+from triptych.retrieval.token_table import TableTrainer, Texts, TokenTable, bags_of, spread, token_weights
 from triptych.retrieval.trained_card import purpose_of
 from triptych.trainer.batch_order import world_size
 from triptych.trainer.ending import Measurement, finish_run
@@ -187,7 +187,7 @@ def adapt(
         set_seed(run.seed)
         config, sampled = copy.deepcopy(checkpoint.model.config), whole.take(sample)
         config.token_vector_size = adapting.size
-        config.token_vector_weight = keyword_weight(check.pooled, sampled.pooled, config.metric)
+        config.token_vector_weight = adapting.weight * spread(check.pooled, sampled.pooled, config.metric)
         tokens = TokenTable(config, sampled, token_weights(whole.bags))
         with torch.no_grad():
             first, first_loss = tokens.table(), float(tokens(check))

@@ -128,14 +128,16 @@ class Judge:
         bm25: bool = True,
         hybrid: bool = False,
         reranker: Reranker | None = None,
+        keyword_weight: float | None = None,
     ) -> tuple[Figures, Run]:
         texts, depth = [question.text for question in self.questions], DEPTH + 1  # one hit may be ignored
         with closing(self.collection.searcher(checkpoint, keywords=hybrid)) as searcher:
-            request = Request(depth, hybrid=hybrid, by_document=True)
+            request = Request(depth, hybrid=hybrid, by_document=True, keyword_weight=keyword_weight)
             metrics, run = self.judge(searcher.results(texts, request, reranker))
             figures: Figures = {"questions": len(texts), **metrics}
             if hybrid or reranker:
-                figures["vectors"] = self.judge(searcher.results(texts, request._replace(hybrid=False))).metrics
+                by_vectors = request._replace(hybrid=False, keyword_weight=None)
+                figures["vectors"] = self.judge(searcher.results(texts, by_vectors)).metrics
         if bm25:
             figures["bm25"] = self.judge(bm25_hits(list(self.collection.passages()), texts, depth)).metrics
         return figures, run
@@ -181,6 +183,7 @@ def evaluate(
     precision: str | None = None,
     device: str | None = None,
     hybrid: bool | None = None,
+    keyword_weight: float | None = None,
     rerank: PathLike | None = None,
     rerank_depth: int = RERANK_DEPTH,
     ignore_identical_ids: bool = False,
@@ -203,7 +206,8 @@ def evaluate(
     with open_collection(dataset, index, sources, files) as collection:
         judge = Judge(dataset, collection, ignore_identical_ids)
         compared: Figures = {"compared": judge.measure_run_file(compare, files)} if compare else {}
-        figures, run = judge.measure(checkpoint, bm25, collection.is_hybrid if hybrid is None else hybrid, reranker)
+        is_hybrid = collection.is_hybrid if hybrid is None else hybrid
+        figures, run = judge.measure(checkpoint, bm25, is_hybrid, reranker, keyword_weight)
     if run_file is not None:
         with replacing_file(run_file) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(line for question, scores in run.items() for line in run_lines(question, scores))

@@ -89,6 +89,7 @@ class Index:
         where: Where | None = None,
         path: str | Iterable[str] | None = None,
         by_document: bool = False,
+        keyword_weight: float | None = None,
     ) -> Iterator[list[Hit]]:
         """Each question's best `k` passages, best first. An empty question has no hits.
 
@@ -97,8 +98,9 @@ class Index:
         where: keeps the passages whose metadata has, for every key, that value or one of a list of values.
         path: keeps the passages whose file matches this glob, or one of several.
         by_document: of the passages that were cut from one row, keeps only the best.
+        keyword_weight: the keywords' share of a hybrid score, in place of 0.5.
         """
-        request = Request(k, probes, hybrid, Filter.of(where, path), by_document)
+        request = Request(k, probes, hybrid, Filter.of(where, path), by_document, keyword_weight)
         return self._searcher.results(questions, request, self._reranker)
 
     def search(
@@ -110,8 +112,11 @@ class Index:
         hybrid: bool | None = None,
         where: Where | None = None,
         path: str | Iterable[str] | None = None,
+        keyword_weight: float | None = None,
     ) -> list[Hit]:
-        return next(self.search_all([question], k, probes, hybrid=hybrid, where=where, path=path))
+        return next(
+            self.search_all([question], k, probes, hybrid=hybrid, where=where, path=path, keyword_weight=keyword_weight)
+        )
 
     def add(self, documents: Row | Iterable[Row], indexing: Indexing = INDEXING_DEFAULTS) -> IndexChange:
         """Adds texts, or dicts that are like the objects of JSON Lines, or a DataFrame's rows.

@@ -8,6 +8,7 @@ from triptych.options import Options, option
 
 INDEX_KINDS = ("exact", "approximate", "compressed")
 RERANK_DEPTH = 50
+KEYWORD_WEIGHT = 0.5  # chosen on SciFact's train queries and on XQuAD; 0.5 to 0.7 do about equally well on both
 
 
 def _column(description: str) -> str | None:
@@ -96,7 +97,8 @@ class Recipe(Options):
 class Adapting(Options):
     """Adapting a retriever to documents."""
 
-    size: int = option(384, "how many numbers to add to each vector", above=0)
+    size: int = option(640, "how many numbers to add to each vector", above=0)
+    weight: float = option(2.0, "how much those count; more suits a weaker model", above=0)
     questions: int = option(12_000, "the most questions to make up from the documents", above=19)
 
 

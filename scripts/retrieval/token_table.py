@@ -33,7 +33,6 @@ RARITY_POWER = 0.75  # a token's weight is this power of its inverse document fr
 CANDIDATES = 50  # how many of a question's passages the loss looks at
 # Models' scores have different scales. Their *spread* is how far a question's best score lies above its hundredth.
 SPREAD_DEPTH = 100
-WEIGHT_IN_SPREADS = 3.0
 LOSS_SCALE = 100.0  # only to make the log readable
 
 
@@ -66,10 +65,10 @@ def token_weights(passages: csr_array) -> np.ndarray:
     return (np.log1p((texts - having + 0.5) / (having + 0.5)) ** RARITY_POWER).astype(np.float32)
 
 
-def keyword_weight(questions: Tensor, passages: Tensor, metric: str) -> float:
-    """How much the keyword score should count beside the score of these pooled vectors."""
+def spread(questions: Tensor, passages: Tensor, metric: str) -> float:
+    """It is rounded, so that a resumed run gets the same one."""
     best = score_matrix(questions, passages, metric).topk(min(SPREAD_DEPTH, len(passages))).values
-    return float(f"{WEIGHT_IN_SPREADS * max(float((best[:, 0] - best[:, -1]).mean()), 1e-6):.3g}")
+    return float(f"{max(float((best[:, 0] - best[:, -1]).mean()), 1e-6):.3g}")
 
 
 class TokenTable(nn.Module):

@@ -10,7 +10,6 @@ from triptych.errors import UserError
 from triptych.hub.checkpoints import load
 from triptych.initialising import initialise
 from triptych.options import RunOptions
-from triptych.retrieval import adapting
 from triptych.retrieval.adapting import adapt
 from triptych.retrieval.data.passages import Passage
 from triptych.retrieval.evaluation import evaluate
@@ -82,9 +81,9 @@ def test_an_index_stands_in_for_its_corpus_and_a_stopped_run_resumes(
     close(*(load_file(folder / "model.safetensors") for folder in (tmp_path / "out", adapted[0])), 1e-4)
 
 
-def test_token_vectors_that_do_not_help_are_left_out(tiny, library, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(adapting, "keyword_weight", lambda *_: 1e-12)  # too little to change any ranking
-    figures = adapt(tiny["dpr"], library, tmp_path / "out", eval_data=library, **QUICK)
+def test_token_vectors_that_do_not_help_are_left_out(tiny, library, tmp_path, caplog):
+    too_little = Adapting(size=64, weight=1e-12)
+    figures = adapt(tiny["dpr"], library, tmp_path / "out", eval_data=library, **QUICK | {"adapting": too_little})
     assert "saved as it was" in caplog.text and figures["MAP"] == figures["before"]["MAP"]
     close(*(load_file(folder / "model.safetensors") for folder in (tmp_path / "out", tiny["dpr"])), 0)
 

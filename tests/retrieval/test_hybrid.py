@@ -230,3 +230,15 @@ def test_eval_measures_the_hybrid_search_beside_the_vectors(tiny, cli, tmp_path)
 def test_the_baseline_stems():
     passages = [Passage("a", "", "she rotates keys"), Passage("b", "", "other words")]
     assert [[hit.passage.id for hit in hits] for hits in bm25_hits(passages, ["rotating", "the"], 5)] == [["a"], []]
+
+
+def test_the_keywords_weight_sets_their_share_of_the_score(index):
+    def score(weight):
+        return {hit.passage.id: hit.score for hit in index.search("tyres", k=20, keyword_weight=weight)}
+
+    by_vector = {name: value / 0.9 for name, value in score(0.1).items() if name != "stem"}
+    assert max(by_vector.values()) > 0.5 and score(0.8)["stem"] >= 0.8
+    assert {name: score(0.8)[name] / 0.2 for name in by_vector} == pytest.approx(by_vector, abs=1e-5)
+    for settings in ({"keyword_weight": 1.5}, {"keyword_weight": 0.3, "hybrid": False}):
+        with pytest.raises(ValueError, match="--keyword-weight"):
+            index.search("tyres", **settings)

@@ -12,9 +12,9 @@ from triptych.retrieval.index.keywords import Keywords, Matches
 from triptych.retrieval.index.store import IndexSettings, Store
 from triptych.retrieval.index.terms import TERMS_VERSION
 from triptych.retrieval.index.vectors import open_vectors
+from triptych.retrieval.settings import KEYWORD_WEIGHT
 
 FUSION_DEPTH = 100  # how many passages the vectors propose, and how many the keywords do
-KEYWORD_WEIGHT = 0.5  # chosen on SciFact's train queries and on XQuAD; 0.5 to 0.7 do about equally well on both
 FILTERS_KEPT = 32
 
 
@@ -31,9 +31,10 @@ class Request(NamedTuple):
     hybrid: bool | None = None  # None: as the index has it
     filter: Filter | None = None
     by_document: bool = False  # k then counts rows, each of which may have been cut into several passages
+    keyword_weight: float | None = None  # None: the default
 
 
-def fuse(vector_scores: np.ndarray, vector_rows: np.ndarray, matches: Matches) -> np.ndarray:
+def fuse(vector_scores: np.ndarray, vector_rows: np.ndarray, matches: Matches, weight: float) -> np.ndarray:
     """A score for each of `matches`, whose rows include `vector_rows`. Those come best first.
 
     Each side's scores are scaled so that its best passage has 1, since neither has a scale that holds across models and
@@ -44,7 +45,7 @@ def fuse(vector_scores: np.ndarray, vector_rows: np.ndarray, matches: Matches) -
     scaled = ((vector_scores - last) / (best - last)).clip(0) if best > last else vector_scores == best
     by_vector[np.searchsorted(matches.rows, vector_rows)] = scaled
     by_keyword = matches.scores / (matches.scores.max() or 1)
-    return (1 - KEYWORD_WEIGHT) * by_vector + KEYWORD_WEIGHT * by_keyword + matches.identifiers**2
+    return (1 - weight) * by_vector + weight * by_keyword + matches.identifiers**2
 
 
 def require_keywords(store: Store, settings: IndexSettings) -> None:
@@ -75,6 +76,8 @@ class Ranker:
     def _hits(self, store: Store, questions: list[str], queries: np.ndarray, request: Request) -> list[list[Hit]]:
         allowed = None if request.filter is None else self._allowed(store, request.filter)
         is_hybrid = self.settings.get("hybrid", False) if request.hybrid is None else request.hybrid
+        if request.keyword_weight is not None and not (is_hybrid and 0 < request.keyword_weight < 1):
+            raise UserError("--keyword-weight must lie between 0 and 1, and needs a hybrid search")
         if is_hybrid and self._keywords is None:
             require_keywords(store, self.settings)
             self._keywords = Keywords(store.connection)
@@ -84,7 +87,7 @@ class Ranker:
             if is_hybrid and self._keywords is not None and len(rows):
                 mask = None if allowed is None else allowed.mask
                 matches = self._keywords.search(store.connection, question, depth, mask, rows)
-                fused = fuse(scores, rows, matches)
+                fused = fuse(scores, rows, matches, request.keyword_weight or KEYWORD_WEIGHT)
                 best = np.argsort(fused, kind="stable")[::-1][: request.k]  # a tie goes to the newer passage
                 scores, rows = fused[best], matches.rows[best]
             results.append([Hit(score, store.passage(row)) for score, row in zip(scores.tolist(), rows.tolist())])
