@@ -16,8 +16,8 @@ from triptych.byte_mamba.ngrams import NgramTable
 from triptych.errors import UserError
 
 STEP_BYTES = 256  # the optimiser takes a step after each block of this size
-RATE_TIMES_WIDTH = 0.04  # the learning rate is this divided by the width, as in training
-NGRAM_RATE = 3e-3  # a table's row concerns few bytes, so it can move much further without harming the others
+RATE_TIMES_WIDTH = 0.02  # the learning rate is this divided by the width, as in training
+NGRAM_RATE = 6e-3  # a table's row concerns few bytes, so it can move much further without harming the others
 BETAS = (0.0, 0.999)  # with no momentum, a row moves only when its n-gram occurs
 WARMUP_STEPS = 20  # Adam's first steps are too long, since it has not yet seen how large the gradients are
 

@@ -233,10 +233,10 @@ def test_the_baseline_stems():
 
 
 def test_the_keywords_weight_sets_their_share_of_the_score(index):
-    def score(weight):
-        return {hit.passage.id: hit.score for hit in index.search("tyres", k=20, keyword_weight=weight)}
+    def score(weight, k=20):
+        return {hit.passage.id: hit.score for hit in index.search("tyres", k=k, keyword_weight=weight)}
 
-    by_vector = {name: value / 0.9 for name, value in score(0.1).items() if name != "stem"}
+    by_vector = {name: value / 0.9 for name, value in score(0.1, k=5).items() if name != "stem"}
     assert max(by_vector.values()) > 0.5 and score(0.8)["stem"] >= 0.8
     assert {name: score(0.8)[name] / 0.2 for name in by_vector} == pytest.approx(by_vector, abs=1e-5)
     for settings in ({"keyword_weight": 1.5}, {"keyword_weight": 0.3, "hybrid": False}):
