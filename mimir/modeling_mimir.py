@@ -66,7 +66,12 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _no_split_modules = ["ModernBertEncoderLayer", "DecisionHead"]
-    _keep_in_fp32_modules_strict = ["number_edges", "day_edges", "match"]
+    # The match path's tables of whole numbers must not be listed, since transformers would make floats of them.
+    _keep_in_fp32_modules_strict = [
+        "number_edges", "day_edges", "task_centres", "task_gains", "task_weights", "task_scales", "option_names",
+        "option_weights", "option_counts", "option_means", "option_columns", "option_radii", "column_means",
+        "column_scales", "column_frequencies",
+    ]  # fmt: skip
 
     def __init__(self, config: MimirConfig) -> None:
         super().__init__(config)

@@ -49,7 +49,8 @@ def fresh(tmp_path_factory):
 def three_teams(fresh, tmp_path_factory):
     folder = tmp_path_factory.mktemp("three")
     data = write(folder / "rows.csv", messages(list(LETTERS)[:3], 130, 0))
-    train(data, folder / "model", start=fresh, table=TEAMS, recipe=QUICK, run=RUN)
+    recipe = Recipe(quick=True, holdout=0.35)  # the default leaves no room for rows that are out of scope
+    train(data, folder / "model", start=fresh, table=TEAMS, recipe=recipe, run=RUN)
     return folder / "model"
 
 

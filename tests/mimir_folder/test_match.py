@@ -74,6 +74,7 @@ def test_the_tables_are_saved_as_version_2_and_stay_exact_in_bfloat16(fitted, tm
     loaded = MimirModel.from_pretrained(tmp_path, dtype=torch.bfloat16)
     for narrow in (loaded, MimirModel.from_pretrained(tmp_path).to(torch.bfloat16)):
         assert all(torch.equal(a, b) for a, b in zip(narrow.match.buffers(), model.match.buffers(), strict=True))
+        assert [table.dtype for table in narrow.match.buffers()] == [table.dtype for table in model.match.buffers()]
         assert narrow(**processor(REQUESTS)).utilities.isfinite().all()
 
 
