@@ -39,6 +39,12 @@ RESAMPLES = 1000
 
 Setting = tuple[str, str]  # how a method gets its bits, and what it ranks by
 Scores = dict[Setting, list[float]]  # each line's oddness; of equally good settings, the first is chosen
+WAYS = {
+    "alone": LineScoring(),
+    "in context": LineScoring(in_context=True),
+    "alone with digits alike": LineScoring(digits_alike=True),
+}
+AS_ZEROS, ZEROED = bytes.maketrans(b"123456789", b"0" * 9), " with digits as zeros"
 DEFAULTS: Setting = ("alone", LINE_DEFAULTS.rank_by)
 
 
@@ -82,7 +88,7 @@ def byte_model(recipe: Recipe, run: RunOptions, task: Task, _: str | None) -> Sc
         log.write_bytes(as_file(task.normal))
         train(log, folder, recipe=recipe, run=run)
         model = load_model(folder)
-        for way, settings in {"alone": LineScoring(), "in context": LineScoring(in_context=True)}.items():
+        for way, settings in WAYS.items():
             scores |= ranked(way, task.lines, [line.byte_bits for line in score_lines(model, task.lines, settings)])
     return scores
 
@@ -146,6 +152,16 @@ def xz(task: Task, only: str | None) -> Scores:
     return scores
 
 
+def also_with_zeros(method: Method, task: Task, only: str | None) -> Scores:
+    """What `--digits-alike` is to us: the baseline may also read every digit as 0."""
+    scores = {} if only and only.endswith(ZEROED) else method(task, only)
+    if only is None or only.endswith(ZEROED):
+        normal, lines = ([line.translate(AS_ZEROS) for line in part] for part in (task.normal, task.lines))
+        found = method(Task(normal, lines, task.is_alert), only and only.removesuffix(ZEROED))
+        scores |= {(way + ZEROED, rank_by): own for (way, rank_by), own in found.items()}
+    return scores
+
+
 def lead_interval(is_alert: Sequence[bool], ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
     """A 95% bootstrap interval for our lead in AUROC. It takes lines as independent, though alerts come in bursts."""
     labels, generator = np.array(is_alert), np.random.default_rng(0)
@@ -159,7 +175,11 @@ def lead_interval(is_alert: Sequence[bool], ours: Sequence[float], theirs: Seque
 
 def logs(log: Path, recipe: Recipe, run: RunOptions) -> dict[str, Any]:
     rehearsal, test = rehearsal_and_test(log)
-    methods: dict[str, Method] = {"byte_model": partial(byte_model, recipe, run), "five_gram": five_gram, "xz": xz}
+    methods: dict[str, Method] = {
+        "byte_model": partial(byte_model, recipe, run),
+        "five_gram": partial(also_with_zeros, five_gram),
+        "xz": partial(also_with_zeros, xz),
+    }
     figures: dict[str, Any] = {
         name: {"learned_lines": len(task.normal), "scored_lines": len(task.lines), "alerts": sum(task.is_alert)}
         for name, task in (("rehearsal", rehearsal), ("test", test))

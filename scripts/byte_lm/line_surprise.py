@@ -23,6 +23,7 @@ from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 
 LF, CR = ord("\n") + BYTE_OFFSET, ord("\r") + BYTE_OFFSET
+DIGITS = slice(ord("0") + BYTE_OFFSET, ord("9") + 1 + BYTE_OFFSET)
 PASS_BYTES = 4096  # the most that one forward pass reads, padding included
 PASS_ROWS = 32  # each row has a state of its own, however short its line is
 
@@ -42,8 +43,8 @@ def _batches(lines: Sequence[bytes]) -> Iterator[list[bytes]]:
 class LineReader:
     """Both ways to read give an array for each line, with one number for each byte and one for the line's end."""
 
-    def __init__(self, model: ByteMambaForCausalLM) -> None:
-        self.model = model
+    def __init__(self, model: ByteMambaForCausalLM, digits_alike: bool = False) -> None:
+        self.model, self.digits_alike = model, digits_alike
         self.after_bos = self._after_bos()
         self.context = copy.copy(self.after_bos)
 
@@ -65,6 +66,8 @@ class LineReader:
             is_real = following >= BYTE_OFFSET
             log_probs = self.model(piece, is_real, cache=cache).logits.log_softmax(-1)
             log_probs[..., LF] = torch.logaddexp(log_probs[..., LF], log_probs[..., CR])
+            if self.digits_alike:
+                log_probs[..., DIGITS] = log_probs[..., DIGITS].logsumexp(-1, keepdim=True)
             nats = -log_probs.gather(-1, following[..., None])[..., 0]
             check_finite(nats[is_real])
             pieces.append(nats.clamp(min=0).cpu())  # rounding can take the sum of two probabilities above 1

@@ -110,7 +110,7 @@ def _learning_from(groups: Iterable[list[Line]], learner: Learner, reader: LineR
 
 def _scores(model: ByteMambaForCausalLM, groups: Iterable[list[Line]], settings: LineScoring) -> Iterator[LineScore]:
     learner = Learner(model) if settings.adapt else None
-    reader = LineReader(learner.model if learner else model)
+    reader = LineReader(learner.model if learner else model, settings.digits_alike)
     if learner:
         groups = _learning_from(groups, learner, reader)
     read = reader.in_context if settings.in_context else reader.alone

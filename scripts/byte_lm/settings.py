@@ -47,6 +47,7 @@ class LineScoring(Options):
         "bits_per_byte", "what makes a line odd; span is the bits of its most surprising part", choices=RANKINGS
     )
     in_context: bool = option(False, "read each line after those before it, and not alone")
+    digits_alike: bool = option(False, "count all ten digits as one, so that a new date or id is no surprise")
     adapt: bool = option(False, "keep learning from what has been scored, also without --lines; nothing is saved")
 
 

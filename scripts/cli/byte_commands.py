@@ -68,7 +68,7 @@ def _score(arguments: Namespace) -> None:
         _score_lines(arguments, settings)
         return
     if settings != LineScoring(adapt=settings.adapt) or arguments.rank_by or arguments.html:
-        raise UserError("--top, --rank-by, --in-context and --html go only with --lines")
+        raise UserError("--top, --rank-by, --in-context, --digits-alike and --html go only with --lines")
     from triptych.byte_lm.scoring import score
 
     model, file = arguments.model, arguments.file

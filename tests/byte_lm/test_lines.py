@@ -279,3 +279,14 @@ def test_a_model_trained_on_a_crlf_log_finds_planted_lines_in_an_lf_one(tmp_path
     first, repeat, cut_short = score_lines(tmp_path / "model", today, LineScoring(top=3))
     assert (first.line, repeat.line, cut_short.line) == (11, 12, 24) and first.bits == repeat.bits
     assert "PANIC!" in first.span.text and "job" not in first.span.text and cut_short.span.text.endswith("\n")
+
+
+def test_with_digits_alike_a_digit_has_the_probability_of_all_ten(tiny):
+    lines = [f"job {digit}" for digit in range(10)]
+    plain, alike = (
+        [line.byte_bits for line in score_lines(tiny["byte-mamba"], lines, LineScoring(digits_alike=flag))]
+        for flag in (False, True)
+    )
+    for one, other in zip(plain, alike):
+        assert 2 ** -other[4] == pytest.approx(sum(2 ** -bits[4] for bits in plain), rel=1e-4)
+        assert other[:4] == pytest.approx(one[:4])
