@@ -3,7 +3,6 @@
 import copy
 import logging
 import random
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import asdict
@@ -28,7 +27,7 @@ from triptych.retrieval.collection import Collection, existing_collection, tempo
 from triptych.retrieval.data.corpus import read_corpus
 from triptych.retrieval.data.datasets import read_evaluation_set
 from triptych.retrieval.data.passages import Passage
-from triptych.retrieval.evaluation import DEPTH, Figures, Judge
+from triptych.retrieval.evaluation import DEPTH, Figures, Judge, depth_for_rows
 from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.index.ranking import Hit, best_of_each_document
 from triptych.retrieval.index.store import STORE_FILE
@@ -99,18 +98,22 @@ def _with_table(model: DPRModel, table: Tensor, config: DPRConfig) -> None:
 
 
 def _hits(questions: Tensor, vectors: Tensor, passages: Sequence[Passage], metric: str) -> Iterator[list[Hit]]:
-    # Even if all the passages of the longest rows come first, this many reach enough rows.
-    depth = sum(count for _, count in Counter(passage.ranked_id for passage in passages).most_common(DEPTH))
+    depth = depth_for_rows(passages, DEPTH)
     for question in questions:
         scores, places = score_matrix(question[None], vectors, metric)[0].topk(depth)
         yield best_of_each_document([Hit(score, passages[at]) for score, at in zip(scores.tolist(), places.tolist())])
 
 
 def _measure(
-    judge: Judge, asked: Texts, corpus: Texts, table: Tensor | None, config: DPRConfig, name: str
+    judge: Judge,
+    asked: Texts,
+    passages: Sequence[Passage],
+    corpus: Texts,
+    table: Tensor | None,
+    config: DPRConfig,
+    name: str,
 ) -> Measurement[Figures]:
     """From the vectors that are known already, which spares embedding the corpus again."""
-    passages = list(judge.collection.passages())
     before, after = (
         judge.judge(_hits(_vectors(asked, one, config), _vectors(corpus, one, config), passages, config.metric)).metrics
         for one in (None, table)
@@ -200,7 +203,7 @@ def adapt(
         if table is not None:
             _with_table(checkpoint.model, table, config)
         if judge and asked and eval_data:
-            measure = partial(_measure, judge, asked, whole, table, config, data_name(eval_data))
+            measure = partial(_measure, judge, asked, passages, whole, table, config, data_name(eval_data))
         outcome = "its encoder is unchanged" if table is not None else "that did not help, so all of it is unchanged"
         description = f"Trained on {len(passages):,} passages of {as_text(name)}, with no labels; {outcome}."
         purpose = partial(purpose_of, checkpoint.model.config, name)

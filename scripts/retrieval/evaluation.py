@@ -53,6 +53,11 @@ def ranking_metrics(qrels: Qrels, run: Run) -> Metrics:
     return {name: float(found[measure]) for name, measure in MEASURES.items()}
 
 
+def depth_for_rows(passages: Sequence[Passage], k: int) -> int:
+    """Even if all the passages of the k longest rows come first, this many hits reach k rows."""
+    return sum(count for _, count in Counter(passage.ranked_id for passage in passages).most_common(k))
+
+
 def bm25_hits(passages: Sequence[Passage], questions: Sequence[str], k: int) -> Iterator[list[Hit]]:
     """The usual baseline, with English stop words and stems. A row that was cut counts once, at its best passage."""
     stemmer = Stemmer("english")
@@ -64,8 +69,7 @@ def bm25_hits(passages: Sequence[Passage], questions: Sequence[str], k: int) -> 
     retriever = bm25s.BM25()
     retriever.index(words, show_progress=False)
     asked = bm25s.tokenize(list(map(with_spaces, questions)), stemmer=stemmer, return_ids=False, show_progress=False)
-    # Even if all the passages of the k longest rows come first, this many reach k rows.
-    depth = sum(count for _, count in Counter(passage.ranked_id for passage in passages).most_common(k))
+    depth = depth_for_rows(passages, k)
     for rows, scores in zip(*retriever.retrieve(asked, k=depth, show_progress=False)):
         hits = [Hit(float(score), passages[row]) for row, score in zip(rows, scores) if score > 0]
         yield best_of_each_document(hits)[:k]
