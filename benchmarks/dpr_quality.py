@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback, TrainerControl
 
 from triptych.decisions.presets import SMALL_ENCODER as MODERNBERT
-from triptych.dpr.precision import has_bfloat16
+from triptych.dpr.hardware import has_bfloat16
 from triptych.initialising import initialise
 from triptych.options import FILE_DEFAULTS, RunOptions
 from triptych.retrieval.data.corpus import read_corpus

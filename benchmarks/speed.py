@@ -11,7 +11,7 @@ import torch
 from common import arguments, record
 
 from triptych.decisions.presets import SMALL_ENCODER as GRANITE
-from triptych.dpr.precision import has_bfloat16
+from triptych.dpr.hardware import has_bfloat16
 from triptych.retrieval.presets import SMALL_ENCODER as MINILM
 
 PRECISIONS = ["float32", *["bfloat16"] * has_bfloat16(torch.device("cpu")), "int8"]

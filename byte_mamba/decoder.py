@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .configuration_byte_mamba import ByteMambaConfig
+from .fast_layers import product_of
 from .layers import is_plain
 from .rows import marks_before, prepend, take, take_one, wide
 
@@ -100,10 +101,10 @@ class Decoder(nn.Module):
         columns = slice(slot * self.width, (slot + 1) * self.width)
         exact = wide(vectors)
         moments = torch.stack([exact.sum(-1), exact.square().sum(-1)], dim=-1)
-        return Share(F.linear(vectors * self.norm.weight[columns], self.up.weight[:, columns]), moments)
+        return Share(product_of(self.up, columns, with_bias=False)(vectors * self.norm.weight[columns]), moments)
 
     def memo(self, used_fine: Tensor, fine: Tensor, second: Tensor, third: Tensor) -> Memo:
-        scale, bias = F.linear(torch.stack([self.norm.weight, self.norm.bias]), self.up.weight)
+        scale, bias = product_of(self.up, with_bias=False)(torch.stack([self.norm.weight, self.norm.bias]))
         return Memo(
             self.share(FINE, fine[:, None]),
             self.share(PREVIOUS_FINE, torch.stack([used_fine, fine], dim=1)),

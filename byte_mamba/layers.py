@@ -4,20 +4,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .configuration_byte_mamba import ByteMambaConfig
+from .fast_layers import plain_class
+
+
+def is_hooked(layer: nn.Module) -> bool:
+    """Whether it has hooks or a new `forward`. Hooks on all modules at once are for profilers, and do not count."""
+    hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
+    return any(hooks) or "forward" in vars(layer)
 
 
 def is_plain(layer: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether calling `layer` would do nothing but what torch's `kind` does with its `weight`.
 
-    Only then may a fast path read the weight itself. An adapter or a quantiser replaces the layer or its weight, and
-    other tools give it hooks or a new `forward`. Hooks on all modules at once are for profilers, and do not count.
+    Only then may a fast path read the weight itself. An adapter or a quantiser replaces the layer or its weight.
     """
-    return (
-        type(layer) is kind
-        and type(layer.weight) is nn.Parameter
-        and "forward" not in vars(layer)
-        and not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
-    )
+    return plain_class(layer) is kind and type(layer.weight) is nn.Parameter and not is_hooked(layer)
 
 
 class QuietLinear(nn.Linear):

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from .cache import State
 from .configuration_byte_mamba import ByteMambaConfig
+from .fast_layers import product_of
 from .layers import FeedForward, is_plain
 from .ngrams import Ngrams
 from .rows import last_items, wide
@@ -25,7 +26,7 @@ class LocalContext(nn.Module):
         self.ngrams = Ngrams(config) if config.ngram_lengths else None
         self.feedforward = None if config.light_context else FeedForward(config, config.hidden_size)
 
-    def _convolve(self, inputs: Tensor) -> Tensor:
+    def convolve(self, inputs: Tensor) -> Tensor:
         """B x (conv_width - 1 + T) x D gives B x T x D."""
         if not is_plain(self.conv, nn.Conv1d):
             return self.conv(inputs.mT).mT
@@ -37,7 +38,7 @@ class LocalContext(nn.Module):
         # Written as a linear layer, it can run in the lower precisions, and is quicker for a single byte.
         length = inputs.shape[1] - self.conv_width + 1
         windows = torch.stack([inputs[:, shift : shift + length] for shift in range(self.conv_width)], dim=-1)
-        return F.linear(windows.flatten(2), self.conv.weight.flatten(1))
+        return product_of(self.conv)(windows.flatten(2))
 
     def embed(self, inputs: Tensor) -> Tensor:
         """`inputs` are ids, B x T, or the caller's own embeddings of them, B x T x D."""
@@ -58,7 +59,7 @@ class LocalContext(nn.Module):
             positions = state.position[:, None] + torch.arange(inputs.shape[1], device=inputs.device)
             embedded = embedded + self.positions(positions % self.period)
         with_history = torch.cat([state.embeddings, embedded], dim=1)
-        context = embedded + self._convolve(with_history)
+        context = embedded + self.convolve(with_history)
         if self.ngrams is not None:
             looked_up, ids = self.ngrams(self._ids(inputs), counts, ids)
             context = context + looked_up

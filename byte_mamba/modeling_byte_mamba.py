@@ -10,7 +10,6 @@ In shapes, B is the batch, T the bytes of a row, and D the model's width.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self, cast
@@ -41,9 +40,6 @@ from .stepping import LightStepper, PublishedStepper, can_step
 
 # Eval mode reads its input in pieces of this size. That bounds the memory, and the work that a changed pool repeats.
 PIECE_BYTES = 1024
-# A call with fewer bytes x D x D than this is too brief to gain from precision.py's faster float32 products.
-# That is a call of under 57 bytes at the small preset, and no call at release size.
-BRIEF_WORK = 2**21
 QUIET_SCALE = 0.2  # the size of a QuietLinear's first weights, against another layer's
 
 
@@ -111,6 +107,7 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
     config_class = ByteMambaConfig
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = False
+    _exact_layers = ("lm_head",)
     _no_split_modules = ["Block"]
 
     def __init__(self, config: ByteMambaConfig) -> None:
@@ -276,15 +273,14 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
     def _read(
         self, inputs: Tensor, packing: Packing, state: State, closes: Tensor | None = None, keep_hidden: bool = False
     ) -> Reading:
-        batch, length = inputs.shape[:2]
+        length = inputs.shape[1]
         inputs, given = packing.pack(inputs), None if closes is None else packing.pack(closes.bool())
         size = length if self.training else PIECE_BYTES
-        is_brief = batch * length * self.config.hidden_size**2 < BRIEF_WORK
         logits, marks, hidden = [], [], []
         for start in range(0, length, size):
             piece = slice(start, start + size)
             counts = (packing.counts - start).clamp(0, min(size, length - start))
-            with self._at_precision(brief=is_brief):
+            with self._at_precision():
                 done = self._advance(inputs[:, piece], counts, state, None if given is None else given[:, piece])
             state = done.state
             logits.append(wide(self.lm_head(done.hidden.to(self.dtype))))
@@ -309,18 +305,18 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
         """
         if self.training or not can_step(self):
             return None
-        state, is_brief = self._starting_state(1, cache.state, None), self.config.hidden_size**2 < BRIEF_WORK
+        state = self._starting_state(1, cache.state, None)
         decode: Callable[[int], Tensor]
-        with self._at_precision(brief=is_brief):
+        with self._at_precision():
             if isinstance(self.decoder, LightDecoder):
                 decode = LightStepper(self.context, self.levels, self.decoder, state)
             else:
                 controller, gain = cast(Controller, self.controller), self.config.controller_gain
                 decode = PublishedStepper(self.context, self.levels, self.decoder, controller, gain, state)
-        head, is_plain_float = self.lm_head.weight, is_brief and self._kernels is None
+        head = self.lm_head.weight
 
         def step(byte: int) -> Tensor:
-            with nullcontext() if is_plain_float else self._at_precision(brief=is_brief):
+            with self._at_precision():
                 hidden = decode(byte)
             return wide(F.linear(hidden.to(head.dtype), head))
 

@@ -65,6 +65,7 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
     main_input_name = "chunk_ids"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
+    _exact_layers = ("head.typed_values.",)
     _no_split_modules = ["ModernBertEncoderLayer", "DecisionHead"]
     # The match path's tables of whole numbers must not be listed, since transformers would make floats of them.
     _keep_in_fp32_modules_strict = [

@@ -1,7 +1,7 @@
 import copy
 import json
-import platform
 import shutil
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,10 +11,11 @@ from support import ROOT, close, randomise, write_lines
 from triptych import options
 from triptych.catalog import KINDS
 from triptych.hub import checkpoints
-from triptych.mimir import precision
+from triptych.mimir import hardware, kernels, precision, products
+from triptych.mimir.fast_layers import FastLinear
 from triptych.mimir.processing_mimir import MimirProcessor
 
-pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="int8 needs an x86 CPU")
+NEEDS_ONEDNN = pytest.mark.skipif(not hardware.has_onednn(torch.device("cpu")), reason="needs an x86 CPU")
 TEXTS = ["The parcel left the depot on time, and came back.", "Ünlike the first: 12 kg!! " * 3]
 
 
@@ -46,69 +47,155 @@ def error(one, other):
     return ((one - other).norm() / other.norm()).item()
 
 
-def test_the_folders_share_one_file():
-    assert len({(ROOT / kind.folder / "precision.py").read_bytes() for kind in KINDS.values()}) == 1
+@pytest.mark.parametrize("name", ["precision", "fast_layers", "products", "kernels", "hardware"])
+def test_the_folders_share_their_files(name):
+    assert len({(ROOT / kind.folder / f"{name}.py").read_bytes() for kind in KINDS.values()}) == 1
     assert precision.PRECISIONS == options.PRECISIONS
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "int8"])
 def test_a_lower_format_is_near_and_leaves_the_model_as_it_was(loaded, name):
     model, run = loaded
-    exact, tensors = run(model), copy.deepcopy(model.state_dict())
+    exact, tensors, printed = run(model.set_precision("float32")), copy.deepcopy(model.state_dict()), str(model)
     lower = run(model.set_precision(name))
     assert model.precision == name and 1e-5 < error(lower, exact) < 0.05
     assert torch.equal(run(copy.deepcopy(model)), lower)
     close(model.state_dict(), tensors, 0)
-    assert torch.equal(run(model.set_precision("float32")), exact)
+    assert f"precision={name})" in str(model) and f"precision={name})" not in printed
+    assert torch.equal(run(model.set_precision("float32")), exact) and str(model) == printed
 
 
-def test_float32_is_the_same_through_either_library(loaded, monkeypatch):
+@NEEDS_ONEDNN
+def test_float32_changes_its_kernels_only_when_asked_to(loaded, monkeypatch):
     model, run = loaded
-    results = []
-    monkeypatch.setattr("triptych.byte_mamba.modeling_byte_mamba.BRIEF_WORK", 0)
-    for rerouted in (False, True):
+    classes = [type(layer) for layer in model.modules()]
+
+    def set_float32(on_amd):
         for kind in KINDS.values():
-            monkeypatch.setattr(f"triptych.{kind.folder}.precision._onednn_is_faster", lambda _, yes=rerouted: yes)
-        results.append(run(model, TEXTS))
-    close(*results, 1e-5)
+            monkeypatch.setattr(f"triptych.{kind.folder}.precision.mkl_is_slow", lambda _: on_amd)
+            monkeypatch.setattr(f"triptych.{kind.folder}.products.LEAST_WORK", 0)
+        return model.set_precision("float32")
+
+    def operators():
+        with torch.profiler.profile() as profile:
+            result = run(model, TEXTS)
+        return result, {event.name for event in profile.events()}
+
+    plain, used = operators()
+    assert "mkldnn::_linear_pointwise" not in used and "Fast" not in str(model)
+    assert "precision=float32" in str(set_float32(on_amd=True))
+    rerouted, used = operators()
+    assert "mkldnn::_linear_pointwise" in used
+    close(rerouted, plain, 1e-5)
+    assert [type(layer) for layer in set_float32(on_amd=False).modules()] == classes
 
 
 @pytest.mark.parametrize(("outputs", "stride"), [(48, 32), (48, 96), (49, 96)])
-def test_one_row_is_multiplied_in_blocks(outputs, stride):
+def test_one_row_is_multiplied_in_blocks(outputs, stride, monkeypatch):
+    monkeypatch.setattr(products, "LEAST_WORK", 0)
     torch.manual_seed(0)
     weight, bias, row = torch.randn(outputs, stride)[:, -32:], torch.randn(outputs), torch.randn(1, 1, 32)
-    close(precision._one_row(row, weight, bias), row @ weight.T + bias, 1e-5)
+    close(products.float32_product(weight, bias)(row), row @ weight.T + bias, 1e-5)
 
 
-def test_an_int8_token_does_not_depend_on_its_batch():
+def test_an_int8_token_does_not_depend_on_its_batch(monkeypatch):
+    monkeypatch.setattr(products, "ROUNDED_AT_ONCE", 1000)
     torch.manual_seed(0)
     weight, bias, rows = torch.randn(48, 96), torch.randn(48), torch.randn(5, 96)
     rows[1], rows[2], rows[3], rows[4] = rows[1] * 1e4, 0, 7, -rows[4].abs()
-    kernel = precision.Int8Kernel(weight)
-    for row, result in zip(rows, kernel(rows, bias)):
-        assert error(result, kernel(row, bias)) < 1e-6 and error(result, weight @ row + bias) < 0.02
+    product = products.int8_product(products.round_weight(weight), bias)
+    for row, result in zip(rows, product(rows)):
+        assert error(result, product(row)) < 1e-6 and error(result, weight @ row + bias) < 0.02
 
 
+@NEEDS_ONEDNN
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 96, 48), (7, 97, 49), (300, 3, 401), (5, 401, 1)])
-@pytest.mark.parametrize("is_convolution", [True, False])
-def test_either_int8_product_is_exact_on_whole_numbers(monkeypatch, is_convolution, tokens, inputs, outputs):
-    monkeypatch.setattr(precision, "_multiplies_as_convolution", lambda: is_convolution)
-    has_vnni = torch.cpu._is_vnni_supported()
+@pytest.mark.parametrize("kernel", ["plain_integers", "int_mm", "onednn_linear", "onednn_convolution"])
+def test_each_int8_kernel_is_exact_on_whole_numbers(monkeypatch, kernel, tokens, inputs, outputs):
+    monkeypatch.setattr(products, "integer_kernel", lambda: getattr(kernels, kernel))
     torch.manual_seed(0)
     weight, rows = torch.randint(-63, 64, (outputs, inputs)).float(), torch.randint(256, (inputs, tokens)).float().T
-    weight[:, 0], rows[:, 0], rows[:, -1] = 127 if has_vnni else 63, 0, 255  # so that every scale is 1
-    result = precision.Int8Kernel(weight)(rows, None)
+    weight[:, 0], rows[:, 0], rows[:, -1] = hardware.largest_level(), 0, 255  # so that every scale is 1
+    result = products.int8_product(products.round_weight(weight), None)(rows)
     assert torch.equal(result, rows @ weight.T) and result.is_contiguous()
 
 
+@NEEDS_ONEDNN
 @pytest.mark.parametrize(
     ("features", "expected"),
-    [(["avx2"], True), (["avx2", "avx512_f"], False), (["avx2", "avx_vnni"], False), ([], False)],
+    [
+        (["avx2"], "onednn_convolution"),
+        (["avx2", "avx512_f"], "onednn_linear"),
+        (["avx2", "avx_vnni"], "onednn_linear"),
+        (["avx2", "avx512_f", "avx512_vnni"], "int_mm"),
+        (["avx2", "avx512_f", "avx512_vnni", "amx_tile"], "onednn_linear"),
+    ],
 )
-def test_only_plain_avx2_multiplies_as_a_convolution(monkeypatch, features, expected):
+def test_each_cpu_gets_its_kernel(monkeypatch, features, expected):
     assert set(features) <= set(torch.cpu.get_capabilities())  # the names that torch gives them
-    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: dict.fromkeys(features, True))
-    assert precision.Int8Kernel(torch.ones(8, 8)).is_convolution == expected
+    monkeypatch.setattr(hardware, "cpu_features", lambda: dict.fromkeys(features, True))
+    assert kernels.integer_kernel.__wrapped__().__name__ == expected
+
+
+@pytest.fixture
+def unchecked():
+    """As in a new process, which has not yet tried any kernel."""
+    checks = (kernels.integer_kernel, kernels.onednn_float32_works)
+    yield lambda: [check.cache_clear() for check in checks]
+    for check in checks:
+        check.cache_clear()
+
+
+@NEEDS_ONEDNN
+@pytest.mark.parametrize("fault", ["missing", "wrong"])
+@pytest.mark.parametrize("name", ["int8", "float32"])
+def test_without_its_private_function_a_format_warns_once_and_gives_the_same(name, fault, unchecked, monkeypatch):
+    class Model(precision.PrecisionMixin, torch.nn.Sequential):
+        device, dtype = torch.device("cpu"), torch.float32
+
+    monkeypatch.setattr(precision, "mkl_is_slow", lambda _: True)
+    monkeypatch.setattr(kernels, "_fastest_first", lambda first=kernels._fastest_first()[0]: [first])  # noqa: B008
+    torch.manual_seed(0)
+    model, rows = Model(torch.nn.Linear(96, 200)).eval(), torch.randn(70, 96)
+    with torch.no_grad():
+        quick = model.set_precision(name)(rows)
+    assert isinstance(model[0], FastLinear)
+
+    unchecked()
+    if fault == "missing":
+        monkeypatch.delattr(torch, "_int_mm")
+        for library in ("onednn", "mkldnn"):
+            monkeypatch.setattr(torch.ops, library, object())
+    else:
+        monkeypatch.setattr(torch, "_int_mm", lambda *_: torch.ones(3, 24))
+        monkeypatch.setattr(torch.ops.onednn, "qlinear_pointwise", lambda *_: torch.ones(3, 24))
+        monkeypatch.setattr(torch.ops.onednn, "qconv_pointwise", lambda *_: torch.ones(1, 24, 1, 3))
+        monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda *_: torch.ones(3, 24))
+    with warnings.catch_warnings(record=True, action="always") as warned, torch.no_grad():
+        for _ in range(2):
+            close(model.set_precision(name)(rows), quick, 1e-5)
+    assert ["kernel does not work" in str(warning.message) for warning in warned] == [True]
+    assert model.precision == name
+
+
+def test_a_torch_that_knows_no_features_counts_them_as_absent(monkeypatch):
+    for name in ("get_capabilities", "_is_vnni_supported", "_is_avx512_bf16_supported", "_is_amx_tile_supported"):
+        monkeypatch.delattr(torch.cpu, name, raising=False)
+    assert not any(hardware.cpu_features.__wrapped__().values())
+
+
+def test_a_swapped_model_trains_as_before_and_keeps_its_hooks(tiny):
+    model, ids = checkpoints.load(KINDS["byte-mamba"], tiny["byte-mamba"]).model.train(), torch.arange(4, 60)[None]
+    calls = []
+    model.decoder.down.register_forward_hook(lambda *_: calls.append(None))
+
+    def gradients():
+        return torch.autograd.grad(model(ids, labels=ids).loss, list(model.parameters()), allow_unused=True)
+
+    before = gradients()
+    model.set_precision("int8")
+    close(gradients(), before, 0)
+    assert len(calls) == 2
 
 
 def test_copies_follow_the_weights(loaded):

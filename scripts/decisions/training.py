@@ -263,6 +263,7 @@ def train(
         set_seed(run.seed)
         checkpoint = _starting_point(encoder, start, recipe, workspace)
         model, tokenizer, _ = checkpoint
+        model.set_precision("float32")  # for the passes that only encode, which it makes quicker on some CPUs
         with checking(start or encoder):
             processor = MimirProcessor(tokenizer, model.config)
         is_labelled = bool(table.label or not table.options)

@@ -36,6 +36,6 @@ def place_model(
         cause = "--precision int8" if precision == "int8" else "this index or calibration was made in int8, which"
         raise UserError(f"{cause} needs the CPU, so it does not go with --device {device}")
     model.to(target)
-    if chosen:
+    if chosen or model.precision == "float32":  # which has quicker kernels on some CPUs, once it is asked for
         with checking():
-            model.set_precision(chosen)
+            model.set_precision(chosen or "float32")

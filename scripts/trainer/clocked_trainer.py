@@ -25,7 +25,7 @@ from transformers import (
 from triptych.errors import UserError
 from triptych.files.text import read_json
 from triptych.hub.devices import find_device
-from triptych.mimir.precision import has_bfloat16
+from triptych.mimir.hardware import has_bfloat16
 from triptych.options import RunOptions
 from triptych.trainer.batch_order import rank, world_size
 from triptych.trainer.clock import Clock

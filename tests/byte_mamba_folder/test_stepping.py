@@ -3,13 +3,13 @@ import pytest
 import torch
 from support import close
 
-from triptych.byte_mamba import precision, stepping
+from triptych.byte_mamba import precision, step_layers
 
 
 @pytest.mark.parametrize("prompt", [1, 2, 13, 30])
 @torch.inference_mode()
 def test_each_step_gives_the_logits_of_forward(each_design, ids, prompt, monkeypatch):
-    monkeypatch.setattr(stepping, "POSITIONS_AT_ONCE", 16)
+    monkeypatch.setattr(step_layers, "POSITIONS_AT_ONCE", 16)
     model, text = each_design, ids.flatten()[None]
     whole, cache = model(text), model(text[:, :prompt]).cache
     assert whole.closes[0, prompt:, : len(model.levels)].any(0).all()
