@@ -102,6 +102,7 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
         config.check()
         self.question_encoder = build_tower(config.tower_config("question"), config)
         self.ctx_encoder = build_tower(config.tower_config("passage"), config) if config.use_biencoder else None
+        self.runtime: nn.Module | None = None  # `--backend` puts one here, and `encode_tokens` then computes with it
         self._passage_tower_copied = False
         self.post_init()
 
@@ -193,10 +194,13 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
         """Rows of token ids, of any lengths, to one float32 vector each, on the CPU."""
         if self.training:
             raise DPRError("the model is in training mode, where dropout makes vectors random; call model.eval()")
-        vectors = torch.empty(len(rows), self.config.embedding_size)
-        pad_id = self.tower(side).config.pad_token_id or 0
-        for group in batches_by_length(rows, BATCH_TOKENS if self.device.type == "cpu" else GPU_BATCH_TOKENS):
-            vectors[group] = self.embed(side, *pad([rows[index] for index in group], pad_id, self.device)).cpu()
+        if self.runtime is not None and len(rows):
+            vectors = self.runtime(self, rows, side)
+        else:
+            vectors = torch.empty(len(rows), self.config.embedding_size)
+            pad_id = self.tower(side).config.pad_token_id or 0
+            for group in batches_by_length(rows, BATCH_TOKENS if self.device.type == "cpu" else GPU_BATCH_TOKENS):
+                vectors[group] = self.embed(side, *pad([rows[index] for index in group], pad_id, self.device)).cpu()
         if not vectors.isfinite().all():
             raise DPRError(
                 f"the model's vector for a {side} is not finite; its weights are damaged, or its training diverged, "

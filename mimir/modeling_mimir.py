@@ -80,6 +80,7 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         self.encoder = ModernBertModel(config)
         self.head = DecisionHead(config)
         self.match = MatchPath(config) if config.match else None
+        self.runtime: nn.Module | None = None  # `--backend` puts one here, and `encode` then computes with it
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -128,6 +129,8 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
     def encode(self, inputs: Inputs, keep_states: bool = False) -> Encoded:
         """The encoder's half of `forward`. The pipeline calls the halves itself, to cache options between them."""
         typed_vectors = self.head.typed_values(inputs)
+        if self.runtime is not None and not keep_states:
+            return self.runtime(inputs, typed_vectors)
         with self._at_precision():
             if keep_states or has_layer_hooks(self.encoder):
                 return encode_padded(self.encoder, inputs, typed_vectors, keep_states)

@@ -17,7 +17,7 @@ from .processing_mimir import MimirProcessor
 from .records import Candidate, Record, distinct_candidates
 from .resolving import many_requests, resolve_request, series_as_row
 from .segments import DataFrame
-from .tasks import Calibration, Conditions, Tasks
+from .tasks import Calibration, Conditions, Tasks, changed_conditions
 
 CALIBRATION_VERSION = 1
 CACHED_OPTIONS = 8192
@@ -153,6 +153,7 @@ class DecisionPipeline(Pipeline):
             return Conditions(
                 weights=self._digest,
                 precision=self.model.precision,
+                backend=self.model.backend,
                 question_cap=config.question_cap,
                 chunk_tokens=config.chunk_tokens,
                 crossing_tokens=config.crossing_tokens,
@@ -168,9 +169,7 @@ class DecisionPipeline(Pipeline):
             return None
         if calibration["version"] > CALIBRATION_VERSION:
             raise ValueError(f"the calibration of {task!r} is of a newer version than this code reads; upgrade it")
-        if changed := [
-            name for name, value in self.conditions().items() if calibration["fitted_on"].get(name) != value
-        ]:
+        if changed := changed_conditions(calibration["fitted_on"], self.conditions()):
             logger.warning_once(
                 f"Answers to {task!r} are uncalibrated: {', '.join(changed)} changed since calibration."
             )
@@ -182,6 +181,7 @@ class DecisionPipeline(Pipeline):
     def score(self, records: Sequence[Record]) -> list[Scores]:
         """The network's outputs for each record. Records of like size share a batch."""
         budget = BATCH_TOKENS if self.model.device.type == "cpu" else GPU_BATCH_TOKENS
+        budget = getattr(self.model.runtime, "batch_tokens", budget)  # a runtime cuts a batch up again, for its threads
         batches: list[list[int]] = []
         used = budget
         for index in sorted(range(len(records)), key=lambda index: records[index].own_tokens):

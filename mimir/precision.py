@@ -32,7 +32,7 @@ def _is_large(layer: nn.Module) -> bool:
 
 
 class PrecisionMixin:
-    """Gives a model `precision` and `set_precision`."""
+    """Gives a model `set_precision`, and says how it computes."""
 
     device: torch.device
     dtype: torch.dtype
@@ -43,6 +43,16 @@ class PrecisionMixin:
     def precision(self) -> str:
         """The format in use: the one that was set, or else the weights' own."""
         return self._lower_precision or str(self.dtype).removeprefix("torch.")
+
+    @property
+    def backend(self) -> str:
+        """The library that computes the encoder. It is torch, unless a command has given the model a `runtime`."""
+        return getattr(getattr(self, "runtime", None), "backend", "torch")
+
+    def large_layers(self) -> list[nn.Module]:
+        """The layers that a lower precision applies to."""
+        layers = cast(nn.Module, self).named_modules()
+        return [layer for name, layer in layers if _is_large(layer) and not name.startswith(self._exact_layers)]
 
     def set_precision(self, precision: str) -> Self:
         """Takes effect in eval mode, where no gradient is recorded. `auto` picks by the hardware."""
@@ -57,8 +67,9 @@ class PrecisionMixin:
         swapped = self._lower_precision = None if f"torch.{precision}" == str(self.dtype) else precision
         if precision == "float32" and mkl_is_slow(self.device) and onednn_float32_works():
             swapped = precision
-        for name, layer in model.named_modules():
-            swap(layer, swapped if _is_large(layer) and not name.startswith(self._exact_layers) else None)
+        large = set(self.large_layers())
+        for layer in model.modules():
+            swap(layer, swapped if layer in large else None)
         if swapped:
             reuse_freed_memory()
         return self

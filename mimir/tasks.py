@@ -15,6 +15,7 @@ class Conditions(TypedDict):
 
     weights: str  # their digest
     precision: str
+    backend: str  # absent from the first release's calibrations, which counts as torch
     question_cap: int
     chunk_tokens: int
     crossing_tokens: int
@@ -70,6 +71,13 @@ class Task(TypedDict):
 
 
 Tasks = dict[str, Task]
+
+
+def changed_conditions(fitted_on: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    """Each backend rounds in its own way. In float32 they agree, so there the backend is no change."""
+    before = {"backend": "torch", **fitted_on}
+    changed = [name for name, value in now.items() if before.get(name) != value]
+    return [] if changed == ["backend"] and now["precision"] == "float32" else changed
 
 
 def same_field(one: object, other: object) -> bool:

@@ -10,13 +10,16 @@ from triptych.files.writing import check_output, replacing_folder
 from triptych.hub import checkpoints
 from triptych.hub.onnx_graphs import largest_difference, write_graph
 from triptych.hub.repository import CARD
+from triptych.options import EXPORT_PRECISIONS
 
 COMMAND = "export"
 PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
 
-def export(model: PathLike, out: PathLike, *, overwrite: bool = False) -> dict[str, float]:
-    """Returns each ONNX file's name, and its largest difference from the model. All is float32."""
+def export(model: PathLike, out: PathLike, *, precision: str = "float32", overwrite: bool = False) -> dict[str, float]:
+    """Returns each ONNX file's name, and its largest difference from the model in float32."""
+    if precision not in EXPORT_PRECISIONS:
+        raise UserError(f"export writes {' or '.join(EXPORT_PRECISIONS)}, not {precision}")
     if not all(map(find_spec, PACKAGES)):
         raise UserError(f"export needs the onnx extra: pip install {' '.join(PACKAGES)}")
     check_output(out, COMMAND, overwrite)
@@ -31,8 +34,13 @@ def export(model: PathLike, out: PathLike, *, overwrite: bool = False) -> dict[s
     with replacing_folder(out, COMMAND, overwrite) as draft:
         for graph in graphs:
             path = draft / f"{graph.name}.onnx"
-            write_graph(graph, path)
-            differences[path.name] = largest_difference(graph, path)
+            if precision == "int8":
+                from triptych.runtimes.int8_export import write_int8_graph
+
+                write_int8_graph(graph, checkpoint.model.large_layers(), path)
+            else:
+                write_graph(graph, path)
+            differences[path.name] = largest_difference(graph, path, precision == "int8")
         checkpoint.tokenizer.save_pretrained(draft)
         checkpoint.model.config.save_pretrained(draft)
         for path in filter(Path.is_file, (folder / CARD, *checkpoint.provenance.licence_files)):

@@ -12,6 +12,8 @@ from triptych.errors import UserError
 PRESETS = ("tiny", "small", "release")
 BYTE_PRESETS = ("tiny", "small", "base", "release")
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
+EXPORT_PRECISIONS = ("float32", "int8")
+BACKENDS = ("torch", "onnx", "openvino")
 
 
 def option(

@@ -19,7 +19,7 @@ LAYERS = [
     {"initialising", "check_round_trip", "exporting"},
     {"catalog"},
     set(OWN_FOLDER),
-    {"trainer"},
+    {"trainer", "runtimes"},
     {"hub"},
     {"files"},
     {"options"},
@@ -27,8 +27,8 @@ LAYERS = [
     {"errors"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
-# Every model folder has the same precision.py, and the digest of weights is the same for a calibration and an index.
-SHARED_FROM_A_FOLDER = ("triptych.mimir.precision", "triptych.mimir.fingerprint")
+# Every model folder has the same files for its precision. A calibration and an index digest weights in the same way.
+SHARED_FROM_A_FOLDER = tuple(f"triptych.mimir.{name}" for name in ("hardware", "products", "precision", "fingerprint"))
 
 
 def imports(path):

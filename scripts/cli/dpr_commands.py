@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 
-from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
+from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
 from triptych.cli.terminal import one_line, print_figures
 from triptych.options import FileOptions, RunOptions
 from triptych.retrieval.settings import (
@@ -62,6 +62,7 @@ def _mine(arguments: Namespace) -> None:
         arguments.out,
         index=arguments.index,
         precision=arguments.precision,
+        backend=arguments.backend,
         device=arguments.device,
         distributed=True,
         overwrite=arguments.overwrite,
@@ -82,6 +83,7 @@ def _index(arguments: Namespace) -> None:
         arguments.corpus,
         arguments.out,
         precision=arguments.precision,
+        backend=arguments.backend,
         device=arguments.device,
         distributed=True,
         indexing=read_options(arguments, Indexing),
@@ -105,6 +107,7 @@ def _evaluate(arguments: Namespace) -> None:
         arguments.data,
         index=arguments.index,
         precision=arguments.precision,
+        backend=arguments.backend,
         device=arguments.device,
         hybrid=arguments.hybrid,
         keyword_weight=arguments.keyword_weight,
@@ -169,6 +172,7 @@ def add_commands(commands: Commands) -> None:
         parser.add_argument("--json", action="store_true", help="print JSON")
     for parser in (mine, index, search, evaluate):
         add_device_and_precision(parser, "the index's, or float32")
+        add_backend(parser, "the index's, or torch")
     for parser in (search, evaluate):
         parser.add_argument(
             "--hybrid",

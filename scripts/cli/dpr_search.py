@@ -89,6 +89,7 @@ def run_search(arguments: Namespace) -> None:
         arguments.index,
         arguments.model,
         precision=arguments.precision,
+        backend=arguments.backend,
         device=arguments.device,
         rerank=arguments.rerank,
         rerank_depth=arguments.rerank_depth,

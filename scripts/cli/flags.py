@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import TypeAlias, TypeVar
 
-from triptych.options import PRECISIONS, Options, flag_of
+from triptych.options import BACKENDS, PRECISIONS, Options, flag_of
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -44,6 +44,10 @@ def add_device_and_precision(parser: argparse.ArgumentParser, default_precision:
     parser.add_argument(
         "--precision", choices=PRECISIONS, help=f"the number format to compute in (default: {default_precision})"
     )
+
+
+def add_backend(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--backend", choices=BACKENDS, help=f"the library that runs the encoder (default: {default})")
 
 
 def read_options(arguments: argparse.Namespace, options: type[OptionsT]) -> OptionsT:

@@ -4,7 +4,7 @@ import logging
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 
-from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
+from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
 from triptych.cli.mimir_figures import print_report
 from triptych.cli.terminal import one_line, print_figures, print_json
 from triptych.decisions.settings import Guarantee, Recipe, TableTask
@@ -50,6 +50,7 @@ def _calibrate(arguments: Namespace) -> None:
         group=arguments.group,
         device=arguments.device,
         precision=arguments.precision,
+        backend=arguments.backend,
         guarantee=guarantee,
         files=files,
     )
@@ -71,6 +72,7 @@ def _decide(arguments: Namespace) -> int:
         max_evidence=arguments.evidence,
         device=arguments.device,
         precision=arguments.precision,
+        backend=arguments.backend,
         files=files,
     )
     outcomes = Counter[object]()
@@ -99,6 +101,7 @@ def _evaluate(arguments: Namespace) -> None:
         errors=arguments.errors,
         device=arguments.device,
         precision=arguments.precision,
+        backend=arguments.backend,
         files=files,
     )
     if arguments.json:
@@ -122,6 +125,7 @@ def _suggest(arguments: Namespace) -> None:
         type=arguments.type,
         device=arguments.device,
         precision=arguments.precision,
+        backend=arguments.backend,
         files=files,
     )
     if arguments.out is not None:
@@ -173,6 +177,7 @@ def add_commands(commands: Commands) -> None:
     for parser in (calibrate, decide, evaluate, suggest):
         parser.add_argument("model", metavar="DIR")
         add_device_and_precision(parser, "the calibration's, or float32")
+        add_backend(parser, "the calibration's, or torch")
     for parser in (train, calibrate, decide, evaluate, suggest):
         parser.add_argument("--task", metavar="NAME", help="the task of rows that name none")
     for parser in (decide, evaluate, suggest):

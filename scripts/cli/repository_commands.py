@@ -6,7 +6,7 @@ import os
 from triptych.catalog import KINDS
 from triptych.cli.flags import Commands, add_command
 from triptych.cli.terminal import one_line
-from triptych.options import BYTE_PRESETS
+from triptych.options import BYTE_PRESETS, EXPORT_PRECISIONS
 
 
 def _init(arguments: argparse.Namespace) -> None:
@@ -51,7 +51,8 @@ def _push(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     from triptych.exporting import export
 
-    for name, difference in export(arguments.folder, arguments.out, overwrite=arguments.overwrite).items():
+    written = export(arguments.folder, arguments.out, precision=arguments.precision, overwrite=arguments.overwrite)
+    for name, difference in written.items():
         print(f"Wrote {one_line(os.path.join(arguments.out, name))}; ONNX Runtime agrees to {difference:.1e}.")
 
 
@@ -99,4 +100,7 @@ def add_commands(commands: Commands) -> None:
     export = add_command(commands, "export", "write MIMIR or the DPR towers as ONNX, and check the result", _export)
     export.add_argument("folder", metavar="DIR")
     export.add_argument("out", metavar="OUT")
+    export.add_argument(
+        "--precision", choices=EXPORT_PRECISIONS, default="float32", help="of the larger layers (default: float32)"
+    )
     export.add_argument("--overwrite", action="store_true", help="replace a folder that export did not make")

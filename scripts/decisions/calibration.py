@@ -240,6 +240,7 @@ def calibrate(
     group: str | None = None,
     device: str | None = None,
     precision: str | None = None,
+    backend: str | None = None,
     guarantee: Guarantee = GUARANTEE_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
 ) -> dict[str, Calibration]:
@@ -249,7 +250,7 @@ def calibrate(
     """
     folder = local_folder(Path(folder))
     with only_writer(folder):
-        pipeline = load_pipeline(folder, precision, device, to_calibrate=True)
+        pipeline = load_pipeline(folder, precision, device, backend, to_calibrate=True)
         trained_group = next((saved["group"] for saved in pipeline.tasks.values() if "group" in saved), None)
         examples = read_examples(data, pipeline.layout, task, files, label, group or trained_group)
         tasks = pipeline.model.config.tasks = assign_tasks(examples, pipeline.tasks)

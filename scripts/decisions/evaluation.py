@@ -207,6 +207,7 @@ def evaluate(
     errors: PathLike | None = None,
     device: str | None = None,
     precision: str | None = None,
+    backend: str | None = None,
     files: FileOptions = FILE_DEFAULTS,
 ) -> Metrics:
     """Returns the metrics. With `plots`, it also draws two charts into that folder.
@@ -218,7 +219,7 @@ def evaluate(
         check_review_file(errors, data)
     if plots is not None:
         check_output_file(Path(plots) / RELIABILITY_PLOT)
-    pipeline = load_pipeline(model, precision, device)
+    pipeline = load_pipeline(model, precision, device, backend)
     task = ask(pipeline, task, options, question, type)
     examples = read_examples(data, pipeline.layout, task, files, label)
     trained = read_trained_rows(Path(model)) or set()

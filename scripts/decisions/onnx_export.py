@@ -36,4 +36,5 @@ def graphs(model: MimirModel, tokenizer: PreTrainedTokenizerBase) -> list[Graph]
     processor = MimirProcessor(tokenizer, model.config)
     traced, *others = (processor.collate([processor.record(*pair) for pair in batch]) for batch in [TRACED, *OTHERS])
     outputs = [*READOUTS, "workspace", *(["match_vector", "scope_margin"] if model.match else [])]
-    return [Graph("model", Network(model), dict(AXES), outputs, traced, others)]
+    jumpy = ["evidence"] if model.match else []  # the match path's evidence is for the best option
+    return [Graph("model", Network(model), dict(AXES), outputs, traced, others, jumpy)]

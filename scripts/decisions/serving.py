@@ -16,7 +16,6 @@ from triptych.decisions.table_rows import Row
 from triptych.errors import UserError
 from triptych.files.text import STANDARD_INPUT, PathLike, place, read_json
 from triptych.hub import checkpoints
-from triptych.hub.devices import place_model
 from triptych.hub.repository import stated_model_type
 from triptych.mimir.answers import Failure, Result
 from triptych.mimir.errors import RequestError
@@ -29,6 +28,7 @@ from triptych.mimir.pipeline_mimir import (
 )
 from triptych.mimir.tasks import Tasks
 from triptych.options import FILE_DEFAULTS, FileOptions
+from triptych.runtimes.backends import TORCH, Made, place_for_backend
 
 ASKED = "--options"  # the name of the task that `ask` makes
 NARROW_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -62,9 +62,14 @@ def _default_precision(stored_dtype: str, fitted_in: list[str], to_calibrate: bo
 
 
 def load_pipeline(
-    name: PathLike, precision: str | None = None, device: str | None = None, *, to_calibrate: bool = False
+    name: PathLike,
+    precision: str | None = None,
+    device: str | None = None,
+    backend: str | None = None,
+    *,
+    to_calibrate: bool = False,
 ) -> DecisionPipeline:
-    """Unless a precision is named, the model computes in the one that it was calibrated in. For int8, on the CPU."""
+    """The model computes with the precision and the backend that it was calibrated with, unless others are named."""
     folder = checkpoints.local_folder(name)
     config = read_json(folder / "config.json") if stated_model_type(folder) == MIMIR.model_type else {}
     tasks: Tasks = config.get("tasks") or {}
@@ -79,13 +84,16 @@ def load_pipeline(
         default = None  # `auto` too asks for a new choice
     chosen = default if default and precision in (None, "auto") else precision
     as_stored = chosen == stored_dtype and stored_dtype in NARROW_DTYPES
+    backends = {task: fitted["fitted_on"].get("backend", TORCH) for task, fitted in calibrations.items()}
+    usual_backend = mode([backends[task] for task in backends if fitted_in[task] == chosen] or [TORCH])
     model, tokenizer, _ = checkpoints.load(
         MIMIR, name, dtype=NARROW_DTYPES[stored_dtype] if as_stored else torch.float32
     )
-    if as_stored:
-        place_model(model, device)
-    else:
-        place_model(model, device, precision, default)
+    made = Made(None if as_stored else default, usual_backend)
+    if (backend := place_for_backend(model, device, None if as_stored else precision, backend, made)) != TORCH:
+        from triptych.decisions.runtime import EncoderRuntime
+
+        model.runtime = EncoderRuntime(model, backend).eval()
 
     for task, fitted in {} if to_calibrate else calibrations.items():
         if fitted_in[task] != model.precision:
@@ -93,6 +101,12 @@ def load_pipeline(
                 "The task %r was calibrated in %s, so in %s its answers are uncalibrated; "
                 "`triptych mimir calibrate --precision %s` changes that.",
                 task, fitted_in[task], model.precision, model.precision,
+            )  # fmt: skip
+        elif backends[task] != backend and model.precision != "float32":
+            logger.warning(
+                "The task %r was calibrated with %s, so with %s its answers are uncalibrated; "
+                "`triptych mimir calibrate --backend %s` changes that.",
+                task, backends[task], backend, backend,
             )  # fmt: skip
         elif not fitted.get("independent_rows"):
             logger.warning("%s", DEPENDENT_ROWS.format(task))
@@ -142,12 +156,13 @@ def decide(
     max_evidence: int | None = 5,
     device: str | None = None,
     precision: str | None = None,
+    backend: str | None = None,
     files: FileOptions = FILE_DEFAULTS,
 ) -> Iterator[AnsweredRow | FailedRow]:
     """One result a request, in order. A bad row gives `{"id", "line", "error"}`, and the rest go on."""
     if max_evidence is not None and max_evidence < 0:
         raise UserError(f"--evidence must be zero or more, not {max_evidence}")
-    pipeline = load_pipeline(model, precision, device)
+    pipeline = load_pipeline(model, precision, device, backend)
     task = ask(pipeline, task, options, question, type)
     if task is not None:
         require_task(pipeline.tasks, task)

@@ -190,6 +190,7 @@ def suggest(
     type: str | None = None,
     device: str | None = None,
     precision: str | None = None,
+    backend: str | None = None,
     files: FileOptions = FILE_DEFAULTS,
 ) -> list[Suggestion]:
     """The `count` rows of `data` whose labels would teach the model most, the most useful first.
@@ -202,7 +203,7 @@ def suggest(
         raise UserError(f"--count must be one or more, not {count}")
     if out is not None:
         check_review_file(out, data, _suffixes_for(data, files))
-    pipeline = load_pipeline(model, precision, device)
+    pipeline = load_pipeline(model, precision, device, backend)
     trained = read_trained_rows(Path(model))
     if trained is None and pipeline.tasks:
         logger.warning("%s has no record of its training rows, so some of them may be suggested.", model)

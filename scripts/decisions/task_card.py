@@ -12,7 +12,7 @@ from triptych.hub.cards import WEIGHTS_HEADING, Purpose, as_code, as_python, as_
 from triptych.hub.repository import CARD
 from triptych.mimir.configuration_mimir import MimirConfig
 from triptych.mimir.decisions import FIELDS
-from triptych.mimir.tasks import Calibration, Conditions, Task, Tasks
+from triptych.mimir.tasks import Calibration, Conditions, Task, Tasks, changed_conditions
 
 BEGIN, END = "<!-- `triptych mimir calibrate` rewrites the lines from here -->", "<!-- to here -->"
 _TASKS_BLOCK = re.compile(f"^{re.escape(BEGIN)}$.*?^{re.escape(END)}$", re.MULTILINE | re.DOTALL)
@@ -83,6 +83,8 @@ def _promise(fitted: Calibration | None) -> str:
         return "**Not calibrated.** Every answer has the status `uncalibrated`, and no error rate is promised."
     rows, precision = fitted["temperature_rows"] + fitted["threshold_rows"], as_text(fitted["fitted_on"]["precision"])
     sentences = [f"**Calibrated** on {rows:,} rows, in {precision}."]
+    if precision != "float32" and (backend := fitted["fitted_on"].get("backend", "torch")) != "torch":
+        sentences.append(f"That holds only with the backend {as_text(backend)}, which `triptych mimir decide` uses.")
     if fitted["threshold"] is None:
         sentences.append(
             f"They showed no confidence at which the error rate stays under {100 * fitted['risk']:g}%, so every answer "
@@ -103,12 +105,11 @@ def _promise(fitted: Calibration | None) -> str:
 
 
 def _calibration(task: Task, conditions: Conditions | None) -> Calibration | None:
-    """The task's calibration, unless the model has changed since. Each may have a number format of its own."""
+    """The task's calibration, unless the model has changed since. Each may have its own precision and backend."""
     fitted = task.get("calibration")
     if fitted is None or conditions is None:
         return fitted
-    same = all(fitted["fitted_on"].get(name) == value for name, value in conditions.items() if name != "precision")
-    return fitted if same else None
+    return None if set(changed_conditions(fitted["fitted_on"], conditions)) - {"precision", "backend"} else fitted
 
 
 def _tasks_block(tasks: Tasks, conditions: Conditions | None = None) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from triptych.errors import UserError
 
 TOLERANCE = 1e-3  # of an output's largest value, or of 1 if that is more
+INT8_TOLERANCE = 0.2  # of its length as a vector, or of 1. Rounding stays well under this, and a broken graph does not
 
 
 class Graph(NamedTuple):
@@ -23,33 +24,48 @@ class Graph(NamedTuple):
     outputs: Sequence[str]
     traced: Sequence[Tensor]  # inputs to trace with; torch would take an axis of length 0 or 1 for a constant
     others: Sequence[Sequence[Tensor]]  # inputs of other sizes, to check the file with
+    jumpy: Sequence[str] = ()  # outputs that rounding can change wholly, since they follow from a near tie
 
 
-def write_graph(graph: Graph, path: Path) -> None:
+def trace(graph: Graph) -> "torch.onnx.ONNXProgram":
     with warnings.catch_warnings(action="ignore"):  # they are about the exporter's own internals
-        torch.onnx.export(
+        program = torch.onnx.export(
             graph.network.eval(),
             tuple(graph.traced),
-            path,
             input_names=list(graph.axes),
             output_names=list(graph.outputs),
             dynamic_shapes=(tuple(dict(enumerate(names)) for names in graph.axes.values()),),
             dynamo=True,
             verbose=False,
         )
+    assert program is not None
+    return program
+
+
+def write_graph(graph: Graph, path: Path) -> None:
+    trace(graph).save(path, external_data=True)
+
+
+def _is_near(result: np.ndarray, expected: np.ndarray, is_int8: bool) -> bool:
+    """False for NaN too."""
+    if is_int8:
+        return bool(np.linalg.norm(result - expected) <= INT8_TOLERANCE * max(1.0, float(np.linalg.norm(expected))))
+    return bool(np.abs(result - expected).max(initial=0) <= TOLERANCE * np.abs(expected).max(initial=1))
 
 
 @torch.no_grad()
-def largest_difference(graph: Graph, path: Path) -> float:
-    """Between the file's outputs and the network's. One past the tolerance is an error."""
+def largest_difference(graph: Graph, path: Path, is_int8: bool = False) -> float:
+    """Between the file's outputs and the network's in float32. One past the tolerance is an error."""
     import onnxruntime
 
     session, largest = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]), 0.0
     for inputs in graph.others:
         results = session.run(list(graph.outputs), {name: tensor.numpy() for name, tensor in zip(graph.axes, inputs)})
         for name, result, expected in zip(graph.outputs, results, map(Tensor.numpy, graph.network(*inputs))):
+            if is_int8 and name in graph.jumpy:
+                continue
             difference = np.abs(result - expected).max(initial=0) if result.shape == expected.shape else np.inf
-            if not difference <= TOLERANCE * np.abs(expected).max(initial=1):  # NaN fails too
+            if result.shape != expected.shape or not _is_near(result, expected, is_int8):
                 raise UserError(f"{path.name} does not give the model's {name}: they differ by {difference:.2g}")
             largest = max(largest, float(difference))
     return largest

@@ -185,6 +185,7 @@ def evaluate(
     *,
     index: PathLike | None = None,
     precision: str | None = None,
+    backend: str | None = None,
     device: str | None = None,
     hybrid: bool | None = None,
     keyword_weight: float | None = None,
@@ -205,7 +206,7 @@ def evaluate(
     if run_file is not None:
         check_output_file(run_file)
     dataset = read_evaluation_set(data, sources, files)
-    checkpoint = load_for_index(model, index, precision, device)
+    checkpoint = load_for_index(model, index, precision, device, backend)
     reranker = None if rerank is None else Reranker(rerank, rerank_depth, device)
     with open_collection(dataset, index, sources, files) as collection:
         judge = Judge(dataset, collection, ignore_identical_ids)

@@ -20,6 +20,7 @@ def build_index(
     out: PathLike,
     *,
     precision: str | None = None,
+    backend: str | None = None,
     device: str | None = None,
     distributed: bool = False,
     indexing: Indexing = INDEXING_DEFAULTS,
@@ -43,7 +44,7 @@ def build_index(
         if Path(out).is_file():
             raise UserError(f"{out} is a file, but an index is a folder")
         documents = () if corpus is None else read_corpus(corpus, files, indexing.passage_characters, indexing)
-        checkpoint = load_for_index(model, None if indexing.overwrite else out, precision, device)
+        checkpoint = load_for_index(model, None if indexing.overwrite else out, precision, device, backend)
         return write_index(checkpoint, model_name(model), documents, out, indexing, corpus, team=team)
 
     return run_shared(work, model, device, distributed)

@@ -107,6 +107,7 @@ def mine(
     *,
     index: PathLike | None = None,
     precision: str | None = None,
+    backend: str | None = None,
     device: str | None = None,
     distributed: bool = False,
     overwrite: bool = False,
@@ -123,7 +124,10 @@ def mine(
         check_output_file(out)
         if Path(out).exists() and not overwrite:
             raise UserError(f"{out} exists; choose another file, or pass --overwrite")
-        dataset, checkpoint = read_training_set(data, sources, files), load_for_index(model, index, precision, device)
+        dataset, checkpoint = (
+            read_training_set(data, sources, files),
+            load_for_index(model, index, precision, device, backend),
+        )
         if given := sum(len(question.grades) - len(question.positives) for question in dataset.questions):
             logger.info("The mined negatives take the place of the %d that %s gives.", given, data)
         with open_collection(dataset, index, sources, files) as collection:

@@ -41,6 +41,7 @@ class Index:
         model: PathLike | Checkpoint[DPRModel] | None = None,
         *,
         precision: str | None = None,
+        backend: str | None = None,
         device: str | None = None,
         rerank: PathLike | None = None,
         rerank_depth: int = RERANK_DEPTH,
@@ -50,7 +51,7 @@ class Index:
         if model is None and Path(settings["model"]).is_absolute() and not Path(settings["model"]).is_dir():
             raise UserError(f"the model that made {folder} is no longer at {settings['model']}; name it with --model")
         if not isinstance(model, Checkpoint):
-            model = load_for_index(model or settings["model"], folder, precision, device)
+            model = load_for_index(model or settings["model"], folder, precision, device, backend)
         self._searcher = Searcher(folder, model)
         self._reranker = None if rerank is None else Reranker(rerank, rerank_depth, device)
         self._writer_lock, self._on_close = threading.Lock(), ExitStack()
@@ -63,6 +64,7 @@ class Index:
         *,
         hybrid: bool = True,
         precision: str | None = None,
+        backend: str | None = None,
         device: str | None = None,
         rerank: PathLike | None = None,
         rerank_depth: int = RERANK_DEPTH,
@@ -72,7 +74,7 @@ class Index:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="triptych-")) if folder is None else folder
             if (Path(folder) / STORE_FILE).exists():
                 raise UserError(f"{folder} is an index already; open it with Index(folder)")
-            checkpoint = load_for_index(model, None, precision, device)
+            checkpoint = load_for_index(model, None, precision, device, backend)
             reranker = None if rerank is None else Reranker(rerank, rerank_depth, device)
             write_index(checkpoint, model_name(model), (), folder, Indexing(hybrid=hybrid))
             index = cls(folder, checkpoint)

@@ -1,3 +1,4 @@
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -6,7 +7,7 @@ from support import close, randomise
 from triptych import exporting
 from triptych.catalog import DPR, MIMIR
 from triptych.dpr.tokenizing import pad
-from triptych.hub import checkpoints
+from triptych.hub import checkpoints, onnx_graphs
 from triptych.mimir.inputs import INPUTS
 from triptych.mimir.processing_mimir import MimirProcessor
 
@@ -56,6 +57,24 @@ def test_a_graph_that_disagrees_is_not_kept(tiny, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="does not give the model's embeddings"):
         exporting.export(tiny["dpr"], tmp_path / "onnx")
     assert not (tmp_path / "onnx").exists()
+
+
+@pytest.mark.slow
+def test_int8_has_integer_weights_and_is_near(tiny, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("triptych.dpr.precision.SMALLEST_WEIGHT", 2048)
+    model = randomised(DPR, tiny["dpr"], tmp_path / "model").model
+    status, out, err = cli("export", tmp_path / "model", tmp_path / "onnx", "--precision", "int8")
+    assert status == 0 and 1e-5 < float(out.split()[-1].rstrip(".")) < 0.5, err
+    onnx.checker.check_model(tmp_path / "onnx/model.onnx")
+    constants = onnx.load(tmp_path / "onnx/model.onnx").graph.initializer
+    matrices = [one for one in constants if one.data_type == onnx.TensorProto.INT8 and len(one.dims) == 2]
+    assert len(matrices) == len(model.large_layers()) > 0
+
+
+@pytest.mark.parametrize(("noise", "is_near"), [(0.05, True), (0.5, False), (float("nan"), False)])
+def test_int8_may_be_a_little_off(noise, is_near):
+    expected = torch.eye(4).numpy()
+    assert onnx_graphs._is_near(expected + noise, expected, is_int8=True) == is_near
 
 
 def test_refusals(tiny, cli, tmp_path):

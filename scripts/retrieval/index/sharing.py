@@ -44,6 +44,7 @@ ALONE = Team()
 
 class _Share(NamedTuple):
     made_by: Fingerprint
+    backend: str
     rows: Rows
     side: Side
 
@@ -78,7 +79,8 @@ class _Processes(Team):
 
     def encode(self, checkpoint: Checkpoint[DPRModel], rows: Rows, side: Side) -> np.ndarray:
         self.made_by = self.made_by or fingerprint(checkpoint)
-        shares = [_Share(self.made_by, rows[number :: self.size], side) for number in range(self.size)]
+        backend = checkpoint.model.backend
+        shares = [_Share(self.made_by, backend, rows[number :: self.size], side) for number in range(self.size)]
         self.deal(shares)
         answers: list[Any] = [None] * self.size
         distributed.gather_object(_or_refusal(ALONE.encode, checkpoint, shares[0].rows, side), answers, 0, self.group)
@@ -91,7 +93,8 @@ class _Processes(Team):
 
     def _encode_share(self, share: _Share) -> np.ndarray:
         if self.checkpoint is None:
-            self.checkpoint = load_for_index(self.model, None, str(share.made_by["precision"]), self.device)
+            precision = str(share.made_by["precision"])
+            self.checkpoint = load_for_index(self.model, None, precision, self.device, share.backend)
             if fingerprint(self.checkpoint) != share.made_by:
                 raise UserError(f"process {rank()} finds another model at {self.model} than the first process does")
         return ALONE.encode(self.checkpoint, share.rows, share.side)

@@ -33,6 +33,7 @@ class IndexSettings(TypedDict, total=False):
     version: int
     model: str  # the folder or repo id where a search finds the model
     fingerprint: Fingerprint
+    backend: str  # what computed the latest vectors; torch if it is absent
     kind: str
     hybrid: bool  # whether a search uses keywords too, unless it says otherwise
     terms: int  # the TERMS_VERSION of the keyword index, if there is one

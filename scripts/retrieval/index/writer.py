@@ -114,7 +114,7 @@ def embed_and_publish(
         cut=cut,
         left_out=[],
     )
-    new = {**new, "generation": old.get("generation", 0) + 1, "fitted_rows": 0}
+    new = {**new, "backend": checkpoint.model.backend, "generation": old.get("generation", 0) + 1, "fitted_rows": 0}
     if new["kind"] != "exact" and change["passages"]:
         new["fitted_rows"] = _write_lists(store, old, new, checkpoint.model.config.metric)
     store.publish(new)

@@ -1,0 +1,59 @@
+"""MIMIR's encoder in ONNX Runtime or OpenVINO. The head and the match path are small, and stay in torch."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from triptych.mimir.encoding import Encoded
+from triptych.mimir.inputs import Inputs
+from triptych.mimir.modeling_mimir import MimirModel
+from triptych.runtimes.backends import Runtime
+from triptych.runtimes.encoder import BATCH_TOKENS, Row, RuntimeEncoder
+from triptych.runtimes.packing import starts_of
+
+BATCHES_A_THREAD = 8  # in a batch of the pipeline's. With fewer, the threads would often wait for the slowest one
+
+
+class EncoderRuntime(Runtime):
+    """It takes inputs as the processor lays them out: each row's real tokens come first."""
+
+    def __init__(self, model: MimirModel, backend: str) -> None:
+        super().__init__(backend, model.precision)
+        self.encode = RuntimeEncoder(model.encoder, backend, model.precision, model.config.injection_layer)
+        self.pools_first_token, self.dtype = model.match is not None, model.dtype
+        self.batch_tokens = BATCHES_A_THREAD * BATCH_TOKENS * torch.get_num_threads()
+
+    @staticmethod
+    def _chunks(inputs: Inputs, typed_vectors: Tensor) -> list[Row]:
+        chunk, position, vectors = (
+            inputs.typed_chunk.numpy(),
+            inputs.typed_position.numpy(),
+            typed_vectors.float().numpy(),
+        )
+        with_values, rows = set(chunk.tolist()), []
+        for number, (ids, mask) in enumerate(zip(inputs.chunk_ids.numpy(), inputs.chunk_mask.numpy())):
+            added = (position[chunk == number], vectors[chunk == number]) if number in with_values else None
+            rows.append(Row(ids[mask], added=added))
+        return rows
+
+    def _candidates(self, inputs: Inputs) -> dict[int, Row]:
+        """By their number. A row with an empty text mask is not encoded."""
+        ids, mask, is_text = (
+            tensor.numpy() for tensor in (inputs.candidate_ids, inputs.candidate_mask, inputs.candidate_text_mask)
+        )
+        return {
+            number: Row(
+                ids[number, mask[number]], slice(1) if self.pools_first_token else is_text[number, mask[number]]
+            )
+            for number in np.flatnonzero(is_text.any(1)).tolist()
+        }
+
+    def forward(self, inputs: Inputs, typed_vectors: Tensor) -> Encoded:
+        chunks, candidates = self._chunks(inputs, typed_vectors), self._candidates(inputs)
+        states = self.encode([*chunks, *candidates.values()])
+        options = np.zeros((len(inputs.candidate_ids), states[0].shape[1]), np.float32)
+        for number, own in zip(candidates, states[len(chunks) :]):
+            options[number] = own.mean(0)
+        starts = torch.from_numpy(starts_of(np.array([len(row.ids) for row in chunks])))
+        tokens = torch.from_numpy(np.concatenate(states[: len(chunks)]))
+        return Encoded(tokens.to(self.dtype), starts, torch.from_numpy(options).to(self.dtype))

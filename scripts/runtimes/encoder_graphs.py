@@ -1,0 +1,210 @@
+"""An encoder's layers as an ONNX graph on packed tokens. packing.py explains the terms and the letters.
+
+The graph is written node by node, and not traced. That takes under a second, so there is no converted file to keep up
+to date. transformers' own layers are its reference, and a test holds it to them.
+"""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto, helper
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from triptych.errors import UserError
+from triptych.mimir import precision
+from triptych.runtimes.nodes import Nodes
+
+OPSET, IR_VERSION = 23, 11  # the first with RotaryEmbedding
+LARGEST_GRAPH = 2**31 - 2**24  # in bytes; protobuf's limit, less room for the nodes
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+class Activation(NamedTuple):
+    operator: str
+    attributes: dict[str, str]
+    floor: float  # no output is lower
+
+
+TANH_GELU = Activation("Gelu", {"approximate": "tanh"}, -0.171)
+ACTIVATIONS = {
+    "gelu": Activation("Gelu", {}, -0.171),
+    "gelu_new": TANH_GELU,
+    "gelu_pytorch_tanh": TANH_GELU,
+    "relu": Activation("Relu", {}, 0.0),
+}
+
+
+class BertNames(NamedTuple):
+    """Where an encoder of BERT's design keeps its parts. All but the first are paths from one layer."""
+
+    layers: str = "encoder.layer"
+    projections: Sequence[str] = ("attention.self.query", "attention.self.key", "attention.self.value")
+    attention_output: str = "attention.output.dense"
+    attention_norm: str = "attention.output.LayerNorm"
+    up: str = "intermediate.dense"
+    down: str = "output.dense"
+    output_norm: str = "output.LayerNorm"
+
+
+BERT_FAMILY = {
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "camembert"), BertNames()),
+    "mpnet": BertNames(
+        projections=("attention.attn.q", "attention.attn.k", "attention.attn.v"),
+        attention_output="attention.attn.o",
+        attention_norm="attention.LayerNorm",
+    ),
+    "distilbert": BertNames(
+        "transformer.layer", ("attention.q_lin", "attention.k_lin", "attention.v_lin"), "attention.out_lin",
+        "sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm",
+    ),
+}  # fmt: skip
+MODERNBERT = "modernbert"
+
+
+def design_of(encoder: PreTrainedModel) -> str:
+    """Its model type. MIMIR's encoder has MIMIR's config, so the class has to say."""
+    design, config = encoder.config_class.model_type, encoder.config
+    if design not in (*BERT_FAMILY, MODERNBERT) or getattr(config, "is_decoder", False):
+        raise UserError(f"--backend runs encoders of the types {', '.join(BERT_FAMILY)} and {MODERNBERT}, not {design}")
+    return design
+
+
+def _activation(name: str) -> Activation:
+    if name not in ACTIVATIONS:
+        raise UserError(f"--backend knows the activations {', '.join(ACTIVATIONS)}, but this encoder has {name}")
+    return ACTIVATIONS[name]
+
+
+class _Writer(Nodes):
+    def __init__(self, encoder: PreTrainedModel, is_int8: bool) -> None:
+        super().__init__()
+        self.encoder, self.is_int8 = encoder, is_int8
+        self.width, self.heads = encoder.config.hidden_size, encoder.config.num_attention_heads
+        self.inputs: dict[str, onnx.ValueInfoProto] = {}
+
+    def given(self, name: str, element: int, *shape: int | None) -> str:
+        """Declares an input. None is an axis of any length."""
+        self.inputs[name] = helper.make_tensor_value_info(name, element, shape)
+        return name
+
+    def _product(
+        self, x: str, layer: nn.Linear, weight: Tensor, bias: Tensor | None, floor: float | None = None
+    ) -> str:
+        """`weight` and `bias` were made from `layer`. If that is small, it stays exact, as with `set_precision`."""
+        if self.is_int8 and layer.weight.numel() >= precision.SMALLEST_WEIGHT:
+            return self.int8_product(x, weight, bias, floor=floor)
+        y = self("MatMul", x, weight.T.contiguous())
+        return y if bias is None else self("Add", y, bias)
+
+    def linear(self, x: str, layer: nn.Linear, outputs: slice = slice(None), floor: float | None = None) -> str:
+        bias = None if layer.bias is None else layer.bias[outputs].float()
+        return self._product(x, layer, layer.weight[outputs].float(), bias, floor)
+
+    def project(self, x: str, *layers: nn.Linear) -> list[str]:
+        """The queries, keys and values, from one product. Attention's scale is put into the queries' weights."""
+        scale = torch.ones(3 * self.width)
+        scale[: self.width] = (self.width // self.heads) ** -0.5
+        weight = torch.cat([layer.weight for layer in layers]) * scale[:, None]
+        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]) * scale
+        return self.several("Split", 3, self._product(x, layers[0], weight, bias), axis=1, num_outputs=3)
+
+    def norm(self, x: str, norm: nn.Module) -> str:
+        if not isinstance(norm, nn.LayerNorm):  # ModernBERT's first layer has an Identity
+            return x
+        tensors: list[Tensor] = [tensor.float() for tensor in (norm.weight, norm.bias) if tensor is not None]
+        return self("LayerNormalization", x, *tensors, epsilon=norm.eps)
+
+    def attend(self, kind: str, query: str, key: str, value: str, bias_heads: int = 1) -> str:
+        """N x E each gives (G x Q) x E."""
+        queries, keys = (self.given(f"{kind}.{name}", TensorProto.INT64, None, None) for name in ("queries", "keys"))
+        bias = self.given(f"{kind}.bias", TensorProto.FLOAT, None, bias_heads, None, None)
+
+        def by_head(tokens: str, places: str, *axes: int) -> str:
+            grouped = self(
+                "Reshape", self("Gather", tokens, places), np.array([0, 0, self.heads, self.width // self.heads])
+            )
+            return self("Transpose", grouped, perm=axes)
+
+        scores = self("MatMul", by_head(query, queries, 0, 2, 1, 3), by_head(key, keys, 0, 2, 3, 1))
+        weights = self("Softmax", self("Add", scores, bias), axis=-1)
+        mixed = self("Transpose", self("MatMul", weights, by_head(value, keys, 0, 2, 1, 3)), perm=(0, 2, 1, 3))
+        return self("Reshape", mixed, np.array([-1, self.width]))
+
+    def ungroup(self, kind: str, mixed: str, x: str, is_last: bool) -> tuple[str, str]:
+        """Attention's result by token, and the states `x`. The last layer goes on with only the wanted tokens."""
+        order = self.given(f"{kind}.order", TensorProto.INT64, None)
+        if is_last:
+            wanted = self.given("wanted", TensorProto.INT64, None)
+            order, x = self("Gather", order, wanted), self("Gather", x, wanted)
+        return self("Gather", mixed, order), x
+
+    def bert(self, x: str, design: str) -> str:
+        config, names = self.encoder.config, BERT_FAMILY[design]
+        activation = _activation(config.activation if design == "distilbert" else config.hidden_act)
+        layers = attrgetter(names.layers)(self.encoder)
+        x = self.norm(x, self.encoder.embeddings.LayerNorm)
+        for layer in layers:
+            output, attention_norm, up, down, output_norm = attrgetter(*names[2:])(layer)
+            query, key, value = self.project(x, *attrgetter(*names.projections)(layer))
+            mixed = self.attend(FULL, query, key, value, bias_heads=self.heads if design == "mpnet" else 1)
+            mixed, x = self.ungroup(FULL, mixed, x, layer is layers[-1])
+            x = self.norm(self("Add", self.linear(mixed, output), x), attention_norm)
+            hidden = self(activation.operator, self.linear(x, up), **activation.attributes)
+            x = self.norm(self("Add", self.linear(hidden, down, floor=activation.floor), x), output_norm)
+        return x
+
+    def _rotation(self, kind: str) -> list[str]:
+        """1 x N x (head size / 2) each: the tokens' cosines and sines."""
+        every_position = torch.arange(self.encoder.config.max_position_embeddings)[None]
+        positions = self("Unsqueeze", self.given("positions", TensorProto.INT64, None), np.array([0]))
+        tables = self.encoder.rotary_emb(torch.zeros(()), every_position, kind)
+        return [self("Gather", table[0].chunk(2, -1)[0].contiguous(), positions) for table in tables]
+
+    def modernbert(self, x: str, injection_layer: int | None) -> str:
+        encoder, activation = self.encoder, _activation(self.encoder.config.hidden_activation)
+        rotations = {kind: self._rotation(kind) for kind in dict.fromkeys(encoder.config.layer_types)}
+        x = self.norm(x, encoder.embeddings.norm)
+        for number, layer in enumerate(encoder.layers):
+            if number == injection_layer:
+                x = self("Add", x, self.given("added", TensorProto.FLOAT, None, self.width))
+            kind = layer.attention_type
+            *unrotated, value = self.project(self.norm(x, layer.attn_norm), layer.attn.Wqkv)
+            query, key = (self._rotate(part, rotations[kind]) for part in unrotated)
+            mixed, x = self.ungroup(kind, self.attend(kind, query, key, value), x, layer is encoder.layers[-1])
+            x = self("Add", self.linear(mixed, layer.attn.Wo), x)
+            normed, half = self.norm(x, layer.mlp_norm), layer.mlp.Wo.in_features
+            halves = [self.linear(normed, layer.mlp.Wi, outputs) for outputs in (slice(half), slice(half, None))]
+            hidden = self("Mul", self(activation.operator, halves[0], **activation.attributes), halves[1])
+            x = self("Add", self.linear(hidden, layer.mlp.Wo), x)
+        return self.norm(x, encoder.final_norm)
+
+    def _rotate(self, x: str, rotation: Sequence[str]) -> str:
+        one_row = self("Reshape", x, np.array([1, -1, self.width]))
+        return self(
+            "Reshape", self("RotaryEmbedding", one_row, *rotation, num_heads=self.heads), np.array([-1, self.width])
+        )
+
+
+@torch.no_grad()
+def encoder_graph(encoder: PreTrainedModel, is_int8: bool, injection_layer: int | None = None) -> bytes:
+    """From the tokens' `embeddings` before their norm, N x E, to the last states of the tokens that `wanted` lists.
+
+    With an `injection_layer`, the input `added` is added to the states before that layer.
+    """
+    design, writer = design_of(encoder), _Writer(encoder, is_int8)
+    x = writer.given("embeddings", TensorProto.FLOAT, None, writer.width)
+    x = writer.modernbert(x, injection_layer) if design == MODERNBERT else writer.bert(x, design)
+    if sum(constant.ByteSize() for constant in writer.constants) > LARGEST_GRAPH:
+        raise UserError(
+            "--backend takes an encoder whose layers are under 2 GB; with --precision int8 they are smaller"
+        )
+    output = helper.make_tensor_value_info(x, TensorProto.FLOAT, [None, writer.width])
+    graph = helper.make_graph(writer.nodes, design, list(writer.inputs.values()), [output], writer.constants)
+    return helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION
+    ).SerializeToString()

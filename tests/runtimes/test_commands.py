@@ -1,0 +1,126 @@
+"""`--backend` gives torch's results, and an index or a calibration remembers it."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from support import close, randomise, read_json, write_lines
+
+from triptych.catalog import DPR, MIMIR
+from triptych.decisions import presets as mimir_presets
+from triptych.decisions.serving import load_pipeline
+from triptych.hub import checkpoints
+from triptych.retrieval import presets as dpr_presets
+from triptych.retrieval.index.fingerprint import load_for_index
+from triptych.retrieval.searching import Index
+from triptych.runtimes import backends
+
+TEXTS = ["The parcel left the depot on time.", "Bees make honey. " * 20, "", "Ünlike the first: 12 kg!!"]
+
+
+@pytest.fixture(autouse=True)
+def tiny_layers_count(monkeypatch):
+    for folder in ("mimir", "dpr"):
+        monkeypatch.setattr(f"triptych.{folder}.precision.SMALLEST_WEIGHT", 1024)
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return write_lines(tmp_path / "corpus.jsonl", ({"text": text} for text in TEXTS if text))
+
+
+def saved(kind, checkpoint, folder):
+    randomise(checkpoint.model)
+    checkpoints.save(kind, checkpoint, folder, "model")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"pooler_type": "cls", "use_biencoder": True, "truncate_dim": 8, "similarity": "cosine"},
+        {"pooler_type": "ffn_pooler", "projection_dim": 12},
+        {"pooler_type": "mean", "token_vector_size": 6},
+    ],
+)
+def test_each_kind_of_tower_gives_torchs_vectors(fields, tmp_path):
+    folder = saved(DPR, dpr_presets.build("tiny", **fields), tmp_path)
+    (plain, tokenizer, _), quick = (load_for_index(folder, None, None, "cpu", name) for name in (None, "onnx"))
+    assert "backend=onnx" in str(quick.model) and quick.model.state_dict().keys() == plain.state_dict().keys()
+    for method in ("encode_questions", "encode_passages"):
+        close(getattr(quick.model, method)(TEXTS, tokenizer), getattr(plain, method)(TEXTS, tokenizer))
+    assert quick.model.encode_passages([], tokenizer).shape == (0, plain.config.embedding_size)
+
+
+@pytest.mark.parametrize(("match_path", "backend"), [(False, "onnx"), (True, "openvino")])
+def test_mimir_gives_torchs_scores(match_path, backend, tmp_path):
+    layout = {"crossing_tokens": 300, "chunk_tokens": 200, "trained_layers": 1}
+    folder = saved(MIMIR, mimir_presets.build("tiny", match_path=match_path, **layout), tmp_path)
+    plain, quick = (load_pipeline(folder, device="cpu", backend=name) for name in (None, backend))
+    decisions = [
+        {"type": "choice", "question": "Team?", "options": ["billing", "delivery", "law"]},
+        {"type": "estimate", "question": "Cost?", "low": 0, "high": 9},
+    ]
+    contexts = [*TEXTS, {"kg": 2.5, "sent": "2026-03-04"}]
+    records = [plain.layout.record(context, decision) for context in contexts for decision in decisions]
+    assert match_path or {record.crossed for record in records} == {True, False}
+    for _ in range(2):  # the second time, options come from the cache
+        close([one[:6] for one in quick.score(records)], [one[:6] for one in plain.score(records)], 2e-3)
+
+
+def test_an_int8_index_keeps_its_backend(tiny, cli, corpus, tmp_path, monkeypatch):
+    monkeypatch.delenv("OPENVINO_TELEMETRY_OPTOUT", raising=False)
+    index, flags = tmp_path / "index", ("--backend", "openvino", "--precision", "auto")
+    assert cli("dpr", "index", tiny["dpr"], corpus, "--out", index, *flags)[0] == 0
+    assert os.environ["OPENVINO_TELEMETRY_OPTOUT"] == "1"
+    with Index(index) as opened:
+        model = opened._searcher.checkpoint.model
+        assert (model.backend, model.precision) == ("openvino", "int8")
+        assert opened.search(TEXTS[0])[0].score == pytest.approx(1, abs=1e-3)
+    assert json.loads(cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--json")[1])["embedded"] == 0
+    assert "was made with openvino, which rounds int8" in cli("dpr", "search", index, "x", "--backend", "torch")[2]
+    assert "was made in int8, not float32" in cli("dpr", "search", index, "x", "--precision", "float32")[2]
+    monkeypatch.setattr(backends, "find_spec", lambda package: package != "openvino")
+    assert "was made with openvino, which needs the openvino extra" in cli("dpr", "search", index, "x")[2]
+
+
+def test_any_backend_searches_a_float32_index(tiny, cli, corpus, tmp_path):
+    index = tmp_path / "index"
+    assert cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--backend", "onnx")[0] == 0
+    with Index(index) as same, Index(index, backend="torch") as other:
+        assert same._searcher.checkpoint.model.backend == "onnx"
+        close(*(torch.tensor([hit.score for hit in one.search("honey")]) for one in (same, other)))
+        assert other.add("Wasps make none.")["embedded"] == 1
+    pairs = write_lines(tmp_path / "pairs.jsonl", ({"query": text[:9], "pos": [text]} for text in TEXTS if text))
+    figures = [cli("dpr", "eval", tiny["dpr"], pairs, "--json", "--backend", name)[:2] for name in ("torch", "onnx")]
+    assert figures[0][0] == 0 and figures[0] == figures[1]
+
+
+def test_a_calibration_keeps_its_backend(tiny, cli, tmp_path):
+    model, decision = shutil.copytree(tiny["mimir"], tmp_path / "model"), {"type": "yes_no", "question": "Odd?"}
+    rows = ({"context": f"note {n}", "decision": decision, "label": n % 2 == 1} for n in range(100))
+    data = write_lines(tmp_path / "rows.jsonl", rows)
+
+    def uncalibrated(*flags):
+        _, out, err = cli("mimir", "eval", model, data, "--json", *flags)
+        return json.loads(out)["uncalibrated_rows"], "was calibrated with onnx" in err
+
+    assert cli("mimir", "calibrate", model, data)[0] == 0
+    assert uncalibrated("--backend", "onnx") == (0, False)
+    assert cli("mimir", "calibrate", model, data, "--precision", "int8", "--backend", "onnx")[0] == 0
+    (task,) = read_json(model / "config.json")["tasks"].values()
+    assert task["calibration"]["fitted_on"]["backend"] == "onnx"
+    assert uncalibrated() == (0, False) and uncalibrated("--backend", "torch") == (100, True)
+    status, out, _ = cli("mimir", "decide", model, data)
+    assert status == 0 and "uncalibrated" not in out and len(out.splitlines()) == 100
+
+
+def test_refusals(tiny, cli, corpus, tmp_path):
+    command = ("dpr", "index", tiny["dpr"], corpus, "--out", tmp_path / "index", "--backend", "onnx")
+    assert "runs on the CPU" in cli(*command, "--device", "cuda")[2]
+    assert "does not compute in bfloat16" in cli(*command, "--precision", "bfloat16")[2]
+    with pytest.raises(ValueError, match="not one of torch, onnx, openvino"):
+        load_pipeline(tiny["mimir"], backend="tensorrt")
+    assert not (tmp_path / "index").exists()
