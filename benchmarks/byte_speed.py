@@ -1,29 +1,45 @@
 """The byte model: its mixer, decoding at release size on random weights, and exact scoring on trained ones."""
 
 import math
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from byte_quality import ABLATION_MINUTES, books, trained
-from timing import Timing, apart, compared, time_calls
+from byte_quality import ABLATION_MINUTES, MODELS, books, trained
+from common import PRECISIONS, RUNS
+from peak import bandwidth_probe
+from timing import Contestant, Timing, apart, compared, race, time_calls
 from transformers import Mamba2Config, Mamba2ForCausalLM, PreTrainedModel
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
 from triptych.byte_lm.corpus import BOS, byte_ids
 from triptych.byte_lm.presets import SIZES, build
 from triptych.byte_lm.reading import read_blocks
+from triptych.byte_lm.sampling import generate_bytes
+from triptych.byte_lm.scoring import load_model
+from triptych.byte_lm.settings import Sampling
 from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig
+from triptych.byte_mamba.fast_layers import product_of
 from triptych.byte_mamba.mixer import Mamba2
+from triptych.byte_mamba.step_layers import Steps
 from triptych.byte_mamba.stepping import LightStepper
+from triptych.hub.checkpoints import SHARD_SIZE
 
 POOLS = (6, 6, 4)
 CYCLE = math.prod(POOLS)  # bytes from one third-level close to the next
 FLAT_SIZES: dict[str, Any] = {"hidden_size": 2560, "num_heads": 80, "n_groups": 1, "num_hidden_layers": 62}
-FLAT_BYTES = 12  # bytes in a timed call; a few are enough, since each costs the flat model the same
+CYCLES = 8
+FLAT_BYTES = 4  # bytes in a timed call; a few are enough, since each costs the flat model the same
 REPEATS = 3
 SCORED_BYTES = 2048
-PROBE_SHAPE = (2**17, 2**12)  # 2 GiB, far more than any cache
+STEPPED_BYTES = 512
 MIXER_POSITIONS = 2048
 MIXER_SIZES = (
     {"hidden_size": 192, "headdim": 64, "d_state": 32},
@@ -59,7 +75,10 @@ def _release(dtype: torch.dtype) -> PreTrainedModel:
 
 
 def weights_read_a_byte() -> float:
-    """How many weights an average byte reads: each layer's size, times the share of bytes at which it runs."""
+    """How many weights an average byte of the decode step reads: each layer's size, times how often it runs.
+
+    The convolution is a table. With pools of fixed length, the close heads never run.
+    """
     with torch.device("meta"):
         model = _release(torch.bfloat16)
 
@@ -67,28 +86,17 @@ def weights_read_a_byte() -> float:
         return sum(weight.numel() for module in modules for weight in module.parameters())
 
     share = model.decoder.up.weight.numel() / 5
-    total, rate = size(model.context.conv, model.context.feedforward, model.decoder.down, model.lm_head) + share, 1.0
+    total, rate = size(model.context.feedforward, model.decoder.down, model.lm_head) + share, 1.0
     for level, pool, shares in zip(model.levels, POOLS, (2, 1, 1)):
-        total += rate * size(level.close_head, level.weight_head)
         rate /= pool
-        total += rate * (size(level.pool_up, level.pool_down, level.blocks) + shares * share)
+        total += rate * (size(level.weight_head, level.pool_up, level.pool_down, level.blocks) + shares * share)
     return total
 
 
-def _bandwidth() -> float:
-    """Bytes a second, by the fastest of three ways to read a matrix once."""
-    matrix, vector = torch.ones(PROBE_SHAPE), torch.ones(PROBE_SHAPE[1])
-    reads = (
-        torch.sum,
-        lambda x: x @ vector,
-        lambda x: torch.ops.mkldnn._linear_pointwise(vector[None], x, None, "none", [], ""),
-    )
-    return matrix.nbytes / min(min(time_calls(read, [matrix] * 6)["seconds"]) for read in reads)
-
-
 @torch.inference_mode()
-def _decode(model: PreTrainedModel, bytes_a_call: int) -> Timing:
-    """Times greedy decoding. The times are scaled to CYCLE bytes, so that calls of different lengths compare."""
+def _time_flat(dtype: torch.dtype) -> Timing:
+    """Greedy decoding, scaled up to CYCLE bytes."""
+    model = Mamba2ForCausalLM._from_config(Mamba2Config(vocab_size=260, **FLAT_SIZES), dtype=dtype).eval()
     output = model(torch.tensor([[BOS]]), use_cache=True)
 
     def write(count: int) -> None:
@@ -96,56 +104,80 @@ def _decode(model: PreTrainedModel, bytes_a_call: int) -> Timing:
         for _ in range(count):
             output = model(output.logits[:, -1:].argmax(-1), cache_params=output.cache_params, use_cache=True)
 
-    timing, scale = time_calls(write, [bytes_a_call] * (1 + REPEATS)), CYCLE / bytes_a_call
-    scaled = {"seconds": [scale * one for one in timing["seconds"]], "cold_seconds": scale * timing["cold_seconds"]}
-    return timing | scaled | {"parameters": model.num_parameters()}
+    timing, scale = time_calls(write, [FLAT_BYTES] * (1 + CYCLES)), CYCLE / FLAT_BYTES
+    return timing | {
+        "seconds": [scale * one for one in timing["seconds"]],
+        "cold_seconds": scale * timing["cold_seconds"],
+    }
 
 
-def _time_flat(dtype: torch.dtype) -> Timing:
-    model = Mamba2ForCausalLM._from_config(Mamba2Config(vocab_size=260, **FLAT_SIZES), dtype=dtype)
-    return _decode(model.eval(), FLAT_BYTES)
+def _time_writing(folder: Path, precision: str, to_compile: bool) -> Timing:
+    """The bandwidth is measured after each call, since a shared machine's changes from second to second."""
+    started = time.perf_counter()
+    sampling = Sampling(max_bytes=0, temperature=0, ignore_eos=True, compile=to_compile)
+    written = generate_bytes(load_model(folder, precision, "cpu"), b"", sampling)
+    next(written)
+    first_byte_seconds = time.perf_counter() - started
+    timing, probe, bandwidths = time_calls(lambda _: list(islice(written, CYCLE)), [0]), bandwidth_probe(), []
+    for _ in range(CYCLES):
+        timing["seconds"].append(time_calls(lambda _: list(islice(written, CYCLE)), [0])["cold_seconds"])
+        bandwidths.append(probe())
+    return timing | {"bandwidth": statistics.mean(bandwidths), "first_byte_seconds": first_byte_seconds}
 
 
-def _time_nested(precision: str) -> Timing:
-    model = _release(torch.float32 if precision == "float32" else torch.bfloat16)
-    return _decode(model.set_precision(precision), CYCLE)
+def _save_release(folder: Path) -> None:
+    checkpoint = build("release", min_pool=POOLS, max_pool=POOLS)
+    checkpoint.model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
+    checkpoint.tokenizer.save_pretrained(folder)
 
 
-def decoding(precisions: list[str]) -> dict[str, Any]:
-    """Greedy, on both sides. The flat model gets bfloat16 where the CPU has it."""
-    peer = "bfloat16" if "bfloat16" in precisions else "float32"
+def decoding() -> dict[str, Any]:
+    """Greedy, on both sides. The flat model gets bfloat16 where the CPU has it. They do not fit in memory together."""
+    peer, weights = "bfloat16" if "bfloat16" in PRECISIONS else "float32", weights_read_a_byte()
     timings = {f"flat {peer}": apart(_time_flat, getattr(torch, peer))}
-    timings |= {f"ours {precision}": apart(_time_nested, precision) for precision in precisions}
-    figures, bandwidth, weights = compared(timings), apart(_bandwidth), weights_read_a_byte()
-    for name, timing in timings.items():
-        figures[name] |= {"bytes_a_second": CYCLE / figures[name]["seconds"], "parameters": timing["parameters"]}
-    for precision in precisions:
-        limit = bandwidth / (weights * getattr(torch, precision).itemsize)
-        figures[f"ours {precision}"]["share_of_limit"] = figures[f"ours {precision}"]["bytes_a_second"] / limit
-    return figures | {"bandwidth_gb_a_second": bandwidth / 1e9, "weights_read_a_byte": weights}
+    ours = {f"ours {precision}": (precision, False) for precision in PRECISIONS}
+    ours |= {"ours int8, cached": ("int8", False), "ours int8, cached and compiled": ("int8", True)}
+    with tempfile.TemporaryDirectory(dir=RUNS) as scratch, mock.patch.dict(os.environ, HF_ASSETS_CACHE=scratch):
+        apart(_save_release, folder := Path(scratch, "model"))
+        timings |= {name: apart(_time_writing, folder, *setting) for name, setting in ours.items()}
+    figures = compared(timings)
+    for name, (precision, _) in ours.items():
+        rate, bandwidth = CYCLE / figures[name]["seconds"], timings[name]["bandwidth"]
+        figures[name] |= {
+            "bytes_a_second": round(rate, 1),
+            "bandwidth_gb_a_second": round(bandwidth / 1e9, 1),
+            "share_of_limit": round(rate * weights * getattr(torch, precision).itemsize / bandwidth, 2),
+            "first_byte_seconds": round(timings[name]["first_byte_seconds"], 1),
+        }
+    return figures | {"weights_read_a_byte": weights}
 
 
 @torch.inference_mode()
-def _step(model: PreTrainedModel, text: bytes) -> Timing:
-    """Both kinds of model get the quick decode step. They read a real text, so that pools close as they usually do."""
-    cache = model(torch.tensor([[BOS]]), use_cache=True).cache
-    levels = getattr(model, "levels", [])
-    decode = LightStepper(model.context, levels, model.decoder, cache.state)
-    return time_calls(
-        lambda ids: [model.lm_head(decode(byte)) for byte in ids], [byte_ids(text).tolist()] * (1 + REPEATS)
-    )
+def small_step(name: str, data: str, to_compile: bool) -> Callable[[list[int]], object]:
+    """Both kinds of model get the decode step. The flat one's time does not depend on its weights, so they are new."""
+    model = trained(name, ABLATION_MINUTES, Path(data))[0] if name == "nested" else MODELS[name]().eval()
+    state = model(torch.tensor([[BOS]]), use_cache=True).cache.state
+    decode = LightStepper(model.context, getattr(model, "levels", []), model.decoder, state, Steps(to_compile))
+    head = product_of(model.lm_head)
+    return torch.inference_mode()(lambda text: [head(decode(byte)) for byte in byte_ids(bytes(text)).tolist()])
 
 
-def _time_small(name: str, through_forward: bool, data: Path) -> Timing:
-    model, text = trained(name, ABLATION_MINUTES, data)[0], books(data)[1].read_bytes()[10_000:][:SCORED_BYTES]
-    if not through_forward:
-        return _step(model, text)
-    return time_calls(lambda _: list(read_blocks(model, (bytes([byte]) for byte in text))), range(1 + REPEATS))
+def small_forward(data: str) -> Callable[[list[int]], object]:
+    model = trained("nested", ABLATION_MINUTES, Path(data))[0]
+    return lambda text: list(read_blocks(model, (bytes([byte]) for byte in text)))
 
 
 def small_decoding(data: Path) -> dict[str, Any]:
-    sides = {"flat": ("flat-2", False), "nested": ("nested", False), "nested, through forward": ("nested", True)}
-    return compared({label: apart(_time_small, *side, data) for label, side in sides.items()})
+    """They read a real text, so that pools close as they usually do."""
+    apart(_time_scoring, data, SCORED_BYTES)  # trains if need be
+    sides = [("flat-2", False), ("flat-3", False), ("nested", False), ("nested", True)]
+    contestants = {
+        f"{name}{', compiled' * to_compile}": Contestant("byte_speed", "small_step", (name, str(data), to_compile))
+        for name, to_compile in sides
+    }
+    contestants["nested, through forward"] = Contestant("byte_speed", "small_forward", [str(data)])
+    book = books(data)[1].read_bytes()[10_000:]
+    return compared(race(contestants, [list(book[call * STEPPED_BYTES :][:STEPPED_BYTES]) for call in range(17)]))
 
 
 def _time_scoring(data: Path, block: int) -> Timing:

@@ -6,12 +6,27 @@ import logging
 import platform
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from triptych.dpr.hardware import has_bfloat16
+
 RUNS = Path(__file__).resolve().parent / "runs"
 LOWER_PRECISIONS = ("bfloat16", "int8")
+PRECISIONS = ["float32", *["bfloat16"] * has_bfloat16(torch.device("cpu")), "int8"]  # those that are worth timing here
+
+
+class Setting(NamedTuple):
+    backend: str
+    precision: str
+
+    @property
+    def label(self) -> str:
+        return f"ours {self.backend} {self.precision}"
+
+
+SETTINGS = [*(Setting("torch", name) for name in PRECISIONS), Setting("onnx", "int8"), Setting("openvino", "int8")]
 
 
 def arguments(description: str | None, parts: list[str], **flags: str) -> argparse.Namespace:

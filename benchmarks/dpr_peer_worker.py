@@ -1,19 +1,16 @@
-"""Runs in an environment with sentence-transformers' ONNX and OpenVINO extras. Reads JSON, and prints JSON.
-
-python dpr_peer_worker.py ENCODER BACKEND FOLDER < CALLS. FOLDER keeps the converted model for later runs.
-"""
+"""sentence-transformers as a contestant. Its int8 needs an environment with its ONNX and OpenVINO extras."""
 
 import json
-import sys
+import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import sentence_transformers
 from sentence_transformers import SentenceTransformer
-from timing import Timing, apart, time_calls
+from timing import apart
 
 FILES = {"onnx": "onnx/model_int8.onnx", "openvino": "openvino/openvino_model_int8.xml"}
-RANGE_TEXTS = 32  # OpenVINO fixes each layer's range from a sample. The sample's size does not change its speed
 
 
 def _convert(encoder: str, backend: str, folder: str, texts: list[str]) -> None:
@@ -33,13 +30,17 @@ def _convert(encoder: str, backend: str, folder: str, texts: list[str]) -> None:
         )  # fmt: skip
 
 
-def _time(backend: str, folder: str, calls: list[list[str]]) -> Timing:
-    model = SentenceTransformer(folder, backend=backend, model_kwargs={"file_name": FILES[backend]})
-    return time_calls(model.encode, calls)
+def _calling(model: SentenceTransformer, singly: bool) -> Callable[[list[str]], object]:
+    return (lambda texts: [model.encode(text) for text in texts]) if singly else model.encode
 
 
-if __name__ == "__main__":
-    (encoder, backend, folder), calls = sys.argv[1:], json.load(sys.stdin)
+def float32(encoder: str, singly: bool) -> Callable[[list[str]], object]:
+    return _calling(SentenceTransformer(encoder, device="cpu", model_kwargs={"dtype": "float32"}), singly)
+
+
+def int8(encoder: str, singly: bool, backend: str, folder: str, sample: list[str]) -> Callable[[list[str]], object]:
+    """`folder` keeps the converted model for later runs. OpenVINO fixes each layer's range from the `sample`."""
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     if not Path(folder, FILES[backend]).exists():
-        apart(_convert, encoder, backend, folder, [text for call in calls for text in call][-RANGE_TEXTS:])
-    print(json.dumps(apart(_time, backend, folder, calls)))
+        apart(_convert, encoder, backend, folder, sample)
+    return _calling(SentenceTransformer(folder, backend=backend, model_kwargs={"file_name": FILES[backend]}), singly)

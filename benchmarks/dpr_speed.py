@@ -1,48 +1,134 @@
-"""Encoding SciFact's passages, beside sentence-transformers. The times include tokenising."""
+"""Encoding SciFact's passages and queries, and a cold search, beside sentence-transformers. Tokenising is included."""
 
 import json
+import statistics
 import subprocess
-from functools import partial
+import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from timing import Timing, apart, compared, time_calls
+import numpy as np
+from common import RUNS, SETTINGS, Setting
+from peak import operations_a_token, with_shares
+from timing import Contestant, compared, race
 
-from triptych.retrieval.presets import build
+from triptych.decisions.presets import SMALL_ENCODER as GRANITE
+from triptych.dpr.configuration_dpr import Side
+from triptych.initialising import initialise
+from triptych.retrieval.evaluation import evaluate
+from triptych.retrieval.index.fingerprint import load_for_index
+from triptych.retrieval.indexing import build_index
+from triptych.retrieval.presets import SMALL_ENCODER as MINILM
+from triptych.retrieval.searching import Index
 
+ENCODERS = {"minilm": MINILM, "granite": GRANITE}
 PEER_BATCH = 32
+BATCHES_A_CALL = {"minilm": 4, "granite": 2}
 REPEATS = 3
+QUERY_CALLS, QUERIES_A_CALL = 10, 30
+COLD_STARTS = 5
+# What a user of sentence-transformers would write. It loads from the disk, as we do, and asks the Hub nothing.
+PEER_SEARCH = """
+import json, sys
+import numpy as np
+from sentence_transformers import SentenceTransformer
+folder, query = sys.argv[1:]
+scores = np.load(f"{folder}/vectors.npy") @ SentenceTransformer(folder, local_files_only=True).encode(query)
+texts = json.load(open(f"{folder}/texts.json"))
+for row in np.argsort(-scores)[:10]:
+    print(scores[row], texts[row][:300], flush=True)
+"""
 
 
-def _calls(data: Path, batches: int) -> list[list[str]]:
+def _model(name: str) -> Path:
+    folder = RUNS / f"speed-{name}"
+    return folder if folder.exists() else initialise("dpr", folder, encoder=ENCODERS[name])
+
+
+def passage_calls(data: Path, batches: int) -> list[list[str]]:
     """Batches as the peer would form them over the whole corpus. In a random sample, it would pad far more."""
     with (data / "scifact/corpus.jsonl").open() as file:
         texts = sorted(("{title} {text}".format(**json.loads(line)) for line in file), key=len)
     stride = len(texts) // (batches * REPEATS)
     chosen = [texts[start : start + PEER_BATCH] for start in range(stride // 2, len(texts), stride)]
-    return [texts[:4], *([text for batch in chosen[call::REPEATS] for text in batch] for call in range(REPEATS))]
+    calls = [[text for batch in chosen[call::REPEATS] for text in batch] for call in range(REPEATS)]
+    return [texts[:: len(texts) // 16][:16], *calls]
 
 
-def _time_peer(encoder: str, calls: list[list[str]]) -> Timing:
+def _queries(data: Path) -> list[str]:
+    with (data / "scifact/queries.jsonl").open() as file:
+        return [json.loads(line)["text"] for line in file]
+
+
+def ours(folder: str, side: Side, backend: str, precision: str) -> Callable[[list[str]], object]:
+    model, tokenizer, _ = load_for_index(folder, None, precision, "cpu", backend)
+    if side == "passage":
+        return lambda texts: model.encode_passages(texts, tokenizer)
+    return lambda texts: [model.encode_questions(text, tokenizer) for text in texts]
+
+
+def encoding(name: str, side: Side, data: Path, peer_python: str | None) -> dict[str, Any]:
+    """Passages go in batches, and questions one at a time."""
+    calls = passage_calls(data, BATCHES_A_CALL[name])
+    sample, peer = calls[0], (ENCODERS[name], side == "question")
+    if side == "question":
+        calls = [_queries(data)[call :: 1 + QUERY_CALLS][:QUERIES_A_CALL] for call in range(1 + QUERY_CALLS)]
+    contestants = {"sentence-transformers float32": Contestant("dpr_peer_worker", "float32", peer)}
+    for backend in ("onnx", "openvino") if peer_python else ():
+        arguments = (*peer, backend, str(RUNS / f"peer-{name}-{backend}"), sample)
+        contestants[f"sentence-transformers {backend} int8"] = Contestant(
+            "dpr_peer_worker", "int8", arguments, str(peer_python)
+        )
+    for setting in SETTINGS:
+        contestants[setting.label] = Contestant("dpr_speed", "ours", (str(_model(name)), side, *setting))
+    figures = compared(race(contestants, calls))
+    model, tokenizer, _ = load_for_index(_model(name), None, None, "cpu")
+    tokens = statistics.mean(sum(map(len, model.tokenize(call, tokenizer, side).rows)) for call in calls[1:])
+    return with_shares(figures, tokens * operations_a_token(model.tower(side)))
+
+
+def _index(name: str, setting: Setting, data: Path) -> Path:
+    folder = RUNS / f"speed-{name}-{'-'.join(setting)}"
+    build_index(_model(name), data / "scifact", folder, backend=setting.backend, precision=setting.precision)
+    return folder
+
+
+def quality(name: str, data: Path) -> dict[str, Any]:
+    """nDCG@10 on SciFact's test queries, in float32 and with each runtime's int8."""
+    figures = {}
+    for setting in (Setting("openvino", "int8"), Setting("onnx", "int8"), Setting("torch", "float32")):
+        figures[setting.label] = evaluate(_model(name), data / "scifact", index=_index(name, setting, data), bm25=False)
+    return figures
+
+
+def _seconds_to_first_line(words: list[str]) -> float:
+    started = time.perf_counter()
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout is not None
+        if not process.stdout.readline():
+            raise SystemExit(f"{words[:4]} printed nothing")
+        seconds = time.perf_counter() - started
+        process.stdout.read()
+    return seconds
+
+
+def cold_search(data: Path) -> dict[str, Any]:
+    """From the start of a process to its first hit, over all of SciFact."""
     from sentence_transformers import SentenceTransformer
 
-    return time_calls(SentenceTransformer(encoder, model_kwargs={"dtype": "float32"}).encode, calls)
-
-
-def _time_onnx_peer(python: str, encoder: str, calls: list[list[str]]) -> Timing:
-    words = [python, str(Path(__file__).with_name("dpr_peer_worker.py")), encoder]
-    done = subprocess.run(words, input=json.dumps(calls), text=True, check=True, stdout=subprocess.PIPE)
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-def _time_ours(encoder: str, precision: str, calls: list[list[str]]) -> Timing:
-    model, tokenizer, _ = build("small", encoder)
-    return time_calls(partial(model.set_precision(precision).encode_passages, tokenizer=tokenizer), calls)
-
-
-def run(encoder: str, batches: int, data: Path, onnx_python: str | None, precisions: list[str]) -> dict[str, object]:
-    calls = _calls(data, batches)
-    timings = {"sentence-transformers float32": apart(_time_peer, encoder, calls)}
-    timings |= {f"ours {precision}": apart(_time_ours, encoder, precision, calls) for precision in precisions}
-    if onnx_python:
-        timings["sentence-transformers ONNX int8"] = _time_onnx_peer(onnx_python, encoder, calls)
-    return compared(timings)
+    indexes = {setting.label: _index("minilm", setting, data) for setting in (SETTINGS[0], Setting("openvino", "int8"))}
+    peer, query = RUNS / "peer-search", _queries(data)[0]
+    SentenceTransformer(MINILM).save_pretrained(str(peer))
+    with Index(indexes[SETTINGS[0].label]) as index, index._searcher.reading() as store:
+        np.save(peer / "vectors.npy", store.live_vectors()[1])
+        (peer / "texts.json").write_text(json.dumps([passage.text for passage in store.passages()]))
+    commands = {"sentence-transformers float32": ["-c", PEER_SEARCH, str(peer), query]}
+    commands |= {label: ["-m", "triptych", "dpr", "search", str(folder), query] for label, folder in indexes.items()}
+    rounds = [
+        [_seconds_to_first_line([sys.executable, *words]) for words in commands.values()]
+        for _ in range(1 + COLD_STARTS)
+    ]
+    timings = [{"cold_seconds": first, "seconds": later, "peak_mb": None} for first, *later in zip(*rounds)]
+    return compared(dict(zip(commands, timings)))

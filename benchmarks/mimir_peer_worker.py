@@ -2,13 +2,13 @@
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 from mimir.runtime.batching import pack
 from mimir.runtime.session import load_model, run
-from timing import Timing, time_calls
 
 
 def _model(work: Path) -> object:
@@ -32,14 +32,13 @@ def batches(work: Path, token_budget: int) -> list[list[int]]:
     return pack(requests, token_budget, None)
 
 
-def timing(work: Path, question_cap: int) -> Timing:
-    """`calls.json` lists, for each timed call, the files of its batches."""
-    model, calls = _model(work), json.loads((work / "calls.json").read_text())
-    feeds = [[dict(np.load(work / name)) for name in names] for names in calls]
-    return time_calls(lambda call: [run(model, feed, question_cap) for feed in call], feeds)
+def contestant(folder: str, question_cap: int) -> Callable[[list[str]], object]:
+    """A call names the files of its batches. They are read beforehand, so that this is not timed."""
+    model, feeds = _model(Path(folder)), {path.name: dict(np.load(path)) for path in Path(folder).glob("*.npz")}
+    return lambda names: [run(model, feeds[name], question_cap) for name in names]
 
 
 if __name__ == "__main__":
     action, work, number = sys.argv[1:]
-    actions = {function.__name__: function for function in (outputs, batches, timing)}
+    actions = {function.__name__: function for function in (outputs, batches)}
     print(json.dumps(actions[action](Path(work), int(number))))

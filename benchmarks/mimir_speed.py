@@ -2,15 +2,18 @@
 
 import json
 import random
+import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from common import SETTINGS
 from mimir_peer import ask_peer, write_release
-from timing import Timing, apart, compared, time_calls
+from peak import operations_a_token, with_shares
+from timing import Contestant, compared, race
 from transformers import PreTrainedTokenizerBase
 
 from triptych.decisions.serving import load_pipeline
@@ -18,7 +21,7 @@ from triptych.files.tables import Table
 from triptych.mimir.processing_mimir import MimirProcessor
 
 Call = list[dict[str, Any]]
-SINGLE_CALLS = 6
+SINGLE_CALLS = {77: 17, 4: 9}  # by the number of options
 MIXED_REQUESTS, SHORTEST, LONGEST = 64, 20, 2000
 
 
@@ -26,7 +29,7 @@ def _single_calls(data: Path, options: int) -> list[Call]:
     names = [name.replace("_", " ") for name in json.loads((data / "banking77/categories.json").read_text())]
     texts = [row["text"] for _, row in Table(data / "banking77/test.csv").rows()]
     decision = {"type": "choice", "question": "What does the customer want?", "options": names[:options]}
-    return [[{"context": text, "decision": decision}] for text in random.Random(0).sample(texts, SINGLE_CALLS)]
+    return [[{"context": text, "decision": decision}] for text in random.Random(0).sample(texts, SINGLE_CALLS[options])]
 
 
 def _passages(data: Path, tokenizer: PreTrainedTokenizerBase, lengths: list[int]) -> Iterator[str]:
@@ -36,7 +39,7 @@ def _passages(data: Path, tokenizer: PreTrainedTokenizerBase, lengths: list[int]
 
 
 def _mixed_calls(data: Path, tokenizer: PreTrainedTokenizerBase) -> list[Call]:
-    """One request to warm up, and then all of them. The lengths are even on a log scale."""
+    """A few requests to warm up, and then all of them. The lengths are even on a log scale."""
     lengths = np.geomspace(SHORTEST, LONGEST, MIXED_REQUESTS).round().astype(int).tolist()
     decisions = [
         {"type": "choice", "question": "Who writes?", "options": ["Harker", "Mina", "Seward", "Lucy"]},
@@ -46,10 +49,11 @@ def _mixed_calls(data: Path, tokenizer: PreTrainedTokenizerBase) -> list[Call]:
     ]
     texts = _passages(data, tokenizer, lengths)
     requests = [{"context": text, "decision": decisions[number % 4]} for number, text in enumerate(texts)]
-    return [requests[:1], random.Random(0).sample(requests, len(requests))]
+    return [requests[:3], random.Random(0).sample(requests, len(requests))]
 
 
-def _time_peer(python: str, work: Path, processor: MimirProcessor, calls: list[Call]) -> Timing:
+def _peer(python: str, work: Path, processor: MimirProcessor, calls: list[Call]) -> Contestant:
+    """It gets the tensors that our processor makes, so both sides have the same layout."""
     files: list[list[str]] = []
     for call in calls:
         records = [processor.record(**request) for request in call]
@@ -59,26 +63,22 @@ def _time_peer(python: str, work: Path, processor: MimirProcessor, calls: list[C
         files.append([f"{len(files)}-{number}.npz" for number in range(len(groups))])
         for name, group in zip(files[-1], groups):
             np.savez(work / name, **processor.collate([records[index] for index in group])._asdict())
-    (work / "calls.json").write_text(json.dumps(files))
-    return ask_peer(python, "timing", work, processor.question_cap)
+    return Contestant("mimir_peer_worker", "contestant", (str(work), processor.question_cap), python, files)
 
 
-def _time_pipeline(work: Path, precision: str, calls: list[Call]) -> Timing:
-    return time_calls(load_pipeline(work, precision, "cpu"), calls)
+def ours(folder: str, through_forward: bool, backend: str, precision: str) -> Callable[[Call], object]:
+    pipeline = load_pipeline(folder, precision, "cpu", backend)
+    if not through_forward:
+        return pipeline
+    return torch.inference_mode()(lambda call: pipeline.model(**pipeline.layout(call)))
 
 
-@torch.inference_mode()
-def _time_forward(work: Path, precision: str, calls: list[Call]) -> Timing:
-    pipeline = load_pipeline(work, precision, "cpu")
-    return time_calls(lambda call: pipeline.model(**pipeline.layout(call)), calls)
-
-
-def run(part: str, data: Path, python: str, precisions: list[str]) -> dict[str, Any]:
+def run(part: str, data: Path, python: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
         figures: dict[str, Any] = {}
         model, tokenizer, _ = write_release(work)
-        processor = MimirProcessor(tokenizer, model.config)
+        processor, operations = MimirProcessor(tokenizer, model.config), operations_a_token(model.encoder)
         del model
         if part == "padded":
             decision = {"type": "estimate", "question": "How many people are there?", "low": 0, "high": 10}
@@ -87,9 +87,12 @@ def run(part: str, data: Path, python: str, precisions: list[str]) -> dict[str, 
             figures["real_share"] = processor(call)["chunk_mask"].float().mean().item()
         else:
             calls = _mixed_calls(data, tokenizer) if part == "mixed" else _single_calls(data, int(part))
-        figures["crossed_requests"] = [sum(processor.record(**request).crossed for request in call) for call in calls]
-        timings = {"mimir-decisions float32": _time_peer(python, work, processor, calls)}
-        for precision in precisions:
-            timer = _time_forward if part == "padded" else _time_pipeline
-            timings[f"ours {precision}"] = apart(timer, work, precision, calls)
-    return figures | compared(timings)
+        records = [[processor.record(**request) for request in call] for call in calls[1:]]
+        figures["crossed_requests"] = sum(record.crossed for call in records for record in call)
+        figures["tokens_a_call"] = statistics.mean(sum(record.own_tokens for record in call) for call in records)
+        contestants = {"mimir-decisions float32": _peer(python, work, processor, calls)}
+        for setting in SETTINGS:
+            if part != "padded" or setting.backend == "torch":  # `forward` is what a user of the Hub folder calls
+                contestants[setting.label] = Contestant("mimir_speed", "ours", (scratch, part == "padded", *setting))
+        timings = race(contestants, calls)
+    return figures | with_shares(compared(timings), figures["tokens_a_call"] * operations)

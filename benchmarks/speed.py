@@ -7,35 +7,38 @@ from typing import Any
 import byte_speed
 import dpr_speed
 import mimir_speed
-import torch
+import router_speed
 from common import arguments, record
 
-from triptych.decisions.presets import SMALL_ENCODER as GRANITE
-from triptych.dpr.hardware import has_bfloat16
-from triptych.retrieval.presets import SMALL_ENCODER as MINILM
-
-PRECISIONS = ["float32", *["bfloat16"] * has_bfloat16(torch.device("cpu")), "int8"]
 MIMIR_PARTS = {f"mimir-{part}": part for part in ("77", "4", "mixed", "padded")}
-DPR_PARTS = {"dpr-minilm": (MINILM, 4), "dpr-granite": (GRANITE, 2)}  # the encoder, and the peer's batches a call
+DPR_PARTS = [f"dpr-{name}{part}" for name in dpr_speed.ENCODERS for part in ("", "-query", "-quality")]
+ROUTER_PARTS = ["router-batches", "router-singly", "router-quality"]
+BYTE_PARTS = ["mixer", "byte-decoding", "byte-small", "byte-scoring"]
 
 if __name__ == "__main__":
     given = arguments(
         __doc__,
-        [*MIMIR_PARTS, *DPR_PARTS, "mixer", "byte-decoding", "byte-small", "byte-scoring"],
+        [*MIMIR_PARTS, *ROUTER_PARTS, *DPR_PARTS, "dpr-cold", *BYTE_PARTS],
         peer="the Python of an environment with mimir-decisions",
-        onnx="the Python of an environment with sentence-transformers and optimum-onnx, to list its int8 too",
+        onnx="the Python of an environment with sentence-transformers' ONNX and OpenVINO extras, to list their int8",
     )
     if given.peer is None and MIMIR_PARTS.keys() & set(given.only):
         raise SystemExit("MIMIR's rows need --peer")
     rows: dict[str, Callable[[], dict[str, Any]]] = {
+        "router-batches": partial(router_speed.stream, False, given.data),
+        "router-singly": partial(router_speed.stream, True, given.data),
+        "router-quality": partial(router_speed.quality, given.data),
+        "dpr-cold": partial(dpr_speed.cold_search, given.data),
         "mixer": byte_speed.mixer,
-        "byte-decoding": partial(byte_speed.decoding, PRECISIONS),
+        "byte-decoding": byte_speed.decoding,
         "byte-small": partial(byte_speed.small_decoding, given.data),
         "byte-scoring": partial(byte_speed.scoring, given.data),
     }
     for name, part in MIMIR_PARTS.items():
-        rows[name] = partial(mimir_speed.run, part, given.data, given.peer, PRECISIONS)
-    for name, (encoder, batches) in DPR_PARTS.items():
-        rows[name] = partial(dpr_speed.run, encoder, batches, given.data, given.onnx, PRECISIONS)
+        rows[name] = partial(mimir_speed.run, part, given.data, given.peer)
+    for name in dpr_speed.ENCODERS:
+        rows[f"dpr-{name}"] = partial(dpr_speed.encoding, name, "passage", given.data, given.onnx)
+        rows[f"dpr-{name}-query"] = partial(dpr_speed.encoding, name, "question", given.data, given.onnx)
+        rows[f"dpr-{name}-quality"] = partial(dpr_speed.quality, name, given.data)
     for name in given.only:
         record(f"speed-{name}", rows[name]())

@@ -15,15 +15,15 @@ from torch import Tensor, nn
 
 from .cache import State
 from .closing import Closer
-from .controller import COMPRESS, REFRESH, action_logits
-from .decoder import CONTEXT, FINE, PREVIOUS_FINE, SECOND, Decoder, Memo, Share
+from .controller import ACTIONS, COMPRESS, REFRESH
+from .decoder import CONTEXT, FINE, PREVIOUS_FINE, SECOND, SHARES, THIRD, Decoder, Memo
 from .fast_layers import product_of
-from .layers import FeedForward, is_hooked
-from .levels import Block, Level, LevelState
+from .layers import is_hooked
+from .levels import Level, LevelState
 from .light_decoder import LightDecoder
 from .local_context import LocalContext
 from .rows import wide
-from .step_layers import BlockStep, ContextStep, FeedForwardStep, NormStep
+from .step_layers import ContextStep, FeedForwardStep, NormStep, Steps, gelu
 
 
 def can_step(model: nn.Module) -> bool:
@@ -35,12 +35,12 @@ def can_step(model: nn.Module) -> bool:
 
 
 class _Level:
-    def __init__(self, level: Level, state: LevelState) -> None:
+    def __init__(self, level: Level, state: LevelState, steps: Steps) -> None:
         self.closer = Closer(level.rule, int(state.pool.length), state.history[0].cpu().numpy())
-        self.close_head, self.close_offset = FeedForwardStep(level.close_head), level.close_offset
+        self.close_head, self.close_offset = steps.feedforward(level.close_head), level.close_offset
         self.weight_head, self.lengths = FeedForwardStep(level.weight_head), level.lengths.weight.unbind()
         self.pool_up, self.pool_down = product_of(level.pool_up), product_of(level.pool_down)
-        self.blocks = [BlockStep(cast(Block, block), own) for block, own in zip(level.blocks, state.mixers)]
+        self.blocks = list(map(steps.block, level.blocks, state.mixers))
         self.pool_norm, self.readout_norm = NormStep(level.pool_norm), NormStep(level.readout_norm)
         self.earlier = state.pool if self.closer.length else None  # the part of the open pool that `forward` read
         self.items: list[Tensor] = []
@@ -64,7 +64,7 @@ class _Level:
             logit = self.close_head(item).item() + self.close_offset + control
             if not (1 + math.tanh(logit / 2)) / 2 >= needed:  # the sigmoid, in a form that cannot overflow
                 return None
-        x = self.pool_norm(self.pool_down(F.gelu(self.pool_up(self._summary())))) + self.lengths[self.closer.close()]
+        x = self.pool_norm(self.pool_down(gelu(self.pool_up(self._summary())))) + self.lengths[self.closer.close()]
         for block in self.blocks:
             x = block(x)
         return self.readout_norm(x)
@@ -83,10 +83,13 @@ def _pool(levels: Sequence[_Level], item: Tensor, control: Sequence[float]) -> l
 class LightStepper:
     """Each call takes an id, and gives the decoder's output."""
 
-    def __init__(self, context: LocalContext, levels: Sequence[Level], decoder: LightDecoder, state: State) -> None:
-        self.context, self.levels = ContextStep(context, state), list(map(_Level, levels, state.levels))
-        self.blocks = list(map(BlockStep, decoder.blocks, state.byte_mixers))
-        self.layers = [FeedForwardStep(cast(FeedForward, layer)) for layer in decoder.layers]
+    def __init__(
+        self, context: LocalContext, levels: Sequence[Level], decoder: LightDecoder, state: State, steps: Steps
+    ) -> None:
+        self.context = ContextStep(context, state, steps)
+        self.levels = [_Level(level, own, steps) for level, own in zip(levels, state.levels)]
+        self.blocks = list(map(steps.block, decoder.blocks, state.byte_mixers))
+        self.layers = list(map(steps.feedforward, decoder.layers))
         self.norm, self.readers = NormStep(decoder.norm), list(map(product_of, decoder.readers)) if levels else []
         self.narrowed = [reader(level.readout[0]) for reader, level in zip(self.readers, state.levels)]
         self.no_control = [0.0] * len(levels)
@@ -104,6 +107,37 @@ class LightStepper:
         return self.norm(x)
 
 
+class _ShareStep:
+    """decoder.py's share of one vector, with its two moments joined to its end so that one addition serves both."""
+
+    def __init__(self, decoder: Decoder, slot: int) -> None:
+        columns = slice(slot * decoder.width, (slot + 1) * decoder.width)
+        self.scale, self.product = decoder.norm.weight[columns], product_of(decoder.up, columns, with_bias=False)
+
+    def __call__(self, vector: Tensor) -> Tensor:
+        exact = wide(vector)
+        return torch.cat([self.product(vector * self.scale), exact.sum(0, True), exact.square().sum(0, True)])
+
+
+class _DecoderStep:
+    """From a byte's context, and the sum of the other four shares, to the decoder's output."""
+
+    def __init__(self, decoder: Decoder, constants: Tensor) -> None:
+        self.share, self.down, self.dtype = (
+            _ShareStep(decoder, CONTEXT),
+            product_of(decoder.down),
+            decoder.down.weight.dtype,
+        )
+        (self.for_mean, self.bias), self.inputs, self.eps = wide(constants[0]), SHARES * decoder.width, decoder.norm.eps
+
+    def __call__(self, item: Tensor, others: Tensor) -> Tensor:
+        total = self.share(item).add_(others)
+        mean, mean_square = total[-2:] / self.inputs
+        scale = ((mean_square - mean.square()).clamp_(min=0) + self.eps).rsqrt_()
+        first_layer = torch.addcmul(self.bias, total[:-2].addcmul(mean, self.for_mean, value=-1), scale)
+        return F.gelu(self.down(F.gelu(first_layer).to(self.dtype)))
+
+
 class PublishedStepper:
     """The same for the published decoder, with its controller."""
 
@@ -115,28 +149,30 @@ class PublishedStepper:
         controller: nn.Module,
         gain: float,
         state: State,
+        steps: Steps,
     ) -> None:
-        self.context, self.levels = ContextStep(context, state), list(map(_Level, levels, state.levels))
-        self.decoder, self.controller, self.gain, self.control = decoder, controller, gain, state.control[0].tolist()
-        memo = cast(Memo, state.memo)
-        self.constants, self.fine, self.upper = memo.constants, memo.fine, [memo.second, memo.third]
-        self._add_up(memo.previous_fine.between(0, 1), memo.previous_fine.between(1, 2))
+        self.context, memo = ContextStep(context, state, steps), cast(Memo, state.memo)
+        self.levels = [_Level(level, own, steps) for level, own in zip(levels, state.levels)]
+        self.decode = steps.of(_DecoderStep(decoder, memo.constants))
+        self.shares = {slot: steps.of(_ShareStep(decoder, slot)) for slot in range(FINE, SHARES)}
+        self.controller, self.gain, self.control = product_of(controller), gain, state.control[0].tolist()
+        fine, previous, second, third = (torch.cat([wide(share.output[0]), share.moments[0]], 1) for share in memo[:4])
+        self.latest = [fine[0], second[0], third[0]]  # the share of each level's latest readout
+        self._add_up(*previous)
 
-    def _add_up(self, for_next_byte: Share, for_later_bytes: Share) -> None:
+    def _add_up(self, for_next_byte: Tensor, for_later_bytes: Tensor) -> None:
         """The arguments are shares of the fine readout that the byte before reads."""
-        latest = self.fine.plus(self.upper[0]).plus(self.upper[1])
-        self.next, self.later, self.previous = latest.plus(for_next_byte), latest.plus(for_later_bytes), for_later_bytes
+        latest = self.latest[0] + self.latest[1] + self.latest[2]
+        self.next, self.later, self.previous = latest + for_next_byte, latest + for_later_bytes, for_later_bytes
 
     def __call__(self, byte: int) -> Tensor:
-        item, decoder = self.context(byte), self.decoder
-        total, self.next = decoder.share(CONTEXT, item[None, None]).plus(self.next), self.later
-        hidden = F.gelu(decoder.down(F.gelu(decoder.normalised(total, self.constants))))
-        if readouts := [readout[None, None] for readout in _pool(self.levels, item, self.control)]:
-            self.fine = decoder.share(FINE, readouts[0])
-            for number, readout in enumerate(readouts[1:]):
-                self.upper[number] = decoder.share(SECOND + number, readout)
-            self._add_up(self.previous, decoder.share(PREVIOUS_FINE, readouts[0]))
+        item = self.context(byte)
+        hidden, self.next = self.decode(item, self.next), self.later
+        if readouts := _pool(self.levels, item, self.control):
+            for level, (slot, readout) in enumerate(zip((FINE, SECOND, THIRD), readouts)):
+                self.latest[level] = self.shares[slot](readout)
+            self._add_up(self.previous, self.shares[PREVIOUS_FINE](readouts[0]))
         if self.gain:
-            actions = action_logits(self.controller, hidden)[0, 0].softmax(-1).tolist()
+            actions = wide(self.controller(hidden)).view(-1, ACTIONS).softmax(-1).tolist()
             self.control = [self.gain * (level[REFRESH] - level[COMPRESS]) for level in actions]
-        return hidden[0, 0]
+        return hidden

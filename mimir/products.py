@@ -73,10 +73,10 @@ def float32_product(weight: Tensor, bias: Tensor | None) -> Product:
     It does share a batch of products among all threads, so one row is multiplied with blocks of the weight's rows.
     """
     blocks, inputs = weight.unflatten(0, (math.gcd(len(weight), 64), -1)), weight.shape[1]
-    is_short = inputs <= SHORT_ROW and weight.is_contiguous()
+    is_short, least_input = inputs <= SHORT_ROW and weight.is_contiguous(), LEAST_WORK / len(weight)
 
     def product(x: Tensor) -> Tensor:
-        if x.numel() * len(weight) < LEAST_WORK or torch.is_autocast_enabled("cpu"):
+        if x.numel() < least_input or torch.is_autocast_enabled("cpu"):
             return F.linear(x, weight, bias)
         if x.numel() > inputs:
             return onednn_float32(x.contiguous(), weight, bias) if weight.is_contiguous() else F.linear(x, weight, bias)

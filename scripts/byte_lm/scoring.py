@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from triptych.byte_lm.adapting import Learner
+from triptych.byte_lm.int8_cache import use_cached_int8
 from triptych.byte_lm.kind import BYTE_MAMBA
 from triptych.byte_lm.reading import read_blocks
 from triptych.byte_lm.sources import blocks_of, check_exists, name_of
@@ -83,6 +84,8 @@ def load_model(name: PathLike, precision: str | None = None, device: str | None 
     model = checkpoints.load(BYTE_MAMBA, name, dtype="auto").model
     check_vocabulary(model, name)
     place_model(model, device, precision)
+    if model.precision == "int8":
+        use_cached_int8(model, checkpoints.local_folder(name))
     return model
 
 

@@ -20,6 +20,7 @@ def onnx_session(graph: bytes, precision: str, streams: int, threads: int) -> Se
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads // streams
+    options.enable_mem_pattern = False  # it plans memory for each new shape, and nearly every batch has one
     options.add_session_config_entry("session.force_spinning_stop", "1")  # torch needs the cores between calls
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     return lambda inputs: session.run(None, inputs)[0]
