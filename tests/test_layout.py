@@ -7,7 +7,7 @@ import sys
 import tomllib
 
 import pytest
-from support import ROOT
+from support import ROOT, write_lines
 
 MODEL_FOLDERS = ("mimir", "dpr", "byte_mamba")
 OWN_FOLDER = {"decisions": "mimir", "retrieval": "dpr", "byte_lm": "byte_mamba"}
@@ -78,6 +78,22 @@ def test_help_imports_no_heavy_library():
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60).stdout.split()
     assert "argparse" in loaded
     assert not {"torch", "transformers", "numpy", "scipy", "pyarrow", "huggingface_hub"} & set(loaded)
+
+
+@pytest.mark.slow
+def test_a_search_starts_without_what_only_other_commands_need(tiny, cli, tmp_path):
+    corpus = write_lines(tmp_path / "corpus.jsonl", [{"text": "Bees make honey."}])
+    assert cli("dpr", "index", tiny["dpr"], corpus, "--out", tmp_path / "index")[0] == 0
+    program = (
+        "import gc, sys; from triptych.cli import main; main(['dpr', 'search', sys.argv[1], 'honey']); "
+        "print(gc.isenabled(), gc.get_freeze_count(), *sys.modules)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program, tmp_path / "index"], capture_output=True, text=True, timeout=90
+    )
+    is_collecting, frozen, *loaded = done.stdout.splitlines()[-1].split()
+    assert "Bees" in done.stdout and is_collecting == "True" and int(frozen) > 100_000
+    assert not {"faiss", "onnx", "openvino", "matplotlib", "ir_measures", "transformers.trainer"} & set(loaded)
 
 
 @pytest.mark.parametrize(("script", "command"), [("push_to_hub", "push"), ("check_round_trip", "check")])

@@ -36,7 +36,7 @@ from triptych.byte_mamba.local_context import PositionTable
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.byte_mamba.ngrams import NgramTable
 from triptych.errors import UserError
-from triptych.files.text import PathLike, read_json
+from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
 from triptych.hub.checkpoints import Checkpoint
@@ -161,9 +161,7 @@ def _open_corpus(paths: Sequence[PathLike], workspace: Workspace) -> ByteCorpus:
 
 def _new_model(preset: str, workspace: Workspace) -> Checkpoint[ByteMambaForCausalLM]:
     """An unfinished run of the first release's `small` preset goes on with that one."""
-    saved = [] if workspace.overwrite else workspace.checkpoints()
-    config = saved[-1] / "config.json" if saved else None  # a sharded checkpoint has none
-    if preset == "small" and config and not (config.is_file() and read_json(config).get("light_decoder")):
+    if preset == "small" and (begun := workspace.begun_config()) is not None and not begun.get("light_decoder"):
         preset = FIRST_SMALL
     return build(preset, dtype=torch.float32)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from triptych.byte_lm.settings import LineScoring, Recipe, Sampling
 from triptych.cli.allocator import keep_freed_memory
 from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
+from triptych.cli.start_up import importing
 from triptych.cli.terminal import print_figures, printable
 from triptych.errors import UserError
 from triptych.files.writing import check_output_file, write_text
@@ -27,8 +28,9 @@ def _train(arguments: Namespace) -> None:
 
 def _generate(arguments: Namespace) -> None:
     sampling, prompt = read_options(arguments, Sampling), os.fsencode(arguments.prompt)
-    from triptych.byte_lm.sampling import as_characters, generate_bytes
-    from triptych.byte_lm.scoring import load_model
+    with importing():
+        from triptych.byte_lm.sampling import as_characters, generate_bytes
+        from triptych.byte_lm.scoring import load_model
 
     pieces = generate_bytes(load_model(arguments.model, arguments.precision, arguments.device), prompt, sampling)
     if arguments.raw:

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 
 from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
+from triptych.cli.start_up import importing
 from triptych.cli.terminal import one_line, print_figures
 from triptych.options import FileOptions, RunOptions
 from triptych.retrieval.settings import (
@@ -94,7 +95,8 @@ def _index(arguments: Namespace) -> None:
 
 
 def _search(arguments: Namespace) -> None:
-    from triptych.cli.dpr_search import run_search
+    with importing():
+        from triptych.cli.dpr_search import run_search
 
     run_search(arguments)
 

@@ -6,6 +6,7 @@ from collections import Counter
 
 from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
 from triptych.cli.mimir_figures import print_report
+from triptych.cli.start_up import importing
 from triptych.cli.terminal import one_line, print_figures, print_json
 from triptych.decisions.settings import Guarantee, Recipe, TableTask
 from triptych.options import FileOptions, RunOptions
@@ -60,7 +61,8 @@ def _calibrate(arguments: Namespace) -> None:
 
 def _decide(arguments: Namespace) -> int:
     files = read_options(arguments, FileOptions)
-    from triptych.decisions.serving import decide
+    with importing():
+        from triptych.decisions.serving import decide
 
     results = decide(
         arguments.model,

@@ -33,7 +33,7 @@ from triptych.decisions.settings import (
 from triptych.decisions.task_card import purpose_of
 from triptych.decisions.training_data import TrainingFile, read_unlabelled, warn_of_oddities, warn_of_unused_options
 from triptych.errors import UserError, checking
-from triptych.files.text import PathLike, read_json
+from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
 from triptych.hub.checkpoints import Checkpoint
@@ -141,11 +141,10 @@ def _starting_point(
         overrides["trained_layers"] = recipe.trained_layers
     if start is None:
         # A run that the first release began goes on without the match path, and with its own text layout.
-        configs = [path for folder in workspace.checkpoints() if (path := folder / "config.json").is_file()]
-        began_without = configs and not workspace.overwrite and "match" not in read_json(configs[-1])
-        if began_without:
-            overrides["crossing_options"] = read_json(configs[-1]).get("crossing_options")
-        return build(recipe.preset or "small", encoder, match_path=False if began_without else None, **overrides)
+        if (begun := workspace.begun_config()) and "match" not in begun:
+            overrides["crossing_options"] = begun.get("crossing_options")
+            return build(recipe.preset or "small", encoder, match_path=False, **overrides)
+        return build(recipe.preset or "small", encoder, match_path=None, **overrides)
     if encoder is not None or recipe.preset is not None:
         raise UserError("--from continues a model as it is, so it goes with neither --encoder nor --preset")
     return checkpoints.load(MIMIR, start, to_train=True, **overrides)

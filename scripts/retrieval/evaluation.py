@@ -25,7 +25,7 @@ from triptych.retrieval.data.passages import Passage
 from triptych.retrieval.data.trec import Qrels, Run, decode_id, id_in_run, read_run, run_lines
 from triptych.retrieval.data.words import holds_answer, with_spaces
 from triptych.retrieval.index.fingerprint import load_for_index
-from triptych.retrieval.index.ranking import Hit, Request, best_of_each_document
+from triptych.retrieval.index.ranking import Hit, Request, best_of_each_document, check_keyword_weight
 from triptych.retrieval.reranking import Reranker
 from triptych.retrieval.settings import RERANK_DEPTH, SOURCE_DEFAULTS, Sources
 
@@ -212,6 +212,7 @@ def evaluate(
         judge = Judge(dataset, collection, ignore_identical_ids)
         compared: Figures = {"compared": judge.measure_run_file(compare, files)} if compare else {}
         is_hybrid = collection.is_hybrid if hybrid is None else hybrid
+        check_keyword_weight(keyword_weight, is_hybrid)  # before the corpus is embedded
         figures, run = judge.measure(checkpoint, bm25, is_hybrid, reranker, keyword_weight)
     if run_file is not None:
         with replacing_file(run_file) as draft, draft.open("w", encoding="utf-8") as file:

@@ -13,7 +13,7 @@ from transformers import set_seed
 from triptych.dpr.configuration_dpr import FORMAT_2_DEFAULTS, DPRConfig, Side
 from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
-from triptych.files.text import PathLike, read_json
+from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
 from triptych.hub.checkpoints import Checkpoint
@@ -137,11 +137,8 @@ def _config_overrides(recipe: Recipe) -> dict[str, object]:
 
 def _scoring_so_far(workspace: Workspace) -> dict[str, object]:
     """An unfinished run goes on scoring as it began. The first release read some encoders' scoring differently."""
-    begun = [] if workspace.overwrite else workspace.checkpoints()
-    if not begun:
-        return {}
-    stored = FORMAT_2_DEFAULTS | read_json(begun[-1] / "config.json")
-    return {name: stored[name] for name in SCORING_FIELDS}
+    begun = workspace.begun_config()
+    return {name: (FORMAT_2_DEFAULTS | begun)[name] for name in SCORING_FIELDS} if begun else {}
 
 
 def _starting_point(

@@ -204,6 +204,8 @@ class ClockedTrainer(Trainer):
     def _save_checkpoint(self, *args: object, **kwargs: object) -> None:
         with self.workspace.saving():
             super()._save_checkpoint(*args, **kwargs)
+            if self.is_fsdp_enabled and self.args.should_save:  # Trainer leaves the config out of a sharded checkpoint
+                self.model.config.to_json_file(self.workspace.checkpoint(self.state.global_step) / "config.json")
 
     def floating_point_ops(self, inputs: Batch) -> int:
         return 0  # Trainer would count the parameters at every step, for a figure that we don't report

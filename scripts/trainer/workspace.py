@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from safetensors import SafetensorError
 
@@ -56,6 +56,15 @@ class Workspace:
         """The whole ones, oldest first."""
         whole = [path.parent for path in self.path.glob(f"checkpoint-*/{CLOCK_FILE}")]
         return sorted(whole, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+
+    def begun_config(self) -> dict[str, Any] | None:
+        """The model's config in the run that is about to be resumed, or None if there is no such run.
+
+        It is empty for a sharded run of the first release, which saved none.
+        """
+        if self.overwrite or not (saved := self.checkpoints()):
+            return None
+        return read_json(path) if (path := saved[-1] / "config.json").is_file() else {}
 
     def _describe(self, identity: object) -> str:
         settings = asdict(self._run) | {"overwrite": None, "checkpoint_minutes": None, "processes": world_size()}

@@ -126,10 +126,15 @@ def test_fsdp_equals_data_parallel_and_resumes(command, cli, tmp_path):
     flags = ("--max-steps", 4, "--batch-size", 2, "--gradient-checkpointing", "--checkpoint-minutes", 1e-9)
     sharded = [*TORCHRUN, ROOT / "tests/fsdp_on_cpus.py", *command("byte-mamba", "sharded", *flags, "--fsdp")]
     plain = [*TORCHRUN, "-m", "triptych", *command("byte-mamba", "plain", *flags)]
-    _, resumed, _ = runs = [
-        subprocess.run(words, capture_output=True, text=True, timeout=180, env=os.environ | {"STOP_AT_STEP": stop})
-        for words, stop in ((sharded, "2"), (sharded, ""), (plain, ""))
-    ]
+
+    def start(words, stop=""):
+        environment = os.environ | {"STOP_AT_STEP": stop}
+        return subprocess.run(words, capture_output=True, text=True, timeout=180, env=environment)
+
+    stopped = start(sharded, "2")
+    # Without its config, a run of the `small` preset would be taken for the first release's when it resumed.
+    assert Workspace(tmp_path / "sharded", "byte-mamba train", RunOptions()).begun_config()["hidden_size"] == 64
+    _, resumed, _ = runs = [stopped, start(sharded), start(plain)]
     assert "Resuming at step 2" in resumed.stderr and resumed.returncode == 0, [run.stderr for run in runs]
     close((weights(tmp_path / "plain") - weights(tmp_path / "sharded")).abs().mean(), torch.tensor(0.0), 1e-6)
     assert "torchrun" in cli(*command("byte-mamba", "alone", "--fsdp"))[2]

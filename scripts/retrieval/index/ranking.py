@@ -48,6 +48,11 @@ def fuse(vector_scores: np.ndarray, vector_rows: np.ndarray, matches: Matches, w
     return (1 - weight) * by_vector + weight * by_keyword + matches.identifiers**2
 
 
+def check_keyword_weight(weight: float | None, is_hybrid: bool) -> None:
+    if weight is not None and not (is_hybrid and 0 < weight < 1):
+        raise UserError("--keyword-weight must lie between 0 and 1, and needs a hybrid search")
+
+
 def require_keywords(store: Store, settings: IndexSettings) -> None:
     if settings.get("terms") != TERMS_VERSION:
         raise UserError(
@@ -76,8 +81,7 @@ class Ranker:
     def _hits(self, store: Store, questions: list[str], queries: np.ndarray, request: Request) -> list[list[Hit]]:
         allowed = None if request.filter is None else self._allowed(store, request.filter)
         is_hybrid = self.settings.get("hybrid", False) if request.hybrid is None else request.hybrid
-        if request.keyword_weight is not None and not (is_hybrid and 0 < request.keyword_weight < 1):
-            raise UserError("--keyword-weight must lie between 0 and 1, and needs a hybrid search")
+        check_keyword_weight(request.keyword_weight, is_hybrid)
         if is_hybrid and self._keywords is None:
             require_keywords(store, self.settings)
             self._keywords = Keywords(store.connection)
