@@ -28,7 +28,6 @@ from triptych.byte_lm.settings import Sampling
 from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig
 from triptych.byte_mamba.fast_layers import product_of
 from triptych.byte_mamba.mixer import Mamba2
-from triptych.byte_mamba.step_layers import Steps
 from triptych.byte_mamba.stepping import LightStepper
 from triptych.hub.checkpoints import SHARD_SIZE
 
@@ -111,10 +110,10 @@ def _time_flat(dtype: torch.dtype) -> Timing:
     }
 
 
-def _time_writing(folder: Path, precision: str, to_compile: bool) -> Timing:
+def _time_writing(folder: Path, precision: str) -> Timing:
     """The bandwidth is measured after each call, since a shared machine's changes from second to second."""
     started = time.perf_counter()
-    sampling = Sampling(max_bytes=0, temperature=0, ignore_eos=True, compile=to_compile)
+    sampling = Sampling(max_bytes=0, temperature=0, ignore_eos=True)
     written = generate_bytes(load_model(folder, precision, "cpu"), b"", sampling)
     next(written)
     first_byte_seconds = time.perf_counter() - started
@@ -135,13 +134,12 @@ def decoding() -> dict[str, Any]:
     """Greedy, on both sides. The flat model gets bfloat16 where the CPU has it. They do not fit in memory together."""
     peer, weights = "bfloat16" if "bfloat16" in PRECISIONS else "float32", weights_read_a_byte()
     timings = {f"flat {peer}": apart(_time_flat, getattr(torch, peer))}
-    ours = {f"ours {precision}": (precision, False) for precision in PRECISIONS}
-    ours |= {"ours int8, cached": ("int8", False), "ours int8, cached and compiled": ("int8", True)}
+    ours = {f"ours {precision}": precision for precision in PRECISIONS} | {"ours int8, cached": "int8"}
     with tempfile.TemporaryDirectory(dir=RUNS) as scratch, mock.patch.dict(os.environ, HF_ASSETS_CACHE=scratch):
         apart(_save_release, folder := Path(scratch, "model"))
-        timings |= {name: apart(_time_writing, folder, *setting) for name, setting in ours.items()}
+        timings |= {name: apart(_time_writing, folder, precision) for name, precision in ours.items()}
     figures = compared(timings)
-    for name, (precision, _) in ours.items():
+    for name, precision in ours.items():
         rate, bandwidth = CYCLE / figures[name]["seconds"], timings[name]["bandwidth"]
         figures[name] |= {
             "bytes_a_second": round(rate, 1),
@@ -153,11 +151,11 @@ def decoding() -> dict[str, Any]:
 
 
 @torch.inference_mode()
-def small_step(name: str, data: str, to_compile: bool) -> Callable[[list[int]], object]:
+def small_step(name: str, data: str) -> Callable[[list[int]], object]:
     """Both kinds of model get the decode step. The flat one's time does not depend on its weights, so they are new."""
     model = trained(name, ABLATION_MINUTES, Path(data))[0] if name == "nested" else MODELS[name]().eval()
     state = model(torch.tensor([[BOS]]), use_cache=True).cache.state
-    decode = LightStepper(model.context, getattr(model, "levels", []), model.decoder, state, Steps(to_compile))
+    decode = LightStepper(model.context, getattr(model, "levels", []), model.decoder, state)
     head = product_of(model.lm_head)
     return torch.inference_mode()(lambda text: [head(decode(byte)) for byte in byte_ids(bytes(text)).tolist()])
 
@@ -170,11 +168,8 @@ def small_forward(data: str) -> Callable[[list[int]], object]:
 def small_decoding(data: Path) -> dict[str, Any]:
     """They read a real text, so that pools close as they usually do."""
     apart(_time_scoring, data, SCORED_BYTES)  # trains if need be
-    sides = [("flat-2", False), ("flat-3", False), ("nested", False), ("nested", True)]
-    contestants = {
-        f"{name}{', compiled' * to_compile}": Contestant("byte_speed", "small_step", (name, str(data), to_compile))
-        for name, to_compile in sides
-    }
+    names = ("flat-2", "flat-3", "nested")
+    contestants = {name: Contestant("byte_speed", "small_step", (name, str(data))) for name in names}
     contestants["nested, through forward"] = Contestant("byte_speed", "small_forward", [str(data)])
     book = books(data)[1].read_bytes()[10_000:]
     return compared(race(contestants, [list(book[call * STEPPED_BYTES :][:STEPPED_BYTES]) for call in range(17)]))

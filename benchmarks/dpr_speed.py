@@ -1,6 +1,7 @@
 """Encoding SciFact's passages and queries, and a cold search, beside sentence-transformers. Tokenising is included."""
 
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -29,6 +30,8 @@ BATCHES_A_CALL = {"minilm": 4, "granite": 2}
 REPEATS = 3
 QUERY_CALLS, QUERIES_A_CALL = 10, 30
 COLD_STARTS = 5
+PART_DOCUMENTS = 1000
+EXACT = Setting("torch", "float32")
 # What a user of sentence-transformers would write. It loads from the disk, as we do, and asks the Hub nothing.
 PEER_SEARCH = """
 import json, sys
@@ -89,18 +92,30 @@ def encoding(name: str, side: Side, data: Path, peer_python: str | None) -> dict
     return with_shares(figures, tokens * operations_a_token(model.tower(side)))
 
 
+def _collection(data: Path) -> Path:
+    """SciFact, with its corpus cut down to the judged documents and the first of the others."""
+    source, part = data / "scifact", RUNS / "data/scifact-part"
+    shutil.copytree(source, part, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    judged = {line.split()[1] for line in (source / "qrels/test.tsv").read_text().splitlines()}
+    lines = sorted(
+        (source / "corpus.jsonl").read_text().splitlines(), key=lambda line: json.loads(line)["_id"] not in judged
+    )
+    (part / "corpus.jsonl").write_text("\n".join(lines[:PART_DOCUMENTS]) + "\n")
+    return part
+
+
 def _index(name: str, setting: Setting, data: Path) -> Path:
     folder = RUNS / f"speed-{name}-{'-'.join(setting)}"
-    build_index(_model(name), data / "scifact", folder, backend=setting.backend, precision=setting.precision)
+    build_index(_model(name), _collection(data), folder, backend=setting.backend, precision=setting.precision)
     return folder
 
 
 def quality(name: str, data: Path) -> dict[str, Any]:
-    """nDCG@10 on SciFact's test queries, in float32 and with each runtime's int8."""
-    figures = {}
-    for setting in (Setting("openvino", "int8"), Setting("onnx", "int8"), Setting("torch", "float32")):
-        figures[setting.label] = evaluate(_model(name), data / "scifact", index=_index(name, setting, data), bm25=False)
-    return figures
+    """On SciFact's test queries, in float32 and with each runtime's int8."""
+    return {
+        setting.label: evaluate(_model(name), _collection(data), index=_index(name, setting, data), bm25=False)
+        for setting in (Setting("openvino", "int8"), Setting("onnx", "int8"), EXACT)
+    }
 
 
 def _seconds_to_first_line(words: list[str]) -> float:
@@ -115,13 +130,13 @@ def _seconds_to_first_line(words: list[str]) -> float:
 
 
 def cold_search(data: Path) -> dict[str, Any]:
-    """From the start of a process to its first hit, over all of SciFact."""
+    """From the start of a process to its first hit."""
     from sentence_transformers import SentenceTransformer
 
-    indexes = {setting.label: _index("minilm", setting, data) for setting in (SETTINGS[0], Setting("openvino", "int8"))}
+    indexes = {setting.label: _index("minilm", setting, data) for setting in (EXACT, Setting("openvino", "int8"))}
     peer, query = RUNS / "peer-search", _queries(data)[0]
     SentenceTransformer(MINILM).save_pretrained(str(peer))
-    with Index(indexes[SETTINGS[0].label]) as index, index._searcher.reading() as store:
+    with Index(indexes[EXACT.label]) as index, index._searcher.reading() as store:
         np.save(peer / "vectors.npy", store.live_vectors()[1])
         (peer / "texts.json").write_text(json.dumps([passage.text for passage in store.passages()]))
     commands = {"sentence-transformers float32": ["-c", PEER_SEARCH, str(peer), query]}

@@ -44,12 +44,16 @@ def write_release(work: Path) -> Checkpoint[MimirModel]:
     model, tokenizer, _ = checkpoint = build("release")
     for parameter in model.head.parameters():  # so that the layers which start at zero take part
         parameter.add_(0.02 * torch.randn_like(parameter))
-    model.save_pretrained(work)
+    save_for_peer(model, work)
     tokenizer.save_pretrained(work)
+    return checkpoint
+
+
+def save_for_peer(model: MimirModel, work: Path) -> None:
+    model.save_pretrained(work)
     sizes = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
     encoder = ModernBertConfig(**{name: getattr(model.config, name) for name in sizes})
     (work / "encoder_config.json").write_text(json.dumps(encoder.to_dict()))
-    return checkpoint
 
 
 @torch.no_grad()

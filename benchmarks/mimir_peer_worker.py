@@ -11,8 +11,8 @@ from mimir.runtime.batching import pack
 from mimir.runtime.session import load_model, run
 
 
-def _model(work: Path) -> object:
-    return load_model(work / "model.safetensors", work / "encoder_config.json", "cpu")
+def _model(work: Path, device: str = "cpu") -> object:
+    return load_model(work / "model.safetensors", work / "encoder_config.json", device)
 
 
 def outputs(work: Path, question_cap: int) -> None:
@@ -32,9 +32,9 @@ def batches(work: Path, token_budget: int) -> list[list[int]]:
     return pack(requests, token_budget, None)
 
 
-def contestant(folder: str, question_cap: int) -> Callable[[list[str]], object]:
+def contestant(folder: str, question_cap: int, device: str = "cpu") -> Callable[[list[str]], object]:
     """A call names the files of its batches. They are read beforehand, so that this is not timed."""
-    model, feeds = _model(Path(folder)), {path.name: dict(np.load(path)) for path in Path(folder).glob("*.npz")}
+    model, feeds = _model(Path(folder), device), {path.name: dict(np.load(path)) for path in Path(folder).glob("*.npz")}
     return lambda names: [run(model, feeds[name], question_cap) for name in names]
 
 

@@ -52,18 +52,18 @@ def _mixed_calls(data: Path, tokenizer: PreTrainedTokenizerBase) -> list[Call]:
     return [requests[:3], random.Random(0).sample(requests, len(requests))]
 
 
-def _peer(python: str, work: Path, processor: MimirProcessor, calls: list[Call]) -> Contestant:
+def peer_contestant(python: str, work: Path, processor: MimirProcessor, calls: list[Call], device: str) -> Contestant:
     """It gets the tensors that our processor makes, so both sides have the same layout."""
     files: list[list[str]] = []
     for call in calls:
-        records = [processor.record(**request) for request in call]
+        records = [processor.record(request["context"], request["decision"]) for request in call]
         lengths = [([*map(len, r.chunks)], [len(row.tokens) for row in r.candidates]) for r in records]
         (work / "lengths.json").write_text(json.dumps(lengths))
         groups = ask_peer(python, "batches", work, processor.crossing_tokens) if len(call) > 1 else [[0]]
         files.append([f"{len(files)}-{number}.npz" for number in range(len(groups))])
         for name, group in zip(files[-1], groups):
             np.savez(work / name, **processor.collate([records[index] for index in group])._asdict())
-    return Contestant("mimir_peer_worker", "contestant", (str(work), processor.question_cap), python, files)
+    return Contestant("mimir_peer_worker", "contestant", (str(work), processor.question_cap, device), python, files)
 
 
 def ours(folder: str, through_forward: bool, backend: str, precision: str) -> Callable[[Call], object]:
@@ -90,7 +90,7 @@ def run(part: str, data: Path, python: str) -> dict[str, Any]:
         records = [[processor.record(**request) for request in call] for call in calls[1:]]
         figures["crossed_requests"] = sum(record.crossed for call in records for record in call)
         figures["tokens_a_call"] = statistics.mean(sum(record.own_tokens for record in call) for call in records)
-        contestants = {"mimir-decisions float32": _peer(python, work, processor, calls)}
+        contestants = {"mimir-decisions float32": peer_contestant(python, work, processor, calls, "cpu")}
         for setting in SETTINGS:
             if part != "padded" or setting.backend == "torch":  # `forward` is what a user of the Hub folder calls
                 contestants[setting.label] = Contestant("mimir_speed", "ours", (scratch, part == "padded", *setting))

@@ -8,7 +8,7 @@ import byte_speed
 import dpr_speed
 import mimir_speed
 import router_speed
-from common import arguments, record
+from common import SETTINGS, arguments, record
 
 MIMIR_PARTS = {f"mimir-{part}": part for part in ("77", "4", "mixed", "padded")}
 DPR_PARTS = [f"dpr-{name}{part}" for name in dpr_speed.ENCODERS for part in ("", "-query", "-quality")]
@@ -19,11 +19,14 @@ if __name__ == "__main__":
     given = arguments(
         __doc__,
         [*MIMIR_PARTS, *ROUTER_PARTS, *DPR_PARTS, "dpr-cold", *BYTE_PARTS],
+        ours="words such as int8 or openvino, joined by commas: only our settings that have one of them are timed",
         peer="the Python of an environment with mimir-decisions",
         onnx="the Python of an environment with sentence-transformers' ONNX and OpenVINO extras, to list their int8",
     )
     if given.peer is None and MIMIR_PARTS.keys() & set(given.only):
         raise SystemExit("MIMIR's rows need --peer")
+    if given.ours:
+        SETTINGS[:] = [setting for setting in SETTINGS if set(setting) & set(given.ours.split(","))]
     rows: dict[str, Callable[[], dict[str, Any]]] = {
         "router-batches": partial(router_speed.stream, False, given.data),
         "router-singly": partial(router_speed.stream, True, given.data),

@@ -37,7 +37,6 @@ from .mixer import GatedNorm, Mamba2
 from .ngrams import NgramTable
 from .precision import PrecisionMixin
 from .rows import Packing, take_one, valid_items, wide
-from .step_layers import Steps
 from .stepping import LightStepper, PublishedStepper, can_step
 
 # Eval mode reads its input in pieces of this size. That bounds the memory, and the work that a changed pool repeats.
@@ -300,22 +299,22 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
             cache.catch_up(self._read(embeddings, Packing(mask, embeddings), state).last_pass.state)
 
     @torch.inference_mode()
-    def _stepper(self, cache: ByteMambaCache, to_compile: bool = False) -> Callable[[int], Tensor] | None:
+    def _stepper(self, cache: ByteMambaCache) -> Callable[[int], Tensor] | None:
         """A quick function from the next id to its logits, for the one row of `cache`, which it leaves as it is.
 
         It is None if the model has adapters or hooks, or is training. Call it in inference mode.
         """
         if self.training or not can_step(self):
             return None
-        state, steps = self._starting_state(1, cache.state, None), Steps(to_compile)
+        state = self._starting_state(1, cache.state, None)
         decode: Callable[[int], Tensor]
         with self._at_precision():
             if isinstance(self.decoder, LightDecoder):
-                decode = LightStepper(self.context, self.levels, self.decoder, state, steps)
+                decode = LightStepper(self.context, self.levels, self.decoder, state)
             else:
                 controller, gain = cast(Controller, self.controller), self.config.controller_gain
-                decode = PublishedStepper(self.context, self.levels, self.decoder, controller, gain, state, steps)
-        head, dtype = steps.of(product_of(self.lm_head)), self.dtype
+                decode = PublishedStepper(self.context, self.levels, self.decoder, controller, gain, state)
+        head, dtype = product_of(self.lm_head), self.dtype
 
         def step(byte: int) -> Tensor:
             with self._at_precision():

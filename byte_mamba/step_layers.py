@@ -5,9 +5,9 @@ So each class here looks up its tensors, and makes its buffers and their views, 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import count
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -20,12 +20,10 @@ from .levels import Block
 from .local_context import LocalContext
 from .mixer import Mamba2, MixerState
 from .ngrams import HASH_MODULUS, Ngrams
-from .products import Product
 from .rows import wide
 
 POSITIONS_AT_ONCE = 256  # the convolution's weight is read once for so many bytes
 SHORT_VECTOR = 1024
-FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -74,13 +72,12 @@ class MixerStep:
         self.sums = Sums(wide(cast(Tensor, mixer.conv1d.bias)).repeat(len(self.taps), 1))
         for earlier in wide(state.conv[0]):
             self._convolve(earlier)
-        self.sizes, self.parts = [mixer.inner, mixer.channels, mixer.heads], [mixer.inner, mixer.d_state, mixer.d_state]
-        self.values, self.B, self.C = self.sums.first.split(self.parts)
+        self.values, self.B, self.C = self.sums.first.split([mixer.inner, mixer.d_state, mixer.d_state])
         self.values_by_head = self.values.view(mixer.heads, -1, 1)
 
         self.bias = F.pad(wide(mixer.dt_bias), (mixer.inner + mixer.channels, 0))
         self.projected = torch.empty_like(self.bias)
-        self.gate, self.mixed, dt = self.projected.split(self.sizes)
+        self.gate, self.mixed, dt = self.projected.split([mixer.inner, mixer.channels, mixer.heads])
         self.dt, self.A = dt.view(-1, 1, 1), -wide(mixer.A_log).exp().view(-1, 1, 1)
         self.D = wide(mixer.D).repeat_interleave(mixer.inner // mixer.heads)
         self.scale, self.eps = wide(mixer.norm.weight), mixer.norm.eps
@@ -99,23 +96,9 @@ class MixerStep:
         return torch.rms_norm(y, y.shape, self.scale, self.eps)
 
 
-class MixerStepToCompile(MixerStep):
-    """The same without views of its buffers. A compiler fuses the calls anyway, and handles shared memory poorly."""
-
-    def __call__(self, projected: Tensor) -> Tensor:
-        gate, mixed, dt = (projected + self.bias).split(self.sizes)
-        total = self.sums.pending + self.taps * mixed
-        self.sums.pending[:-1] = total[1:]
-        values, B, C = F.silu(total[0]).split(self.parts)
-        dt = F.softplus(dt).view(-1, 1, 1)
-        self.ssm.copy_(self.ssm * (dt * self.A).exp() + values.view(len(dt), -1, 1) * dt * B)
-        y = (values * self.D + (self.ssm * C).sum(-1).flatten()) * F.silu(gate)
-        return torch.rms_norm(y, y.shape, self.scale, self.eps)
-
-
 class BlockStep:
-    def __init__(self, block: Block, state: MixerState, mixer_step: type[MixerStep] = MixerStep) -> None:
-        self.norm, self.mixer = NormStep(block.norm), mixer_step(block.mixer, state)
+    def __init__(self, block: Block, state: MixerState) -> None:
+        self.norm, self.mixer = NormStep(block.norm), MixerStep(block.mixer, state)
         self.in_proj, self.out_proj = product_of(block.mixer.in_proj), product_of(block.mixer.out_proj)
         self.feedforward = FeedForwardStep(block.feedforward)
 
@@ -123,25 +106,6 @@ class BlockStep:
         y = self.mixer(self.in_proj(self.norm(x)))
         x = x + self.out_proj(y if y.dtype == x.dtype else y.to(x.dtype))
         return x.add_(self.feedforward(x))
-
-
-class Steps:
-    """Makes the steps that do most of the work, and with `to_compile` hands each to `torch.compile`.
-
-    Steps of the same sizes share their compiled code, so the time to compile does not grow with a model's depth.
-    """
-
-    def __init__(self, to_compile: bool = False) -> None:
-        self.to_compile = to_compile
-
-    def of(self, function: FunctionT) -> FunctionT:
-        return cast(FunctionT, torch.compile(function, dynamic=False)) if self.to_compile else function
-
-    def block(self, block: nn.Module, state: MixerState) -> Product:
-        return self.of(BlockStep(cast(Block, block), state, MixerStepToCompile if self.to_compile else MixerStep))
-
-    def feedforward(self, layer: nn.Module) -> Product:
-        return self.of(FeedForwardStep(cast(FeedForward, layer)))
 
 
 class NgramStep:
@@ -165,9 +129,9 @@ class ContextStep:
     What the positions add does not depend on the bytes, and is computed ahead.
     """
 
-    def __init__(self, context: LocalContext, state: State, steps: Steps) -> None:
+    def __init__(self, context: LocalContext, state: State) -> None:
         self.context, self.dtype = context, context.bytes.weight.dtype
-        self.feedforward = None if context.feedforward is None else steps.feedforward(context.feedforward)
+        self.feedforward = None if context.feedforward is None else FeedForwardStep(context.feedforward)
         self.ngrams = None if context.ngrams is None else NgramStep(context.ngrams, cast(Tensor, state.ids)[0])
         self.by_position = None if context.positions is None else self._positions(int(state.position))
         reaches = self._reach(torch.cat([wide(context.bytes.weight), wide(state.embeddings[0])])).unbind()

@@ -18,12 +18,12 @@ from .closing import Closer
 from .controller import ACTIONS, COMPRESS, REFRESH
 from .decoder import CONTEXT, FINE, PREVIOUS_FINE, SECOND, SHARES, THIRD, Decoder, Memo
 from .fast_layers import product_of
-from .layers import is_hooked
-from .levels import Level, LevelState
+from .layers import FeedForward, is_hooked
+from .levels import Block, Level, LevelState
 from .light_decoder import LightDecoder
 from .local_context import LocalContext
 from .rows import wide
-from .step_layers import ContextStep, FeedForwardStep, NormStep, Steps, gelu
+from .step_layers import BlockStep, ContextStep, FeedForwardStep, NormStep, gelu
 
 
 def can_step(model: nn.Module) -> bool:
@@ -35,12 +35,12 @@ def can_step(model: nn.Module) -> bool:
 
 
 class _Level:
-    def __init__(self, level: Level, state: LevelState, steps: Steps) -> None:
+    def __init__(self, level: Level, state: LevelState) -> None:
         self.closer = Closer(level.rule, int(state.pool.length), state.history[0].cpu().numpy())
-        self.close_head, self.close_offset = steps.feedforward(level.close_head), level.close_offset
+        self.close_head, self.close_offset = FeedForwardStep(level.close_head), level.close_offset
         self.weight_head, self.lengths = FeedForwardStep(level.weight_head), level.lengths.weight.unbind()
         self.pool_up, self.pool_down = product_of(level.pool_up), product_of(level.pool_down)
-        self.blocks = list(map(steps.block, level.blocks, state.mixers))
+        self.blocks = [BlockStep(cast(Block, block), own) for block, own in zip(level.blocks, state.mixers)]
         self.pool_norm, self.readout_norm = NormStep(level.pool_norm), NormStep(level.readout_norm)
         self.earlier = state.pool if self.closer.length else None  # the part of the open pool that `forward` read
         self.items: list[Tensor] = []
@@ -83,13 +83,11 @@ def _pool(levels: Sequence[_Level], item: Tensor, control: Sequence[float]) -> l
 class LightStepper:
     """Each call takes an id, and gives the decoder's output."""
 
-    def __init__(
-        self, context: LocalContext, levels: Sequence[Level], decoder: LightDecoder, state: State, steps: Steps
-    ) -> None:
-        self.context = ContextStep(context, state, steps)
-        self.levels = [_Level(level, own, steps) for level, own in zip(levels, state.levels)]
-        self.blocks = list(map(steps.block, decoder.blocks, state.byte_mixers))
-        self.layers = list(map(steps.feedforward, decoder.layers))
+    def __init__(self, context: LocalContext, levels: Sequence[Level], decoder: LightDecoder, state: State) -> None:
+        self.context = ContextStep(context, state)
+        self.levels = list(map(_Level, levels, state.levels))
+        self.blocks = list(map(BlockStep, decoder.blocks, state.byte_mixers))
+        self.layers = [FeedForwardStep(cast(FeedForward, layer)) for layer in decoder.layers]
         self.norm, self.readers = NormStep(decoder.norm), list(map(product_of, decoder.readers)) if levels else []
         self.narrowed = [reader(level.readout[0]) for reader, level in zip(self.readers, state.levels)]
         self.no_control = [0.0] * len(levels)
@@ -149,12 +147,11 @@ class PublishedStepper:
         controller: nn.Module,
         gain: float,
         state: State,
-        steps: Steps,
     ) -> None:
-        self.context, memo = ContextStep(context, state, steps), cast(Memo, state.memo)
-        self.levels = [_Level(level, own, steps) for level, own in zip(levels, state.levels)]
-        self.decode = steps.of(_DecoderStep(decoder, memo.constants))
-        self.shares = {slot: steps.of(_ShareStep(decoder, slot)) for slot in range(FINE, SHARES)}
+        self.context, memo = ContextStep(context, state), cast(Memo, state.memo)
+        self.levels = list(map(_Level, levels, state.levels))
+        self.decode = _DecoderStep(decoder, memo.constants)
+        self.shares = {slot: _ShareStep(decoder, slot) for slot in range(FINE, SHARES)}
         self.controller, self.gain, self.control = product_of(controller), gain, state.control[0].tolist()
         fine, previous, second, third = (torch.cat([wide(share.output[0]), share.moments[0]], 1) for share in memo[:4])
         self.latest = [fine[0], second[0], third[0]]  # the share of each level's latest readout

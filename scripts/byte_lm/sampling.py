@@ -20,7 +20,6 @@ from triptych.byte_lm.settings import SAMPLING_DEFAULTS, Sampling
 from triptych.byte_mamba.cache import ByteMambaCache
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_IDS, BYTE_OFFSET
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
-from triptych.errors import UserError
 
 PENALISED_BYTES = 64  # over a longer span, nearly every letter would count as a repeat
 LARGEST_SCORE = 1e300  # an extreme penalty is cut off here, so that a difference of two scores is still finite
@@ -53,11 +52,9 @@ class _Chooser:
         return scores.softmax(-1).float().multinomial(1, generator=self.generator)
 
 
-def _stepper(model: ByteMambaForCausalLM, cache: ByteMambaCache, to_compile: bool) -> Callable[[int], Tensor]:
+def _stepper(model: ByteMambaForCausalLM, cache: ByteMambaCache) -> Callable[[int], Tensor]:
     """From an id to its logits. A model that PEFT wraps, or that runs an older folder's code, has no quick way."""
-    quick = model._stepper(cache, to_compile) if hasattr(type(model), "_stepper") else None
-    if to_compile and quick is None:
-        raise UserError("--compile needs a model in eval mode with today's code, and without adapters or hooks")
+    quick = model._stepper(cache) if hasattr(type(model), "_stepper") else None
     return quick or (lambda byte: model(torch.tensor([[byte]], device=model.device), cache=cache).logits[0, -1])
 
 
@@ -68,7 +65,7 @@ def generate_bytes(
     """Yields the bytes that follow `prompt`, one at a time. The model runs on the device that it is on."""
     choose, recent = _Chooser(sampling), torch.tensor([[BOS, *byte_ids(prompt).tolist()]])
     output = model(recent.to(model.device), use_cache=True)
-    logits, step = output.logits[0, -1], _stepper(model, output.cache, sampling.compile)
+    logits, step = output.logits[0, -1], _stepper(model, output.cache)
     for written in count(1):
         logits = logits[None, :BYTE_IDS].cpu()  # ids that were added to the vocabulary stand for no byte
         check_finite(logits)

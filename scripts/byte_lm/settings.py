@@ -31,7 +31,6 @@ class Sampling(Options):
     repetition_penalty: float = option(1.0, "above 1, a byte is less likely if it is among the last 64", above=0)
     ignore_eos: bool = option(False, "never let the model end the text")
     seed: int | None = option(None, "makes the draw repeatable", type=int, above=-1, below=2**32)
-    compile: bool = option(False, "write faster, after up to a minute in torch.compile, which needs a C++ compiler")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,5 +1,3 @@
-from functools import partial
-
 import peft
 import pytest
 import torch
@@ -32,17 +30,6 @@ def test_it_steps_in_lower_precisions(each_design, ids, stored, name, monkeypatc
         step = model._stepper(model(ids[:1, :5]).cache)
         logits = torch.stack([step(byte) for byte in ids[0, 5:30].tolist()])
     assert (logits - exact).norm() < 0.1 * exact.norm()
-
-
-@pytest.mark.slow
-@torch.inference_mode()
-def test_the_steps_to_compile_give_the_same_and_trace_whole(each_design, ids, monkeypatch):
-    """Only torch's tracer runs here. Generating C++ from its graphs would take a minute."""
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
-    model, text = each_design, ids.flatten()[None]
-    step = model._stepper(model(text[:, :5]).cache, to_compile=True)
-    close(torch.stack([step(byte) for byte in text[0, 5:].tolist()]), model(text).logits[0, 5:], 1e-9)
 
 
 def test_hooks_and_adapters_turn_it_off(model, ids):
