@@ -30,7 +30,7 @@ BATCHES_A_CALL = {"minilm": 4, "granite": 2}
 REPEATS = 3
 QUERY_CALLS, QUERIES_A_CALL = 10, 30
 COLD_STARTS = 5
-PART_DOCUMENTS = 1000
+PART_DOCUMENTS = 600
 EXACT = Setting("torch", "float32")
 # What a user of sentence-transformers would write. It loads from the disk, as we do, and asks the Hub nothing.
 PEER_SEARCH = """

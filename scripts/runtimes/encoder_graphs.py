@@ -27,7 +27,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 class Activation(NamedTuple):
     operator: str
     attributes: dict[str, str]
-    floor: float  # no output is lower
+    floor: float  # every output is above this
 
 
 TANH_GELU = Activation("Gelu", {"approximate": "tanh"}, -0.171)
@@ -35,7 +35,7 @@ ACTIVATIONS = {
     "gelu": Activation("Gelu", {}, -0.171),
     "gelu_new": TANH_GELU,
     "gelu_pytorch_tanh": TANH_GELU,
-    "relu": Activation("Relu", {}, 0.0),
+    "relu": Activation("Relu", {}, -0.001),
 }
 
 

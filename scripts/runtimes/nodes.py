@@ -42,15 +42,13 @@ class Nodes:
         """Each token divided by its size and rounded, and that size. Layers that read the same input share them."""
         if (x, floor) not in self._rounded:
             last_axis = np.array([-1])
-            highest = self("ReduceMax", x, last_axis)
             if floor is None:
-                shifted, size = x, self("Max", highest, self("Neg", self("ReduceMin", x, last_axis)))
+                shifted, size = x, self("Add", self("ReduceMax", self("Abs", x), last_axis), LEAST_SIZE)
                 levels = (np.float32(1 / 127), np.uint8(128))  # the size of one, and the one that stands for zero
             else:
-                shifted, size = self("Sub", x, np.float32(floor)), self("Sub", highest, np.float32(floor))
-                levels = (np.float32(1 / 255), np.uint8(0))
-            size = self("Max", size, LEAST_SIZE)
-            whole_numbers = self("QuantizeLinear", self("Mul", shifted, self("Reciprocal", size)), *levels)
+                shifted = self("Sub", x, np.float32(floor))
+                size, levels = self("ReduceMax", shifted, last_axis), (np.float32(1 / 255), np.uint8(0))
+            whole_numbers = self("QuantizeLinear", self("Div", shifted, size), *levels)
             self._rounded[x, floor] = self("DequantizeLinear", whole_numbers, *levels), size
         return self._rounded[x, floor]
 
@@ -61,7 +59,7 @@ class Nodes:
 
         A token is divided by its size, so that one fixed scale fits them all. Both runtimes then see a product between
         QuantizeLinear and DequantizeLinear, which they compute in integers. `largest` is as for `round_weight`.
-        `floor` is a number that no input is below. If there is one, no levels are spent on what lies under it.
+        `floor` is a number that every input is above. If there is one, no levels are spent on what lies under it.
         """
         rounded, (tokens, size) = round_weight(weight, largest), self._rounded_tokens(x, floor)
         if floor is not None:

@@ -45,12 +45,12 @@ def test_float32_is_exact(design, backend):
 
 
 @pytest.mark.parametrize("activation", encoder_graphs.ACTIVATIONS)
-def test_each_activation_is_exact_and_never_below_its_floor(activation):
+def test_each_activation_is_exact_and_stays_above_its_floor(activation):
     encoder = encoder_of("bert", hidden_act=activation)
     rows, expected = rows_and_states(encoder)
     close(torch.from_numpy(RuntimeEncoder(encoder, "onnx", "float32")([Row(rows[-1])])[0]), expected[-1], 2e-5)
     function = encoder.encoder.layer[0].intermediate.intermediate_act_fn
-    assert function(torch.linspace(-9, 1, 9999)).min() >= encoder_graphs.ACTIVATIONS[activation].floor
+    assert function(torch.linspace(-9, 1, 9999)).min() > encoder_graphs.ACTIVATIONS[activation].floor
 
 
 @pytest.mark.parametrize("backend", ["onnx", "openvino"])
