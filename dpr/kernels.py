@@ -7,7 +7,7 @@ left out, with one warning, if it fails.
 
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,7 @@ from .hardware import cpu_has, has_onednn
 
 Multiply = Callable[[Tensor], Tensor]
 IntegerKernel = Callable[[Tensor, Tensor], Multiply]  # from int8 levels and each output's scale; takes rows in uint8
+MIDDLING_ROWS = range(48, 256)
 POINTWISE = ([1, 1], [0, 0], [1, 1], 1)  # a convolution's stride, padding, dilation and groups
 AS_FLOAT32: tuple[object, ...] = (1.0, 0, torch.float32, "none", [], "")  # oneDNN is only to convert a result
 
@@ -51,6 +52,15 @@ def onednn_convolution(levels: Tensor, scales: Tensor) -> Multiply:
         return result[0, :, 0].T
 
     return multiply
+
+
+def by_size(levels: Tensor, scales: Tensor) -> Multiply:
+    """`int_mm` rearranges the weight at every call with several rows. That counts only for a middling number of them.
+
+    With fewer, reading the weight takes most of the time anyway, and with more, the arithmetic does.
+    """
+    unprepared, prepared = int_mm(levels, scales), cache(partial(onednn_linear, levels, scales))
+    return lambda rows: (prepared() if len(rows) in MIDDLING_ROWS else unprepared)(rows)
 
 
 def onednn_float32(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -96,7 +106,8 @@ def integer_kernel() -> IntegerKernel:
 
         return _agrees(kernel.__name__, compute)
 
-    return next(filter(passes, _fastest_first()), plain_integers)
+    working = list(filter(passes, _fastest_first()))
+    return by_size if working == [int_mm, onednn_linear] else next(iter(working), plain_integers)
 
 
 @cache

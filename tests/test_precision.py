@@ -109,8 +109,8 @@ def test_an_int8_token_does_not_depend_on_its_batch(monkeypatch):
 
 
 @NEEDS_ONEDNN
-@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 96, 48), (7, 97, 49), (300, 3, 401), (5, 401, 1)])
-@pytest.mark.parametrize("kernel", ["plain_integers", "int_mm", "onednn_linear", "onednn_convolution"])
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 96, 48), (70, 97, 49), (300, 3, 401), (5, 401, 1)])
+@pytest.mark.parametrize("kernel", ["plain_integers", "int_mm", "onednn_linear", "onednn_convolution", "by_size"])
 def test_each_int8_kernel_is_exact_on_whole_numbers(monkeypatch, kernel, tokens, inputs, outputs):
     monkeypatch.setattr(products, "integer_kernel", lambda: getattr(kernels, kernel))
     torch.manual_seed(0)
@@ -127,7 +127,7 @@ def test_each_int8_kernel_is_exact_on_whole_numbers(monkeypatch, kernel, tokens,
         (["avx2"], "onednn_convolution"),
         (["avx2", "avx512_f"], "onednn_linear"),
         (["avx2", "avx_vnni"], "onednn_linear"),
-        (["avx2", "avx512_f", "avx512_vnni"], "int_mm"),
+        (["avx2", "avx512_f", "avx512_vnni"], "by_size"),
         (["avx2", "avx512_f", "avx512_vnni", "amx_tile"], "onednn_linear"),
     ],
 )
