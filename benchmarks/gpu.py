@@ -193,8 +193,8 @@ def dpr(bench: Bench) -> Figures:
 
 
 def byte_model(bench: Bench) -> Figures:
-    """`base`, with pools of five bytes, beside transformers' flat Mamba-2. Both use mamba-ssm if it is installed."""
-    pools = {"min_pool": (5, 5, 4), "max_pool": (5, 5, 4)}
+    """`base`, with pools of six bytes, beside transformers' flat Mamba-2. Both use mamba-ssm if it is installed."""
+    pools = {"min_pool": (6, 6, 4), "max_pool": (6, 6, 4)}
     model = byte_presets.build("tiny" if bench.is_rehearsal else "base", **pools).model.to(bench.device)
     sizes = FLAT_TINY if bench.is_rehearsal else FLAT_BASE
     flat = Mamba2ForCausalLM(Mamba2Config(vocab_size=260, n_groups=1, chunk_size=64, **sizes)).to(bench.device).eval()
