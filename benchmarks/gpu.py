@@ -45,6 +45,7 @@ ROW_SECONDS = 45  # a row makes no further call after this long, which keeps the
 FLAT_BASE = {"hidden_size": 768, "num_heads": 24, "num_hidden_layers": 26, "state_size": 64}  # about `base`'s size
 FLAT_TINY = {"hidden_size": 64, "num_heads": 2, "num_hidden_layers": 2, "state_size": 16}
 Figures = dict[str, Any]
+Sides = dict[str, Callable[[], object]]
 
 
 class Bench(NamedTuple):
@@ -133,7 +134,7 @@ def mimir(bench: Bench, peer_python: str | None) -> Figures:
         "mixed requests": [mixed[start : start + 8] for start in range(0, len(mixed), 8)],
     }
     for name, calls in streams.items():
-        sides: dict[str, Callable[[], object]] = {"padded float32": partial(padded_answers, calls)}
+        sides: Sides = {"padded float32": partial(padded_answers, calls)}
         sides |= {f"ours {one.model.precision}": partial(answers, one, calls) for one in (pipeline, narrow)}
         figures[name] = bench.compare(sides)
         if peer_python:
@@ -163,7 +164,10 @@ def dpr(bench: Bench) -> Figures:
             peer.encode(passages, batch_size=128)
 
     model.set_precision("auto" if bench.device.type == "cuda" else "float32")
-    encoding = {"sentence-transformers": peer_vectors, "ours": partial(model.encode_passages, passages, tokenizer)}
+    encoding: Sides = {
+        "sentence-transformers": peer_vectors,
+        "ours": partial(model.encode_passages, passages, tokenizer),
+    }
     figures = {"passages": bench.compare(encoding)}
 
     count, peer_loss = len(questions), MultipleNegativesRankingLoss(peer.train())
@@ -195,12 +199,12 @@ def dpr(bench: Bench) -> Figures:
 def byte_model(bench: Bench) -> Figures:
     """`base`, with pools of six bytes, beside transformers' flat Mamba-2. Both use mamba-ssm if it is installed."""
     pools = {"min_pool": (6, 6, 4), "max_pool": (6, 6, 4)}
-    model = byte_presets.build("tiny" if bench.is_rehearsal else "base", **pools).model.to(bench.device)
+    model = byte_presets.build("tiny" if bench.is_rehearsal else "base", None, **pools).model.to(bench.device)
     sizes = FLAT_TINY if bench.is_rehearsal else FLAT_BASE
     flat = Mamba2ForCausalLM(Mamba2Config(vocab_size=260, n_groups=1, chunk_size=64, **sizes)).to(bench.device).eval()
     count, start = bench.size(128), torch.tensor([[BOS]], device=bench.device)
     sampling = Sampling(max_bytes=0, temperature=0, ignore_eos=True)
-    writing = {
+    writing: Sides = {
         "flat": partial(flat.generate, start, min_new_tokens=count, max_new_tokens=count, do_sample=False),
         "ours": lambda: list(islice(generate_bytes(model, b"", sampling), count)),
     }
@@ -228,6 +232,8 @@ if __name__ == "__main__":
         raise SystemExit("mimir-decisions loads only the release size, so --peer does not go with --rehearse")
     bench = Bench(torch.device("cpu" if given.rehearse else "cuda"), given.rehearse)
     prefix, name = ("rehearsal", "no GPU") if given.rehearse else ("gpu", torch.cuda.get_device_name())
-    for part, measure in {"mimir": partial(mimir, peer_python=given.peer), "dpr": dpr, "byte": byte_model}.items():
+    parts: dict[str, Callable[[Bench], Figures]] = {"dpr": dpr, "byte": byte_model}
+    parts["mimir"] = partial(mimir, peer_python=given.peer)
+    for part, measure in parts.items():
         torch.manual_seed(0)
         record(f"{prefix}-{part}", {"device": name} | measure(bench))
