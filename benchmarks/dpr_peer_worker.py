@@ -40,7 +40,7 @@ def float32(encoder: str, singly: bool) -> Callable[[list[str]], object]:
 
 def int8(encoder: str, singly: bool, backend: str, folder: str, sample: list[str]) -> Callable[[list[str]], object]:
     """`folder` keeps the converted model for later runs. OpenVINO fixes each layer's range from the `sample`."""
-    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
     if not Path(folder, FILES[backend]).exists():
         apart(_convert, encoder, backend, folder, sample)
     return _calling(SentenceTransformer(folder, backend=backend, model_kwargs={"file_name": FILES[backend]}), singly)

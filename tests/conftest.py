@@ -5,6 +5,7 @@ import tempfile
 MODULES_CACHE = tempfile.TemporaryDirectory(prefix="triptych-modules-")
 os.environ["HF_MODULES_CACHE"] = MODULES_CACHE.name
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime themselves
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more
 
 import pytest  # noqa: E402

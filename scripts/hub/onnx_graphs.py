@@ -1,5 +1,6 @@
 """Writes a network as ONNX with every size dynamic, and checks the file in ONNX Runtime at other sizes."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -56,6 +57,7 @@ def _is_near(result: np.ndarray, expected: np.ndarray, is_int8: bool) -> bool:
 @torch.no_grad()
 def largest_difference(graph: Graph, path: Path, is_int8: bool = False) -> float:
     """Between the file's outputs and the network's in float32. One past the tolerance is an error."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it would report its use to its maker
     import onnxruntime
 
     session, largest = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]), 0.0

@@ -16,6 +16,7 @@ Session = Callable[[Mapping[str, np.ndarray]], np.ndarray]  # from the graph's i
 
 
 def onnx_session(graph: bytes, precision: str, streams: int, threads: int) -> Session:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it would report its use to its maker
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
