@@ -22,7 +22,7 @@ def export(model: PathLike, out: PathLike, *, precision: str = "float32", overwr
         raise UserError(f"export writes {' or '.join(EXPORT_PRECISIONS)}, not {precision}")
     if not all(map(find_spec, PACKAGES)):
         raise UserError(f"export needs the onnx extra: pip install {' '.join(PACKAGES)}")
-    check_output(out, COMMAND, overwrite)
+    check_output(out, overwrite)
     folder = checkpoints.local_folder(model)
     if folder.resolve() == Path(out).resolve():
         raise UserError(f"{out} holds the model itself; export to another folder")

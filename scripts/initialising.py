@@ -101,7 +101,7 @@ def initialise(
         if preset not in (None, "release"):
             raise UserError(f"a source folder keeps the sizes in its config.json; name OUT to use --preset {preset}")
         return _fill_source(KINDS[model], encoder, weights, overwrite)
-    check_output(out, COMMAND, overwrite)
+    check_output(out, overwrite)
     preset = preset or ("release" if weights is not None and encoder is None else "small")
     checkpoint = KINDS[model].build(preset, encoder)
     if weights is not None:

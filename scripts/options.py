@@ -5,7 +5,7 @@ Nothing here imports torch: `triptych --help` has to answer at once.
 
 import math
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from triptych.errors import UserError
 
@@ -13,7 +13,19 @@ PRESETS = ("tiny", "small", "release")
 BYTE_PRESETS = ("tiny", "small", "base", "release")
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 EXPORT_PRECISIONS = ("float32", "int8")
-BACKENDS = ("torch", "onnx", "openvino")
+TORCH = "torch"
+BACKENDS = (TORCH, "onnx", "openvino")
+
+
+class Placement(NamedTuple):
+    """Where a model computes, in which number format, and with which library. None leaves the choice open."""
+
+    device: str | None = None
+    precision: str | None = None
+    backend: str | None = None
+
+
+OPEN_PLACEMENT = Placement()
 
 
 def option(
@@ -89,7 +101,7 @@ class RunOptions(Options):
     mixed_precision: bool = option(True, "compute in bfloat16 where the hardware has it")
     gradient_checkpointing: bool = option(False, "recompute activations, to save memory")
     checkpoint_minutes: float = option(3.0, "how often to save the state that a rerun resumes from", above=0)
-    overwrite: bool = option(False, "replace a folder that this command did not make, or an unfinished other run")
+    overwrite: bool = option(False, "replace what the output holds, and an unfinished run with other data or settings")
 
 
 FILE_DEFAULTS = FileOptions()

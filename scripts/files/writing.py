@@ -44,11 +44,14 @@ def _naming_failures(output: PathLike, draft: Path) -> Iterator[None]:
         raise
 
 
-def check_output_file(path: PathLike) -> None:
-    """Refuses, before any long work, a file that could not be written afterwards."""
-    if Path(path).is_dir():
+def check_output_file(path: PathLike, overwrite: bool = True) -> None:
+    """Refuses, before any long work, a file that holds something or that could not be written afterwards."""
+    path = Path(path)
+    if path.is_dir():
         raise UserError(f"{path} is a folder, but the output is a file")
-    _check_parent(Path(path))
+    _check_parent(path)
+    if not overwrite and path.is_file() and path.stat().st_size:
+        raise UserError(f"{path} exists already; choose another name, or pass --overwrite to replace it")
 
 
 def _check_parent(output: Path) -> None:
@@ -89,16 +92,19 @@ def _manifest(folder: Path) -> Manifest:
     return read_json(folder / MANIFEST) if (folder / MANIFEST).is_file() else {}
 
 
-def check_output(folder: PathLike, command: str, overwrite: bool) -> None:
-    """Refuses a folder with anything in it, unless the same command made it."""
+def check_output(folder: PathLike, overwrite: bool | str, source: PathLike | bool | None = None) -> None:
+    """Refuses, before any long work, a folder with anything in it, unless it is the `source` that the work is on."""
+    if isinstance(overwrite, str) or isinstance(source, bool):
+        overwrite, source = bool(source), None
     folder = Path(folder)
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file, but the output is a folder")
     if Path.cwd().is_relative_to(folder.resolve()):
         raise UserError(f"the output {folder} holds the working directory; choose a folder of its own")
     _check_parent(folder)
-    if folder.exists() and any(folder.iterdir()) and not overwrite and _manifest(folder).get("command") != command:
-        raise UserError(f"{folder} was not made by `triptych {command}`; choose another folder, or pass --overwrite")
+    in_place = source is not None and Path(source).resolve() == folder.resolve()
+    if folder.exists() and any(folder.iterdir()) and not overwrite and not in_place:
+        raise UserError(f"{folder} is not empty; choose another folder, or pass --overwrite to replace what it holds")
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -144,7 +150,7 @@ def replacing_folder(folder: PathLike, command: str, overwrite: bool = False) ->
     draft, previous = (target.with_name(f".{state}-{target.name}") for state in ("draft", "previous"))
     with only_writer(folder), _naming_failures(folder, draft):
         _finish_swap(draft, target, previous)
-        check_output(folder, command, overwrite)
+        check_output(folder, overwrite)
         draft.mkdir()
         try:
             yield draft

@@ -1,9 +1,16 @@
-"""Where a loaded model computes, and in which number format."""
+"""Where a loaded model computes, in which number format, and with which library."""
+
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 from triptych.errors import UserError, checking
+from triptych.options import BACKENDS, OPEN_PLACEMENT, TORCH, Placement
+
+BACKEND_PACKAGES = {"onnx": ("onnx", "onnxruntime"), "openvino": ("onnx", "openvino")}
+BACKEND_PRECISIONS = {"onnx": ("float32", "int8"), "openvino": ("float32", "bfloat16", "int8")}
 
 
 def find_device(name: str | None) -> torch.device:
@@ -22,20 +29,38 @@ def find_device(name: str | None) -> torch.device:
     raise UserError(f"--device {name} is not on this machine, which has {', '.join(present)}")
 
 
-def place_model(
-    model: PreTrainedModel, device: str | None, precision: str | None = None, made_with: str | None = None
-) -> None:
-    """Moves the model to its device, and sets the format that it computes in.
+def place_model(model: PreTrainedModel, wanted: Any, made: Any = OPEN_PLACEMENT, old: Any = None) -> Placement:
+    """Moves the model to its device and sets its number format. Returns what was chosen, with nothing left open.
 
-    `made_with` is the format of a calibration or an index. It is used unless `precision` names another; `auto` names
-    none. Only CPUs compute in int8, so for int8 the CPU is the default device.
+    `made` is what computed an index or a calibration. Its precision and backend are used unless `wanted` names others;
+    `auto` names none. The backend is only checked here: the model's own package attaches it.
     """
-    chosen = made_with if made_with and precision in (None, "auto") else precision
-    target = find_device("cpu" if chosen == "int8" and device in (None, "auto") else device)
-    if chosen == "int8" and target.type != "cpu":
-        cause = "--precision int8" if precision == "int8" else "this index or calibration was made in int8, which"
-        raise UserError(f"{cause} needs the CPU, so it does not go with --device {device}")
-    model.to(target)
-    if chosen or model.precision == "float32":  # which has quicker kernels on some CPUs, once it is asked for
+    if not isinstance(wanted, Placement):
+        wanted, made = Placement(wanted, made if isinstance(made, str) else None), Placement(precision=old)
+    precision = made.precision if made.precision and wanted.precision in (None, "auto") else wanted.precision
+    backend = wanted.backend or made.backend or TORCH
+    backend_cause = (
+        f"--backend {backend}" if wanted.backend else f"this index or calibration was made with {backend}, which"
+    )
+    if backend not in BACKENDS:
+        raise UserError(f"{backend_cause} is not one of {', '.join(BACKENDS)}")
+    if missing := [package for package in BACKEND_PACKAGES.get(backend, ()) if not find_spec(package)]:
+        raise UserError(f"{backend_cause} needs the {backend} extra: pip install {' '.join(missing)}")
+    if backend != TORCH and precision == "auto":
+        precision = "int8"
+
+    needs_cpu = backend != TORCH or precision == "int8"
+    device = find_device("cpu" if needs_cpu and wanted.device in (None, "auto") else wanted.device)
+    if needs_cpu and device.type != "cpu":
+        int8_cause = (
+            "--precision int8" if wanted.precision == "int8" else "this index or calibration was made in int8, which"
+        )
+        reason = f"{int8_cause} needs the CPU" if backend == TORCH else f"{backend_cause} runs on the CPU"
+        raise UserError(f"{reason}, so it does not go with --device {wanted.device}")
+    model.to(device)
+    if precision or model.precision == "float32":  # which has quicker kernels on some CPUs, once it is asked for
         with checking():
-            model.set_precision(chosen or "float32")
+            model.set_precision(precision or "float32")
+    if backend != TORCH and model.precision not in BACKEND_PRECISIONS[backend]:
+        raise UserError(f"{backend_cause} does not compute in {model.precision}; pass --precision float32 or int8")
+    return Placement(str(device), model.precision, backend)

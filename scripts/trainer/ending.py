@@ -50,7 +50,7 @@ def finish_run(
         return replace(checkpoint.provenance.after_training(description), purpose=purpose() if purpose else None)
 
     try:
-        with replacing_folder(workspace.out, workspace.command, workspace.overwrite) as draft:
+        with replacing_folder(workspace.out, workspace.command, overwrite=True) as draft:
             checkpoints.save(kind, checkpoint._replace(provenance=current()), draft, workspace.name)
             if add_files is not None:
                 add_files(draft)

@@ -34,8 +34,9 @@ class Workspace:
     A whole run goes inside `with Workspace(...)`, which refuses a second run with the same `OUT`.
     """
 
-    def __init__(self, out: PathLike, command: str, run: RunOptions) -> None:
-        check_output(out, command, run.overwrite)
+    def __init__(self, out: PathLike, command: str, run: RunOptions, source: PathLike | None = None) -> None:
+        check_output(out, run.overwrite, source)
+        self.is_inherited = False
         self.out, self.command, self.overwrite = Path(out), command, run.overwrite
         self.name = self.out.resolve().name
         self.path = self.out.resolve().with_name(f"{self.name}.unfinished")

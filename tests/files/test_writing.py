@@ -16,7 +16,7 @@ def elsewhere(work):
 
 def test_a_second_writer_of_a_folder_is_refused_and_the_first_ends_whole(tmp_path):
     def second():
-        with replacing_folder(tmp_path / "out", "test") as draft:
+        with replacing_folder(tmp_path / "out", "test", overwrite=True) as draft:
             (draft / "theirs").touch()
 
     with replacing_folder(tmp_path / "out", "test") as draft:
