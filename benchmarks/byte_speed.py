@@ -26,8 +26,8 @@ from triptych.byte_lm.sampling import generate_bytes
 from triptych.byte_lm.scoring import load_model
 from triptych.byte_lm.settings import Sampling
 from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig
-from triptych.byte_mamba.fast_layers import product_of
 from triptych.byte_mamba.mixer import Mamba2
+from triptych.byte_mamba.precision import product_of
 from triptych.byte_mamba.stepping import LightStepper
 from triptych.hub.checkpoints import SHARD_SIZE
 

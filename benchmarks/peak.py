@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from timing import time_calls
 from torch import nn
 
-from triptych.dpr.hardware import has_bfloat16
-from triptych.dpr.kernels import integer_kernel, onednn_float32
+from triptych.dpr.products import has_bfloat16, integer_kernel, onednn_float32
 
 SIDE = 2048  # of the square matrices
 TRIES = 20

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .configuration_byte_mamba import ByteMambaConfig
-from .fast_layers import product_of
 from .layers import is_plain
+from .precision import product_of
 from .rows import marks_before, prepend, take, take_one, wide
 
 SHARES = 5

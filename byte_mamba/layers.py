@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .configuration_byte_mamba import ByteMambaConfig
-from .fast_layers import plain_class
+from .precision import plain_class
 
 
 def is_hooked(layer: nn.Module) -> bool:

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from .cache import State
 from .configuration_byte_mamba import ByteMambaConfig
-from .fast_layers import product_of
 from .layers import FeedForward, is_plain
 from .ngrams import Ngrams
+from .precision import product_of
 from .rows import last_items, wide
 
 

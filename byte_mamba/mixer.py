@@ -13,8 +13,8 @@ from torch.autograd.function import BackwardCFunction, once_differentiable
 from transformers import initialization as init
 
 from .configuration_byte_mamba import ByteMambaConfig
-from .hardware import has_bfloat16
 from .layers import QuietLinear, is_plain
+from .products import has_bfloat16
 from .rows import last_items, valid_items, wide
 from .scan import scan
 

@@ -26,7 +26,6 @@ from .cache import ByteMambaCache, Columns, State, as_byte_cache, map_tensors
 from .configuration_byte_mamba import LEVELS, ByteMambaConfig
 from .controller import ACTIONS, Controller, action_logits, control_by_byte
 from .decoder import CONTEXT, Decoder, Readouts, Share
-from .fast_layers import product_of
 from .generation import CACHE_KEYWORDS, ByteGenerationMixin
 from .layers import QuietLinear
 from .levels import Level, Scored
@@ -35,7 +34,7 @@ from .local_context import LocalContext, PositionTable
 from .losses import Decisions, light_close_loss, next_ids, pooling_losses
 from .mixer import GatedNorm, Mamba2
 from .ngrams import NgramTable
-from .precision import PrecisionMixin
+from .precision import PrecisionMixin, product_of
 from .rows import Packing, take_one, valid_items, wide
 from .stepping import LightStepper, PublishedStepper, can_step
 

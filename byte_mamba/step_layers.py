@@ -14,12 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .cache import State
-from .fast_layers import product_of
 from .layers import FeedForward
 from .levels import Block
 from .local_context import LocalContext
 from .mixer import Mamba2, MixerState
 from .ngrams import HASH_MODULUS, Ngrams
+from .precision import product_of
 from .rows import wide
 
 POSITIONS_AT_ONCE = 256  # the convolution's weight is read once for so many bytes

@@ -17,11 +17,11 @@ from .cache import State
 from .closing import Closer
 from .controller import ACTIONS, COMPRESS, REFRESH
 from .decoder import CONTEXT, FINE, PREVIOUS_FINE, SECOND, SHARES, THIRD, Decoder, Memo
-from .fast_layers import product_of
 from .layers import FeedForward, is_hooked
 from .levels import Block, Level, LevelState
 from .light_decoder import LightDecoder
 from .local_context import LocalContext
+from .precision import product_of
 from .rows import wide
 from .step_layers import BlockStep, ContextStep, FeedForwardStep, NormStep, gelu
 

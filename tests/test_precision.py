@@ -3,6 +3,7 @@ import json
 import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -11,11 +12,11 @@ from support import ROOT, close, randomise, write_lines
 from triptych import options
 from triptych.catalog import KINDS
 from triptych.hub import checkpoints
-from triptych.mimir import hardware, kernels, precision, products
-from triptych.mimir.fast_layers import FastLinear
+from triptych.mimir import precision, products
+from triptych.mimir.batching import batches_by_length
 from triptych.mimir.processing_mimir import MimirProcessor
 
-NEEDS_ONEDNN = pytest.mark.skipif(not hardware.has_onednn(torch.device("cpu")), reason="needs an x86 CPU")
+NEEDS_ONEDNN = pytest.mark.skipif(not products.has_onednn(torch.device("cpu")), reason="needs an x86 CPU")
 TEXTS = ["The parcel left the depot on time, and came back.", "Ünlike the first: 12 kg!! " * 3]
 
 
@@ -47,10 +48,43 @@ def error(one, other):
     return ((one - other).norm() / other.norm()).item()
 
 
-@pytest.mark.parametrize("name", ["precision", "fast_layers", "products", "kernels", "hardware"])
+@pytest.mark.parametrize("name", ["precision", "products"])
 def test_the_folders_share_their_files(name):
     assert len({(ROOT / kind.folder / f"{name}.py").read_bytes() for kind in KINDS.values()}) == 1
     assert precision.PRECISIONS == options.PRECISIONS
+
+
+def test_batches_hold_each_row_once_and_keep_to_their_budget():
+    assert (ROOT / "mimir" / "batching.py").read_bytes() == (ROOT / "dpr" / "batching.py").read_bytes()
+    lengths = [5, 300, 50, 0, 48, 20, 50, 50, 50, 4]
+    assert batches_by_length(lengths, 200) == [[1], [2, 6, 7, 8], [4], [5, 0], [9, 3]]
+    assert batches_by_length([], 200) == []
+
+
+def test_the_arithmetic_has_another_name_wherever_it_rounds_otherwise(tiny, monkeypatch, request):
+    model = checkpoints.load(KINDS["dpr"], tiny["dpr"]).model
+
+    def names(name, backend):
+        """On a plain CPU, on one with VNNI, and on one with bfloat16 as well."""
+        monkeypatch.setattr(type(model), "backend", backend)
+        model.set_precision(name)
+        found = []
+        for features in ([], ["avx512_vnni"], ["avx512_vnni", "avx512_bf16"]):
+            with monkeypatch.context() as patch:
+                patch.setattr("triptych.dpr.products.has_onednn", lambda _: True)
+                patch.setattr("triptych.dpr.products.cpu_features", partial(dict.fromkeys, features, True))
+                found.append(model.arithmetic)
+        return found
+
+    assert names("int8", "torch") == ["int8 on torch, weights to 63", *["int8 on torch, weights to 127"] * 2]
+    assert names("int8", "onnx") == ["int8 on onnx, weights to 63", *["int8 on onnx, weights to 127"] * 2]
+    assert len(set(names("int8", "openvino"))) == 3 and len(set(names("bfloat16", "openvino"))) == 2
+    assert {*names("float32", "onnx"), *names("float32", "torch")} == {"float32"}
+    with torch.autocast("cpu"):
+        assert model.arithmetic == "float32, autocast to torch.bfloat16"
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, "highest"))
+    torch.set_float32_matmul_precision("medium")
+    assert names("float32", "torch") == ["float32", "float32", "float32, float32 products in bf16"]
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "int8"])
@@ -72,7 +106,7 @@ def test_float32_changes_its_kernels_only_when_asked_to(loaded, monkeypatch):
 
     def set_float32(on_amd):
         for kind in KINDS.values():
-            monkeypatch.setattr(f"triptych.{kind.folder}.precision.mkl_is_slow", lambda _: on_amd)
+            monkeypatch.setattr(f"triptych.{kind.folder}.precision.float32_product_is_faster", lambda _: on_amd)
             monkeypatch.setattr(f"triptych.{kind.folder}.products.LEAST_WORK", 0)
         return model.set_precision("float32")
 
@@ -112,10 +146,10 @@ def test_an_int8_token_does_not_depend_on_its_batch(monkeypatch):
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 96, 48), (70, 97, 49), (300, 3, 401), (5, 401, 1)])
 @pytest.mark.parametrize("kernel", ["plain_integers", "int_mm", "onednn_linear", "onednn_convolution", "by_size"])
 def test_each_int8_kernel_is_exact_on_whole_numbers(monkeypatch, kernel, tokens, inputs, outputs):
-    monkeypatch.setattr(products, "integer_kernel", lambda: getattr(kernels, kernel))
+    monkeypatch.setattr(products, "integer_kernel", lambda: getattr(products, kernel))
     torch.manual_seed(0)
     weight, rows = torch.randint(-63, 64, (outputs, inputs)).float(), torch.randint(256, (inputs, tokens)).float().T
-    weight[:, 0], rows[:, 0], rows[:, -1] = hardware.largest_level(), 0, 255  # so that every scale is 1
+    weight[:, 0], rows[:, 0], rows[:, -1] = products.largest_level(), 0, 255  # so that every scale is 1
     result = products.int8_product(products.round_weight(weight), None)(rows)
     assert torch.equal(result, rows @ weight.T) and result.is_contiguous()
 
@@ -133,14 +167,14 @@ def test_each_int8_kernel_is_exact_on_whole_numbers(monkeypatch, kernel, tokens,
 )
 def test_each_cpu_gets_its_kernel(monkeypatch, features, expected):
     assert set(features) <= set(torch.cpu.get_capabilities())  # the names that torch gives them
-    monkeypatch.setattr(hardware, "cpu_features", lambda: dict.fromkeys(features, True))
-    assert kernels.integer_kernel.__wrapped__().__name__ == expected
+    monkeypatch.setattr(products, "cpu_features", lambda: dict.fromkeys(features, True))
+    assert products.integer_kernel.__wrapped__().__name__ == expected
 
 
 @pytest.fixture
 def unchecked():
     """As in a new process, which has not yet tried any kernel."""
-    checks = (kernels.integer_kernel, kernels.onednn_float32_works)
+    checks = (products.integer_kernel, products.float32_product_is_faster)
     yield lambda: [check.cache_clear() for check in checks]
     for check in checks:
         check.cache_clear()
@@ -153,13 +187,14 @@ def test_without_its_private_function_a_format_warns_once_and_gives_the_same(nam
     class Model(precision.PrecisionMixin, torch.nn.Sequential):
         device, dtype = torch.device("cpu"), torch.float32
 
-    monkeypatch.setattr(precision, "mkl_is_slow", lambda _: True)
-    monkeypatch.setattr(kernels, "_fastest_first", lambda first=kernels._fastest_first()[0]: [first])  # noqa: B008
+    monkeypatch.setitem(products.cpu_features(), "cpu_name", "AMD")
+    unchecked()
+    monkeypatch.setattr(products, "_fastest_first", lambda first=products._fastest_first()[0]: [first])  # noqa: B008
     torch.manual_seed(0)
     model, rows = Model(torch.nn.Linear(96, 200)).eval(), torch.randn(70, 96)
     with torch.no_grad():
         quick = model.set_precision(name)(rows)
-    assert isinstance(model[0], FastLinear)
+    assert isinstance(model[0], precision.FastLinear)
 
     unchecked()
     if fault == "missing":
@@ -181,7 +216,7 @@ def test_without_its_private_function_a_format_warns_once_and_gives_the_same(nam
 def test_a_torch_that_knows_no_features_counts_them_as_absent(monkeypatch):
     for name in ("get_capabilities", "_is_vnni_supported", "_is_avx512_bf16_supported", "_is_amx_tile_supported"):
         monkeypatch.delattr(torch.cpu, name, raising=False)
-    assert not any(hardware.cpu_features.__wrapped__().values())
+    assert not any(products.cpu_features.__wrapped__().values())
 
 
 def test_a_swapped_model_trains_as_before_and_keeps_its_hooks(tiny):

@@ -12,10 +12,9 @@ from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from triptych.byte_mamba.fast_layers import FastLayer
-from triptych.byte_mamba.hardware import largest_level
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
-from triptych.byte_mamba.products import Rounded, round_weight
+from triptych.byte_mamba.precision import FastLayer
+from triptych.byte_mamba.products import Rounded, largest_level, round_weight
 from triptych.errors import UserError
 from triptych.files.writing import replacing_file
 from triptych.hub.repository import weight_files

@@ -31,10 +31,10 @@ from triptych.byte_lm.sources import blocks_of, is_gzip, report
 from triptych.byte_lm.trained_card import purpose_of
 from triptych.byte_mamba.cache import ByteMambaCache, map_tensors, state_layout
 from triptych.byte_mamba.decoder import SHARES, Decoder
-from triptych.byte_mamba.hardware import has_bfloat16
 from triptych.byte_mamba.local_context import PositionTable
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.byte_mamba.ngrams import NgramTable
+from triptych.byte_mamba.products import has_bfloat16
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import torch
 
-from triptych.mimir.hardware import has_bfloat16
+from triptych.mimir.products import has_bfloat16
 
 Session = Callable[[Mapping[str, np.ndarray]], np.ndarray]  # from the graph's inputs to its one output
 

@@ -7,7 +7,7 @@ from support import edit_weights
 
 from triptych.byte_lm import int8_cache
 from triptych.byte_lm.scoring import load_model
-from triptych.byte_mamba import fast_layers, precision
+from triptych.byte_mamba import precision
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def logits(folder):
 
 def test_a_later_run_rounds_nothing_and_gives_the_same(folder, monkeypatch):
     first = logits(folder)
-    for module in (int8_cache, fast_layers):
+    for module in (int8_cache, precision):
         monkeypatch.setattr(module, "round_weight", None)
     assert torch.equal(logits(folder), first)
 
