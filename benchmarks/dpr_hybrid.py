@@ -10,9 +10,9 @@ from common import RUNS, arguments, record
 
 from triptych.initialising import initialise
 from triptych.options import FILE_DEFAULTS
-from triptych.retrieval.data.datasets import read_evaluation_set
 from triptych.retrieval.evaluation import evaluate
 from triptych.retrieval.indexing import build_index
+from triptych.retrieval.questions.datasets import read_evaluation_set
 from triptych.retrieval.searching import Index
 from triptych.retrieval.settings import Sources
 

@@ -18,12 +18,12 @@ from triptych.decisions.presets import SMALL_ENCODER as MODERNBERT
 from triptych.dpr.hardware import has_bfloat16
 from triptych.initialising import initialise
 from triptych.options import FILE_DEFAULTS, RunOptions
-from triptych.retrieval.data.corpus import read_corpus
-from triptych.retrieval.data.trec import read_qrels
+from triptych.retrieval.documents.corpus import read_corpus
 from triptych.retrieval.evaluation import evaluate
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.mining import mine
 from triptych.retrieval.presets import SMALL_ENCODER, build
+from triptych.retrieval.questions.trec import read_qrels
 from triptych.retrieval.settings import Mining, Recipe, Sources
 from triptych.retrieval.training import train
 

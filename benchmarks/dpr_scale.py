@@ -21,7 +21,7 @@ from triptych.catalog import DPR
 from triptych.hub import checkpoints
 from triptych.initialising import initialise
 from triptych.options import FILE_DEFAULTS
-from triptych.retrieval.data.corpus import read_corpus
+from triptych.retrieval.documents.corpus import read_corpus
 from triptych.retrieval.index.inverted_lists import InvertedLists
 from triptych.retrieval.index.store import Store
 from triptych.retrieval.index.vectors import Vectors, open_vectors

@@ -136,7 +136,7 @@ def cold_search(data: Path) -> dict[str, Any]:
     indexes = {setting.label: _index("minilm", setting, data) for setting in (EXACT, Setting("openvino", "int8"))}
     peer, query = RUNS / "peer-search", _queries(data)[0]
     SentenceTransformer(MINILM).save_pretrained(str(peer))
-    with Index(indexes[EXACT.label]) as index, index._searcher.reading() as store:
+    with Index(indexes[EXACT.label]) as index, index._engine.reading() as store:
         np.save(peer / "vectors.npy", store.live_vectors()[1])
         (peer / "texts.json").write_text(json.dumps([passage.text for passage in store.passages()]))
     commands = {"sentence-transformers float32": ["-c", PEER_SEARCH, str(peer), query]}

@@ -11,8 +11,8 @@ from triptych.cli.terminal import one_line, print_json, printable
 from triptych.errors import UserError
 from triptych.files.text import STANDARD_INPUT, Json, read_lines
 from triptych.options import FileOptions
-from triptych.retrieval.data.questions import Question, read_questions
-from triptych.retrieval.data.trec import run_lines
+from triptych.retrieval.questions.records import Question, read_questions
+from triptych.retrieval.questions.trec import run_lines
 from triptych.retrieval.searching import Hit, Index
 from triptych.retrieval.settings import Sources
 

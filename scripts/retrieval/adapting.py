@@ -24,15 +24,15 @@ from triptych.hub.cards import as_text, data_name
 from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOptions
 from triptych.retrieval.collection import Collection, existing_collection, temporary_collection
-from triptych.retrieval.data.corpus import read_corpus
-from triptych.retrieval.data.datasets import read_evaluation_set
-from triptych.retrieval.data.passages import Passage
+from triptych.retrieval.documents.corpus import read_corpus
+from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.evaluation import DEPTH, Figures, Judge, depth_for_rows
 from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.index.ranking import Hit, best_of_each_document
 from triptych.retrieval.index.store import STORE_FILE
 from triptych.retrieval.kind import DPR
-from triptych.retrieval.made_up_questions import made_up_questions
+from triptych.retrieval.questions.datasets import read_evaluation_set
+from triptych.retrieval.questions.made_up import made_up_questions
 from triptych.retrieval.settings import ADAPTING_DEFAULTS, SOURCE_DEFAULTS, Adapting, Sources
 from triptych.retrieval.token_table import TableTrainer, Texts, TokenTable, bags_of, spread, token_weights
 from triptych.retrieval.trained_card import purpose_of
@@ -176,7 +176,7 @@ def adapt(
         checkpoint = load_for_index(model, corpus if _is_index(corpus) else None, None, run.device)
         _check_start(checkpoint.model.config, model)
 
-        with closing(collection.searcher(checkpoint)) as searcher, searcher.reading() as store:
+        with closing(collection.engine(checkpoint)) as engine, engine.reading() as store:
             if list(store.passages()) != passages:
                 raise UserError(f"{corpus} was changed while it was being read; run this again")
             pooled = torch.from_numpy(store.live_vectors()[1])
@@ -194,7 +194,7 @@ def adapt(
         tokens = TokenTable(config, sampled, token_weights(whole.bags))
         with torch.no_grad():
             first, first_loss = tokens.table(), float(tokens(check))
-        identity = [searcher.fingerprint, asdict(adapting), [passage.content_id() for passage in passages]]
+        identity = [engine.fingerprint, asdict(adapting), [passage.content_id() for passage in passages]]
         trainer = TableTrainer(tokens, learned, run, workspace, identity)
         trainer.fit()
         table = _checked_table(tokens.cpu(), first, first_loss, check, torch.tensor(list(made_up.values())[:checks]))

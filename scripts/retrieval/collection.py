@@ -12,16 +12,16 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FileOptions
-from triptych.retrieval.data.corpus import read_corpus
-from triptych.retrieval.data.datasets import Dataset
-from triptych.retrieval.data.passages import Document, Passage
+from triptych.retrieval.documents.corpus import read_corpus
+from triptych.retrieval.documents.passages import Document, Passage
+from triptych.retrieval.index.engine import SearchEngine
 from triptych.retrieval.index.fingerprint import fingerprint
 from triptych.retrieval.index.sharing import ALONE, Team
 from triptych.retrieval.index.staging import StoreWriter, writing
 from triptych.retrieval.index.store import IndexSettings, Store
 from triptych.retrieval.index.terms import TERMS_VERSION
 from triptych.retrieval.index.writer import embed_and_publish
-from triptych.retrieval.searcher import Searcher
+from triptych.retrieval.questions.datasets import Dataset
 from triptych.retrieval.settings import Sources
 
 logger = logging.getLogger(__name__)
@@ -42,12 +42,12 @@ class Collection:
         """Whether it is an index that is searched with keywords too, unless a search says otherwise."""
         return self.store.settings().get("hybrid", False)
 
-    def searcher(self, checkpoint: Checkpoint[DPRModel], keywords: bool = False, team: Team = ALONE) -> Searcher:
+    def engine(self, checkpoint: Checkpoint[DPRModel], keywords: bool = False, team: Team = ALONE) -> SearchEngine:
         """Embeds the passages, and lists their `keywords` if asked, unless they are an existing index's."""
         if isinstance(self.store, StoreWriter):
             new = IndexSettings(model="", fingerprint=fingerprint(checkpoint), kind="exact", hybrid=False)
             embed_and_publish(self.store, checkpoint, {**new, "terms": TERMS_VERSION} if keywords else new, team)
-        return Searcher(self.store.folder, checkpoint)
+        return SearchEngine(self.store.folder, checkpoint)
 
 
 def _documents(dataset: Dataset, sources: Sources, files: FileOptions) -> Iterator[Document]:

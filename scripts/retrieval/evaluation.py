@@ -19,14 +19,14 @@ from triptych.files.writing import check_output_file, replacing_file
 from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FILE_DEFAULTS, FileOptions
 from triptych.retrieval.collection import Collection, open_collection
-from triptych.retrieval.data.datasets import Dataset, read_evaluation_set
-from triptych.retrieval.data.locating import locate_positives
-from triptych.retrieval.data.passages import Passage
-from triptych.retrieval.data.trec import Qrels, Run, decode_id, id_in_run, read_run, run_lines
-from triptych.retrieval.data.words import holds_answer, with_spaces
+from triptych.retrieval.documents.passages import Passage
+from triptych.retrieval.documents.words import holds_answer, with_spaces
 from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.index.ranking import Hit, Request, best_of_each_document, check_keyword_weight
-from triptych.retrieval.reranking import Reranker
+from triptych.retrieval.index.reranking import Reranker
+from triptych.retrieval.questions.datasets import Dataset, read_evaluation_set
+from triptych.retrieval.questions.locating import locate_positives
+from triptych.retrieval.questions.trec import Qrels, Run, decode_id, id_in_run, read_run, run_lines
 from triptych.retrieval.settings import RERANK_DEPTH, SOURCE_DEFAULTS, Sources
 
 DEPTH = 100  # how many of a question's hits are measured
@@ -135,13 +135,13 @@ class Judge:
         keyword_weight: float | None = None,
     ) -> tuple[Figures, Run]:
         texts, depth = [question.text for question in self.questions], DEPTH + 1  # one hit may be ignored
-        with closing(self.collection.searcher(checkpoint, keywords=hybrid)) as searcher:
+        with closing(self.collection.engine(checkpoint, keywords=hybrid)) as engine:
             request = Request(depth, hybrid=hybrid, by_document=True, keyword_weight=keyword_weight)
-            metrics, run = self.judge(searcher.results(texts, request, reranker))
+            metrics, run = self.judge(engine.results(texts, request, reranker))
             figures: Figures = {"questions": len(texts), **metrics}
             if hybrid or reranker:
                 by_vectors = request._replace(hybrid=False, keyword_weight=None)
-                figures["vectors"] = self.judge(searcher.results(texts, by_vectors)).metrics
+                figures["vectors"] = self.judge(engine.results(texts, by_vectors)).metrics
         if bm25:
             figures["bm25"] = self.judge(bm25_hits(list(self.collection.passages()), texts, depth)).metrics
         return figures, run

@@ -6,7 +6,7 @@ from pathlib import Path
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.retrieval.data.corpus import read_corpus
+from triptych.retrieval.documents.corpus import read_corpus
 from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.index.sharing import Team, run_shared
 from triptych.retrieval.index.store import STORE_FILE, Store

@@ -17,14 +17,14 @@ from triptych.files.writing import check_output_file, replacing_file
 from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FILE_DEFAULTS, FileOptions
 from triptych.retrieval.collection import Collection, open_collection
-from triptych.retrieval.data.datasets import Dataset, read_training_set
-from triptych.retrieval.data.locating import locate_positives
-from triptych.retrieval.data.passages import Passage
-from triptych.retrieval.data.questions import Question
-from triptych.retrieval.data.words import holds_answer
+from triptych.retrieval.documents.passages import Passage
+from triptych.retrieval.documents.words import holds_answer
 from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.index.ranking import Hit, Request
 from triptych.retrieval.index.sharing import Team, run_shared
+from triptych.retrieval.questions.datasets import Dataset, read_training_set
+from triptych.retrieval.questions.locating import locate_positives
+from triptych.retrieval.questions.records import Question
 from triptych.retrieval.settings import MINING_DEFAULTS, SOURCE_DEFAULTS, Mining, Sources
 
 logger = logging.getLogger(__name__)
@@ -86,11 +86,11 @@ def _write_negatives(
     # By vectors alone, whatever the index's default: those are what is trained, and what --margin compares.
     request = Request(mining.max_rank + max(map(len, relevant)), hybrid=False, by_document=True)
     with (
-        closing(collection.searcher(checkpoint, team=team)) as searcher,
+        closing(collection.engine(checkpoint, team=team)) as engine,
         replacing_file(out) as draft,
         draft.open("w", encoding="utf-8") as file,
     ):
-        results = searcher.results([question.text for question in questions], request, team=team)
+        results = engine.results([question.text for question in questions], request, team=team)
         for question, hits, ids, score in zip(questions, results, relevant, best):
             texts = {dataset.passages[name].text for name in question.positives}  # a copy may have another id
             others = [hit for hit in hits if hit.passage.ranked_id not in ids and hit.passage.text not in texts]

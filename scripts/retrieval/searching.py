@@ -12,16 +12,16 @@ from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub.checkpoints import Checkpoint
-from triptych.retrieval.data.passages import Passage
-from triptych.retrieval.data.rows import given_documents
+from triptych.retrieval.documents.passages import Passage
+from triptych.retrieval.documents.rows import given_documents
+from triptych.retrieval.index.engine import SearchEngine
 from triptych.retrieval.index.filters import Filter, Where
 from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.index.ranking import Hit, Request
+from triptych.retrieval.index.reranking import Reranker
 from triptych.retrieval.index.store import STORE_FILE, Store
 from triptych.retrieval.index.writer import IndexChange, write_index
 from triptych.retrieval.indexing import model_name
-from triptych.retrieval.reranking import Reranker
-from triptych.retrieval.searcher import Searcher
 from triptych.retrieval.settings import INDEXING_DEFAULTS, RERANK_DEPTH, Indexing
 
 Row = str | Mapping[str, object]
@@ -52,7 +52,7 @@ class Index:
             raise UserError(f"the model that made {folder} is no longer at {settings['model']}; name it with --model")
         if not isinstance(model, Checkpoint):
             model = load_for_index(model or settings["model"], folder, precision, device, backend)
-        self._searcher = Searcher(folder, model)
+        self._engine = SearchEngine(folder, model)
         self._reranker = None if rerank is None else Reranker(rerank, rerank_depth, device)
         self._writer_lock, self._on_close = threading.Lock(), ExitStack()
 
@@ -103,7 +103,7 @@ class Index:
         keyword_weight: the keywords' share of a hybrid score, in place of 0.5.
         """
         request = Request(k, probes, hybrid, Filter.of(where, path), by_document, keyword_weight)
-        return self._searcher.results(questions, request, self._reranker)
+        return self._engine.results(questions, request, self._reranker)
 
     def search(
         self,
@@ -128,13 +128,11 @@ class Index:
         if hasattr(documents, "columns") and hasattr(documents, "to_dict"):  # a loop would give the columns' names
             documents = documents.to_dict("records")
         given = given_documents([documents] if isinstance(documents, str | Mapping) else documents, indexing)
-        searcher = self._searcher
+        engine = self._engine
         with self._writer_lock:
-            with searcher.reading() as store:
+            with engine.reading() as store:
                 name = store.finished_settings()["model"]
-            return write_index(
-                searcher.checkpoint, name, given, searcher.folder, indexing, made_by=searcher.fingerprint
-            )
+            return write_index(engine.checkpoint, name, given, engine.folder, indexing, made_by=engine.fingerprint)
 
     def remove(self, ids: str | int | Iterable[str | int]) -> IndexChange:
         """Removes documents by their ids, or files by their paths. If the index lacks one, nothing is removed."""
@@ -142,13 +140,13 @@ class Index:
 
     def passages(self) -> list[Passage]:
         """All of them, in the order in which they were added."""
-        with self._searcher.reading() as store:
+        with self._engine.reading() as store:
             return list(store.passages())
 
     def close(self) -> None:
         """Frees the vectors' memory."""
         with self._writer_lock:
-            self._searcher.close()
+            self._engine.close()
             self._on_close.close()
 
     def __enter__(self) -> Self:

@@ -20,11 +20,11 @@ from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOptions
 from triptych.retrieval.collection import open_collection
 from triptych.retrieval.contrastive import Triple, backpropagate, make_batch
-from triptych.retrieval.data.datasets import Dataset, read_evaluation_set, read_training_set
-from triptych.retrieval.data.questions import Question
 from triptych.retrieval.evaluation import Figures, Judge
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import build
+from triptych.retrieval.questions.datasets import Dataset, read_evaluation_set, read_training_set
+from triptych.retrieval.questions.records import Question
 from triptych.retrieval.settings import RECIPE_DEFAULTS, SOURCE_DEFAULTS, Recipe, Sources
 from triptych.retrieval.trained_card import purpose_of
 from triptych.trainer.batch_order import planned_steps, rank, step_indices, world_size

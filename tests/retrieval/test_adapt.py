@@ -11,11 +11,11 @@ from triptych.hub.checkpoints import load
 from triptych.initialising import initialise
 from triptych.options import RunOptions
 from triptych.retrieval.adapting import adapt
-from triptych.retrieval.data.passages import Passage
+from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.evaluation import evaluate
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.kind import DPR
-from triptych.retrieval.made_up_questions import made_up_questions
+from triptych.retrieval.questions.made_up import made_up_questions
 from triptych.retrieval.settings import Adapting
 from triptych.retrieval.token_table import TableTrainer
 

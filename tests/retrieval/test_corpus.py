@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triptych.options import FILE_DEFAULTS
-from triptych.retrieval.data.corpus import read_corpus
-from triptych.retrieval.data.markdown_files import markdown_headings
-from triptych.retrieval.data.splitting import split_text
+from triptych.retrieval.documents.corpus import read_corpus
+from triptych.retrieval.documents.markdown_files import markdown_headings
+from triptych.retrieval.documents.splitting import split_text
 from triptych.retrieval.settings import CorpusColumns
 
 DIGEST = "a0ea53b6e0b0ee204344b3be"  # the first release's id for the title y and the text bar

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import write_lines
 
-from triptych.retrieval.data.corpus import Passage
-from triptych.retrieval.data.datasets import Dataset
-from triptych.retrieval.data.locating import locate_positives
-from triptych.retrieval.data.questions import Question
-from triptych.retrieval.data.words import holds_answer
+from triptych.retrieval.documents.corpus import Passage
+from triptych.retrieval.documents.words import holds_answer
 from triptych.retrieval.evaluation import evaluate, ranking_metrics
 from triptych.retrieval.indexing import build_index
+from triptych.retrieval.questions.datasets import Dataset
+from triptych.retrieval.questions.locating import locate_positives
+from triptych.retrieval.questions.records import Question
 from triptych.retrieval.settings import Sources
 
 

@@ -19,8 +19,8 @@ from reportlab.pdfgen.canvas import Canvas
 
 from triptych import UserError
 from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.retrieval.data import code_files, content, docx_files, file_kinds, markdown_files, pdf_files
-from triptych.retrieval.data.corpus import read_corpus
+from triptych.retrieval.documents import code_files, content, docx_files, file_kinds, markdown_files, pdf_files
+from triptych.retrieval.documents.corpus import read_corpus
 
 BODY = "Plain words that fill a line of the page."
 
@@ -328,7 +328,7 @@ def test_a_kinds_library_is_imported_only_for_such_a_file(tmp_path):
     (tmp_path / "a.txt").write_text("words")
     program = (
         "import sys; from triptych.options import FILE_DEFAULTS;"
-        "from triptych.retrieval.data.corpus import read_corpus;"
+        "from triptych.retrieval.documents.corpus import read_corpus;"
         "list(read_corpus(sys.argv[1], FILE_DEFAULTS)); print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).split()

@@ -8,12 +8,12 @@ import pytest
 
 from triptych import UserError
 from triptych.options import FILE_DEFAULTS
-from triptych.retrieval.data.corpus import Passage, read_corpus
-from triptych.retrieval.data.datasets import Dataset, read_training_set
-from triptych.retrieval.data.globs import Globs
-from triptych.retrieval.data.locating import locate_positives
-from triptych.retrieval.data.questions import Question
-from triptych.retrieval.data.rows import given_documents
+from triptych.retrieval.documents.corpus import Passage, read_corpus
+from triptych.retrieval.documents.globs import Globs
+from triptych.retrieval.documents.rows import given_documents
+from triptych.retrieval.questions.datasets import Dataset, read_training_set
+from triptych.retrieval.questions.locating import locate_positives
+from triptych.retrieval.questions.records import Question
 from triptych.retrieval.settings import CorpusColumns, Sources
 
 LONG = " ".join(f"word{n}" for n in range(30))

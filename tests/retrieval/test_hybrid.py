@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, write_lines
 
-from triptych.retrieval.data.passages import Passage
+from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.evaluation import bm25_hits, evaluate
 from triptych.retrieval.index import keywords, writer
 from triptych.retrieval.index.store import Store
@@ -90,7 +90,7 @@ def keyword_scores(folder, question, k=1000):
     ],
 )
 def test_keywords_match_in_any_script_and_form(index, question, best):
-    scores = keyword_scores(index._searcher.folder, question)
+    scores = keyword_scores(index._engine.folder, question)
     assert max(scores, key=scores.get) == best
 
 
@@ -99,7 +99,7 @@ def test_keywords_match_in_any_script_and_form(index, question, best):
     ['tyres"', "NOT tyres", "tyres AND zebra", "NEAR(tyres zebra)", "terms: tyres", "^tyres*", "'; tyres --"],
 )
 def test_a_question_is_never_fts_syntax(index, question):
-    assert "stem" in keyword_scores(index._searcher.folder, question)
+    assert "stem" in keyword_scores(index._engine.folder, question)
     assert len(index.search(question)) == 10
 
 

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from triptych.options import FileOptions
-from triptych.retrieval.data.datasets import read_training_set
-from triptych.retrieval.data.questions import read_questions
+from triptych.retrieval.questions.datasets import read_training_set
+from triptych.retrieval.questions.records import read_questions
 from triptych.retrieval.settings import Sources
 
 FILES = FileOptions()

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triptych.options import FILE_DEFAULTS
-from triptych.retrieval.data.trec import decode_id, encode_id, read_qrels
+from triptych.retrieval.questions.trec import decode_id, encode_id, read_qrels
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""What an index stores: its passages in SQLite, and their vectors for search."""
+"""An index: its passages and vectors in SQLite, how they are written, and how they are searched."""

@@ -9,8 +9,8 @@ import numpy as np
 
 from triptych.errors import UserError
 from triptych.files.text import Json
-from triptych.retrieval.data.globs import Globs
-from triptych.retrieval.data.passages import checked_text
+from triptych.retrieval.documents.globs import Globs
+from triptych.retrieval.documents.passages import checked_text
 from triptych.retrieval.index.keywords import numbers_in
 
 # `details` has what a passage carries besides the fields that its digest covers, so a change there embeds nothing.

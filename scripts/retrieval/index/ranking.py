@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from triptych.errors import UserError
-from triptych.retrieval.data.passages import Passage
+from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.index.filters import Allowed, Filter, allowed_rows
 from triptych.retrieval.index.keywords import Keywords, Matches
 from triptych.retrieval.index.store import IndexSettings, Store

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from triptych.errors import UserError
-from triptych.retrieval.data.passages import Document, Passage
+from triptych.retrieval.documents.passages import Document, Passage
 from triptych.retrieval.index import filters, keywords
 from triptych.retrieval.index.store import INDEX_VERSION, STORE_FILE, Fingerprint, IndexSettings, Store
 

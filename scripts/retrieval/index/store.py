@@ -16,7 +16,7 @@ from urllib.parse import quote
 import numpy as np
 
 from triptych.errors import UserError
-from triptych.retrieval.data.passages import Passage
+from triptych.retrieval.documents.passages import Passage
 
 STORE_FILE = "passages.sqlite"
 # In version 1 an exact index had a FAISS file too, and there were no keywords, no metadata and no `revision`. A search

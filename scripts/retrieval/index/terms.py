@@ -11,7 +11,7 @@ from typing import NamedTuple
 import regex
 from Stemmer import Stemmer
 
-from triptych.retrieval.data.words import UNSPACED, with_spaces
+from triptych.retrieval.documents.words import UNSPACED, with_spaces
 
 TERMS_VERSION = 1  # an index records this. Raise it when a text's terms change, and the next update lists them anew
 JOINERS = "._-/:"

@@ -14,8 +14,8 @@ from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
 from triptych.hub.checkpoints import Checkpoint
-from triptych.retrieval.data.corpus import Corpus
-from triptych.retrieval.data.passages import Document
+from triptych.retrieval.documents.corpus import Corpus
+from triptych.retrieval.documents.passages import Document
 from triptych.retrieval.index.fingerprint import fingerprint, require_same_model
 from triptych.retrieval.index.sharing import ALONE, Team
 from triptych.retrieval.index.staging import StoreWriter, writing

@@ -16,16 +16,16 @@ from triptych.files.text import PathLike
 from triptych.hub.checkpoints import Checkpoint
 from triptych.retrieval.index.fingerprint import fingerprint, require_same_model
 from triptych.retrieval.index.ranking import Hit, Ranker, Request, best_of_each_document
+from triptych.retrieval.index.reranking import Reranker
 from triptych.retrieval.index.sharing import ALONE, Team
 from triptych.retrieval.index.store import Store
-from triptych.retrieval.reranking import Reranker
 
 QUESTIONS_AT_ONCE = 256
 
 logger = logging.getLogger(__name__)
 
 
-class Searcher:
+class SearchEngine:
     """Follows the index in `folder` through its updates. Several threads may share one."""
 
     def __init__(self, folder: PathLike, checkpoint: Checkpoint[DPRModel]) -> None:

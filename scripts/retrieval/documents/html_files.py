@@ -8,8 +8,8 @@ from lxml import etree
 
 from triptych.errors import UserError
 from triptych.files.text import open_bytes, place, read_lines
-from triptych.retrieval.data.content import CELL_SEPARATOR, MEBIBYTE, Content, Origin, require_few_lines
-from triptych.retrieval.data.splitting import lines_of
+from triptych.retrieval.documents.content import CELL_SEPARATOR, MEBIBYTE, Content, Origin, require_few_lines
+from triptych.retrieval.documents.splitting import lines_of
 
 MAX_DEPTH = 2000
 MAX_LINE_CHARACTERS = 64 * MEBIBYTE  # a whole page may be one line

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from triptych.errors import UserError
 from triptych.files.text import read_lines
-from triptych.retrieval.data.passages import Metadata
-from triptych.retrieval.data.splitting import lines_of
+from triptych.retrieval.documents.passages import Metadata
+from triptych.retrieval.documents.splitting import lines_of
 
 MEBIBYTE = 2**20
 MAX_LINES = 5_000_000  # a line costs far more memory than its characters do

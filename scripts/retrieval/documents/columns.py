@@ -37,7 +37,7 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:LISTED_NAMES]) + more
 
 
-class Columns:
+class ColumnRoles:
     """Gives roles to a file's columns, one role after another. A column gets one role at most.
 
     A column that a flag names must be there, unless `must_have_named` is false.
@@ -113,11 +113,11 @@ class Columns:
         logger.info("%s: %s.%s%s", self.path, used, unused, note and f" {note}")
 
 
-def report_all(layouts: Sequence[Columns], note: str = "") -> None:
+def report_all(layouts: Sequence[ColumnRoles], note: str = "") -> None:
     """One line for a JSON file whose objects do not all have the same fields."""
     if not layouts:
         return
-    joined = Columns(layouts[0].path, dict.fromkeys(name for layout in layouts for name in layout.names))
+    joined = ColumnRoles(layouts[0].path, dict.fromkeys(name for layout in layouts for name in layout.names))
     roles: dict[str, dict[str, None]] = {}  # each role's columns, in order and without repeats
     for layout in layouts:
         for role, names in layout.roles.items():

@@ -9,11 +9,11 @@ from triptych.errors import UserError
 from triptych.files.tables import is_table
 from triptych.files.text import PathLike, find_file, format_suffix
 from triptych.options import FileOptions
-from triptych.retrieval.data.file_kinds import file_document, kind_of
-from triptych.retrieval.data.folders import ROW_SUFFIXES, LeftOut, Selection, printable_name, report_skipped
-from triptych.retrieval.data.globs import Globs
-from triptych.retrieval.data.passages import Document, Passage, checked_text
-from triptych.retrieval.data.rows import row_documents, try_row_documents
+from triptych.retrieval.documents.file_kinds import file_document, kind_of
+from triptych.retrieval.documents.folders import ROW_SUFFIXES, LeftOut, Selection, printable_name, report_skipped
+from triptych.retrieval.documents.globs import Globs
+from triptych.retrieval.documents.passages import Document, Passage, checked_text
+from triptych.retrieval.documents.rows import row_documents, try_row_documents
 from triptych.retrieval.settings import INDEXING_DEFAULTS, CorpusColumns
 
 __all__ = ["Corpus", "Document", "LeftOut", "Passage", "read_corpus", "require_corpus"]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Keyword, Name, String
 
-from triptych.retrieval.data.content import Content, file_lines
+from triptych.retrieval.documents.content import Content, file_lines
 
 # Some lexers take quadratic time on odd input. They get a window of lines at a time, so a file's cost stays linear.
 WINDOW_CHARACTERS = 8192

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from triptych.errors import UserError
 from triptych.files.text import Json, read_json
-from triptych.retrieval.data.content import Content, Origin, require_few_lines
-from triptych.retrieval.data.markdown_files import markdown_headings
-from triptych.retrieval.data.metadata import whole_characters
-from triptych.retrieval.data.splitting import lines_of
+from triptych.retrieval.documents.content import Content, Origin, require_few_lines
+from triptych.retrieval.documents.markdown_files import markdown_headings
+from triptych.retrieval.documents.metadata import whole_characters
+from triptych.retrieval.documents.splitting import lines_of
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from triptych.errors import UserError
-from triptych.retrieval.data.content import MEBIBYTE, Content, Origin
+from triptych.retrieval.documents.content import MEBIBYTE, Content, Origin
 
 if TYPE_CHECKING:
-    from triptych.retrieval.data.pdf_worker import Extracted, Page
+    from triptych.retrieval.documents.pdf_worker import Extracted, Page
 
 LIMITS = {"pages": 20_000, "characters": 64 * MEBIBYTE, "seconds": 20, "memory": 2048 * MEBIBYTE}
 HEADING_SCALE = 1.15  # a heading's type is at least this many times the size of the body's

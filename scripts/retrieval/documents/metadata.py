@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from triptych.errors import UserError
 from triptych.files.text import Json
-from triptych.retrieval.data.passages import Metadata
+from triptych.retrieval.documents.passages import Metadata
 
 MAX_DEPTH = 100
 MAX_SHARED_CHARACTERS = 16_384

@@ -7,9 +7,10 @@ from pathlib import Path
 from triptych.errors import UserError
 from triptych.files.text import PathLike, find_file
 from triptych.options import FileOptions
-from triptych.retrieval.data.corpus import Passage, read_corpus, require_corpus
-from triptych.retrieval.data.questions import Question, read_questions
-from triptych.retrieval.data.trec import decode_id, read_qrels
+from triptych.retrieval.documents.corpus import read_corpus, require_corpus
+from triptych.retrieval.documents.passages import Passage
+from triptych.retrieval.questions.records import Question, read_questions
+from triptych.retrieval.questions.trec import decode_id, read_qrels
 from triptych.retrieval.settings import Sources
 
 logger = logging.getLogger(__name__)

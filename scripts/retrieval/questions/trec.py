@@ -11,7 +11,7 @@ from triptych.errors import UserError
 from triptych.files.tables import Table
 from triptych.files.text import PathLike, format_suffix, place, read_lines
 from triptych.options import FileOptions
-from triptych.retrieval.data.columns import DOCUMENT_IDS, LABELS, QUERY_IDS, Columns
+from triptych.retrieval.documents.columns import DOCUMENT_IDS, LABELS, QUERY_IDS, ColumnRoles
 
 RUN_TAG = "triptych"
 QRELS_COLUMNS = {"question": QUERY_IDS, "passage": ("docid", *DOCUMENT_IDS), "grade": ("score", *LABELS)}
@@ -65,7 +65,7 @@ def _is_in_trec_format(path: PathLike, files: FileOptions) -> bool:
 
 def _table_judgements(path: PathLike, files: FileOptions) -> Iterator[tuple[int, list[str]]]:
     table = Table(path, (), files, likely=QRELS_COLUMNS["grade"])
-    columns = Columns(path, table.columns)
+    columns = ColumnRoles(path, table.columns)
     names = [columns.require(role, known, "--columns") for role, known in QRELS_COLUMNS.items()]
     if columns.unused():  # BEIR's three need no explaining
         columns.report()

@@ -11,12 +11,12 @@ from triptych.errors import UserError
 from triptych.files.tables import is_table
 from triptych.files.text import PathLike
 from triptych.options import FileOptions
-from triptych.retrieval.data import question_columns as role
-from triptych.retrieval.data.columns import PLAIN_IDS, Columns, name_key, report_all
-from triptych.retrieval.data.labels import Label, ambiguous_labels, grading, read_label
-from triptych.retrieval.data.passages import Passage, checked_id, checked_text, new_passage
-from triptych.retrieval.data.question_files import list_in_cell, question_rows
-from triptych.retrieval.data.rows import Row
+from triptych.retrieval.documents.columns import PLAIN_IDS, ColumnRoles, name_key, report_all
+from triptych.retrieval.documents.passages import Passage, checked_id, checked_text, new_passage
+from triptych.retrieval.documents.rows import Row
+from triptych.retrieval.questions import roles as role
+from triptych.retrieval.questions.formats import list_in_cell, question_rows
+from triptych.retrieval.questions.labels import Label, ambiguous_labels, grading, read_label
 from triptych.retrieval.settings import SOURCE_DEFAULTS, Sources
 
 # What the caller wants besides the questions themselves. Columns for anything else are not read.
@@ -54,7 +54,7 @@ class _Entry(NamedTuple):
     """One row, read. What its labels mean is known only once all rows are."""
 
     where: str
-    columns: Columns
+    columns: ColumnRoles
     id: str | None
     text: str
     answers: list[str]
@@ -75,7 +75,7 @@ class _RowReader:
         listed = list_in_cell(value) if self.in_table else None
         return value if listed is None or not all(isinstance(item, str | dict) for item in listed) else listed
 
-    def _passages(self, row: Row, columns: Columns, *roles: str, where: str) -> list[str]:
+    def _passages(self, row: Row, columns: ColumnRoles, *roles: str, where: str) -> list[str]:
         title_column, ids = columns.one_for(role.TITLE), []
         for name in (name for one in roles for name in columns.all_for(one)):
             row_title = row[title_column] if title_column and role.PASSAGES in roles else ""
@@ -106,7 +106,7 @@ class _RowReader:
             )
         return [read_label("" if label is None else label) for label in listed or [value] * count]
 
-    def entry(self, row: Row, columns: Columns, where: str) -> _Entry:
+    def entry(self, row: Row, columns: ColumnRoles, where: str) -> _Entry:
         id_column, answer_column, label_column = map(columns.one_for, (role.ID, role.ANSWERS, role.LABEL))
         text = checked_text(row[columns.all_for(role.QUESTION)[0]], 'the "query"', where)
         name = checked_id(row[id_column] if id_column else None, where)
@@ -213,11 +213,11 @@ def read_questions(
     """`named` has the flags that name columns. Without `must_have_named`, they apply only if the file has them."""
     reader = _RowReader(wanted, is_table(path, files), named)
     with_passages = wanted == "answers and passages"
-    layouts: dict[tuple[str, ...], Columns] = {}  # a table has one, and a JSON file one for each set of fields
+    layouts: dict[tuple[str, ...], ColumnRoles] = {}  # a table has one, and a JSON file one for each set of fields
     entries = []
     for where, row in question_rows(Path(path), files, named, with_passages):
         if tuple(row) not in layouts:
-            columns = Columns(path if reader.in_table else where, row, must_have_named and not layouts)
+            columns = ColumnRoles(path if reader.in_table else where, row, must_have_named and not layouts)
             layouts[tuple(row)] = role.question_roles(columns, named)
             columns.path = path
         entries.append(reader.entry(row, layouts[tuple(row)], where))

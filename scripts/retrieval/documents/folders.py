@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from triptych.files.tables import TABLE_SUFFIXES
 from triptych.files.text import PathLike, format_suffix
-from triptych.retrieval.data.file_kinds import kind_of
-from triptych.retrieval.data.globs import Globs
+from triptych.retrieval.documents.file_kinds import kind_of
+from triptych.retrieval.documents.globs import Globs
 
 ROW_SUFFIXES = (*TABLE_SUFFIXES, ".jsonl", ".ndjson")
 

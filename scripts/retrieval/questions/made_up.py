@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import regex
 
 from triptych.errors import UserError
-from triptych.retrieval.data.passages import Passage
-from triptych.retrieval.data.words import UNSPACED
+from triptych.retrieval.documents.passages import Passage
+from triptych.retrieval.documents.words import UNSPACED
 
 FEWEST_QUESTIONS, FEWEST_PASSAGES = 20, 3
 QUESTIONS_A_PASSAGE = 8

@@ -17,7 +17,7 @@ from lxml import etree
 
 from triptych.errors import UserError
 from triptych.files.text import open_bytes
-from triptych.retrieval.data.content import CELL_SEPARATOR, MEBIBYTE, Content, Origin
+from triptych.retrieval.documents.content import CELL_SEPARATOR, MEBIBYTE, Content, Origin
 
 MAX_XML_BYTES = 64 * MEBIBYTE
 MAX_PARTS = 10_000

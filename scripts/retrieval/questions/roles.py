@@ -2,7 +2,7 @@
 
 import re
 
-from triptych.retrieval.data.columns import DOCUMENT_IDS, LABELS, PLAIN_IDS, QUERY_IDS, Columns, name_key
+from triptych.retrieval.documents.columns import DOCUMENT_IDS, LABELS, PLAIN_IDS, QUERY_IDS, ColumnRoles, name_key
 from triptych.retrieval.settings import Sources
 
 # The roles, as the log calls them.
@@ -33,7 +33,7 @@ def is_known_name(name: str) -> bool:
     return key in known or bool(POSITIVE_NAME.fullmatch(key) or NEGATIVE_NAME.fullmatch(key))
 
 
-def question_roles(columns: Columns, named: Sources) -> Columns:
+def question_roles(columns: ColumnRoles, named: Sources) -> ColumnRoles:
     """The flags come first, and the known names settle the rest."""
     columns.give_named(QUESTION, named.query_column, "--query-column")
     columns.give_named(ID, named.query_id_column, "--query-id-column")

@@ -10,10 +10,10 @@ from triptych.files.cells import cell_value
 from triptych.files.tables import Table, is_table
 from triptych.files.text import place, try_json_lines
 from triptych.options import FileOptions
-from triptych.retrieval.data.columns import DOCUMENT_IDS, PLAIN_IDS, Columns, report_all
-from triptych.retrieval.data.metadata import plain_metadata, shared_metadata
-from triptych.retrieval.data.passages import Document, Passage, checked_id, checked_text, new_passage
-from triptych.retrieval.data.splitting import lines_of, split_text
+from triptych.retrieval.documents.columns import DOCUMENT_IDS, PLAIN_IDS, ColumnRoles, report_all
+from triptych.retrieval.documents.metadata import plain_metadata, shared_metadata
+from triptych.retrieval.documents.passages import Document, Passage, checked_id, checked_text, new_passage
+from triptych.retrieval.documents.splitting import lines_of, split_text
 from triptych.retrieval.settings import CorpusColumns
 
 TEXTS = ("text", "contents")
@@ -47,7 +47,7 @@ def _looks_like_ids(name: str, sample: Sequence[Row]) -> bool:
     return all(isinstance(value, str | int) and value != "" for value in values) and len(set(values)) == len(values)
 
 
-def _roles(columns: Columns, named: CorpusColumns, sample: Sequence[Row]) -> Columns:
+def _roles(columns: ColumnRoles, named: CorpusColumns, sample: Sequence[Row]) -> ColumnRoles:
     columns.give_named("text", named.text_column, "--text-column")
     columns.give_named("title", named.title_column, "--title-column")
     columns.give_named("id", named.id_column, "--id-column")
@@ -92,7 +92,7 @@ def row_document(
     return Document(name, passages, where)
 
 
-def _document(row: Row, columns: Columns, where: str, limit: int | None) -> Document:
+def _document(row: Row, columns: ColumnRoles, where: str, limit: int | None) -> Document:
     title, id_column = columns.one_for("title"), columns.one_for("id")
     parts = [row[name] for name in columns.all_for("text")]
     if len(parts) > 1:
@@ -111,11 +111,11 @@ class _Layouts:
 
     def __init__(self, named: CorpusColumns, sample: Sequence[Row], must_have_named: bool = True) -> None:
         self.named, self.sample, self.must_have_named = named, sample, must_have_named
-        self.known: dict[tuple[str, ...], Columns] = {}
+        self.known: dict[tuple[str, ...], ColumnRoles] = {}
 
-    def columns(self, row: Row, where: str | Path) -> Columns:
+    def columns(self, row: Row, where: str | Path) -> ColumnRoles:
         if tuple(row) not in self.known:
-            columns = _roles(Columns(where, row, self.must_have_named and not self.known), self.named, self.sample)
+            columns = _roles(ColumnRoles(where, row, self.must_have_named and not self.known), self.named, self.sample)
             columns.give("metadata", columns.unused())
             self.known[tuple(row)] = columns
         return self.known[tuple(row)]

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from triptych.errors import UserError
 from triptych.files.text import format_suffix, open_bytes
-from triptych.retrieval.data.content import MEBIBYTE, Content, file_lines
-from triptych.retrieval.data.metadata import shared_metadata
-from triptych.retrieval.data.passages import Document, Passage, checked_text
-from triptych.retrieval.data.splitting import split_text
+from triptych.retrieval.documents.content import MEBIBYTE, Content, file_lines
+from triptych.retrieval.documents.metadata import shared_metadata
+from triptych.retrieval.documents.passages import Document, Passage, checked_text
+from triptych.retrieval.documents.splitting import split_text
 
 # By Pygments' name for each language.
 _SUFFIXES_OF_LANGUAGE = {
@@ -45,27 +45,27 @@ def _require_within_limit(path: Path, kind: str) -> None:
 
 def _content(path: Path, kind: str, encoding: str) -> Content:
     if kind == "Markdown":
-        from triptych.retrieval.data.markdown_files import read_markdown
+        from triptych.retrieval.documents.markdown_files import read_markdown
 
         return read_markdown(path, encoding)
     if kind == "PDF":
-        from triptych.retrieval.data.pdf_files import read_pdf
+        from triptych.retrieval.documents.pdf_files import read_pdf
 
         return read_pdf(path)
     if kind == "HTML":
-        from triptych.retrieval.data.html_files import read_html
+        from triptych.retrieval.documents.html_files import read_html
 
         return read_html(path, encoding)
     if kind == "DOCX":
-        from triptych.retrieval.data.docx_files import read_docx
+        from triptych.retrieval.documents.docx_files import read_docx
 
         return read_docx(path)
     if kind == "notebook":
-        from triptych.retrieval.data.notebook_files import read_notebook
+        from triptych.retrieval.documents.notebook_files import read_notebook
 
         return read_notebook(path)
     if kind == "source code":
-        from triptych.retrieval.data.code_files import read_code
+        from triptych.retrieval.documents.code_files import read_code
 
         return read_code(path, encoding, LANGUAGES[format_suffix(path)])
     return Content(file_lines(path, encoding))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from triptych.errors import UserError
-from triptych.retrieval.data.columns import GRADES, name_key
+from triptych.retrieval.documents.columns import GRADES, name_key
 from triptych.retrieval.settings import Sources
 
 RELEVANT_WORDS = ("true", "yes", "relevant", "positive", "pos")

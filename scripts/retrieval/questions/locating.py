@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 
-from triptych.retrieval.data.datasets import Dataset
-from triptych.retrieval.data.passages import Passage
-from triptych.retrieval.data.trec import decode_id
-from triptych.retrieval.data.words import holds_answer
+from triptych.retrieval.documents.passages import Passage
+from triptych.retrieval.documents.words import holds_answer
+from triptych.retrieval.questions.datasets import Dataset
+from triptych.retrieval.questions.trec import decode_id
 
 STRIDES = (16, 8, 4, 2, 1)
 TELLING_LENGTH = 32  # characters; a shorter text may turn up in an unrelated passage by chance

@@ -12,9 +12,9 @@ from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, blockquote
 
 from triptych.errors import UserError
-from triptych.retrieval.data.content import Content, file_lines
-from triptych.retrieval.data.metadata import MAX_DEPTH, plain_metadata
-from triptych.retrieval.data.passages import Metadata
+from triptych.retrieval.documents.content import Content, file_lines
+from triptych.retrieval.documents.metadata import MAX_DEPTH, plain_metadata
+from triptych.retrieval.documents.passages import Metadata
 
 MAX_FRONT_MATTER_CHARACTERS = 2**16
 QUOTATION_LINES = 20

@@ -13,10 +13,10 @@ from triptych.errors import UserError
 from triptych.files.tables import Table, is_table
 from triptych.files.text import Json, format_suffix, place, read_json, read_json_lines, read_lines
 from triptych.options import FileOptions
-from triptych.retrieval.data.columns import name_key
-from triptych.retrieval.data.labels import is_label
-from triptych.retrieval.data.question_columns import QUESTIONS, is_known_name
-from triptych.retrieval.data.rows import Row
+from triptych.retrieval.documents.columns import name_key
+from triptych.retrieval.documents.rows import Row
+from triptych.retrieval.questions.labels import is_label
+from triptych.retrieval.questions.roles import QUESTIONS, is_known_name
 from triptych.retrieval.settings import QueryColumns
 
 LONGEST_PYTHON_LIST = 1_000_000  # characters

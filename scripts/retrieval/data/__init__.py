@@ -1,1 +1,0 @@
-"""The files that a retriever reads: corpora, questions with their passages, and judgements."""

@@ -1,0 +1,1 @@
+"""Reads question sets: questions with their answers, passages and judgements."""
