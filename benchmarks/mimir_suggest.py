@@ -24,7 +24,7 @@ from triptych.decisions.presets import build
 from triptych.files.tables import Table
 from triptych.mimir.answers import Result
 from triptych.mimir.decisions import Decision
-from triptych.mimir.hardware import has_bfloat16
+from triptych.mimir.products import has_bfloat16
 from triptych.mimir.match import MatchPath
 from triptych.mimir.processing_mimir import MimirProcessor
 from triptych.options import FILE_DEFAULTS

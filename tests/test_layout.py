@@ -28,7 +28,7 @@ LAYERS = [
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 # Every model folder has the same files for its precision. A calibration and an index digest weights in the same way.
-SHARED_FROM_A_FOLDER = tuple(f"triptych.mimir.{name}" for name in ("hardware", "products", "precision", "fingerprint"))
+SHARED_FROM_A_FOLDER = tuple(f"triptych.mimir.{name}" for name in ("products", "precision", "batching", "fingerprint"))
 
 
 def imports(path):

@@ -16,7 +16,7 @@ from triptych.decisions.match_rows import Observed, observe, path_of, register
 from triptych.decisions.self_labelling import fit_unlabelled
 from triptych.errors import UserError
 from triptych.hub.devices import find_device
-from triptych.mimir.hardware import has_bfloat16
+from triptych.mimir.products import has_bfloat16
 from triptych.mimir.match import MatchPath
 from triptych.mimir.modeling_mimir import MimirModel
 from triptych.mimir.pipeline_mimir import DecisionPipeline
