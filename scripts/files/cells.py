@@ -6,6 +6,7 @@ A date needs none, since its ISO spelling can be read in only one way.
 
 import json
 import math
+import re
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -13,6 +14,13 @@ from triptych.files.text import Json
 
 Row = tuple[int, list[str]]  # the line that the row starts on, and its cells
 _LARGEST_WHOLE_FLOAT = 2**53  # above this, a float's last digits mean nothing
+# What Excel shows, and writes to a CSV file, where a formula has failed.
+ERROR_CELLS = {
+    "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#FIELD!", "#BLOCKED!",
+    "#CONNECT!", "#BUSY!", "#UNKNOWN!", "#PYTHON!", "#GETTING_DATA", "#ERROR!",
+}  # fmt: skip
+_FORMULA_START = re.compile(r"\s*[-+=@＝＋－＠]|[\t\r\n]")
+_SIGNED_NUMBER = re.compile(r"[-+][0-9.,]+([eE][-+]?[0-9]+)?%?")
 
 
 class NumberCell(str):
@@ -21,6 +29,24 @@ class NumberCell(str):
 
 class JsonCell(str):
     """A cell that the file stores as a list or a struct. It is spelled as JSON."""
+
+
+def _is_special(text: str) -> bool:
+    """Whether a spreadsheet would take `text` for a formula or an error, but for any apostrophes in front of it."""
+    bare = text.lstrip("'")
+    return bare in ERROR_CELLS or bool(_FORMULA_START.match(bare))
+
+
+def escape_formula(text: str) -> str:
+    """`text` as a cell that no spreadsheet runs, and that `read_cell` turns back into `text`."""
+    return f"'{text}" if _is_special(text) and not _SIGNED_NUMBER.fullmatch(text) else text
+
+
+def read_cell(cell: str) -> str:
+    """An error is an empty cell, and the apostrophe of `escape_formula` goes. Excel keeps it when it saves a file."""
+    if cell in ERROR_CELLS:
+        return ""
+    return cell[1:].strip() if cell.startswith("'") and _is_special(cell) else cell
 
 
 def to_cell(value: object) -> str:

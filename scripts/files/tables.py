@@ -11,7 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from triptych.errors import UserError
-from triptych.files.cells import Row, cell_value
+from triptych.files.cells import ERROR_CELLS, Row, cell_value, read_cell
 from triptych.files.delimited import DelimitedFile
 from triptych.files.text import (
     PARQUET_SUFFIX,
@@ -124,7 +124,7 @@ class Table:
 
     def _use_header(self, delimiter: str, line: int, names: Sequence[str]) -> None:
         self.delimiter, self._header_line = delimiter, line
-        self._header = [column_key(name) for name in names]  # "" where a column has no name
+        self._header = [column_key(read_cell(name)) for name in names]  # "" where a column has no name
         self.columns = [name for name in self._header if name]
 
     def _find_header(self, required: set[str], likely: set[str]) -> tuple[str, int, list[str]]:
@@ -137,7 +137,7 @@ class Table:
 
         def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, int, int]:
             delimiter, line, cells = candidate
-            names = set(map(column_key, cells))
+            names = {column_key(read_cell(cell)) for cell in cells}
             as_wide = [other_line for other_line, other in self._samples[delimiter] if len(other) == len(cells)]
             has_likely_name = bool(likely & names) and as_wide.index(line) <= LONGEST_PREAMBLE
             rows_like_it = len(as_wide) if len(cells) > 1 else 0  # a wrong separator leaves every row one cell
@@ -163,7 +163,10 @@ class Table:
     def _by_column(self, line: int, cells: list[str]) -> dict[str, str] | UserError:
         width = len(self._header)
         if any(self._header[len(cells) :]) or any(cells[width:]):  # a named cell is lacking, or one has no column
-            remedy = f"; a cell that holds {self.delimiter!r} needs quotes, and an empty cell its separator"
+            remedy = (
+                f"; a cell that holds {self.delimiter!r} needs quotes, and an empty cell its separator. "
+                "If quotes are misread, pass --quotes text or --quotes csv"
+            )
             return UserError(
                 f"{place(self.path, line)}: {len(cells)} cells, but {width} columns{remedy if self.delimiter else ''}"
             )
@@ -173,7 +176,7 @@ class Table:
         """A look at the first row, which `rows` will still give. None if there is none, or if it is broken."""
         for line, cells in self._samples[self.delimiter]:
             if line > self._header_line:
-                row = self._by_column(line, cells)
+                row = self._by_column(line, list(map(read_cell, cells)))
                 return None if isinstance(row, UserError) else row
         return None
 
@@ -194,6 +197,21 @@ class Table:
         same_names = (column_key(cell) == name for cell, name in zip(cells, self._header))
         return len(self.columns) > 1 and len(cells) == len(self._header) and all(same_names)
 
+    def _body(self) -> Iterator[Row]:
+        """The rows below the header that are not empty."""
+        has_warned = False
+        for line, cells in self._file.rows(self.delimiter):
+            if line <= self._header_line:
+                continue
+            if not has_warned and (errors := ERROR_CELLS.intersection(cells)):
+                has_warned = True
+                logger.warning(
+                    "%s: %s and any other spreadsheet errors are read as empty cells. To keep one as text, put an "
+                    "apostrophe in front of it.", place(self.path, line), min(errors),
+                )  # fmt: skip
+            if any(cells := list(map(read_cell, cells))):
+                yield line, cells
+
     def try_rows(self) -> Iterator[tuple[int, dict[str, str] | UserError]]:
         """The line and the cells of each row that is not empty. A broken row gives its error, and the rest go on."""
         if self._is_read:
@@ -201,9 +219,7 @@ class Table:
         self._is_read = True
         self._check_header()
         unnamed = [index for index, name in enumerate(self._header) if not name]
-        for line, cells in self._file.rows(self.delimiter):
-            if line <= self._header_line:
-                continue
+        for line, cells in self._body():
             if self._is_header_again(cells):
                 logger.warning("%s repeats the column names, and is left out.", place(self.path, line))
                 continue

@@ -10,19 +10,24 @@ import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 from triptych.errors import UserError
 
 MAX_LINE_CHARACTERS = 2**24
+MEBIBYTE = 2**20
+ALWAYS_UNPACKED_BYTES = 256 * MEBIBYTE
+MAX_PACKING_RATIO = 100  # real tables and texts shrink to between a third and a thirtieth
 STANDARD_INPUT = "-"
 WORKBOOK_SUFFIX, PARQUET_SUFFIX = ".xlsx", ".parquet"
 _OPENS_A_DOCUMENT = re.compile(r"\s*([\[{]\s*$|\[\s*{)")
-
-# Python decodes a block at a time, so its own error comes lines before the faulty one. This handler turns bytes that
-# cannot be decoded into NUL, which no text holds, and `read_lines` then reports the line that has it.
-_AS_NUL = "triptych.nul"
-codecs.register_error(_AS_NUL, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+# The encoding that each byte-order mark names. UTF-32's marks come first, since one of them starts like UTF-16's.
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
+_UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a byte that it cannot decode
 
 PathLike = str | Path
 Json: TypeAlias = Any  # whatever a file holds; its shape is known only once the caller has checked it
@@ -62,14 +67,37 @@ def open_bytes(path: PathLike) -> Iterator[io.BufferedReader | gzip.GzipFile]:
         raise UserError(f"{path} is cut short, damaged or not a gzip file ({error})") from None
 
 
+def unpacked_limit(path: PathLike) -> int:
+    """How many bytes a packed file may unpack to. A large file may hold much, but a small one cannot fill memory."""
+    return max(ALWAYS_UNPACKED_BYTES, MAX_PACKING_RATIO * Path(path).stat().st_size)
+
+
+def too_large(path: PathLike, limit: int, reason: str = "") -> UserError:
+    return UserError(f"{path} unpacks to more than the limit of {limit // MEBIBYTE:,} MiB{reason}")
+
+
+@contextmanager
+def open_seekable(path: PathLike) -> Iterator[BinaryIO]:
+    """Like `open_bytes`, for formats that are read from their end. A pipe or a gzip file is taken into memory."""
+    with open_bytes(path) as file:
+        if isinstance(file, io.BufferedReader) and file.seekable():
+            yield file
+            return
+        content, limit = io.BytesIO(), unpacked_limit(path)
+        while content.write(file.read(MEBIBYTE)):
+            if content.tell() > limit:
+                raise too_large(path, limit)
+        content.seek(0)
+        yield content
+
+
 def marked_encoding(file: io.BufferedReader | gzip.GzipFile) -> str | None:
     """The encoding that the file's byte-order mark names, if it has one. Nothing is consumed."""
-    found = json.detect_encoding(file.peek(4))
-    return found if found in ("utf-8-sig", "utf-16", "utf-32") else None  # its other answers are guesses
+    return next((encoding for encoding, marks in _MARKS.items() if file.peek(4).startswith(marks)), None)
 
 
-def _not_text(path: PathLike, line: int, encoding: str, marked: bool) -> UserError:
-    where = f"{place(path, line)}: not {encoding.removesuffix('-sig')} text"
+def _not_text(where: str, encoding: str, marked: str | None) -> UserError:
+    where = f"{where}: not {(marked or encoding).removesuffix('-sig')} text"
     if marked:
         return UserError(f"{where}, though the file's byte-order mark says so; it is damaged, or joined from several")
     return UserError(
@@ -85,17 +113,21 @@ def read_lines(path: PathLike, encoding: str = "utf-8", limit: int = MAX_LINE_CH
     except (LookupError, UnicodeError):
         raise UserError(f"--encoding {encoding} is not a text encoding that Python knows") from None
     with open_bytes(path) as file:
-        marked = marked_encoding(file)
-        with io.TextIOWrapper(file, marked or encoding, errors=_AS_NUL) as text:
+        marked, number, characters = marked_encoding(file), 0, 0
+        most = unpacked_limit(path) if _is_gzipped(path) else sys.maxsize
+        # Python decodes a block at a time, so a strict decoder would fail lines before the faulty one.
+        with io.TextIOWrapper(file, marked or encoding, errors="surrogateescape") as text:
             try:
-                for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
-                    if "\0" in line:
-                        raise _not_text(path, number, marked or encoding, bool(marked))
+                for number, line in enumerate(iter(lambda: text.readline(min(limit, most) + 1), ""), 1):
+                    if (characters := characters + len(line)) > most:
+                        raise too_large(path, most, "; unpack it first")
                     if len(line) > limit:
                         raise UserError(f"{place(path, number)}: longer than the limit of {limit:,} characters")
+                    if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+                        raise _not_text(place(path, number), encoding, marked)
                     yield line
-            except UnicodeError:  # `utf-16` refuses a file with no byte-order mark, without asking the handler
-                raise _not_text(path, 1, encoding, marked=False) from None
+            except UnicodeError:  # most faults in UTF-16 cannot be escaped
+                raise _not_text(f"{place(path, number + 1)} or later", encoding, marked) from None
 
 
 def _without_repeats(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
