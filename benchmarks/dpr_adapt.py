@@ -11,6 +11,7 @@ from dpr_hybrid import xquad_index
 
 from triptych.decisions.presets import SMALL_ENCODER as GRANITE
 from triptych.initialising import initialise
+from triptych.options import RunOptions
 from triptych.retrieval.adapting import adapt
 from triptych.retrieval.evaluation import evaluate
 from triptych.retrieval.indexing import build_index
@@ -19,6 +20,7 @@ from triptych.retrieval.settings import Sources
 ENCODERS = {"minilm": (None, None), "granite": (GRANITE, "int8")}  # each with the precision of its index
 KEYWORD_WEIGHTS = (0.3, 0.4, 0.5)
 RERANKER, RERANK_DEPTH = "cross-encoder/ms-marco-MiniLM-L6-v2", 10
+AGAIN = RunOptions(overwrite=True)
 
 Figures = Mapping[str, object]
 
@@ -34,14 +36,16 @@ def _indexed(name: str, data: Path) -> tuple[Path, Path]:
 def adapted(name: str, split: str, data: Path) -> Figures:
     """The minutes leave out embedding the corpus, which the index has done."""
     (model, index), started = _indexed(name, data), time.monotonic()
-    figures = adapt(model, index, RUNS / f"{name}-adapted", eval_data=data / "scifact", sources=Sources(split=split))
+    figures = adapt(
+        model, index, RUNS / f"{name}-adapted", eval_data=data / "scifact", sources=Sources(split=split), run=AGAIN
+    )
     return figures | {"minutes": (time.monotonic() - started) / 60}
 
 
 def xquad(data: Path) -> Figures:
     questions = data / "squad/xquad.en.json"
     index = xquad_index(questions)
-    return adapt(RUNS / "minilm", index, RUNS / "xquad-adapted", eval_data=questions)
+    return adapt(RUNS / "minilm", index, RUNS / "xquad-adapted", eval_data=questions, run=AGAIN)
 
 
 def hybrid(name: str, split: str, data: Path) -> Figures:

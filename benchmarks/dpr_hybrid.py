@@ -23,19 +23,19 @@ VERBS = ("NO", "BAD", "LOST", "STALE", "LOCKED", "EMPTY", "DOUBLE")
 NOUNS = ("KEY", "FILE", "USER", "TOKEN", "TABLE", "BUCKET", "ROUTE", "LEASE")
 
 
-def _model() -> Path:
+def minilm() -> Path:
     return RUNS / "minilm" if (RUNS / "minilm").exists() else initialise("dpr", RUNS / "minilm")
 
 
 def _scifact_index(data: Path) -> Path:
-    build_index(_model(), data / "scifact", RUNS / "minilm-index")
+    build_index(minilm(), data / "scifact", RUNS / "minilm-index")
     return RUNS / "minilm-index"
 
 
 def xquad_index(questions: Path) -> Path:
     passages, corpus = read_evaluation_set(questions, Sources(), FILE_DEFAULTS).passages, RUNS / "data/xquad.jsonl"
     corpus.write_text("".join(json.dumps(item.for_model() | {"id": item.id}) + "\n" for item in passages.values()))
-    build_index(_model(), corpus, RUNS / "xquad-index")
+    build_index(minilm(), corpus, RUNS / "xquad-index")
     return RUNS / "xquad-index"
 
 
@@ -48,13 +48,13 @@ def fusion(data: Path) -> Mapping[str, object]:
     ):
         for weight in WEIGHTS:
             figures[f"{name}_{weight}"] = evaluate(
-                _model(), questions, index=index, hybrid=True, keyword_weight=weight, sources=sources
+                minilm(), questions, index=index, hybrid=True, keyword_weight=weight, sources=sources
             )
     return figures
 
 
 def scifact(data: Path) -> Mapping[str, object]:
-    return evaluate(_model(), data / "scifact", index=_scifact_index(data), hybrid=True)
+    return evaluate(minilm(), data / "scifact", index=_scifact_index(data), hybrid=True)
 
 
 def _identifiers(draw: random.Random) -> Iterator[tuple[str, list[str]]]:

@@ -1,7 +1,6 @@
 """The retriever on SciFact, beside sentence-transformers: its vectors, its score untrained, and after training."""
 
 import json
-import time
 from collections.abc import Callable, Mapping
 from itertools import islice
 from pathlib import Path
@@ -9,16 +8,16 @@ from pathlib import Path
 import torch
 from common import LOWER_PRECISIONS, RUNS, arguments, record
 from datasets import Dataset
+from deadline import Deadline
+from dpr_hybrid import minilm
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
-from torch.optim.lr_scheduler import LambdaLR
-from transformers import TrainerCallback, TrainerControl
 
 from triptych.decisions.presets import SMALL_ENCODER as MODERNBERT
-from triptych.dpr.hardware import has_bfloat16
+from triptych.dpr.products import has_bfloat16
 from triptych.initialising import initialise
 from triptych.options import FILE_DEFAULTS, RunOptions
-from triptych.retrieval.documents.corpus import read_corpus
+from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.evaluation import evaluate
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.mining import mine
@@ -31,12 +30,11 @@ MINUTES = 15
 BATCH_SIZE = 32
 LEARNING_RATE = 1e-4
 NEGATIVES = 16
-WARMUP = 0.06
 
 
 def vectors(data: Path) -> Mapping[str, object]:
     """The largest difference in any number of the unit vectors, over 32 passages and their titles as questions."""
-    passages = [document.passages[0] for document in islice(read_corpus(data / "scifact", FILE_DEFAULTS), 32)]
+    passages = [document.passages[0] for document in islice(Corpus(data / "scifact", FILE_DEFAULTS), 32)]
     questions, figures = [passage.title for passage in passages], {}
     for name, asks, reads in (
         (SMALL_ENCODER, "", ""),
@@ -57,7 +55,7 @@ def vectors(data: Path) -> Mapping[str, object]:
 
 def rankings(data: Path) -> Mapping[str, object]:
     """Each of 32 titles ranks 32 passages. Counts the places that agree, for encoders with no Normalize module."""
-    passages = [document.passages[0] for document in islice(read_corpus(data / "scifact", FILE_DEFAULTS), 32)]
+    passages = [document.passages[0] for document in islice(Corpus(data / "scifact", FILE_DEFAULTS), 32)]
     questions, texts, figures = [p.title for p in passages], [p.text for p in passages], {}
     for name in (MODERNBERT, "sentence-transformers/paraphrase-MiniLM-L6-v2"):
         model, tokenizer, _ = build("small", name)
@@ -74,11 +72,11 @@ def indexed(name: str, data: Path) -> Path:
 
 
 def untrained(data: Path) -> Mapping[str, object]:
-    return evaluate(initialise("dpr", RUNS / "minilm"), data / "scifact", index=indexed("minilm", data))
+    return evaluate(minilm(), data / "scifact", index=indexed("minilm", data))
 
 
 def precisions(data: Path) -> Mapping[str, object]:
-    model = initialise("dpr", RUNS / "minilm")
+    model = minilm()
     return {name: evaluate(model, data / "scifact", bm25=False, precision=name) for name in LOWER_PRECISIONS}
 
 
@@ -86,7 +84,7 @@ def mined(data: Path) -> Path:
     """The train split with the untrained model's hard negatives, which both trainers get."""
     path = RUNS / "data/scifact_mined.jsonl"
     if not path.exists():
-        model = initialise("dpr", RUNS / "minilm")
+        model = minilm()
         mine(model, data / "scifact", path, index=indexed("minilm", data), mining=Mining(negatives=NEGATIVES))
     return path
 
@@ -111,29 +109,11 @@ def unshared(data: Path) -> Mapping[str, object]:
     kept = {query: grades for query, grades in test_qrels.items() if seen.isdisjoint(grades)}
     path = RUNS / "data/scifact_unshared.qrels"
     path.write_text("".join(f"{query} 0 {name} {kept[query][name]}\n" for query in kept for name in kept[query]))
-    models = {"before": initialise("dpr", RUNS / "minilm"), "after": trained(data)}
+    models = {"before": minilm(), "after": trained(data)}
     return {
         name: evaluate(model, data / "scifact", index=indexed(model.name, data), sources=Sources(qrels=str(path)))
         for name, model in models.items()
     }
-
-
-class Deadline(TrainerCallback):
-    """Gives the peer our schedule: up, and then down to zero at the deadline."""
-
-    started = 0.0
-
-    def progress(self) -> float:
-        return (time.monotonic() - self.started) / (60 * MINUTES) if self.started else 0.0
-
-    def rate_factor(self, _: int) -> float:
-        return max(0.0, min(self.progress() / WARMUP, (1 - self.progress()) / (1 - WARMUP)))
-
-    def on_train_begin(self, *_: object, **__: object) -> None:
-        self.started = time.monotonic()
-
-    def on_step_end(self, args: object, state: object, control: TrainerControl, **_: object) -> None:
-        control.should_training_stop = self.progress() >= 1
 
 
 def _train_peer(data: Path, folder: Path) -> None:
@@ -144,7 +124,8 @@ def _train_peer(data: Path, folder: Path) -> None:
         for pos in row["pos"]
         for neg in row["neg"]
     ]
-    model, deadline = SentenceTransformer(SMALL_ENCODER, model_kwargs={"attn_implementation": "eager"}), Deadline()
+    deadline = Deadline(MINUTES, LEARNING_RATE)
+    model = SentenceTransformer(SMALL_ENCODER, model_kwargs={"attn_implementation": "eager"})
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
     settings = SentenceTransformerTrainingArguments(
         output_dir=str(RUNS / "peer-scratch"), per_device_train_batch_size=BATCH_SIZE, num_train_epochs=100,
@@ -153,7 +134,7 @@ def _train_peer(data: Path, folder: Path) -> None:
     )  # fmt: skip
     SentenceTransformerTrainer(
         model, settings, Dataset.from_list(triples), loss=MultipleNegativesRankingLoss(model), callbacks=[deadline],
-        optimizers=(optimizer, LambdaLR(optimizer, deadline.rate_factor)),
+        optimizers=(optimizer, None),
     ).train()  # fmt: skip
     model.save(str(folder), create_model_card=False)
 
@@ -161,7 +142,7 @@ def _train_peer(data: Path, folder: Path) -> None:
 def peer(data: Path) -> Mapping[str, object]:
     if not (RUNS / "peer-encoder").exists():
         _train_peer(data, RUNS / "peer-encoder")
-    model = initialise("dpr", RUNS / "peer", encoder=str(RUNS / "peer-encoder"))
+    model = initialise("dpr", RUNS / "peer", encoder=str(RUNS / "peer-encoder"), overwrite=True)
     return evaluate(model, data / "scifact", index=indexed("peer", data), bm25=False)
 
 

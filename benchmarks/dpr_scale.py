@@ -8,7 +8,6 @@ import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from multiprocessing import get_context
@@ -16,15 +15,16 @@ from pathlib import Path
 
 import numpy as np
 from common import RUNS, arguments, record
+from dpr_hybrid import minilm
 
 from triptych.catalog import DPR
 from triptych.hub import checkpoints
-from triptych.initialising import initialise
 from triptych.options import FILE_DEFAULTS
-from triptych.retrieval.documents.corpus import read_corpus
+from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.index.inverted_lists import InvertedLists
-from triptych.retrieval.index.store import Store
-from triptych.retrieval.index.vectors import Vectors, open_vectors
+from triptych.retrieval.index.kinds import open_vectors
+from triptych.retrieval.index.store import reading
+from triptych.retrieval.index.vectors import Vectors
 from triptych.retrieval.index.writer import write_index
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.searching import Index
@@ -80,12 +80,8 @@ class Lines:
     def index(self, kind: str) -> Path:
         """Only the first call embeds anything, and not even that one after the part `indexing`."""
         folder = _folder(self.passages)
-        build_index(_model(), self.corpus(self.passages), folder, indexing=Indexing(kind=kind))
+        build_index(minilm(), self.corpus(self.passages), folder, indexing=Indexing(kind=kind))
         return folder
-
-
-def _model() -> Path:
-    return RUNS / "minilm" if (RUNS / "minilm").exists() else initialise("dpr", RUNS / "minilm")
 
 
 def _folder(size: int) -> Path:
@@ -96,7 +92,7 @@ def _build(model: Path, corpus: Path, folder: Path) -> dict[str, float]:
     shutil.rmtree(folder, ignore_errors=True)
     checkpoint, settings = checkpoints.load(DPR, model), Indexing(kind="approximate", hybrid=True)
     started = time.perf_counter()
-    write_index(checkpoint, str(model), read_corpus(corpus, FILE_DEFAULTS), folder, settings)
+    write_index(checkpoint, str(model), Corpus(corpus, FILE_DEFAULTS), folder, settings)
     seconds = time.perf_counter() - started
     # Unlike ru_maxrss, this peak does not include the parent process's.
     kilobytes = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
@@ -111,7 +107,7 @@ def indexing(lines: Lines) -> dict[str, object]:
     """A tenth of the lines and then all of them, each in a new process. The times leave out loading the model."""
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         tenth, whole = (
-            pool.submit(_build, _model(), lines.corpus(size), _folder(size)).result()
+            pool.submit(_build, minilm(), lines.corpus(size), _folder(size)).result()
             for size in (lines.passages // 10, lines.passages)
         )
     return {"tenth": tenth, "whole": whole, "times_as_long": whole["seconds"] / tenth["seconds"]}
@@ -125,15 +121,15 @@ def _search_one_by_one(vectors: Vectors, queries: np.ndarray) -> tuple[list[set[
 
 def index(lines: Lines) -> dict[str, object]:
     """The vector search alone, in each kind of index."""
-    model, tokenizer, _ = checkpoints.load(DPR, _model())
+    model, tokenizer, _ = checkpoints.load(DPR, minilm())
     queries = model.encode_questions([row["text"] for row in lines.queries], tokenizer).numpy()
     figures: dict[str, object] = {}
     truth: list[set[int]] = []
     for kind in INDEX_KINDS:
         folder = lines.index(kind)
-        with closing(Store(folder)) as store:
+        with reading(folder) as store:
             started = time.perf_counter()
-            vectors = open_vectors(store, store.settings(), "dot")
+            vectors = open_vectors(store, "dot")
             opening = time.perf_counter() - started
         found, milliseconds = _search_one_by_one(vectors, queries)
         truth = truth or found

@@ -18,6 +18,7 @@ from timing import Contestant, compared, race
 from triptych.decisions.presets import SMALL_ENCODER as GRANITE
 from triptych.dpr.configuration_dpr import Side
 from triptych.initialising import initialise
+from triptych.options import Placement
 from triptych.retrieval.evaluation import evaluate
 from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.indexing import build_index
@@ -66,7 +67,7 @@ def _queries(data: Path) -> list[str]:
 
 
 def ours(folder: str, side: Side, backend: str, precision: str) -> Callable[[list[str]], object]:
-    model, tokenizer, _ = load_for_index(folder, None, precision, "cpu", backend)
+    model, tokenizer, _ = load_for_index(folder, None, Placement("cpu", precision, backend))
     if side == "passage":
         return lambda texts: model.encode_passages(texts, tokenizer)
     return lambda texts: [model.encode_questions(text, tokenizer) for text in texts]
@@ -87,7 +88,7 @@ def encoding(name: str, side: Side, data: Path, peer_python: str | None) -> dict
     for setting in SETTINGS:
         contestants[setting.label] = Contestant("dpr_speed", "ours", (str(_model(name)), side, *setting))
     figures = compared(race(contestants, calls))
-    model, tokenizer, _ = load_for_index(_model(name), None, None, "cpu")
+    model, tokenizer, _ = load_for_index(_model(name), None, Placement("cpu"))
     tokens = statistics.mean(sum(map(len, model.tokenize(call, tokenizer, side).rows)) for call in calls[1:])
     return with_shares(figures, tokens * operations_a_token(model.tower(side)))
 

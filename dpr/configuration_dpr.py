@@ -10,9 +10,7 @@ from typing import Any, Literal, Self
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.activations import ACT2CLS
 
-NEWEST_FORMAT = 2
-# A model is of format 2 only if it sets one of these fields, which code for format 1 would ignore in silence.
-FORMAT_2_DEFAULTS = {"truncate_dim": None, "similarity": "dot", "token_vector_size": None, "token_vector_weight": 1.0}
+FORMAT_VERSION = 2
 POOLER_TYPES = ("cls", "mean", "ffn_pooler")
 SIMILARITIES = ("dot", "cosine", "euclidean", "manhattan")
 TITLE_FORMATS = ("space", "separator")
@@ -67,7 +65,7 @@ class DPRConfig(PreTrainedConfig):
     max_passage_length: int | None = None
     title_format: str = "space"  # or "separator": [CLS] title [SEP] text [SEP], with all token types zero
     lower_case: bool = False
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
         self.encoder = _tower_config(self.encoder or {"model_type": "bert"}, "encoder")
@@ -75,8 +73,7 @@ class DPRConfig(PreTrainedConfig):
             self.ctx_encoder = _tower_config(self.ctx_encoder, "ctx_encoder")
         super().__post_init__(**kwargs)
         self.check()
-        if self.format_2_fields():
-            self.format_version = 2
+        self.format_version = FORMAT_VERSION  # format 1 only lacks some fields, and their defaults are what it meant
         self.custom_pipelines = custom_pipelines()
         self.auto_map = {"AutoConfig": "configuration_dpr.DPRConfig", "AutoModel": "modeling_dpr.DPRModel"}
 
@@ -99,13 +96,8 @@ class DPRConfig(PreTrainedConfig):
         """What scores the finished vectors: "dot", "euclidean" or "manhattan"."""
         return "dot" if self.similarity == "cosine" else self.similarity
 
-    def format_2_fields(self) -> dict[str, object]:
-        """Those of the fields that format 2 added which this model sets."""
-        given = {name: getattr(self, name) for name in FORMAT_2_DEFAULTS}
-        return {name: value for name, value in given.items() if value != FORMAT_2_DEFAULTS[name]}
-
     def check(self) -> None:
-        if self.format_version > NEWEST_FORMAT:
+        if self.format_version > FORMAT_VERSION:
             raise DPRError(f"format_version {self.format_version} is newer than this code reads; upgrade it")
         for name, value, allowed in (
             ("pooler_type", self.pooler_type, POOLER_TYPES),

@@ -1,6 +1,6 @@
 """Reads what a caller passes as texts: one text, a list, a DataFrame, a Series or a Dataset."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import NamedTuple
 
 from transformers.utils import logging
@@ -76,6 +76,8 @@ def each_text(texts: Texts, side: Side) -> Iterable[Text]:
         columns = list(texts)
     else:  # datasets and Arrow have the first attribute; pandas and Polars have the second
         names = getattr(texts, "column_names", None) or getattr(texts, "columns", None)
+        if names is None and not isinstance(texts, Iterable) and isinstance(texts, Sized):
+            return (texts[row] for row in range(len(texts)))  # a torch Dataset need not refuse a row past its end
         if names is None:
             return texts
         columns = list(names)

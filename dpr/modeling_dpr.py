@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import ModelOutput, logging
 
+from .batching import batches_by_length
 from .configuration_dpr import DPRConfig, DPRError, Side
 from .inputs import Texts
 from .precision import PrecisionMixin
-from .tokenizing import Tokenized, batches_by_length, pad, tokenize
+from .tokenizing import Tokenized, pad, tokenize
 from .towers import build_tower, position_limit, run_tower
 
 if TYPE_CHECKING:
@@ -114,6 +115,11 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
         with self._at_precision():
             return run_tower(self.tower(side), self.config, ids, mask, token_types).vectors
 
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compiles the towers, and not `forward`, which `embed` and the `encode` methods never call."""
+        for tower in {self.question_encoder, self.tower("passage")}:
+            tower.compile(*args, **kwargs)
+
     def similarity(self, questions: Tensor, passages: Tensor) -> Tensor:
         """Each question's score for each passage: `questions @ passages.T`, unless the config names a distance."""
         return score_matrix(questions, passages, self.config.metric)
@@ -199,7 +205,8 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
         else:
             vectors = torch.empty(len(rows), self.config.embedding_size)
             pad_id = self.tower(side).config.pad_token_id or 0
-            for group in batches_by_length(rows, BATCH_TOKENS if self.device.type == "cpu" else GPU_BATCH_TOKENS):
+            budget = BATCH_TOKENS if self.device.type == "cpu" else GPU_BATCH_TOKENS
+            for group in batches_by_length(list(map(len, rows)), budget):
                 vectors[group] = self.embed(side, *pad([rows[index] for index in group], pad_id, self.device)).cpu()
         if not vectors.isfinite().all():
             raise DPRError(

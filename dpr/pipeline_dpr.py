@@ -10,16 +10,22 @@ from transformers.utils import logging
 
 from .configuration_dpr import DPRError, Side, custom_pipelines
 from .inputs import Text, Texts, each_text, is_single
-from .tokenizing import pad
+from .tokenizing import pad, tokenize
 
 Vector = list[list[float]] | Tensor  # 1 x H, as transformers' pipeline also keeps a batch axis for each text
 Settings = dict[str, object]
+
+PREPROCESSING = ("side", "truncation", "max_length")
+WITHOUT_EFFECT = ("padding", "local_files_only")  # padding changes no vector, and `pipeline` has used the second
 
 logger = logging.get_logger("transformers.dpr_dual")
 
 
 class VectorPipeline(Pipeline):
-    """Gives each text's vector. Texts are passages unless `side="question"`; `return_tensors=True` gives tensors."""
+    """Gives each text's vector. Texts are passages unless `side="question"`; `return_tensors=True` gives tensors.
+
+    `max_length` lowers the model's limit of tokens. With `truncation=False`, a longer text is refused, and not cut.
+    """
 
     _load_tokenizer = True
     _load_processor = _load_image_processor = _load_video_processor = _load_feature_extractor = False
@@ -30,18 +36,23 @@ class VectorPipeline(Pipeline):
         self.model.config.custom_pipelines = custom_pipelines()
 
     def _sanitize_parameters(
-        self, side: Side | None = None, return_tensors: bool | None = None, truncation: bool = True, **others: object
+        self, tokenize_kwargs: Settings | None = None, **given: object
     ) -> tuple[Settings, Settings, Settings]:
-        if side not in (None, "question", "passage"):
-            raise DPRError(f"side must be 'question' or 'passage', not {side!r}")
-        others.pop("local_files_only", None)  # `pipeline` uses it, and then passes it on
-        if others or not truncation:
+        settings = {name: value for name, value in ((tokenize_kwargs or {}) | given).items() if value is not None}
+        if settings.get("side", "passage") not in ("question", "passage"):
+            raise DPRError(f"side must be 'question' or 'passage', not {settings['side']!r}")
+        if settings.get("add_special_tokens"):
+            del settings["add_special_tokens"]
+        if unknown := sorted(settings.keys() - {*PREPROCESSING, "return_tensors", *WITHOUT_EFFECT}):
             raise DPRError(
-                f"this pipeline takes side and return_tensors, but not {', '.join(others) or 'truncation=False'}; "
+                f"this pipeline takes {', '.join(PREPROCESSING)} and return_tensors, but not {', '.join(unknown)}; "
                 "the model's config says how a text is tokenised"
             )
-        sides: Settings = {} if side is None else {"side": side}
-        return sides, sides, {} if return_tensors is None else {"return_tensors": return_tensors}
+
+        def only(*names: str) -> Settings:
+            return {name: settings[name] for name in names if name in settings}
+
+        return only(*PREPROCESSING), only("side"), only("return_tensors")
 
     def __call__(self, inputs: Texts, **kwargs: Any) -> Vector | list[Vector]:
         """One text gives its vector, and a list or a table gives a list. A generator or a torch Dataset streams."""
@@ -53,10 +64,16 @@ class VectorPipeline(Pipeline):
         vectors = super().__call__(texts, **kwargs) if texts else []
         return vectors[0] if is_single(inputs, side) else vectors
 
-    def preprocess(self, text: Text, side: Side = "passage") -> dict[str, Tensor]:
-        rows, cut = self.model.tokenize([text], self.tokenizer, side)
+    def preprocess(
+        self, text: Text, side: Side = "passage", truncation: bool | str = True, max_length: int | None = None
+    ) -> dict[str, Tensor]:
+        config, limit = self.model.config, self.model.length_limit(side)
+        limit = min(limit, max_length or limit)
+        rows, cut = tokenize([text], self.tokenizer, config, side, config.prefix_for(side), limit)
+        if cut and truncation in (False, "do_not_truncate"):
+            raise DPRError(f"a {side} is longer than {limit} tokens, and truncation is off")
         if cut:
-            logger.warning_once(f"Some {side}s are cut to {self.model.length_limit(side)} tokens.")
+            logger.warning_once(f"Some {side}s are cut to {limit} tokens.")
         ids, mask = pad(rows, 0, torch.device("cpu"))
         return {"input_ids": ids, "attention_mask": mask}
 

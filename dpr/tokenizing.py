@@ -1,7 +1,7 @@
 """Turns texts into rows of token ids. Training, indexing and search all come through here, so they see the same."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -115,22 +115,6 @@ def tokenize(
             rows.update(zip(group, batch["input_ids"]))
             cut += sum(bool(encoding.overflowing) for encoding in batch.encodings)
     return Tokenized([rows[number] for number in range(len(rows))], cut)
-
-
-def batches_by_length(rows: Sequence[Sequence[int]], batch_tokens: int) -> Iterator[list[int]]:
-    """The rows' indices, longest row first, in groups that hold at most about `batch_tokens` once they are padded."""
-    group: list[int] = []
-    for index in sorted(range(len(rows)), key=lambda index: -len(rows[index])):
-        if group:
-            width = len(rows[group[0]])
-            padded = width * (len(group) + 1)
-            # A much shorter row would be mostly padding, so it starts a new group, unless this one is still small.
-            if padded > batch_tokens or (len(rows[index]) < 0.8 * width and padded > batch_tokens / 4):
-                yield group
-                group = []
-        group.append(index)
-    if group:
-        yield group
 
 
 def pad(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device) -> tuple[Tensor, Tensor]:

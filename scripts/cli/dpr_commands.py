@@ -1,11 +1,14 @@
 """The `triptych dpr` commands. Each imports its work inside its handler, so that `--help` does not wait for torch."""
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Callable
+from inspect import signature
+from typing import TypeVar
 
 from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
 from triptych.cli.start_up import importing
 from triptych.cli.terminal import one_line, print_figures
-from triptych.options import FileOptions, RunOptions
+from triptych.options import FileOptions, Options, RunOptions
 from triptych.retrieval.settings import (
     KEYWORD_WEIGHT,
     RERANK_DEPTH,
@@ -19,58 +22,36 @@ from triptych.retrieval.settings import (
 
 SUMMARY = "train the retriever, index documents and search them"
 
+ResultT = TypeVar("ResultT")
+
+
+def _call(function: Callable[..., ResultT], arguments: Namespace, **given: object) -> ResultT:
+    """Each parameter that is not `given` takes the flag of its name. A settings dataclass takes its fields' flags."""
+    for name, parameter in signature(function).parameters.items():
+        if isinstance(parameter.default, Options):
+            given[name] = read_options(arguments, type(parameter.default))
+        elif name not in given:
+            given[name] = getattr(arguments, name)
+    return function(**given)
+
 
 def _train(arguments: Namespace) -> None:
     from triptych.retrieval.training import train
 
-    figures = train(
-        arguments.data,
-        arguments.out,
-        encoder=arguments.encoder,
-        start=arguments.start,
-        eval_data=arguments.eval_data,
-        sources=read_options(arguments, Sources),
-        recipe=read_options(arguments, Recipe),
-        run=read_options(arguments, RunOptions),
-        files=read_options(arguments, FileOptions),
-    )
-    print_figures(figures)
+    print_figures(_call(train, arguments))
 
 
 def _adapt(arguments: Namespace) -> None:
     from triptych.retrieval.adapting import adapt
 
-    figures = adapt(
-        arguments.model,
-        arguments.corpus_to_learn,
-        arguments.out,
-        eval_data=arguments.eval_data,
-        adapting=read_options(arguments, Adapting),
-        sources=read_options(arguments, Sources),
-        run=read_options(arguments, RunOptions),
-        files=read_options(arguments, FileOptions),
-    )
-    print_figures(figures)
+    print_figures(_call(adapt, arguments, corpus=arguments.corpus_to_learn))
 
 
 def _mine(arguments: Namespace) -> None:
     from triptych.retrieval.mining import mine
     from triptych.trainer.batch_order import rank
 
-    counts = mine(
-        arguments.model,
-        arguments.data,
-        arguments.out,
-        index=arguments.index,
-        precision=arguments.precision,
-        backend=arguments.backend,
-        device=arguments.device,
-        distributed=True,
-        overwrite=arguments.overwrite,
-        mining=read_options(arguments, Mining),
-        sources=read_options(arguments, Sources),
-        files=read_options(arguments, FileOptions),
-    )
+    counts = _call(mine, arguments, distributed=True)
     if rank() == 0:
         print_figures(counts)
 
@@ -79,17 +60,7 @@ def _index(arguments: Namespace) -> None:
     from triptych.retrieval.indexing import build_index
     from triptych.trainer.batch_order import rank
 
-    change = build_index(
-        arguments.model,
-        arguments.corpus,
-        arguments.out,
-        precision=arguments.precision,
-        backend=arguments.backend,
-        device=arguments.device,
-        distributed=True,
-        indexing=read_options(arguments, Indexing),
-        files=read_options(arguments, FileOptions),
-    )
+    change = _call(build_index, arguments, distributed=True)
     if rank() == 0:  # the log has named the files that were left out, so the plain form only counts them
         print_figures(change if arguments.json else {**change, "left_out": len(change["left_out"])}, arguments.json)
 
@@ -104,39 +75,13 @@ def _search(arguments: Namespace) -> None:
 def _evaluate(arguments: Namespace) -> None:
     from triptych.retrieval.evaluation import evaluate
 
-    figures = evaluate(
-        arguments.model,
-        arguments.data,
-        index=arguments.index,
-        precision=arguments.precision,
-        backend=arguments.backend,
-        device=arguments.device,
-        hybrid=arguments.hybrid,
-        keyword_weight=arguments.keyword_weight,
-        rerank=arguments.rerank,
-        rerank_depth=arguments.rerank_depth,
-        ignore_identical_ids=arguments.ignore_identical_ids,
-        bm25=arguments.bm25,
-        run_file=arguments.run_file,
-        compare=arguments.compare,
-        sources=read_options(arguments, Sources),
-        files=read_options(arguments, FileOptions),
-    )
-    print_figures(figures, arguments.json)
+    print_figures(_call(evaluate, arguments), arguments.json)
 
 
 def _import(arguments: Namespace) -> None:
     from triptych.retrieval.importing import import_checkpoint
 
-    folder = import_checkpoint(
-        arguments.source,
-        arguments.out,
-        context=arguments.context,
-        encoder=arguments.encoder,
-        params=arguments.params,
-        overwrite=arguments.overwrite,
-    )
-    print(f"Wrote {one_line(folder)}")
+    print(f"Wrote {one_line(_call(import_checkpoint, arguments))}")
 
 
 def _add_optional_argument(parser: ArgumentParser, name: str, description: str) -> None:
@@ -214,6 +159,7 @@ def add_commands(commands: Commands) -> None:
         "--no-bm25", dest="bm25", action="store_false", help="leave out BM25, which holds the corpus in memory"
     )
     evaluate.add_argument("--run", dest="run_file", metavar="FILE", help="save the model's TREC run")
+    evaluate.add_argument("--overwrite", action="store_true", help="replace the file of --run")
     evaluate.add_argument("--compare", metavar="FILE", help="measure another system's TREC run too")
 
     importer = add_command(commands, "import", "convert a transformers, Facebook or Cerebras checkpoint", _import)
@@ -224,4 +170,4 @@ def add_commands(commands: Commands) -> None:
         "--encoder", metavar="ID", help="the BERT that it was trained from (default: bert-base-uncased)"
     )
     importer.add_argument("--params", metavar="FILE", help="a Cerebras run's YAML")
-    importer.add_argument("--overwrite", action="store_true", help="replace a folder that import did not make")
+    importer.add_argument("--overwrite", action="store_true", help="replace the model that OUT holds")

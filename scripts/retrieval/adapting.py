@@ -5,7 +5,6 @@ import logging
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from scipy.sparse import vstack
 from torch import Tensor, nn
 from transformers import set_seed
 
-from triptych.dpr.configuration_dpr import NEWEST_FORMAT, DPRConfig, DPRError, Side
+from triptych.dpr.configuration_dpr import DPRConfig, DPRError, Side
 from triptych.dpr.inputs import Text
 from triptych.dpr.modeling_dpr import DPRModel, score_matrix
 from triptych.dpr.towers import joined
@@ -22,22 +21,21 @@ from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
 from triptych.hub.cards import as_text, data_name
 from triptych.hub.checkpoints import Checkpoint
-from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOptions
+from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, Placement, RunOptions
 from triptych.retrieval.collection import Collection, existing_collection, temporary_collection
-from triptych.retrieval.documents.corpus import read_corpus
+from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.evaluation import DEPTH, Figures, Judge, depth_for_rows
 from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.index.ranking import Hit, best_of_each_document
-from triptych.retrieval.index.store import STORE_FILE
-from triptych.retrieval.kind import DPR
+from triptych.retrieval.index.store import is_index
 from triptych.retrieval.questions.datasets import read_evaluation_set
 from triptych.retrieval.questions.made_up import made_up_questions
+from triptych.retrieval.saving import Test, save_and_measure
 from triptych.retrieval.settings import ADAPTING_DEFAULTS, SOURCE_DEFAULTS, Adapting, Sources
 from triptych.retrieval.token_table import TableTrainer, Texts, TokenTable, bags_of, spread, token_weights
-from triptych.retrieval.trained_card import purpose_of
 from triptych.trainer.batch_order import world_size
-from triptych.trainer.ending import Measurement, finish_run
+from triptych.trainer.trained_rows import read_trained_rows
 from triptych.trainer.workspace import Workspace
 
 COMMAND = "dpr adapt"
@@ -52,7 +50,7 @@ def _texts(checkpoint: Checkpoint[DPRModel], items: Sequence[Text], side: Side, 
     """Encodes the items, unless their vectors are given as `pooled`."""
     model, tokenizer, _ = checkpoint
     vectors, bags = [], []
-    for start in range(0, len(items), TEXTS_AT_ONCE):
+    for start in range(0, max(1, len(items)), TEXTS_AT_ONCE):
         with checking(refusal=DPRError):
             rows = model.tokenize(items[start : start + TEXTS_AT_ONCE], tokenizer, side).rows
             bags.append(bags_of(rows, model.config.tower_config("question").vocab_size))
@@ -92,7 +90,6 @@ def _checked_table(
 
 def _with_table(model: DPRModel, table: Tensor, config: DPRConfig) -> None:
     model.config.token_vector_size, model.config.token_vector_weight = table.shape[1], config.token_vector_weight
-    model.config.format_version = NEWEST_FORMAT
     for tower in {model.tower("question"), model.tower("passage")}:
         tower.token_vectors = nn.Embedding.from_pretrained(table.to(model.device, copy=True), freeze=False)
 
@@ -105,33 +102,22 @@ def _hits(questions: Tensor, vectors: Tensor, passages: Sequence[Passage], metri
 
 
 def _measure(
-    judge: Judge,
-    asked: Texts,
-    passages: Sequence[Passage],
-    corpus: Texts,
-    table: Tensor | None,
-    config: DPRConfig,
-    name: str,
-) -> Measurement[Figures]:
+    judge: Judge, asked: Texts, passages: Sequence[Passage], corpus: Texts, table: Tensor | None, config: DPRConfig
+) -> Figures:
     """From the vectors that are known already, which spares embedding the corpus again."""
     before, after = (
         judge.judge(_hits(_vectors(asked, one, config), _vectors(corpus, one, config), passages, config.metric)).metrics
         for one in (None, table)
     )
-    figures: Figures = {"questions": len(judge.questions), **after, "before": before}
-    return Measurement(figures, figures, name)
-
-
-def _is_index(corpus: PathLike) -> bool:
-    return (Path(corpus) / STORE_FILE).is_file()
+    return {**judge.counts(), **after, "before": before}
 
 
 def _open(
     corpus: PathLike, eval_data: PathLike | None, sources: Sources, files: FileOptions
 ) -> AbstractContextManager[Collection]:
-    if _is_index(corpus):
+    if is_index(corpus):
         return existing_collection(corpus)
-    return temporary_collection(str(corpus), read_corpus(corpus, files, columns=sources, questions=eval_data))
+    return temporary_collection(str(corpus), Corpus(corpus, files, sources, eval_data))
 
 
 def _check_start(config: DPRConfig, model: PathLike) -> None:
@@ -167,13 +153,14 @@ def adapt(
     """
     _check_flags(sources, run)
     with Workspace(out, COMMAND, run) as workspace, _open(corpus, eval_data, sources, files) as collection:
-        judge = None
+        judge, trained = None, read_trained_rows(Path(model)) or set()
         if eval_data:
             judge = Judge(read_evaluation_set(eval_data, sources, files, must_have_named=False), collection)
+            judge.leave_out(trained)
         passages = list(collection.passages())
         sample = sorted(random.Random(run.seed).sample(range(len(passages)), min(len(passages), MOST_PASSAGES)))
         made_up = made_up_questions([passages[place] for place in sample], adapting.questions, run.seed)
-        checkpoint = load_for_index(model, corpus if _is_index(corpus) else None, None, run.device)
+        checkpoint = load_for_index(model, corpus if is_index(corpus) else None, Placement(run.device))
         _check_start(checkpoint.model.config, model)
 
         with closing(collection.engine(checkpoint)) as engine, engine.reading() as store:
@@ -183,7 +170,7 @@ def adapt(
         whole = _texts(checkpoint, [passage.for_model() for passage in passages], "passage", pooled)
         logger.info("Encoding %d questions, made up from %d of %d passages.", len(made_up), len(sample), len(passages))
         questions = _texts(checkpoint, list(made_up), "question")
-        asked = _texts(checkpoint, [question.text for question in judge.questions], "question") if judge else None
+        asked = _texts(checkpoint, [question.text for question in judge.questions] if judge else [], "question")
         checks = min(MOST_CHECK_QUESTIONS, len(made_up) // 5)
         check, learned = questions.take(range(checks)), questions.take(range(checks, len(made_up)))
 
@@ -194,17 +181,19 @@ def adapt(
         tokens = TokenTable(config, sampled, token_weights(whole.bags))
         with torch.no_grad():
             first, first_loss = tokens.table(), float(tokens(check))
-        identity = [engine.fingerprint, asdict(adapting), [passage.content_id() for passage in passages]]
+        identity = [engine.fingerprint, adapting, [passage.content_id() for passage in passages]]
         trainer = TableTrainer(tokens, learned, run, workspace, identity)
         trainer.fit()
         table = _checked_table(tokens.cpu(), first, first_loss, check, torch.tensor(list(made_up.values())[:checks]))
 
-        name, measure = data_name(corpus), None
+        outcome = "that did not help, so all of it is unchanged"
         if table is not None:
             _with_table(checkpoint.model, table, config)
-        if judge and asked and eval_data:
-            measure = partial(_measure, judge, asked, passages, whole, table, config, data_name(eval_data))
-        outcome = "its encoder is unchanged" if table is not None else "that did not help, so all of it is unchanged"
-        description = f"Trained on {len(passages):,} passages of {as_text(name)}, with no labels; {outcome}."
-        purpose = partial(purpose_of, checkpoint.model.config, name)
-        return finish_run(workspace, DPR, checkpoint, description, measure, purpose=purpose) or {}
+            outcome = "its encoder is unchanged, and its token vectors show how common each token is in those passages"
+        description = (
+            f"Trained on {len(passages):,} passages of {as_text(data_name(corpus))}, with no labels; {outcome}."
+        )
+        test = None
+        if eval_data and judge:
+            test = Test(eval_data, judge, partial(_measure, judge, asked, passages, whole, table, config))
+        return save_and_measure(workspace, checkpoint, corpus, description, trained, test)

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,13 +12,13 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub.checkpoints import Checkpoint
 from triptych.options import FileOptions
-from triptych.retrieval.documents.corpus import read_corpus
+from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.documents.passages import Document, Passage
 from triptych.retrieval.index.engine import SearchEngine
 from triptych.retrieval.index.fingerprint import fingerprint
 from triptych.retrieval.index.sharing import ALONE, Team
 from triptych.retrieval.index.staging import StoreWriter, writing
-from triptych.retrieval.index.store import IndexSettings, Store
+from triptych.retrieval.index.store import IndexSettings, Store, reading
 from triptych.retrieval.index.terms import TERMS_VERSION
 from triptych.retrieval.index.writer import embed_and_publish
 from triptych.retrieval.questions.datasets import Dataset
@@ -40,7 +40,7 @@ class Collection:
     @property
     def is_hybrid(self) -> bool:
         """Whether it is an index that is searched with keywords too, unless a search says otherwise."""
-        return self.store.settings().get("hybrid", False)
+        return self.store.settings.get("hybrid", False)
 
     def engine(self, checkpoint: Checkpoint[DPRModel], keywords: bool = False, team: Team = ALONE) -> SearchEngine:
         """Embeds the passages, and lists their `keywords` if asked, unless they are an existing index's."""
@@ -52,7 +52,7 @@ class Collection:
 
 def _documents(dataset: Dataset, sources: Sources, files: FileOptions) -> Iterator[Document]:
     if dataset.corpus is not None:
-        return read_corpus(dataset.corpus, files, columns=sources, questions=dataset.path)
+        return Corpus(dataset.corpus, files, sources, dataset.path)
     if not dataset.passages:
         raise UserError(f"the questions in {dataset.path} bring no passages; name some with --corpus or --index")
     return (Document(passage.id, [passage]) for passage in dataset.passages.values())
@@ -60,8 +60,7 @@ def _documents(dataset: Dataset, sources: Sources, files: FileOptions) -> Iterat
 
 @contextmanager
 def existing_collection(index: PathLike) -> Iterator[Collection]:
-    with closing(Store(Path(index))) as store:
-        store.finished_settings()
+    with reading(index, hold_still=False) as store:
         yield Collection(str(index), store)
 
 

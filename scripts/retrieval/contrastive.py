@@ -13,9 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from triptych.dpr.batching import batches_by_length
 from triptych.dpr.configuration_dpr import Side
 from triptych.dpr.modeling_dpr import BATCH_TOKENS, GPU_BATCH_TOKENS, DPRModel, contrastive_loss
-from triptych.dpr.tokenizing import batches_by_length, pad
+from triptych.dpr.tokenizing import pad
 from triptych.trainer.batch_order import rank, world_size
 
 
@@ -66,7 +67,7 @@ def _vectors(model: DPRModel, rows: list[list[int]], side: Side, caching: bool, 
     own = range(rank(), len(rows), world_size())
     budget = BATCH_TOKENS if model.device.type == "cpu" else GPU_BATCH_TOKENS // 2
     vectors = torch.zeros(len(rows), model.config.embedding_size, device=model.device)
-    for group in batches_by_length([rows[index] for index in own], budget):
+    for group in batches_by_length([len(rows[index]) for index in own], budget):
         indices = [own[index] for index in group]
         piece = pad([rows[index] for index in indices], model.tower(side).config.pad_token_id or 0, model.device)
         # With gradient caching a piece keeps no activations. It is encoded again, with the same dropout, once the

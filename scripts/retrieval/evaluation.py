@@ -3,8 +3,9 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import NamedTuple
 
 import bm25s
@@ -17,7 +18,7 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.files.writing import check_output_file, replacing_file
 from triptych.hub.checkpoints import Checkpoint
-from triptych.options import FILE_DEFAULTS, FileOptions
+from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.retrieval.collection import Collection, open_collection
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.documents.words import holds_answer, with_spaces
@@ -28,6 +29,7 @@ from triptych.retrieval.questions.datasets import Dataset, read_evaluation_set
 from triptych.retrieval.questions.locating import locate_positives
 from triptych.retrieval.questions.trec import Qrels, Run, decode_id, id_in_run, read_run, run_lines
 from triptych.retrieval.settings import RERANK_DEPTH, SOURCE_DEFAULTS, Sources
+from triptych.trainer.trained_rows import read_trained_rows
 
 DEPTH = 100  # how many of a question's hits are measured
 # MRR has no cutoff of its own: ir-measures would hand that to another program, which breaks ties unlike trec_eval.
@@ -83,6 +85,7 @@ class Judge:
 
     def __init__(self, dataset: Dataset, collection: Collection, ignore_identical_ids: bool = False) -> None:
         self.questions, self.collection, self.ignore_identical_ids = dataset.questions, collection, ignore_identical_ids
+        self.trained_on = 0  # how many questions `leave_out` has left out
         self.places = locate_positives(dataset, collection.passages)
         judged = {name for question in self.questions for name in question.positives}
         absent = sorted(judged - self.places.keys())
@@ -98,6 +101,20 @@ class Judge:
         else:
             remedy = "a positive must be a passage's text or a part of it" if dataset.inline else "the ids must agree"
             raise UserError(f"{message}; {remedy}")
+
+    def leave_out(self, trained: Container[str]) -> None:
+        """Takes out the questions whose digests are among those that a model was `trained` on."""
+        unseen = [question for question in self.questions if question.digest not in trained]
+        self.questions, self.trained_on = unseen, len(self.questions) - len(unseen)
+        if self.trained_on:
+            logger.warning(
+                "The figures leave out %d questions that the model is trained on; %d remain.",
+                self.trained_on,
+                len(unseen),
+            )
+
+    def counts(self) -> Figures:
+        return {"questions": len(self.questions), **({"trained_on": self.trained_on} if self.trained_on else {})}
 
     def _grades(self, grades: Mapping[str, int], ranked: Mapping[str, float]) -> dict[str, int]:
         """The same grades, by the collection's ids. A positive that stands in several places counts at its best one."""
@@ -138,7 +155,7 @@ class Judge:
         with closing(self.collection.engine(checkpoint, keywords=hybrid)) as engine:
             request = Request(depth, hybrid=hybrid, by_document=True, keyword_weight=keyword_weight)
             metrics, run = self.judge(engine.results(texts, request, reranker))
-            figures: Figures = {"questions": len(texts), **metrics}
+            figures: Figures = {**self.counts(), **metrics}
             if hybrid or reranker:
                 by_vectors = request._replace(hybrid=False, keyword_weight=None)
                 figures["vectors"] = self.judge(engine.results(texts, by_vectors)).metrics
@@ -149,15 +166,12 @@ class Judge:
     def _passages_named(self, names: set[str]) -> dict[str, Passage]:
         """The collection's passage for each id in a run file that has one."""
         wanted = names | set(map(decode_id, names))
-        by_id, by_digest = {}, {}
+        known = {}
         for passage in self.collection.passages():
             if passage.id in wanted:
-                by_id[passage.id] = passage
+                known[passage.id] = passage
             elif passage.ranked_id in wanted:  # a row that was cut: its first passage stands for it
-                by_id.setdefault(passage.ranked_id, passage)
-            elif (digest := passage.content_id()) in wanted:  # version 0.1 saved some runs with these for ids
-                by_digest[digest] = passage
-        known = by_digest | by_id
+                known.setdefault(passage.ranked_id, passage)
         return {name: known[meant] for name in names if (meant := id_in_run(name, known)) in known}
 
     def measure_run_file(self, path: PathLike, files: FileOptions) -> Metrics:
@@ -194,6 +208,7 @@ def evaluate(
     ignore_identical_ids: bool = False,
     bm25: bool = True,
     run_file: PathLike | None = None,
+    overwrite: bool = False,
     compare: PathLike | None = None,
     sources: Sources = SOURCE_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
@@ -201,15 +216,21 @@ def evaluate(
     """Measures each question's best 100 passages. A row that was cut into several counts once, at its best one.
 
     `hybrid` and `rerank` are as for `Index`. With either, the figures of the vectors alone are given too.
-    `run_file` saves those hits as a TREC run. `compare` is another system's TREC run, which is measured the same way.
+    `run_file` saves those hits as a TREC run, and `overwrite` lets it replace a file. `compare` is another system's
+    TREC run, which is measured the same way.
     """
     if run_file is not None:
-        check_output_file(run_file)
+        check_output_file(run_file, overwrite)
     dataset = read_evaluation_set(data, sources, files)
-    checkpoint = load_for_index(model, index, precision, device, backend)
+    checkpoint = load_for_index(model, index, Placement(device, precision, backend))
     reranker = None if rerank is None else Reranker(rerank, rerank_depth, device)
     with open_collection(dataset, index, sources, files) as collection:
         judge = Judge(dataset, collection, ignore_identical_ids)
+        trained = read_trained_rows(Path(model)) or set()
+        if seen := sum(question.digest in trained for question in judge.questions):
+            logger.warning(
+                "The model was trained on %d of these %d questions, which flatters it.", seen, len(judge.questions)
+            )
         compared: Figures = {"compared": judge.measure_run_file(compare, files)} if compare else {}
         is_hybrid = collection.is_hybrid if hybrid is None else hybrid
         check_keyword_weight(keyword_weight, is_hybrid)  # before the corpus is embedded

@@ -99,7 +99,7 @@ def import_checkpoint(
     the context encoder's as `context`, and a Cerebras file needs its run's YAML as `params`. A torch file has no
     tokenizer, so `encoder` names the BERT to take one from.
     """
-    check_output(out, COMMAND, overwrite)
+    check_output(out, overwrite)
     if Path(source).suffix == ".mdl":
         raise UserError(f"{source} is Cerebras's HDF5; load it with their tools, and save it again with torch.save")
     if Path(source).is_file():

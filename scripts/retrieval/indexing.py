@@ -1,16 +1,15 @@
 """`triptych dpr index`: makes an index of a corpus, or updates one."""
 
-from contextlib import closing
 from pathlib import Path
 
 from triptych.errors import UserError
 from triptych.files.text import PathLike
-from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.retrieval.documents.corpus import read_corpus
+from triptych.options import FILE_DEFAULTS, FileOptions, Placement
+from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.index.sharing import Team, run_shared
-from triptych.retrieval.index.store import STORE_FILE, Store
-from triptych.retrieval.index.writer import IndexChange, write_index
+from triptych.retrieval.index.store import is_index, reading
+from triptych.retrieval.index.writer import IndexChange, check_index_output, write_index
 from triptych.retrieval.settings import INDEXING_DEFAULTS, Indexing
 
 
@@ -35,16 +34,15 @@ def build_index(
 
     def work(team: Team) -> IndexChange:
         if corpus is None:
-            if indexing.sync or indexing.overwrite or not (Path(out) / STORE_FILE).exists():
+            if indexing.sync or indexing.overwrite or not is_index(out):
                 raise UserError(
                     "name a CORPUS; it may be left out only for --remove, --kind or --hybrid on an existing index"
                 )
-            with closing(Store(Path(out))) as store:
-                store.finished_settings()
-        if Path(out).is_file():
-            raise UserError(f"{out} is a file, but an index is a folder")
-        documents = () if corpus is None else read_corpus(corpus, files, indexing.passage_characters, indexing)
-        checkpoint = load_for_index(model, None if indexing.overwrite else out, precision, device, backend)
+            with reading(out):  # which refuses an unfinished index, whose staged passages would be dropped
+                pass
+        check_index_output(out, indexing.overwrite)
+        documents = () if corpus is None else Corpus(corpus, files, indexing)
+        checkpoint = load_for_index(model, None if indexing.overwrite else out, Placement(device, precision, backend))
         return write_index(checkpoint, model_name(model), documents, out, indexing, corpus, team=team)
 
     return run_shared(work, model, device, distributed)

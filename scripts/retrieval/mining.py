@@ -4,18 +4,17 @@ import json
 import logging
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import TypedDict
 
 import torch
 
 from triptych.dpr.configuration_dpr import DPRError
 from triptych.dpr.modeling_dpr import DPRModel
-from triptych.errors import UserError, checking
+from triptych.errors import checking
 from triptych.files.text import PathLike
 from triptych.files.writing import check_output_file, replacing_file
 from triptych.hub.checkpoints import Checkpoint
-from triptych.options import FILE_DEFAULTS, FileOptions
+from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.retrieval.collection import Collection, open_collection
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.documents.words import holds_answer
@@ -121,13 +120,9 @@ def mine(
     """
 
     def work(team: Team) -> Mined:
-        check_output_file(out)
-        if Path(out).exists() and not overwrite:
-            raise UserError(f"{out} exists; choose another file, or pass --overwrite")
-        dataset, checkpoint = (
-            read_training_set(data, sources, files),
-            load_for_index(model, index, precision, device, backend),
-        )
+        check_output_file(out, overwrite)
+        dataset = read_training_set(data, sources, files)
+        checkpoint = load_for_index(model, index, Placement(device, precision, backend))
         if given := sum(len(question.grades) - len(question.positives) for question in dataset.questions):
             logger.info("The mined negatives take the place of the %d that %s gives.", given, data)
         with open_collection(dataset, index, sources, files) as collection:

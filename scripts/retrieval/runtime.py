@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triptych.dpr.batching import batches_by_length
 from triptych.dpr.configuration_dpr import Side
 from triptych.dpr.modeling_dpr import BATCH_TOKENS, DPRModel
-from triptych.dpr.tokenizing import batches_by_length, pad
+from triptych.dpr.tokenizing import pad
 from triptych.dpr.towers import joined, pool, sum_of_tokens
 from triptych.runtimes.backends import Runtime
 from triptych.runtimes.encoder import Row, RuntimeEncoder
@@ -42,6 +43,6 @@ class TowerRuntime(Runtime):
         if not config.token_vector_size:
             return vectors
         summed = torch.empty(len(rows), config.token_vector_size)
-        for group in batches_by_length(rows, BATCH_TOKENS):
+        for group in batches_by_length(list(map(len, rows)), BATCH_TOKENS):
             summed[group] = sum_of_tokens(tower.token_vectors, *pad([rows[index] for index in group], 0, model.device))
         return joined(vectors, summed, config)

@@ -3,7 +3,7 @@
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +12,7 @@ from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub.checkpoints import Checkpoint
+from triptych.options import Placement
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.documents.rows import given_documents
 from triptych.retrieval.index.engine import SearchEngine
@@ -19,8 +20,8 @@ from triptych.retrieval.index.filters import Filter, Where
 from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.index.ranking import Hit, Request
 from triptych.retrieval.index.reranking import Reranker
-from triptych.retrieval.index.store import STORE_FILE, Store
-from triptych.retrieval.index.writer import IndexChange, write_index
+from triptych.retrieval.index.store import is_index, reading
+from triptych.retrieval.index.writer import IndexChange, check_index_output, write_index
 from triptych.retrieval.indexing import model_name
 from triptych.retrieval.settings import INDEXING_DEFAULTS, RERANK_DEPTH, Indexing
 
@@ -46,12 +47,12 @@ class Index:
         rerank: PathLike | None = None,
         rerank_depth: int = RERANK_DEPTH,
     ) -> None:
-        with closing(Store(Path(folder))) as store:
-            settings = store.finished_settings()
-        if model is None and Path(settings["model"]).is_absolute() and not Path(settings["model"]).is_dir():
-            raise UserError(f"the model that made {folder} is no longer at {settings['model']}; name it with --model")
+        with reading(folder) as store:
+            recorded = store.settings["model"]
+        if model is None and Path(recorded).is_absolute() and not Path(recorded).is_dir():
+            raise UserError(f"the model that made {folder} is no longer at {recorded}; name it with --model")
         if not isinstance(model, Checkpoint):
-            model = load_for_index(model or settings["model"], folder, precision, device, backend)
+            model = load_for_index(model or recorded, folder, Placement(device, precision, backend))
         self._engine = SearchEngine(folder, model)
         self._reranker = None if rerank is None else Reranker(rerank, rerank_depth, device)
         self._writer_lock, self._on_close = threading.Lock(), ExitStack()
@@ -72,9 +73,10 @@ class Index:
         """An empty index, for `add` to fill. Without a `folder` it is temporary, and `close` deletes it."""
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="triptych-")) if folder is None else folder
-            if (Path(folder) / STORE_FILE).exists():
+            if is_index(folder):
                 raise UserError(f"{folder} is an index already; open it with Index(folder)")
-            checkpoint = load_for_index(model, None, precision, device, backend)
+            check_index_output(folder, overwrite=False)
+            checkpoint = load_for_index(model, None, Placement(device, precision, backend))
             reranker = None if rerank is None else Reranker(rerank, rerank_depth, device)
             write_index(checkpoint, model_name(model), (), folder, Indexing(hybrid=hybrid))
             index = cls(folder, checkpoint)
@@ -131,7 +133,7 @@ class Index:
         engine = self._engine
         with self._writer_lock:
             with engine.reading() as store:
-                name = store.finished_settings()["model"]
+                name = store.settings["model"]
             return write_index(engine.checkpoint, name, given, engine.folder, indexing, made_by=engine.fingerprint)
 
     def remove(self, ids: str | int | Iterable[str | int]) -> IndexChange:

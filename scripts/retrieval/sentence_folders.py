@@ -9,9 +9,7 @@ from triptych.dpr.configuration_dpr import SIMILARITIES
 from triptych.errors import UserError
 from triptych.files.text import Json, read_json
 
-TEMPERATURE_FOR_UNIT_VECTORS = (
-    0.05  # their scores lie between -1 and 1, which is too narrow for a softmax to learn from
-)
+TEMPERATURE_FOR_UNIT_VECTORS = 0.05  # their scores, from -1 to 1, are too close for a softmax to learn from
 POOLING_FLAGS = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean"}
 # The E5 family needs prefixes, but names them only in its cards' prose.
 E5_NAME = re.compile(r"(^|/)(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?/?$")

@@ -4,13 +4,13 @@ import logging
 import random
 from collections import defaultdict
 from contextlib import ExitStack
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 from transformers import set_seed
 
-from triptych.dpr.configuration_dpr import FORMAT_2_DEFAULTS, DPRConfig, Side
+from triptych.dpr.configuration_dpr import DPRConfig, Side
 from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
 from triptych.files.text import PathLike
@@ -25,11 +25,11 @@ from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import build
 from triptych.retrieval.questions.datasets import Dataset, read_evaluation_set, read_training_set
 from triptych.retrieval.questions.records import Question
+from triptych.retrieval.saving import Test, save_and_measure
 from triptych.retrieval.settings import RECIPE_DEFAULTS, SOURCE_DEFAULTS, Recipe, Sources
-from triptych.retrieval.trained_card import purpose_of
 from triptych.trainer.batch_order import planned_steps, rank, step_indices, world_size
 from triptych.trainer.clocked_trainer import ClockedTrainer, adamw
-from triptych.trainer.ending import Measurement, finish_run
+from triptych.trainer.trained_rows import read_trained_rows
 from triptych.trainer.workspace import Workspace
 
 COMMAND = "dpr train"
@@ -37,7 +37,6 @@ BATCH_SIZE = 32
 LEARNING_RATE = 5e-5
 WEIGHT_DECAY = 0.01
 EPOCHS = 3
-SCORING_FIELDS = ("normalize", "softmax_temperature", *FORMAT_2_DEFAULTS)
 
 logger = logging.getLogger(__name__)
 
@@ -63,22 +62,17 @@ def _triples(dataset: Dataset, negatives: int) -> list[Triple]:
     return triples
 
 
-def _identity(config: DPRConfig, recipe: Recipe, dataset: Dataset, triples: list[Triple]) -> list[object]:
-    """What a run must share with an unfinished one in order to resume it.
-
-    Config fields that are newer than the first release count only if they are set, so that its runs still resume.
-    """
-    unset = {"custom_pipelines", *FORMAT_2_DEFAULTS} - config.format_2_fields().keys()
-    fields = {name: value for name, value in config.to_diff_dict().items() if name not in unset}
-    digests = dict.fromkeys(passage.content_id() for passage in dataset.passages.values())
-    return [fields, asdict(recipe), list(digests), [(t.question, t.positive, t.negatives) for t in triples]]
-
-
 class RetrievalTrainer(ClockedTrainer):
     model: DPRModel
 
     def __init__(
-        self, checkpoint: Checkpoint[DPRModel], dataset: Dataset, recipe: Recipe, run: RunOptions, workspace: Workspace
+        self,
+        checkpoint: Checkpoint[DPRModel],
+        dataset: Dataset,
+        recipe: Recipe,
+        run: RunOptions,
+        workspace: Workspace,
+        encoder: str | None,
     ) -> None:
         self.text_tokenizer, self.passages, self.recipe = checkpoint.tokenizer, dataset.passages, recipe
         self.triples = _triples(dataset, recipe.negatives)
@@ -88,7 +82,8 @@ class RetrievalTrainer(ClockedTrainer):
             logger.info("%d of %d pairs have fewer than %d hard negatives.", short, len(self.triples), recipe.negatives)
         self.batch_size = min(run.batch_size or BATCH_SIZE, max(1, len(self.triples) // world_size()))
         self.cut: dict[Side, int] = {"question": 0, "passage": 0}
-        identity = _identity(checkpoint.model.config, recipe, dataset, self.triples)
+        digests = [passage.content_id() for passage in dataset.passages.values()]
+        identity = [recipe, encoder, digests, [(one.question, one.positive, one.negatives) for one in self.triples]]
         steps = planned_steps(run, len(self.triples), self.batch_size, EPOCHS)
         super().__init__(checkpoint.model, run, workspace, steps, identity)
 
@@ -135,19 +130,11 @@ def _config_overrides(recipe: Recipe) -> dict[str, object]:
     return {name: value for name, value in overrides.items() if value is not None}
 
 
-def _scoring_so_far(workspace: Workspace) -> dict[str, object]:
-    """An unfinished run goes on scoring as it began. The first release read some encoders' scoring differently."""
-    begun = workspace.begun_config()
-    return {name: (FORMAT_2_DEFAULTS | begun)[name] for name in SCORING_FIELDS} if begun else {}
-
-
-def _starting_point(
-    encoder: str | None, start: PathLike | None, recipe: Recipe, workspace: Workspace
-) -> Checkpoint[DPRModel]:
+def _starting_point(encoder: str | None, start: PathLike | None, recipe: Recipe) -> Checkpoint[DPRModel]:
     if recipe.split_at and recipe.towers == 1:
         raise UserError("--split-at ends with two towers, so it does not go with --towers 1")
     if start is None:
-        return build("small", encoder, **_scoring_so_far(workspace) | _config_overrides(recipe))
+        return build("small", encoder, **_config_overrides(recipe))
     if encoder is not None:
         raise UserError("--from continues a model as it is, so it does not go with --encoder")
     checkpoint = checkpoints.load(DPR, start, to_train=True, **_config_overrides(recipe))
@@ -173,11 +160,6 @@ def _fit(trainer: RetrievalTrainer) -> None:
             logger.warning("%ss were cut to %d tokens %d times.", side.title(), model.length_limit(side), cut)
 
 
-def _measure(judge: Judge, checkpoint: Checkpoint[DPRModel], name: str) -> Measurement[Figures]:
-    figures, _ = judge.measure(checkpoint)
-    return Measurement(figures, figures, name)
-
-
 def train(
     data: PathLike,
     out: PathLike,
@@ -192,24 +174,28 @@ def train(
 ) -> Figures:
     """Trains from a pretrained `encoder` or from the DPR model at `start`, and saves the result in `out`.
 
-    Every input is read and checked before the first step. Returns the figures on `eval_data`, if that is given. Under
-    torchrun, only the first process gets them.
+    Every input is read and checked before the first step. Returns the figures on those questions of `eval_data` that
+    the model was not trained on. Under torchrun, only the first process gets them.
     """
-    with Workspace(out, COMMAND, run) as workspace, ExitStack() as stack:
-        dataset, judge = read_training_set(data, sources, files), None
+    with Workspace(out, COMMAND, run, source=start) as workspace, ExitStack() as stack:
+        dataset, test = read_training_set(data, sources, files), None
+        earlier = read_trained_rows(Path(start)) if start else None
+        trained = {question.digest for question in dataset.questions} | (earlier or set())
         if eval_data:
             eval_sources = replace(sources, split=None, qrels=None)  # those two belong to the training data
             eval_set = read_evaluation_set(eval_data, eval_sources, files, must_have_named=False)
             judge = Judge(eval_set, stack.enter_context(open_collection(eval_set, None, sources, files)))
+            judge.leave_out(trained)
+            test = Test(eval_data, judge, lambda: judge.measure(checkpoint)[0])
         elif sources.corpus and dataset.inline:
             logger.warning("--corpus is not used: %s brings its own passages, and there is no --eval.", data)
         set_seed(run.seed)
-        checkpoint = _starting_point(encoder, start, recipe, workspace)
-        trainer = RetrievalTrainer(checkpoint, dataset, recipe, run, workspace)
+        checkpoint = _starting_point(encoder, start, recipe)
+        if begun := workspace.begun_config():  # the trainer loads its weights
+            checkpoint = checkpoint._replace(model=DPRModel(DPRConfig.from_dict(begun)))
+        trainer = RetrievalTrainer(checkpoint, dataset, recipe, run, workspace, encoder)
         _fit(trainer)
         if rank() > 0:
             return {}
         description = f"Trained on {len(trainer.triples):,} pairs of {as_text(data_name(data))}: {trainer.summary()}."
-        measure = partial(_measure, judge, checkpoint, data_name(eval_data)) if judge and eval_data else None
-        purpose = partial(purpose_of, checkpoint.model.config, data_name(data))
-        return finish_run(workspace, DPR, checkpoint, description, measure, purpose=purpose) or {}
+        return save_and_measure(workspace, checkpoint, data, description, trained, test)

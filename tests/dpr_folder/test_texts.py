@@ -117,6 +117,7 @@ LONG_TEXTS = RUNS.map(lambda runs: "".join(piece * count for piece, count in run
 CONFIG = DPRConfig(title_format="separator")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TOKENIZERS)
 @settings(max_examples=30)
 @given(st.just("") | LONG_TEXTS, LONG_TEXTS, st.integers(6, 30))

@@ -7,10 +7,11 @@ import pandas as pd
 import pytest
 import torch
 from huggingface_hub import ModelCard
-from support import ROOT, close, randomise, read_json
+from support import ROOT, close, randomise
 from transformers import AutoModel, Trainer, TrainingArguments, pipeline
 from transformers.pipelines.pt_utils import KeyDataset
 
+from triptych.dpr.configuration_dpr import DPRConfig
 from triptych.dpr.pipeline_dpr import VectorPipeline
 from triptych.retrieval.presets import build
 
@@ -40,9 +41,50 @@ def test_the_pipeline_takes_any_collection_in_batches(retriever):
     assert extract([]) == []
     for twin in (copy.deepcopy(extract), pickle.loads(pickle.dumps(extract))):
         close(torch.tensor(twin("honey", side="passage", truncation=True)), model.encode_passages("honey", tokenizer))
-    for settings, message in (({"side": "left"}, "side must be"), ({"tokenize_kwargs": {}}, "not tokenize_kwargs")):
+    for settings, message in (({"side": "left"}, "side must be"), ({"colour": "red"}, "not colour")):
         with pytest.raises(ValueError, match=message):
             extract("honey", **settings)
+
+
+class Numbered(torch.utils.data.Dataset):
+    """It has a length, but gives a row for any number."""
+
+    def __len__(self):
+        return len(TEXTS)
+
+    def __getitem__(self, row):
+        return TEXTS[row % len(TEXTS)]
+
+
+def test_a_torch_dataset_is_read_to_its_length(retriever):
+    model, tokenizer = retriever
+    expected = model.encode_passages(TEXTS, tokenizer)
+    close(model.encode_passages(Numbered(), tokenizer), expected)
+    close(torch.cat(list(VectorPipeline(model, tokenizer, device="cpu")(Numbered(), return_tensors=True))), expected)
+
+
+def test_the_pipeline_takes_a_tokenizers_usual_arguments(retriever):
+    model, tokenizer = retriever
+    extract = VectorPipeline(model, tokenizer, device="cpu")
+    whole = extract(TEXTS[1])
+    for settings in ({"truncation": False}, {"truncation": "longest_first", "padding": True, "max_length": 512}):
+        assert extract(TEXTS[1], **settings) == extract(TEXTS[1], tokenize_kwargs=settings) == whole
+    length = len(model.tokenize("milk", tokenizer, "passage").rows[0])
+    assert extract(TEXTS[1], truncation=True, max_length=length) == extract("milk") != whole
+    with pytest.raises(ValueError, match="truncation is off"):
+        extract(TEXTS[1], truncation=False, max_length=length)
+
+
+@pytest.mark.slow
+def test_compile_reaches_both_encode_methods(retriever):
+    model, tokenizer = retriever
+    encoders, runs = (model.encode_questions, model.encode_passages), []
+    expected = [encode(TEXTS, tokenizer) for encode in encoders]
+    model.compile(backend=lambda graph, _: lambda *inputs: runs.append(graph) or graph(*inputs))
+    for encode, vectors in zip(encoders, expected):
+        runs.clear()
+        close(encode(TEXTS, tokenizer), vectors)
+        assert runs
 
 
 def test_embeddings_can_stand_in_for_ids(retriever):
@@ -142,7 +184,7 @@ def test_dtype_and_device_map(retriever, tmp_path):
     close(loaded.encode_passages(TEXTS, tokenizer), model.encode_passages(TEXTS, tokenizer), 0.03)
 
 
-@pytest.mark.parametrize(("fields", "version"), [({}, 1), ({"truncate_dim": 8}, 2), ({"similarity": "manhattan"}, 2)])
-def test_only_a_model_that_older_code_would_misread_has_the_newer_format(fields, version, tmp_path):
-    build("tiny", **fields).model.config.save_pretrained(tmp_path)
-    assert read_json(tmp_path / "config.json")["format_version"] == version
+def test_a_config_of_format_1_is_read_and_a_newer_one_is_refused():
+    assert DPRConfig(format_version=1).to_dict() == DPRConfig().to_dict()
+    with pytest.raises(ValueError, match="newer than this code"):
+        DPRConfig(format_version=3)

@@ -66,6 +66,7 @@ def test_the_encoder_is_unchanged_and_vectors_keep_their_length(tiny, adapted):
     close(model.encode_passages("b b c", tokenizer), vectors[:1], 1e-5)
 
 
+@pytest.mark.slow
 def test_an_index_stands_in_for_its_corpus_and_a_stopped_run_resumes(
     tiny, library, adapted, cli, tmp_path, monkeypatch
 ):
@@ -81,6 +82,7 @@ def test_an_index_stands_in_for_its_corpus_and_a_stopped_run_resumes(
     close(*(load_file(folder / "model.safetensors") for folder in (tmp_path / "out", adapted[0])), 1e-4)
 
 
+@pytest.mark.slow
 def test_token_vectors_that_do_not_help_are_left_out(tiny, library, tmp_path, caplog):
     too_little = Adapting(size=64, weight=1e-12)
     figures = adapt(tiny["dpr"], library, tmp_path / "out", eval_data=library, **QUICK | {"adapting": too_little})

@@ -1,4 +1,5 @@
 import gzip
+from dataclasses import astuple
 
 import pandas as pd
 import pytest
@@ -6,16 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triptych.options import FILE_DEFAULTS
-from triptych.retrieval.documents.corpus import read_corpus
+from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.documents.markdown_files import markdown_headings
 from triptych.retrieval.documents.splitting import split_text
 from triptych.retrieval.settings import CorpusColumns
 
-DIGEST = "a0ea53b6e0b0ee204344b3be"  # the first release's id for the title y and the text bar
+DIGEST = "a0ea53b6e0b0ee204344b3be"  # the id of the title y and the text bar
 
 
 def passages(path, **flags):
-    return [d.passages[0][:3] for d in read_corpus(path, FILE_DEFAULTS, columns=CorpusColumns(**flags))]
+    return [astuple(d.passages[0])[:3] for d in Corpus(path, FILE_DEFAULTS, CorpusColumns(**flags))]
 
 
 @pytest.mark.parametrize("name", ["id", "_id", "docid", "doc_id", "Doc ID", "corpus-id", "pid", "articleId", "qid"])
@@ -37,7 +38,7 @@ def test_ids_are_kept_under_their_usual_names(name, tmp_path):
         ("doc_id,id,title,text,body\nA2,007,y,bar,baz\n", "007"),
     ],
 )
-def test_what_the_first_release_read_rightly_keeps_its_id(content, expected, tmp_path):
+def test_a_column_that_is_not_the_rows_own_id_is_not_taken_for_it(content, expected, tmp_path):
     (tmp_path / "corpus.csv").write_text(content)
     assert passages(tmp_path / "corpus.csv")[0] == (expected, "y", "bar")
 

@@ -20,25 +20,34 @@ def test_every_command_passes_its_device_on(tiny, beir, cli, tmp_path):
         assert cli("dpr", *command, "--device", "cpu")[0] == 0
 
 
-@pytest.mark.gpu
-def test_the_gpu_is_the_default_and_gives_the_cpus_results(tiny, beir, cli, tmp_path):
+@pytest.fixture(params=["cpu", pytest.param("accelerator", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """The default device. The CPU is that on a machine with no accelerator."""
+    if request.param == "cpu":
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+        return "cpu"
+    return torch.accelerator.current_accelerator().type
+
+
+@pytest.mark.slow
+def test_the_default_device_gives_the_cpus_results_and_learns(device, tiny, beir, cli, tmp_path):
     build_index(tiny["dpr"], beir, tmp_path / "index")
-    on_gpu, on_cpu = Index(tmp_path / "index"), Index(tmp_path / "index", device="cpu")
-    assert on_gpu._checkpoint.model.device.type == torch.accelerator.current_accelerator().type
-    scores = [{hit.passage.id: hit.score for hit in index.search("apple", 12)} for index in (on_gpu, on_cpu)]
+    by_default, on_cpu = Index(tmp_path / "index"), Index(tmp_path / "index", device="cpu")
+    assert by_default._engine.checkpoint.model.device.type == device
+    scores = [{hit.passage.id: hit.score for hit in index.search("apple", 12)} for index in (by_default, on_cpu)]
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
     mined, out = tmp_path / "mined.jsonl", tmp_path / "out"
     assert cli("dpr", "mine", tiny["dpr"], beir, "--out", mined, "--margin", -1)[0] == 0
     flags = ("--towers", 2, "--max-steps", 60, "--learning-rate", 3e-3, "--negatives", 12, "--gradient-caching")
-    assert cli("dpr", "train", mined, "--from", tiny["dpr"], "--out", out, "--eval", beir, *flags)[0] == 0
+    assert cli("dpr", "train", mined, "--from", tiny["dpr"], "--out", out, *flags)[0] == 0
     assert json.loads(cli("dpr", "eval", out, beir, "--json")[1])["nDCG@10"] > 0.9
 
 
-@pytest.mark.gpu
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="int8 needs an x86 CPU")
-def test_an_int8_index_is_made_and_searched_on_the_cpu(tiny, beir, tmp_path):
+def test_an_int8_index_is_made_and_searched_on_the_cpu(device, tiny, beir, tmp_path):
     build_index(tiny["dpr"], beir, tmp_path / "index", precision="int8")
     index = Index(tmp_path / "index")
-    assert index._checkpoint.model.device.type == "cpu" and index.search("apple")[0].passage.text == "apple"
-    with pytest.raises(ValueError, match="needs the CPU"):
-        Index(tmp_path / "index", device=torch.accelerator.current_accelerator().type)
+    assert index._engine.checkpoint.model.device.type == "cpu" and index.search("apple")[0].passage.text == "apple"
+    if device != "cpu":
+        with pytest.raises(ValueError, match="needs the CPU"):
+            Index(tmp_path / "index", device=device)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import write_lines
 
-from triptych.retrieval.documents.corpus import Passage
+from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.documents.words import holds_answer
 from triptych.retrieval.evaluation import evaluate, ranking_metrics
 from triptych.retrieval.indexing import build_index

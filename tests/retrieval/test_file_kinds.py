@@ -20,17 +20,19 @@ from reportlab.pdfgen.canvas import Canvas
 from triptych import UserError
 from triptych.options import FILE_DEFAULTS, FileOptions
 from triptych.retrieval.documents import code_files, content, docx_files, file_kinds, markdown_files, pdf_files
-from triptych.retrieval.documents.corpus import read_corpus
+from triptych.retrieval.documents.corpus import Corpus
+from triptych.retrieval.documents.passages import Passage
+from triptych.retrieval.settings import CorpusColumns
 
 BODY = "Plain words that fill a line of the page."
 
 
 @pytest.fixture
 def read(tmp_path):
-    def passages(name, written=None, files=FILE_DEFAULTS, limit=None):
+    def passages(name, written=None, files=FILE_DEFAULTS, limit=800):
         if written is not None:
             (tmp_path / name).write_bytes(written.encode() if isinstance(written, str) else written)
-        (document,) = read_corpus(tmp_path / name, files, limit)
+        (document,) = Corpus(tmp_path / name, files, CorpusColumns(passage_characters=limit))
         return document.passages
 
     return passages
@@ -73,7 +75,10 @@ def test_quotations_do_not_make_the_parser_read_the_file_again_and_again(read, m
 def test_front_matter_is_metadata_as_typed_and_moves_no_passage(read):
     front = "---\ntitle: Keys\nversion: 1.10\ntags: [NO, b]\n---"
     first, second = read("a.md", f"{front}\n# B\nwords\n")
-    assert (first, second) == (("a.md#1", "a", front, "a.md", 1), ("a.md#2", "B", "# B\nwords", "a.md", 6))
+    assert (first, second) == (
+        Passage("a.md#1", "a", front, "a.md", 1),
+        Passage("a.md#2", "B", "# B\nwords", "a.md", 6),
+    )
     assert second.metadata == {"title": "Keys", "version": "1.10", "tags": ["NO", "b"]}
 
 
@@ -95,7 +100,7 @@ def test_html_gives_what_the_page_shows(read):
 <pre>if a:
     b()</pre></body></html><p>late"""
     first, second = read("a.html", page)
-    assert first[1:] == ("The guide", "Fish & chips", "a.html", 3)
+    assert first == Passage("a.html#1", "The guide", "Fish & chips", "a.html", 3)
     assert second.text == "Keys\n\none\n\ntwo\nthree a key\n\ncode | 23505\n\nif a:\n    b()\n\nlate"
     assert (second.title, second.line, second.metadata) == ("Keys", 6, {"title": "The guide", "author": "Ops"})
 
@@ -185,7 +190,7 @@ def test_a_pdf_that_ends_its_reader_does_not_stop_the_next(tmp_path, monkeypatch
     )
     (tmp_path / "b.pdf").write_bytes(pdf([[BODY]]))
     monkeypatch.setitem(pdf_files.LIMITS, "memory", 200 * 2**20)
-    corpus = read_corpus(tmp_path, FILE_DEFAULTS)
+    corpus = Corpus(tmp_path, FILE_DEFAULTS)
     assert [document.id for document in corpus] == ["b.pdf"]
     assert "made the PDF reader crash" in corpus.left_out[0].reason
 
@@ -227,7 +232,10 @@ def test_docx_files_that_cannot_be_read_say_why(read):
     with zipfile.ZipFile(bomb := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("word/document.xml", bytes(docx_files.MAX_XML_BYTES + 1))
     understated = bomb.getvalue().replace((docx_files.MAX_XML_BYTES + 1).to_bytes(4, "little"), b"\x09\0\0\0")
+    with zipfile.ZipFile(crowded := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("word/document.xml", b"<p/>" * (docx_files.MAX_NODES + 1))
     for written, reason in [
+        (crowded.getvalue(), "limit of 2,000,000 XML elements"),
         (bomb.getvalue(), "unpacks to more than the limit of 64 MiB"),
         (understated, "damaged"),
         (docx_files.OLE_SIGNATURE + bytes(600), "is encrypted"),
@@ -328,8 +336,8 @@ def test_a_kinds_library_is_imported_only_for_such_a_file(tmp_path):
     (tmp_path / "a.txt").write_text("words")
     program = (
         "import sys; from triptych.options import FILE_DEFAULTS;"
-        "from triptych.retrieval.documents.corpus import read_corpus;"
-        "list(read_corpus(sys.argv[1], FILE_DEFAULTS)); print(*sys.modules)"
+        "from triptych.retrieval.documents.corpus import Corpus;"
+        "list(Corpus(sys.argv[1], FILE_DEFAULTS)); print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).split()
     assert not {"docx", "lxml", "markdown_it", "pygments", "pypdfium2", "torch"} & set(loaded)

@@ -1,15 +1,14 @@
-import copy
 import json
 import os
-import pickle
 from pathlib import Path
 
 import pytest
 
 from triptych import UserError
 from triptych.options import FILE_DEFAULTS
-from triptych.retrieval.documents.corpus import Passage, read_corpus
+from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.documents.globs import Globs
+from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.documents.rows import given_documents
 from triptych.retrieval.questions.datasets import Dataset, read_training_set
 from triptych.retrieval.questions.locating import locate_positives
@@ -31,16 +30,8 @@ def json_lines(*rows):
 
 
 def read(path, questions=None, **flags):
-    corpus = read_corpus(path, FILE_DEFAULTS, columns=CorpusColumns(**flags), questions=questions)
+    corpus = Corpus(path, FILE_DEFAULTS, CorpusColumns(**flags), questions=questions)
     return [passage for document in corpus for passage in document.passages], corpus
-
-
-def test_a_passage_is_still_five_fields_and_keeps_the_others():
-    passage = Passage("a.pdf#1", "t", "x", "a.pdf", page=3, metadata={"k": 1})
-    assert tuple(passage) == ("a.pdf#1", "t", "x", "a.pdf", None) and len(passage._asdict()) == 5
-    for other in (passage._replace(text="x"), copy.deepcopy(passage), pickle.loads(pickle.dumps(passage))):
-        assert other.as_json() == passage._asdict() | {"page": 3, "document": "a.pdf", "metadata": {"k": 1}}
-    assert Passage._make(["a", "", "x"])._replace(id="b").document == "b"
 
 
 def test_every_file_left_out_is_named_and_none_stops_the_rest(tmp_path, caplog):

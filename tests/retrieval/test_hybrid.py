@@ -15,7 +15,7 @@ from support import ROOT, write_lines
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.evaluation import bm25_hits, evaluate
 from triptych.retrieval.index import keywords, writer
-from triptych.retrieval.index.store import Store
+from triptych.retrieval.index.store import reading
 from triptych.retrieval.index.terms import passage_terms, question_words
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.searching import Index
@@ -71,7 +71,7 @@ def test_an_identifier_is_found_whole_before_its_look_alikes(index, kind):
 
 
 def keyword_scores(folder, question, k=1000):
-    with closing(Store(folder)) as store:
+    with reading(folder) as store:
         found = keywords.Keywords(store.connection).search(store.connection, question, k, None, np.empty(0, np.int64))
         return {store.passage(row).id: score for row, score in zip(found.rows.tolist(), found.scores.tolist())}
 
@@ -115,6 +115,7 @@ def test_scores_do_not_depend_on_k(index):
     assert index.search("the key", k=3) == index.search("the key", k=1000)[:3]
 
 
+@pytest.mark.slow
 @given(st.text(st.characters(codec="utf-8") | st.sampled_from("aB1._-/: 青")))
 def test_fts5_keeps_each_term_as_it_is_and_a_text_finds_itself(text):
     terms = passage_terms("", text)
@@ -157,7 +158,7 @@ def test_scores_are_bm25s_after_any_updates_and_under_any_budget(tiny, tmp_path,
         assert keyword_scores(tmp_path, "red green gold") == pytest.approx(with_the_rare_word) != {}
         index.remove(texts)
         assert index.search("red") == []
-    with closing(Store(tmp_path)) as store:
+    with reading(tmp_path) as store:
         for table in ("occurrences", "term_counts", "passage_terms"):
             assert store.execute(f"SELECT * FROM {table}").fetchall() == []
 
@@ -198,14 +199,14 @@ def test_an_index_records_its_default_and_a_search_overrides_it(tiny, cli, tmp_p
 
 
 @pytest.mark.parametrize("kind", INDEX_KINDS)
-def test_a_released_index_gains_keywords_without_embedding(kind, cli, tmp_path):
+def test_a_version_1_index_gains_keywords_without_embedding(kind, cli, tmp_path):
     with tarfile.open(ROOT / "tests" / "release" / "fixtures.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     folder, model = tmp_path / "indexes" / kind, tmp_path / "released-dpr"
     with Index(folder, model) as index:
         before, wanted = index.search("bees"), index.passages()[3]
         assert index.search("bees", where={"id": wanted.id})[0].passage == wanted
-        with pytest.raises(ValueError, match="before metadata was kept"):
+        with pytest.raises(ValueError, match="no passage has the key 'team'"):
             index.search("bees", where={"team": "a"})
         with pytest.raises(ValueError, match=r"no keyword index yet.*--hybrid"):
             index.search("bees", hybrid=True)

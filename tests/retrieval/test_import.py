@@ -85,4 +85,4 @@ def test_a_cerebras_file(old, bert, cli, tmp_path):
     originals = (lambda ids, tower=tower: tower(ids).pooler_output for tower in towers.values())
     assert_same_vectors(tmp_path / "out", *originals, passage=[f"{TITLE} {TEXT}"])
     torch.save({"model": tensors | {"ctx_encoder.position_embed_helper.slopes": torch.ones(4)}}, tmp_path / "dpr.pt")
-    assert "ALiBi" in cli(*command, "--params", tmp_path / "params.yaml")[2]
+    assert "ALiBi" in cli(*command, "--overwrite", "--params", tmp_path / "params.yaml")[2]

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tarfile
@@ -8,14 +9,14 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from filelock import FileLock
 from support import ROOT, edit_json, edit_weights, write_lines
 
 from triptych.initialising import initialise
+from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.index import writer
 from triptych.retrieval.index.inverted_lists import InvertedLists
-from triptych.retrieval.index.staging import StoreWriter
-from triptych.retrieval.index.store import Store
+from triptych.retrieval.index.staging import StoreWriter, writing
+from triptych.retrieval.index.store import reading
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.searching import Index
 from triptych.retrieval.settings import INDEX_KINDS, Indexing
@@ -77,7 +78,7 @@ def test_a_folder_of_files_keeps_file_and_line(tiny, cli, tmp_path):
 def test_dprs_passage_table_is_a_corpus(tiny, tmp_path):
     (tmp_path / "passages.tsv").write_text('id\ttext\ttitle\n007\t"a ""b"""\tT\n')
     build_index(tiny["dpr"], tmp_path / "passages.tsv", tmp_path / "index")
-    assert Index(tmp_path / "index").search("a")[0].passage[:3] == ("007", "T", 'a "b"')
+    assert Index(tmp_path / "index").passages() == [Passage("007", "T", 'a "b"')]
 
 
 @pytest.mark.parametrize("victim", ["put_vectors", "publish"])
@@ -109,9 +110,9 @@ def test_an_index_refuses_another_model_a_second_writer_and_a_repeated_id(tiny, 
     prefixed = shutil.copytree(tiny["dpr"], tmp_path / "prefixed")
     edit_json(prefixed / "config.json", passage_prefix="read: ")
     assert "differs in passage_prefix" in cli("dpr", "search", out, "one", "--model", prefixed)[2]
-    with FileLock(out / writer.LOCK_FILE):
-        assert "another process" in cli("dpr", "index", tiny["dpr"], path, "--out", out)[2]
-    assert "is not an index" in cli("dpr", "index", tiny["dpr"], path, "--out", other)[2]
+    with writing(out), ThreadPoolExecutor(1) as thread:
+        assert "another command" in thread.submit(cli, "dpr", "index", tiny["dpr"], path, "--out", out).result()[2]
+    assert "is not empty" in cli("dpr", "index", tiny["dpr"], path, "--out", other)[2]
     twice = write_lines(tmp_path / "twice.jsonl", [{"id": 1, "text": "a"}, {"id": 1, "text": "b"}])
     assert "line 2: the id '1'" in cli("dpr", "index", tiny["dpr"], twice, "--out", out)[2]
     empty = write_lines(tmp_path / "empty.jsonl", [])
@@ -196,11 +197,12 @@ def test_a_version_1_exact_index_opens_and_is_upgraded_without_faiss(tmp_path, m
     folder, model = tmp_path / "indexes" / "exact", tmp_path / "released-dpr"
 
     def stored():
-        with closing(Store(folder)) as store:
-            return store.settings()["version"], len(list(folder.glob("*.faiss")))
+        with reading(folder) as store:
+            return store.settings["version"], len(list(folder.glob("*.faiss")))
 
-    index = Index(folder, model)
+    content, index = (folder / "passages.sqlite").read_bytes(), Index(folder, model)
     before = contents(index)
+    assert (folder / "passages.sqlite").read_bytes() == content  # so it may be read-only
     assert len(before) > 5 and stored() == (1, 1)
     assert build_index(model, corpus(tmp_path, new="added"), folder)["embedded"] == 1
     assert contents(index) == before | {"new": "added"} and stored() == (2, 0)
@@ -211,7 +213,7 @@ def test_a_version_1_exact_index_opens_and_is_upgraded_without_faiss(tmp_path, m
 def test_rows_that_were_stored_under_digests_are_replaced_once_their_ids_are_read(tiny, cli, tmp_path):
     (tmp_path / "corpus.csv").write_text("doc_id,title,text\nA2,y,bar\nA3,y,bar\n")
     command = ("dpr", "index", tiny["dpr"], tmp_path / "corpus.csv", "--out", tmp_path / "index")
-    assert "1 rows repeat an earlier row" in cli(*command, "--id-column", "none")[2]  # as the first release read it
+    assert "1 rows repeat an earlier row" in cli(*command, "--id-column", "none")[2]
     assert len(contents(Index(tmp_path / "index"))) == 1
     assert "text from text; title from title; id from doc_id." in cli(*command)[2]
     assert contents(Index(tmp_path / "index")) == {"A2": "bar", "A3": "bar"}
@@ -231,8 +233,8 @@ def test_vectors_that_are_not_finite_are_never_indexed_or_printed(tiny, beir, cl
         status, out, err = cli("dpr", *command)
         assert (status, out) == (1, "") and "is not finite" in err
     build_index(tiny["dpr"], beir, tmp_path / "index")
-    with closing(Store(tmp_path / "index")) as store, store.connection:
-        store.execute("UPDATE vectors SET vector = ?", (np.full(32, np.nan, "<f4").tobytes(),))
+    with closing(sqlite3.connect(tmp_path / "index/passages.sqlite")) as connection, connection:
+        connection.execute("UPDATE vectors SET vector = ?", (np.full(32, np.nan, "<f4").tobytes(),))
     assert "a score is not finite" in cli("dpr", "search", tmp_path / "index", "apple")[2]
 
 
@@ -245,7 +247,7 @@ def test_questions_that_are_empty_or_no_text(tiny, beir, cli, tmp_path):
 
 
 @pytest.mark.parametrize("field", [{"truncate_dim": 8}, {"similarity": "manhattan"}])
-def test_a_newer_config_field_counts_in_the_fingerprint_once_it_is_set(field, tiny, beir, cli, tmp_path):
+def test_an_optional_config_field_counts_in_the_fingerprint_once_it_is_set(field, tiny, beir, cli, tmp_path):
     build_index(tiny["dpr"], beir, tmp_path / "index")
     changed = shutil.copytree(tiny["dpr"], tmp_path / "changed")
     edit_json(changed / "config.json", **field)

@@ -114,11 +114,13 @@ def test_an_ambiguous_table_names_the_flag_that_settles_it(content, asks_for, fl
     assert graded(tmp_path / "pairs.csv", **flags) == {"honey": 1, "milk": 0}
 
 
-def test_labels_can_be_ignored_but_not_left_empty_or_misnamed(tmp_path):
-    (tmp_path / "pairs.csv").write_text("query,passage,label\nbees?,honey,1\nbees?,milk,\n")
-    assert graded(tmp_path / "pairs.csv", label_column="none") == {"honey": 1, "milk": 1}
-    with pytest.raises(ValueError, match="line 3: the label is empty"):
-        graded(tmp_path / "pairs.csv")
+@pytest.mark.parametrize("blank", ["", "#N/A"])
+def test_a_pair_with_no_label_is_left_out_and_counted(blank, tmp_path, caplog):
+    rows = f"bees?,honey,1\u200b\nbees?,milk,{blank}\nbees?,wool,0.0\n"
+    (tmp_path / "pairs.csv").write_text(f"query,passage,label\n{rows}", encoding="utf-8")
+    assert graded(tmp_path / "pairs.csv") == {"honey": 1, "wool": 0}
+    assert "1 rows of" in caplog.text and "no label" in caplog.text and "line 3" in caplog.text
+    assert graded(tmp_path / "pairs.csv", label_column="none") == {"honey": 1, "milk": 1, "wool": 1}
     with pytest.raises(ValueError, match="--label-column names 'lable'"):
         graded(tmp_path / "pairs.csv", label_column="lable")
 
@@ -159,7 +161,11 @@ def test_parquet_lists_and_structs_are_read_as_in_json(tmp_path):
     row = {"query": "bees?", "pos": [{"title": "Hives", "text": "honey"}], "neg": ["milk", "wool"]}
     pd.DataFrame([row | {"answers": {"text": ["honey"], "answer_start": [0]}}]).to_parquet(tmp_path / "pairs.parquet")
     dataset = read_training_set(tmp_path / "pairs.parquet", Sources(), FILES)
-    assert [passage[1:3] for passage in dataset.passages.values()] == [("Hives", "honey"), ("", "milk"), ("", "wool")]
+    assert [(passage.title, passage.text) for passage in dataset.passages.values()] == [
+        ("Hives", "honey"),
+        ("", "milk"),
+        ("", "wool"),
+    ]
     assert dataset.questions[0].answers == ["honey"]
 
 

@@ -2,12 +2,11 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import closing
 
 import numpy as np
 import pytest
 
-from triptych.retrieval.index.store import Store
+from triptych.retrieval.index.store import reading
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.mining import mine
 from triptych.retrieval.settings import Mining
@@ -38,7 +37,7 @@ Path(f"notes-{os.environ['RANK']}").write_text(json.dumps(notes))
 
 
 def vectors(folder):
-    with closing(Store(folder)) as store:
+    with reading(folder) as store:
         return store.live_vectors()[1]
 
 

@@ -71,8 +71,7 @@ def test_mine_train_and_eval(tiny, beir, cli, tmp_path):
     assert before["nDCG@10"] < 0.6 and after["nDCG@10"] > 0.95 and after["questions"] == 12
     assert after["bm25"]["nDCG@10"] == 0
     assert json.loads(cli("dpr", "eval", out, beir, "--json", "--ignore-identical-ids")[1])["nDCG@10"] == 0
-    stated = {result.metric_type: result.metric_value for result in ModelCard.load(out / "README.md").data.eval_results}
-    assert stated["nDCG@10"] == round(after["nDCG@10"], 4)
+    assert not ModelCard.load(out / "README.md").data.eval_results  # every question was trained on
     cli("dpr", "eval", tiny["dpr"], beir, "--run", tmp_path / "run")
     compared = json.loads(cli("dpr", "eval", out, beir, "--json", "--compare", tmp_path / "run")[1])["compared"]
     assert compared["MAP"] == before["MAP"]
@@ -93,6 +92,7 @@ def test_mining_keeps_to_its_window_and_margin(tiny, beir, cli, tmp_path):
         assert row["neg"] == [text for text, score in zip(whole["neg"], scores) if score <= positive - 0.01]
 
 
+@pytest.mark.slow
 def test_one_tower_trains_as_one_until_it_is_split(tiny, beir, tmp_path):
     def towers(name, **recipe):
         run = RunOptions(max_steps=6, learning_rate=1e-3, mixed_precision=False)
@@ -107,6 +107,7 @@ def test_one_tower_trains_as_one_until_it_is_split(tiny, beir, tmp_path):
     assert not torch.equal(*towers("early", split_at=0.5))
 
 
+@pytest.mark.slow
 def test_a_saved_prefix_gives_the_same_tokens_in_training_indexing_and_search(tiny, cli, tmp_path, monkeypatch):
     folder, seen, embed = shutil.copytree(tiny["dpr"], tmp_path / "start"), [], DPRModel.embed
     edit_json(folder / "config.json", question_prefix="ask: ")
@@ -168,13 +169,16 @@ def sentence_encoder(folder, model_type):
     return folder
 
 
+@pytest.mark.slow
 def test_an_encoder_without_a_fused_attention_kernel_is_trained_and_saved(beir, tmp_path):
     encoder = str(sentence_encoder(tmp_path / "encoder", "mpnet"))
+    pairs = write_lines(tmp_path / "pairs.jsonl", [{"query": "bees?", "pos": "honey", "neg": "milk"}])
     assert (
-        train(beir, tmp_path / "out", encoder=encoder, eval_data=beir, run=RunOptions(max_steps=1))["recall@100"] == 1
+        train(pairs, tmp_path / "out", encoder=encoder, eval_data=beir, run=RunOptions(max_steps=1))["recall@100"] == 1
     )
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_keeps_the_scoring_that_it_began_with(beir, cli, tmp_path, monkeypatch):
     encoder, step = sentence_encoder(tmp_path / "encoder", "bert"), RetrievalTrainer.training_step
     flags = ("--encoder", encoder, "--out", tmp_path / "out", "--max-steps", 3, "--checkpoint-minutes", 1e-9)
@@ -185,7 +189,7 @@ def test_an_unfinished_run_keeps_the_scoring_that_it_began_with(beir, cli, tmp_p
         return step(trainer, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr("triptych.retrieval.sentence_folders._scoring", lambda *_: {})  # as the first release read it
+        patch.setattr("triptych.retrieval.sentence_folders._scoring", lambda *_: {})
         patch.setattr(RetrievalTrainer, "training_step", interrupted)
         assert cli("dpr", "train", beir, *flags)[0] == 130
     assert "Resuming at step 2" in cli("dpr", "train", beir, *flags)[2]
@@ -199,3 +203,21 @@ def test_the_passage_that_holds_a_positive_is_not_mined_as_its_negative(tiny, cl
     pairs = write_lines(tmp_path / "pairs.jsonl", [{"query": "bees?", "pos": "Bees make honey."}])
     assert cli("dpr", "mine", tiny["dpr"], pairs, "--corpus", tmp_path / "docs", "--out", tmp_path / "mined")[0] == 0
     assert read_json(tmp_path / "mined")["neg"] == [{"title": "cows", "text": "Cows give milk."}]
+
+
+def test_figures_leave_out_the_questions_of_this_run_and_of_earlier_ones(tiny, cli, tmp_path):
+    def pairs(name, *questions):
+        return write_lines(tmp_path / name, [{"query": text, "pos": f"on {text}", "neg": "milk"} for text in questions])
+
+    first, second, run = tmp_path / "first", tmp_path / "second", RunOptions(max_steps=1)
+    bees, asked = pairs("bees.jsonl", "Do bees sting?"), pairs("asked.jsonl", "do  BEES sting", "cows?", "ants?")
+    assert train(bees, first, start=tiny["dpr"], eval_data=bees, run=run) == {"questions": 0, "trained_on": 1}
+    assert not ModelCard.load(first / "README.md").data.eval_results
+    figures = train(pairs("cows.jsonl", "cows?"), second, start=first, eval_data=asked, run=run)
+    assert (figures["questions"], figures["trained_on"]) == (1, 2)
+    card = ModelCard.load(second / "README.md")
+    assert "leave out 2 questions" in card.text
+    assert {result.metric_type: result.metric_value for result in card.data.eval_results}["MRR"] == round(
+        figures["MRR"], 4
+    )
+    assert "trained on 2 of these 3 questions" in cli("dpr", "eval", second, asked)[2]

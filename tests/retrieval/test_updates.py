@@ -9,10 +9,6 @@ from triptych.retrieval.searching import Index
 from triptych.retrieval.settings import Indexing, Sources
 
 
-def files(folder):
-    return {passage.file for passage in Index(folder).passages()}
-
-
 def test_a_passage_that_only_moves_keeps_its_vector(tiny, tmp_path):
     path, sections = tmp_path / "notes.md", "# Bees\nhoney\n\n# Cows\nmilk\n"
     path.write_text(sections)
@@ -25,20 +21,26 @@ def test_a_passage_that_only_moves_keeps_its_vector(tiny, tmp_path):
     assert all(abs(one.score - other.score) < 1e-5 for one, other in zip(updated, fresh))
 
 
-def test_sync_keeps_a_file_that_cannot_be_read_and_remove_takes_a_tables_path(tiny, cli, tmp_path):
-    (tmp_path / "docs").mkdir()
-    for name in ("a.txt", "b.txt", "c.txt"):
-        (tmp_path / "docs" / name).write_text(name)
-    (tmp_path / "docs/faq.csv").write_text("id,text\n1,one\n2,two\n")
-    command = ("dpr", "index", tiny["dpr"], tmp_path / "docs", "--out", tmp_path / "index", "--json")
-    cli(*command)
-    (tmp_path / "docs/a.txt").write_bytes(b"\xff\0")
-    (tmp_path / "docs/b.txt").unlink()
-    _, out, err = cli(*command, "--sync")
-    assert [item["file"] for item in json.loads(out)["left_out"]] == ["a.txt"] and "--sync keeps 1 passages" in err
-    assert files(tmp_path / "index") == {"a.txt", "c.txt", "faq.csv"}
-    cli(*command, "--remove", "faq.csv", "a.txt")
-    assert files(tmp_path / "index") == {"c.txt"}
+def test_sync_keeps_what_failed_to_read_and_drops_what_is_gone(tiny, tmp_path, caplog):
+    def update(**settings):
+        build_index(tiny["dpr"], docs, tmp_path / "index", indexing=Indexing(**settings))
+        with Index(tmp_path / "index") as index:
+            return {passage.id: passage.text for passage in index.passages()}
+
+    docs = tmp_path / "docs"
+    docs.mkdir()
+    for name in ("broken.md", "deleted.md", "emptied.md", "excluded.md", "same.md"):
+        (docs / name).write_text("old")
+    (docs / "rows.csv").write_text("id,text\n1,old\n2,old\n")
+    assert len(update()) == 7
+    (docs / "broken.md").write_bytes(b"\xff")
+    (docs / "deleted.md").unlink()
+    (docs / "emptied.md").write_text("")
+    (docs / "rows.csv").write_text("id,text\n1,new\n2,too,wide\n")
+    expected = {"same.md#1": "old", "broken.md#1": "old", "rows.csv#1": "new", "rows.csv#2": "old"}
+    assert update(sync=True, exclude="excluded.md") == expected
+    assert "--sync keeps 2 passages" in caplog.text
+    assert update(remove=("broken.md", "rows.csv"), exclude="excluded.md") == {"same.md#1": "old"}
 
 
 def test_rows_that_were_cut_are_judged_and_mined_as_documents(tiny, cli, tmp_path):

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Keyword, Name, String
 
+from triptych.files.text import format_suffix
 from triptych.retrieval.documents.content import Content, file_lines
+from triptych.retrieval.documents.file_kinds import LANGUAGES
 
 # Some lexers take quadratic time on odd input. They get a window of lines at a time, so a file's cost stays linear.
 WINDOW_CHARACTERS = 8192
@@ -121,13 +123,13 @@ def _section_start(lines: Sequence[str], index: int, earliest: int) -> int:
     return index
 
 
-def read_code(path: Path, encoding: str, language: str) -> Content:
+def read(path: Path, encoding: str) -> Content:
     """A section's heading is its name, such as `Store.close`. Indentation shows what lies inside what."""
     lines = file_lines(path, encoding)
     headings: dict[int, str] = {}
     around: list[_Line] = []  # the definitions that the line lies in, outermost first
     earliest = 0
-    for line in _code_lines(lines, language):
+    for line in _code_lines(lines, LANGUAGES[format_suffix(path)]):
         index, depth = line.index_in_file, len(around)
         # After a blank line, code that is not indented has left the definition. `end` and its like only close it.
         if line.defined or (index > 0 and not lines[index - 1].strip() and lines[index].strip() != "end"):

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from triptych.errors import UserError
 from triptych.files.tables import column_key
@@ -113,15 +113,25 @@ class ColumnRoles:
         logger.info("%s: %s.%s%s", self.path, used, unused, note and f" {note}")
 
 
-def report_all(layouts: Sequence[ColumnRoles], note: str = "") -> None:
-    """One line for a JSON file whose objects do not all have the same fields."""
-    if not layouts:
-        return
-    joined = ColumnRoles(layouts[0].path, dict.fromkeys(name for layout in layouts for name in layout.names))
-    roles: dict[str, dict[str, None]] = {}  # each role's columns, in order and without repeats
-    for layout in layouts:
-        for role, names in layout.roles.items():
-            roles.setdefault(role, {}).update(dict.fromkeys(names))
-    for role, columns in roles.items():
-        joined.give(role, list(columns))
-    joined.report(note)
+class Layouts:
+    """The roles of a file's columns. A table has one layout, and a JSON file one for each set of fields."""
+
+    def __init__(self, give_roles: Callable[[ColumnRoles], None], must_have_named: bool = True) -> None:
+        self.give_roles, self.must_have_named = give_roles, must_have_named
+        self.known: dict[tuple[str, ...], ColumnRoles] = {}
+
+    def of(self, row: Iterable[str], where: PathLike) -> ColumnRoles:
+        if (names := tuple(row)) not in self.known:
+            columns = ColumnRoles(where, names, self.must_have_named and not self.known)
+            self.give_roles(columns)
+            self.known[names] = columns
+        return self.known[names]
+
+    def report(self, path: PathLike, note: str = "") -> None:
+        """One line for all the layouts."""
+        joined = ColumnRoles(path, dict.fromkeys(name for names in self.known for name in names))
+        for layout in self.known.values():
+            for role, names in layout.roles.items():
+                joined.give(role, [name for name in names if name not in joined.all_for(role)])
+        if self.known:
+            joined.report(note)

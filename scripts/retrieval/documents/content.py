@@ -10,7 +10,6 @@ from triptych.files.text import read_lines
 from triptych.retrieval.documents.passages import Metadata
 from triptych.retrieval.documents.splitting import lines_of
 
-MEBIBYTE = 2**20
 MAX_LINES = 5_000_000  # a line costs far more memory than its characters do
 CELL_SEPARATOR = " | "  # between the cells of a table's row in HTML or DOCX
 

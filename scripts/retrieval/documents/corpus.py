@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from triptych.errors import UserError
@@ -12,11 +13,9 @@ from triptych.options import FileOptions
 from triptych.retrieval.documents.file_kinds import file_document, kind_of
 from triptych.retrieval.documents.folders import ROW_SUFFIXES, LeftOut, Selection, printable_name, report_skipped
 from triptych.retrieval.documents.globs import Globs
-from triptych.retrieval.documents.passages import Document, Passage, checked_text
-from triptych.retrieval.documents.rows import row_documents, try_row_documents
+from triptych.retrieval.documents.passages import Document, checked_text
+from triptych.retrieval.documents.rows import try_row_documents
 from triptych.retrieval.settings import INDEXING_DEFAULTS, CorpusColumns
-
-__all__ = ["Corpus", "Document", "LeftOut", "Passage", "read_corpus", "require_corpus"]
 
 BEIR_FILES = ("corpus.jsonl", "queries.jsonl", "qrels")
 NAMED_ROWS = 10  # of a file's bad rows, this many are described, and the others only numbered
@@ -36,19 +35,27 @@ def _reason(error: Exception, path: Path) -> str:
 def _in_folder(row: Document, name: str, line: int) -> Document:
     """Two tables may use the same ids, so those of a table in a folder start with its path."""
     document = f"{name}#{row.id}"
-    passages = [p._replace(id=f"{name}#{p.id}", file=name, line=line, document=document) for p in row.passages]
+    passages = [replace(p, id=f"{name}#{p.id}", file=name, line=line, document=document) for p in row.passages]
     return Document(document, passages, row.where)
 
 
 class Corpus(Iterator[Document]):
-    """Gives each document once. After the last, `left_out` has every file of a folder that was not read wholly."""
+    """Gives each document once. After the last, `left_out` has every file of a folder that was not read wholly.
+
+    A file of `questions` is left out if it lies in the folder.
+    """
 
     def __init__(
-        self, path: Path, files: FileOptions, limit: int, settings: CorpusColumns, questions: PathLike | None
+        self,
+        path: PathLike,
+        files: FileOptions,
+        settings: CorpusColumns = INDEXING_DEFAULTS,
+        questions: PathLike | None = None,
     ) -> None:
+        require_corpus(path)
+        path = Path(path)
         self.left_out: list[LeftOut] = []
-        self._path, self._files, self._limit, self._settings = path, files, limit, settings
-        self._row_limit = limit if settings.cut_rows else None
+        self._path, self._files, self._settings = path, files, settings
         self._failed: set[str] = set()
         beir_corpus = find_file(path / "corpus.jsonl")
         if not path.is_dir():
@@ -74,14 +81,21 @@ class Corpus(Iterator[Document]):
             self._failed.add(entry.file)
             logger.warning("Left out %s: %s", entry.file, entry.reason)
 
+    def _rows(self, path: Path) -> Iterator[Document]:
+        """The first bad row raises its error."""
+        for _, document in try_row_documents(path, self._files, self._settings):
+            if isinstance(document, UserError):
+                raise document
+            yield document
+
     def _one_file(self) -> Iterator[Document]:
         if kind_of(self._path) and not is_table(self._path, self._files):
-            yield file_document(self._path, self._path.name, self._files.encoding, self._limit)
+            yield file_document(self._path, self._path.name, self._files.encoding, self._settings.passage_characters)
         else:
-            yield from row_documents(self._path, self._files, self._settings, self._row_limit)
+            yield from self._rows(self._path)
 
     def _beir_folder(self, corpus: Path) -> Iterator[Document]:
-        yield from row_documents(corpus, self._files, self._settings, self._row_limit)
+        yield from self._rows(corpus)
         for path in sorted(self._path.iterdir()):
             if path.name.removesuffix(".gz") not in BEIR_FILES:
                 name = printable_name(path.name) + "/" * os.path.isdir(path)
@@ -95,7 +109,7 @@ class Corpus(Iterator[Document]):
         described: list[str] = []  # the first bad rows
         numbered: list[str] = []  # the lines of the others
         repeats = 0
-        for line, row in try_row_documents(path, self._files, self._settings, self._row_limit, must_have_named=False):
+        for line, row in try_row_documents(path, self._files, self._settings, must_have_named=False):
             if isinstance(row, UserError):
                 fault = row
             elif row.id not in contents:
@@ -125,7 +139,7 @@ class Corpus(Iterator[Document]):
             if format_suffix(path) in ROW_SUFFIXES:
                 yield from self._table(path, name)
                 return
-            document = file_document(path, name, self._files.encoding, self._limit)
+            document = file_document(path, name, self._files.encoding, self._settings.passage_characters)
         except Exception as error:  # a library may raise anything on a damaged file, and the others must still be read
             logger.debug("Reading %s failed.", path, exc_info=True)
             self._leave_out(LeftOut(printable_name(name), _reason(error, path), failed=True))
@@ -153,16 +167,3 @@ class Corpus(Iterator[Document]):
 def require_corpus(path: PathLike) -> None:
     if not Path(path).exists():
         raise UserError(f"the corpus {path} does not exist")
-
-
-def read_corpus(
-    path: PathLike,
-    files: FileOptions,
-    passage_characters: int | None = None,
-    columns: CorpusColumns = INDEXING_DEFAULTS,
-    *,
-    questions: PathLike | None = None,
-) -> Corpus:
-    """`passage_characters` overrules that of `columns`. A file of `questions` is left out if it lies in the folder."""
-    require_corpus(path)
-    return Corpus(Path(path), files, passage_characters or columns.passage_characters, columns, questions)

@@ -3,10 +3,9 @@
 import io
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import docx
 from docx.document import Document as WordDocument
@@ -16,11 +15,12 @@ from docx.oxml.ns import qn
 from lxml import etree
 
 from triptych.errors import UserError
-from triptych.files.text import open_bytes
-from triptych.retrieval.documents.content import CELL_SEPARATOR, MEBIBYTE, Content, Origin
+from triptych.files.archives import DAMAGE, check_unpacked_size
+from triptych.files.text import MEBIBYTE, open_seekable
+from triptych.retrieval.documents.content import CELL_SEPARATOR, Content, Origin
 
 MAX_XML_BYTES = 64 * MEBIBYTE
-MAX_PARTS = 10_000
+MAX_NODES = 2_000_000  # elements and attributes. Each may be a few bytes of XML, but takes over a hundred once parsed
 OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"  # starts both an old .doc file and a .docx file with a password
 BODY_TEXT_LEVEL = "9"  # outline levels 0 to 8 are headings
 LONGEST_STYLE_CHAIN = 20
@@ -44,24 +44,19 @@ _UNSHOWN = {
 Element: TypeAlias = Any  # lxml has no type annotations
 
 
-def _text_parts(packed: bytes, path: Path) -> io.BytesIO:
+def _text_parts(packed: IO[bytes], path: Path) -> io.BytesIO:
     """The same archive, unpacked within our limits and with its pictures emptied. python-docx would unpack it all."""
-    unpacked = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(packed)) as source, zipfile.ZipFile(unpacked, "w") as target:
-        if len(source.infolist()) > MAX_PARTS:
-            raise UserError(f"{path} has more than the limit of {MAX_PARTS:,} parts")
-        parts = {part.filename: part for part in source.infolist()}
-        texts = {name: part for name, part in parts.items() if name.lower().endswith((".xml", ".rels"))}
-        if sum(part.file_size for part in texts.values()) > MAX_XML_BYTES:
-            raise UserError(f"{path} unpacks to more than the limit of {MAX_XML_BYTES // MEBIBYTE} MiB of XML")
-        if any(part.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for part in texts.values()):
-            raise zipfile.BadZipFile("it is compressed in a way that Word does not use")
-        for name, part in parts.items():
-            if name in texts:
-                with source.open(part) as file:
-                    target.writestr(name, file.read(part.file_size))  # a size bounds the work, even if it is a lie
-            else:
-                target.writestr(name, b"")
+    unpacked, nodes = io.BytesIO(), 0
+    with zipfile.ZipFile(packed) as source, zipfile.ZipFile(unpacked, "w") as target:
+        texts = {part.filename: part for part in check_unpacked_size(source, path, MAX_XML_BYTES)}
+        for name in set(source.namelist()) - texts.keys():
+            target.writestr(name, b"")
+        for name, part in texts.items():
+            with source.open(part) as file:
+                xml = file.read(part.file_size)  # a size bounds the work, even if it is a lie
+            if (nodes := nodes + xml.count(b"<") - xml.count(b"</") + xml.count(b"=")) > MAX_NODES:
+                raise UserError(f"{path} has more than the limit of {MAX_NODES:,} XML elements and attributes")
+            target.writestr(name, xml)
     return unpacked
 
 
@@ -131,14 +126,13 @@ def _content(document: WordDocument) -> Content:
     return content
 
 
-def read_docx(path: Path) -> Content:
-    with open_bytes(path) as file:
-        packed = file.read()
-    if packed.startswith(OLE_SIGNATURE):
-        raise UserError(f"{path} is encrypted, or in Word's old format; save it as .docx with no password")
-    try:
-        return _content(docx.Document(_text_parts(packed, path)))
-    except UserError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError, etree.LxmlError) as error:
-        raise UserError(f"{path} is damaged, or not a Word document ({error})") from None
+def read(path: Path, encoding: str) -> Content:
+    with open_seekable(path) as file:
+        if file.read(len(OLE_SIGNATURE)) == OLE_SIGNATURE:
+            raise UserError(f"{path} is encrypted, or in Word's old format; save it as .docx with no password")
+        try:
+            return _content(docx.Document(_text_parts(file, path)))
+        except UserError:
+            raise
+        except (*DAMAGE, etree.LxmlError) as error:
+            raise UserError(f"{path} is damaged, or not a Word document ({error})") from None

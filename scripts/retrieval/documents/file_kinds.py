@@ -1,11 +1,13 @@
 """Reads one file as a document. Its name decides its kind, and a kind's library is imported only when it is needed."""
 
 import stat
+from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
 from triptych.errors import UserError
-from triptych.files.text import format_suffix, open_bytes
-from triptych.retrieval.documents.content import MEBIBYTE, Content, file_lines
+from triptych.files.text import MEBIBYTE, format_suffix, open_bytes
+from triptych.retrieval.documents.content import Content
 from triptych.retrieval.documents.metadata import shared_metadata
 from triptych.retrieval.documents.passages import Document, Passage, checked_text
 from triptych.retrieval.documents.splitting import split_text
@@ -26,7 +28,22 @@ KINDS = {
     **dict.fromkeys(LANGUAGES, "source code"),
 }  # fmt: skip
 TEXT_NAMES = ("readme", "license", "changelog", "notice", "makefile", "dockerfile")
-MAX_MEBIBYTES = {"text": 256, "Markdown": 64, "HTML": 64, "PDF": 512, "DOCX": 256, "notebook": 256, "source code": 4}
+
+
+class Reader(NamedTuple):
+    module: str  # in this package. Its `read(path, encoding)` gives the file's Content
+    max_mebibytes: int
+
+
+READERS = {
+    "text": Reader("text_files", 256),
+    "Markdown": Reader("markdown_files", 64),
+    "HTML": Reader("html_files", 64),
+    "PDF": Reader("pdf_files", 512),
+    "DOCX": Reader("docx_files", 256),
+    "notebook": Reader("notebook_files", 256),
+    "source code": Reader("code_files", 4),
+}
 
 
 def kind_of(path: Path) -> str | None:
@@ -34,53 +51,20 @@ def kind_of(path: Path) -> str | None:
 
 
 def _require_within_limit(path: Path, kind: str) -> None:
-    status, limit = path.stat(), MAX_MEBIBYTES[kind] * MEBIBYTE
+    status, limit = path.stat(), READERS[kind].max_mebibytes * MEBIBYTE
     size = status.st_size
     if size <= limit and path.suffix.lower() == ".gz" and stat.S_ISREG(status.st_mode):
         with open_bytes(path) as file:
             size = file.seek(limit + 1)  # this unpacks no further than that, and keeps nothing
     if size > limit:
-        raise UserError(f"{path} is larger than the limit of {MAX_MEBIBYTES[kind]} MiB for {kind} files")
-
-
-def _content(path: Path, kind: str, encoding: str) -> Content:
-    if kind == "Markdown":
-        from triptych.retrieval.documents.markdown_files import read_markdown
-
-        return read_markdown(path, encoding)
-    if kind == "PDF":
-        from triptych.retrieval.documents.pdf_files import read_pdf
-
-        return read_pdf(path)
-    if kind == "HTML":
-        from triptych.retrieval.documents.html_files import read_html
-
-        return read_html(path, encoding)
-    if kind == "DOCX":
-        from triptych.retrieval.documents.docx_files import read_docx
-
-        return read_docx(path)
-    if kind == "notebook":
-        from triptych.retrieval.documents.notebook_files import read_notebook
-
-        return read_notebook(path)
-    if kind == "source code":
-        from triptych.retrieval.documents.code_files import read_code
-
-        return read_code(path, encoding, LANGUAGES[format_suffix(path)])
-    return Content(file_lines(path, encoding))
+        raise UserError(f"{path} is larger than the limit of {limit // MEBIBYTE} MiB for {kind} files")
 
 
 def file_document(path: Path, name: str, encoding: str, limit: int) -> Document:
     """`name` is its id, and `limit` the most characters in a passage. A file of no known kind is read as text."""
     name, kind = checked_text(name, "the file's name", ascii(str(path))), kind_of(path) or "text"
     _require_within_limit(path, kind)
-    try:
-        content = _content(path, kind, encoding)
-    except ModuleNotFoundError as error:
-        raise UserError(
-            f"{path} needs the module {error.name}; install Triptych again, with its requirements"
-        ) from None
+    content: Content = import_module(f".{READERS[kind].module}", __package__).read(path, encoding)
     title = content.title[:limit] or (path.with_suffix("") if path.suffix.lower() == ".gz" else path).stem
     pieces = list(split_text(content.lines, limit, content.headings))
     shared = shared_metadata(content.metadata, len(pieces), str(path))

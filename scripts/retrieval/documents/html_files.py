@@ -1,14 +1,14 @@
 """The text that an HTML page shows, with its headings and the source line of each block."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from lxml import etree
+from w3lib.encoding import html_body_declared_encoding
 
 from triptych.errors import UserError
-from triptych.files.text import open_bytes, place, read_lines
-from triptych.retrieval.documents.content import CELL_SEPARATOR, MEBIBYTE, Content, Origin, require_few_lines
+from triptych.files.text import MEBIBYTE, open_bytes, place, read_lines
+from triptych.retrieval.documents.content import CELL_SEPARATOR, Content, Origin, require_few_lines
 from triptych.retrieval.documents.splitting import lines_of
 
 MAX_DEPTH = 2000
@@ -22,12 +22,6 @@ BLOCKS = HEADINGS | {
 }  # fmt: skip
 PROPERTIES = ("author", "description", "keywords")
 PERMALINK_CLASSES = {"headerlink", "hash-link"}  # the sign that Sphinx, MkDocs and Docusaurus put after a heading
-_CHARSET = re.compile(rb"""(?:<meta[^>]*charset|<\?xml[^>]*encoding)\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
-# The labels that browsers read as a wider encoding. A page whose label can be read as ASCII is not in UTF-16.
-_AS_BROWSERS_READ = {
-    "iso-8859-1": "cp1252", "latin1": "cp1252", "us-ascii": "cp1252", "gb2312": "gb18030", "shift_jis": "cp932",
-    "utf-16": "utf-8",
-}  # fmt: skip
 
 
 class _Page:
@@ -102,26 +96,13 @@ class _Page:
         self._end_block()
 
 
-def _declared_encoding(path: Path) -> str | None:
-    """HTML requires a page to name its encoding within its first 1,024 bytes."""
-    with open_bytes(path) as file:
-        found = _CHARSET.search(file.read(1024))
-    if found is None:
-        return None
-    label = found[1].decode().lower()
-    encoding = _AS_BROWSERS_READ.get(label, label)
-    try:
-        "\n".encode(encoding)
-    except (LookupError, UnicodeError):  # a browser also ignores a label that it does not know
-        return None
-    return encoding
-
-
-def read_html(path: Path, encoding: str) -> Content:
+def read(path: Path, encoding: str) -> Content:
+    with open_bytes(path) as file:  # HTML requires a page to name its encoding within its first 1,024 bytes
+        encoding = html_body_declared_encoding(file.read(1024)) or encoding
     page = _Page(path)
     parser = etree.HTMLParser(target=page, encoding="utf-8", huge_tree=True)
     parser.feed(b"<!---->")  # the parser reports nothing until it has had a few bytes
-    for number, line in enumerate(read_lines(path, _declared_encoding(path) or encoding, MAX_LINE_CHARACTERS), 1):
+    for number, line in enumerate(read_lines(path, encoding, MAX_LINE_CHARACTERS), 1):
         require_few_lines(number, path)
         page.fed_line = number
         parser.feed(line.encode())

@@ -84,7 +84,7 @@ def _front_matter(lines: Sequence[str], path: Path) -> tuple[int, Metadata]:
     return (end + 1 if fields is None and not may_be_prose else 0), {}  # None: it holds only comments
 
 
-def read_markdown(path: Path, encoding: str) -> Content:
+def read(path: Path, encoding: str) -> Content:
     """Front matter stays in the text. It is worth searching, and the ids of the passages after it depend on it."""
     lines = file_lines(path, encoding)
     length, metadata = _front_matter(lines, path)

@@ -49,7 +49,7 @@ def _content(notebook: Json, path: Path) -> Content:
     return content
 
 
-def read_notebook(path: Path) -> Content:
+def read(path: Path, encoding: str) -> Content:
     notebook = read_json(path)  # always UTF-8, whatever --encoding says of the text files beside it
     if isinstance(notebook, dict) and "worksheets" in notebook:
         raise UserError(f"{path} is in a format older than version 4; open it in Jupyter and save it again")

@@ -3,8 +3,9 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 from triptych.errors import UserError
 from triptych.files.text import Json
@@ -12,57 +13,24 @@ from triptych.files.text import Json
 Metadata = dict[str, Json]
 
 
-class _PassageTuple(NamedTuple):
+@dataclass(frozen=True)
+class Passage:
+    """What is embedded, and found."""
+
     id: str
     title: str
     text: str
     file: str | None = None
     line: int | None = None
+    page: int | None = None  # in a PDF, from 1. Such a passage has no `line`
+    document: str = ""  # the id of the file or the row that it comes from; by default its file, or else its own id
+    metadata: Metadata = field(default_factory=dict, compare=False)  # a row's other fields, or a file's properties
 
-
-class Passage(_PassageTuple):
-    """What is embedded, and found. It unpacks and compares as `(id, title, text, file, line)`.
-
-    Programs unpack those five, so the rest are attributes outside the tuple, as in `os.stat_result`:
-
-    page: its page in a PDF, from 1. Such a passage has no `line`.
-    document: the id of the file or the row that it comes from.
-    metadata: the row's other fields, or what the file says of itself, as JSON values.
-    """
-
-    page: int | None
-    document: str
-    metadata: Metadata
-
-    def __new__(
-        cls,
-        id: str,
-        title: str,
-        text: str,
-        file: str | None = None,
-        line: int | None = None,
-        *,
-        page: int | None = None,
-        document: str | None = None,
-        metadata: Mapping[str, Json] | None = None,
-    ) -> Self:
-        passage = super().__new__(cls, id, title, text, file, line)
-        passage.page, passage.document, passage.metadata = page, document or file or id, dict(metadata or {})
-        return passage
-
-    @classmethod
-    def _make(cls, iterable: Any) -> Self:  # type: ignore[override]
-        return cls(*iterable)
-
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
-        fields = self.as_json()
-        if self.document == (self.file or self.id):  # the default, which follows a new id or file
-            del fields["document"]
-        return type(self)(**fields | changes)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "document", self.document or self.file or self.id)
 
     def as_json(self) -> dict[str, Json]:
-        """All eight fields. `_asdict` has only the tuple's five."""
-        return self._asdict() | {"page": self.page, "document": self.document, "metadata": self.metadata}
+        return dict(vars(self))
 
     @property
     def ranked_id(self) -> str:
@@ -98,7 +66,7 @@ class Document(NamedTuple):
     id: str
     passages: Sequence[Passage]
     where: str = ""  # for messages
-    former_id: str | None = None  # another id that an index may hold this document under, and so must replace
+    row: Mapping[str, object] | None = None  # the row as it was read, if the document is one
 
 
 def checked_text(value: object, what: str, where: str) -> str:

@@ -1,7 +1,6 @@
 """The text of a PDF, page by page. Its headings are its bookmarks, or else its lines in large type."""
 
 import atexit
-import importlib.util
 import json
 import logging
 import re
@@ -17,7 +16,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from triptych.errors import UserError
-from triptych.retrieval.documents.content import MEBIBYTE, Content, Origin
+from triptych.files.text import MEBIBYTE
+from triptych.retrieval.documents.content import Content, Origin
 
 if TYPE_CHECKING:
     from triptych.retrieval.documents.pdf_worker import Extracted, Page
@@ -134,9 +134,7 @@ def _ranges(numbers: Sequence[int]) -> str:
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def read_pdf(path: Path) -> Content:
-    if importlib.util.find_spec("pypdfium2") is None:
-        raise ModuleNotFoundError(name="pypdfium2")
+def read(path: Path, encoding: str) -> Content:
     extracted = _WORKER.extract(path)
     if extracted is None:
         raise UserError(

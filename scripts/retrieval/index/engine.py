@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from triptych.retrieval.index.fingerprint import fingerprint, require_same_model
 from triptych.retrieval.index.ranking import Hit, Ranker, Request, best_of_each_document
 from triptych.retrieval.index.reranking import Reranker
 from triptych.retrieval.index.sharing import ALONE, Team
-from triptych.retrieval.index.store import Store
+from triptych.retrieval.index.store import Store, reading
 
 QUESTIONS_AT_ONCE = 256
 
@@ -33,7 +33,7 @@ class SearchEngine:
         self._lock, self._is_closed = threading.Lock(), False
         self._ranker: Ranker | None = None
         with self.reading() as store:
-            require_same_model(folder, store.finished_settings(), self.fingerprint)
+            require_same_model(folder, store.settings, self.fingerprint)
 
     @contextmanager
     def reading(self) -> Iterator[Store]:
@@ -42,17 +42,15 @@ class SearchEngine:
         with self._lock:
             if self._is_closed:
                 raise UserError(f"this Index of {self.folder} is closed")
-            with closing(Store(self.folder)) as store:
-                store.hold_still()
+            with reading(self.folder) as store:
                 yield store
 
     def _rank(self, questions: list[str], queries: np.ndarray, request: Request) -> list[list[Hit]]:
         with self.reading() as store:
-            settings = store.finished_settings()
-            if self._ranker is None or store.revision(settings) != self._ranker.revision:
-                require_same_model(self.folder, settings, self.fingerprint)
+            if self._ranker is None or store.settings["revision"] != self._ranker.revision:
+                require_same_model(self.folder, store.settings, self.fingerprint)
                 self._ranker = None  # frees the old vectors before the new ones are read
-                self._ranker = Ranker(store, settings, self.checkpoint.model.config.metric)
+                self._ranker = Ranker(store, self.checkpoint.model.config.metric)
             return self._ranker.rank(store, questions, queries, request)
 
     def results(

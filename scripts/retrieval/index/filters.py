@@ -100,16 +100,11 @@ def _rows_with(connection: sqlite3.Connection, query: str, values: Iterable[str]
     return numbers_in(connection.execute(query, (*first, listed)).fetchone()[0])
 
 
-def _rows_where(connection: sqlite3.Connection, has_details: bool, key: str, values: Iterable[str]) -> np.ndarray:
-    if has_details and connection.execute("SELECT 1 FROM fields WHERE key = ?", (key,)).fetchone():
+def _rows_where(connection: sqlite3.Connection, key: str, values: Iterable[str]) -> np.ndarray:
+    if connection.execute("SELECT 1 FROM fields WHERE key = ?", (key,)).fetchone():
         return _rows_with(connection, "fields WHERE key = ? AND value", values, key)
     if key in OWN_KEYS:
         return _rows_with(connection, f"passages WHERE live AND {key}", values)
-    if not has_details:
-        raise UserError(
-            f"this index was made before metadata was kept, so it has no {key!r}. "
-            "Index its CORPUS again to add that; unchanged passages are not embedded again"
-        )
     if key == "page":
         return _rows_with(connection, "details WHERE CAST(page AS TEXT)", values)
     known = [name for (name,) in connection.execute("SELECT DISTINCT key FROM fields LIMIT ?", (NAMED_KEYS,))]
@@ -123,11 +118,11 @@ def _rows_under(connection: sqlite3.Connection, patterns: tuple[str, ...]) -> np
     return _rows_with(connection, "passages WHERE live AND file", filter(Globs(patterns).matches, files))
 
 
-def allowed_rows(connection: sqlite3.Connection, has_details: bool, wanted: Filter) -> Allowed:
+def allowed_rows(connection: sqlite3.Connection, wanted: Filter) -> Allowed:
     last = connection.execute("SELECT row FROM passages WHERE live ORDER BY row DESC LIMIT 1").fetchone()
     if last is None:  # an empty index has no keys, so it cannot tell a wrong one
         return Allowed(np.zeros(1, bool))
-    conditions = [_rows_where(connection, has_details, key, values) for key, values in wanted.where]
+    conditions = [_rows_where(connection, key, values) for key, values in wanted.where]
     if wanted.globs is not None:
         conditions.append(_rows_under(connection, wanted.globs))
     masks = np.zeros((len(conditions), last[0] + 1), bool)

@@ -2,20 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from contextlib import closing, suppress
-from pathlib import Path
-
-import torch
+from contextlib import suppress
 
 from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.checkpoints import Checkpoint
-from triptych.retrieval.index.store import Fingerprint, IndexSettings, Store
+from triptych.hub.devices import place_model
+from triptych.mimir.fingerprint import weights_digest
+from triptych.options import OPEN_PLACEMENT, TORCH, Placement
+from triptych.retrieval.index.store import Fingerprint, IndexSettings, reading
 from triptych.retrieval.kind import DPR
-from triptych.runtimes.backends import TORCH, Made, place_for_backend
 
 # An index stores the fingerprint, and a digest of it with every passage. So these names and their order are part of
 # its format, and so is the way in which the weights are digested.
@@ -23,14 +21,8 @@ VECTOR_FIELDS = (
     "pooler_type", "pooler_activation", "normalize", "question_prefix", "passage_prefix", "max_question_length",
     "max_passage_length", "title_format", "lower_case",
 )  # fmt: skip
-
-
-def _weights_digest(tensors: Mapping[str, torch.Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(tensors):
-        digest.update(name.encode())
-        digest.update(tensors[name].cpu().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+# These are part of it only where a model has another value than this one.
+OPTIONAL_FIELDS = {"truncate_dim": None, "similarity": "dot", "token_vector_size": None, "token_vector_weight": 1.0}
 
 
 def fingerprint(checkpoint: Checkpoint[DPRModel]) -> Fingerprint:
@@ -40,11 +32,11 @@ def fingerprint(checkpoint: Checkpoint[DPRModel]) -> Fingerprint:
     # Each backend rounds in its own way. In float32 they agree, so there one may search or update another's index.
     rounds_by_itself = model.backend != TORCH and model.precision != "float32"
     return {
-        "weights": _weights_digest(model.state_dict()),
+        "weights": weights_digest(model),
         "vocabulary": hashlib.sha256(vocabulary.encode()).hexdigest(),
         "precision": model.precision,
         **{name: getattr(model.config, name) for name in VECTOR_FIELDS},
-        **model.config.format_2_fields(),  # only those that are set, so that older models keep their fingerprints
+        **{name: value for name, usual in OPTIONAL_FIELDS.items() if (value := getattr(model.config, name)) != usual},
         **({"backend": model.backend} if rounds_by_itself else {}),
     }
 
@@ -69,17 +61,14 @@ def require_same_model(folder: PathLike, settings: IndexSettings, given: Fingerp
         )
 
 
-def load_for_index(
-    model: PathLike, folder: PathLike | None, precision: str | None, device: str | None, backend: str | None = None
-) -> Checkpoint[DPRModel]:
-    """Loads the model. If `folder` holds an index, its precision and its backend apply unless others are named."""
-    checkpoint, made = checkpoints.load(DPR, model), Made()
+def load_for_index(model: PathLike, folder: PathLike | None, wanted: Placement) -> Checkpoint[DPRModel]:
+    """Loads the model. If `folder` holds an index, its precision and its backend apply unless others are `wanted`."""
+    checkpoint, made = checkpoints.load(DPR, model), OPEN_PLACEMENT
     if folder is not None:
         # The caller is about to open or make the index, and reports what is wrong with it then.
-        with suppress(UserError), closing(Store(Path(folder))) as store:
-            settings = store.finished_settings()
-            made = Made(str(settings["fingerprint"]["precision"]), settings.get("backend"))
-    if (backend := place_for_backend(checkpoint.model, device, precision, backend, made)) != TORCH:
+        with suppress(UserError), reading(folder) as store:
+            made = Placement(None, str(store.settings["fingerprint"]["precision"]), store.settings["backend"])
+    if (backend := place_model(checkpoint.model, wanted, made).backend or TORCH) != TORCH:
         from triptych.retrieval.runtime import TowerRuntime
 
         checkpoint.model.runtime = TowerRuntime(checkpoint.model, backend).eval()

@@ -9,9 +9,9 @@ from triptych.errors import UserError
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.index.filters import Allowed, Filter, allowed_rows
 from triptych.retrieval.index.keywords import Keywords, Matches
-from triptych.retrieval.index.store import IndexSettings, Store
+from triptych.retrieval.index.kinds import open_vectors
+from triptych.retrieval.index.store import Store
 from triptych.retrieval.index.terms import TERMS_VERSION
-from triptych.retrieval.index.vectors import open_vectors
 from triptych.retrieval.settings import KEYWORD_WEIGHT
 
 FUSION_DEPTH = 100  # how many passages the vectors propose, and how many the keywords do
@@ -53,26 +53,18 @@ def check_keyword_weight(weight: float | None, is_hybrid: bool) -> None:
         raise UserError("--keyword-weight must lie between 0 and 1, and needs a hybrid search")
 
 
-def require_keywords(store: Store, settings: IndexSettings) -> None:
-    if settings.get("terms") != TERMS_VERSION:
-        raise UserError(
-            f"{store.folder} has no keyword index yet. `triptych dpr index DIR --out {store.folder} --hybrid`, "
-            "where DIR is its model, adds one without embedding anything"
-        )
-
-
 class Ranker:
     """What a search keeps in memory: the vectors, the passages' lengths, and the rows that recent filters allow."""
 
-    def __init__(self, store: Store, settings: IndexSettings, metric: str) -> None:
-        self.settings, self.revision = settings, store.revision(settings)
-        self._vectors = open_vectors(store, settings, metric)
+    def __init__(self, store: Store, metric: str) -> None:
+        self.revision = store.settings["revision"]
+        self._vectors = open_vectors(store, metric)
         self._keywords: Keywords | None = None
         self._filters: OrderedDict[Filter, Allowed] = OrderedDict()
 
     def _allowed(self, store: Store, wanted: Filter) -> Allowed:
         if wanted not in self._filters:
-            self._filters[wanted] = allowed_rows(store.connection, store.has_details, wanted)
+            self._filters[wanted] = allowed_rows(store.connection, wanted)
         self._filters.move_to_end(wanted)
         if len(self._filters) > FILTERS_KEPT:
             self._filters.popitem(last=False)
@@ -80,10 +72,14 @@ class Ranker:
 
     def _hits(self, store: Store, questions: list[str], queries: np.ndarray, request: Request) -> list[list[Hit]]:
         allowed = None if request.filter is None else self._allowed(store, request.filter)
-        is_hybrid = self.settings.get("hybrid", False) if request.hybrid is None else request.hybrid
+        is_hybrid = store.settings["hybrid"] if request.hybrid is None else request.hybrid
         check_keyword_weight(request.keyword_weight, is_hybrid)
         if is_hybrid and self._keywords is None:
-            require_keywords(store, self.settings)
+            if store.settings.get("terms") != TERMS_VERSION:
+                raise UserError(
+                    f"{store.folder} has no keyword index yet. `triptych dpr index DIR --out {store.folder} --hybrid`, "
+                    "where DIR is its model, adds one without embedding anything"
+                )
             self._keywords = Keywords(store.connection)
         depth = max(request.k, FUSION_DEPTH) if is_hybrid else request.k
         results = []

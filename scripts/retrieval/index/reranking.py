@@ -7,7 +7,8 @@ from pickle import UnpicklingError
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from triptych.dpr.tokenizing import AMPLE_TOKEN, batches_by_length
+from triptych.dpr.batching import batches_by_length
+from triptych.dpr.tokenizing import AMPLE_TOKEN
 from triptych.dpr.towers import position_limit
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
@@ -50,7 +51,7 @@ class Reranker:
         with self._tokenizer_lock:
             tokens = self.tokenizer(pairs, truncation=True, max_length=self.limit, split_special_tokens=True)
         scores = torch.empty(len(passages))
-        for group in batches_by_length(tokens["input_ids"], BATCH_TOKENS):
+        for group in batches_by_length(list(map(len, tokens["input_ids"])), BATCH_TOKENS):
             rows = {name: [column[number] for number in group] for name, column in tokens.items()}
             batch = self.tokenizer.pad(rows, return_tensors="pt", verbose=False).to(self.model.device)
             logits = self.model(**batch).logits.cpu()

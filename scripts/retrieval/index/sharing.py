@@ -19,6 +19,7 @@ from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
 from triptych.hub.checkpoints import Checkpoint
+from triptych.options import Placement
 from triptych.retrieval.index.fingerprint import fingerprint, load_for_index
 from triptych.retrieval.index.store import Fingerprint
 from triptych.trainer.batch_order import rank, world_size
@@ -44,7 +45,7 @@ ALONE = Team()
 
 class _Share(NamedTuple):
     made_by: Fingerprint
-    backend: str
+    placement: Placement  # without a device: each process has its own
     rows: Rows
     side: Side
 
@@ -79,8 +80,8 @@ class _Processes(Team):
 
     def encode(self, checkpoint: Checkpoint[DPRModel], rows: Rows, side: Side) -> np.ndarray:
         self.made_by = self.made_by or fingerprint(checkpoint)
-        backend = checkpoint.model.backend
-        shares = [_Share(self.made_by, backend, rows[number :: self.size], side) for number in range(self.size)]
+        placement = Placement(None, checkpoint.model.precision, checkpoint.model.backend)
+        shares = [_Share(self.made_by, placement, rows[number :: self.size], side) for number in range(self.size)]
         self.deal(shares)
         answers: list[Any] = [None] * self.size
         distributed.gather_object(_or_refusal(ALONE.encode, checkpoint, shares[0].rows, side), answers, 0, self.group)
@@ -93,8 +94,7 @@ class _Processes(Team):
 
     def _encode_share(self, share: _Share) -> np.ndarray:
         if self.checkpoint is None:
-            precision = str(share.made_by["precision"])
-            self.checkpoint = load_for_index(self.model, None, precision, self.device, share.backend)
+            self.checkpoint = load_for_index(self.model, None, share.placement._replace(device=self.device))
             if fingerprint(self.checkpoint) != share.made_by:
                 raise UserError(f"process {rank()} finds another model at {self.model} than the first process does")
         return ALONE.encode(self.checkpoint, share.rows, share.side)

@@ -18,9 +18,11 @@ from pathlib import Path
 import numpy as np
 
 from triptych.errors import UserError
+from triptych.files.locks import only_writer
 from triptych.retrieval.documents.passages import Document, Passage
 from triptych.retrieval.index import filters, keywords
-from triptych.retrieval.index.store import INDEX_VERSION, STORE_FILE, Fingerprint, IndexSettings, Store
+from triptych.retrieval.index.migration import version_1_id
+from triptych.retrieval.index.store import INDEX_VERSION, STORE_FILE, Fingerprint, IndexSettings, Store, is_index
 
 DOCUMENTS_AT_ONCE = 8192
 
@@ -55,13 +57,12 @@ def _digest(value: object) -> bytes:
 
 
 class StoreWriter(Store):
-    """Makes one change to the index in `folder`. The caller must hold the folder's lock."""
-
-    open_mode = "rwc"
+    """Makes one change to the index in `folder`."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.connection.executescript(f"BEGIN; {_SCHEMA} {keywords.SCHEMA} {filters.SCHEMA} COMMIT;")
+        self.load_settings()
 
     def _rows(self, condition: str, order: str = "row") -> np.ndarray:
         query = f"SELECT row FROM passages WHERE {condition} ORDER BY {order}"
@@ -76,7 +77,8 @@ class StoreWriter(Store):
 
     def _stage_document(self, document: Document, model: str, is_same_model: bool) -> bool:
         """Returns whether the document only repeats an earlier one of this change."""
-        digests = [_digest([model, *passage]) for passage in document.passages]
+        stored = [(one.id, one.title, one.text, one.file, one.line) for one in document.passages]
+        digests = [_digest([model, *fields]) for fields in stored]
         whole = hashlib.blake2b(b"".join(digests), digest_size=16).digest()
         earlier = self.execute("SELECT digest FROM named WHERE document = ?", (document.id,)).fetchone()
         if earlier and earlier[0] != whole:
@@ -85,15 +87,16 @@ class StoreWriter(Store):
                 "--id-column names another column of ids, or `none`"
             )
         self.execute("REPLACE INTO named VALUES (?, ?)", (document.id, whole))
-        if document.former_id is not None:  # the text must agree too, since that id may now be another document's
+        if (former := version_1_id(document)) not in (None, document.id):
+            # The text must agree too, since that id may now be another document's.
             self.execute(
                 "REPLACE INTO former SELECT row FROM passages WHERE document = ? AND text = ?",
-                (document.former_id, document.passages[0].text),
+                (former, document.passages[0].text),
             )
         new = {}
-        for passage, digest in zip(document.passages, digests):
+        for passage, fields, digest in zip(document.passages, stored, digests):
             key = (document.id, digest)
-            put = self.execute("INSERT OR IGNORE INTO passages VALUES (NULL, ?, ?, 0, ?, ?, ?, ?, ?)", (*key, *passage))
+            put = self.execute("INSERT OR IGNORE INTO passages VALUES (NULL, ?, ?, 0, ?, ?, ?, ?, ?)", (*key, *fields))
             if put.rowcount and put.lastrowid:
                 new[put.lastrowid] = passage
             self.execute(
@@ -110,7 +113,7 @@ class StoreWriter(Store):
         With `sync` those are all rows but the given documents'. `remove` has documents' ids and files' paths.
         """
         model, repeats, first_repeat = _digest(fingerprint).hex(), 0, ""
-        is_same_model, unwanted = self.settings().get("fingerprint") == fingerprint, set(remove)
+        is_same_model, unwanted = self.settings.get("fingerprint") == fingerprint, set(remove)
         with self.connection:
             for name in remove:
                 query = "REPLACE INTO named SELECT document, NULL FROM passages WHERE live AND "
@@ -179,16 +182,19 @@ class StoreWriter(Store):
             self.execute("UPDATE passages SET live = 1 WHERE NOT live")
             filters.update(self.connection)
             if "terms" in settings:
-                keywords.update(self.connection, anew=settings["terms"] != self.settings().get("terms"))
+                keywords.update(self.connection, anew=settings["terms"] != self.settings.get("terms"))
             rows = [(name, json.dumps(value)) for name, value in stamped.items()]
             self.connection.executemany("REPLACE INTO settings VALUES (?, ?)", rows)
 
 
 @contextmanager
 def writing(folder: Path) -> Iterator[StoreWriter]:
-    """A writer whose failures name its file. On a full disk, SQLite itself says only "disk I/O error"."""
+    """The only writer. Its failures name its file: on a full disk, SQLite itself says only "disk I/O error"."""
+    if not is_index(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / STORE_FILE).touch()  # SQLite would make it with mode 644 at most, whatever the umask
     try:
-        with closing(StoreWriter(folder)) as store:
+        with only_writer(folder / STORE_FILE), closing(StoreWriter(folder)) as store:
             yield store
     except (sqlite3.IntegrityError, sqlite3.ProgrammingError):  # these would be faults of ours
         raise

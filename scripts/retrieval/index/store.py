@@ -8,19 +8,19 @@ import os
 import sqlite3
 from array import array
 from collections.abc import Iterator
-from functools import cached_property
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import TypedDict, cast
 from urllib.parse import quote
 
 import numpy as np
 
 from triptych.errors import UserError
+from triptych.files.text import PathLike
 from triptych.retrieval.documents.passages import Passage
+from triptych.retrieval.index.migration import from_version_1
 
 STORE_FILE = "passages.sqlite"
-# In version 1 an exact index had a FAISS file too, and there were no keywords, no metadata and no `revision`. A search
-# by vectors needs none of those, so it opens both versions as they are. The next change makes an index version 2.
 INDEX_VERSION = 2
 BUSY_SECONDS = 600
 
@@ -33,7 +33,7 @@ class IndexSettings(TypedDict, total=False):
     version: int
     model: str  # the folder or repo id where a search finds the model
     fingerprint: Fingerprint
-    backend: str  # what computed the latest vectors; torch if it is absent
+    backend: str  # what computed the latest vectors
     kind: str
     hybrid: bool  # whether a search uses keywords too, unless it says otherwise
     terms: int  # the TERMS_VERSION of the keyword index, if there is one
@@ -42,62 +42,39 @@ class IndexSettings(TypedDict, total=False):
     revision: str  # new with every change; unlike `generation`, it does not recur when the folder is rebuilt
 
 
-def _passage(row: tuple[Any, ...]) -> Passage:
-    *fields, document, page, metadata = row
-    return Passage(*fields, document=document, page=page, metadata=metadata and json.loads(metadata))
-
-
 class Store:
-    """Reads the index in `folder`."""
-
-    open_mode = "rw"  # never creates the file. Even a reader may have to roll back a killed writer's transaction
+    """The index in `folder`, whose file must exist. `reading` and `staging.writing` open one."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / STORE_FILE
-        if self.open_mode == "rw" and not self.path.is_file():
-            raise UserError(f"{folder} is not an index: it has no {STORE_FILE}")
-        address = f"file:{quote(os.fsencode(self.path), safe='')}?mode={self.open_mode}"
+        # This mode never creates the file. Even a reader may have to roll back a killed writer's transaction, and
+        # SQLite falls back to reading where it may not write.
+        address = f"file:{quote(os.fsencode(self.path), safe='')}?mode=rw"
         self.connection = sqlite3.connect(address, timeout=BUSY_SECONDS, uri=True)
         self.execute = self.connection.execute
+        self.settings = IndexSettings()
 
     def close(self) -> None:
         self.connection.close()
 
-    def hold_still(self) -> None:
-        """Makes writers wait until this store is closed, so that all that it reads belongs to one moment."""
-        self.execute("BEGIN")
-
-    def settings(self) -> IndexSettings:
+    def load_settings(self) -> None:
         try:
             settings = {name: json.loads(value) for name, value in self.execute("SELECT name, value FROM settings")}
         except sqlite3.DatabaseError as error:
             raise UserError(f"{self.path} cannot be read ({error}); `triptych dpr index` writes it") from None
-        if settings.get("version", INDEX_VERSION) > INDEX_VERSION:
+        if (version := settings.get("version", INDEX_VERSION)) > INDEX_VERSION:
             raise UserError(f"{self.path} is of a newer version than this code reads; upgrade it")
-        return cast(IndexSettings, settings)
-
-    def finished_settings(self) -> IndexSettings:
-        if "generation" not in (settings := self.settings()):
-            raise UserError(f"{self.folder} is unfinished; repeat the `triptych dpr index` command to continue it")
-        return settings
-
-    def revision(self, settings: IndexSettings) -> str:
-        """Changes whenever the live passages do, even if the folder was deleted and made again."""
-        return settings.get("revision") or f"{settings['generation']} {self.path.stat().st_mtime_ns}"
-
-    @cached_property
-    def has_details(self) -> bool:
-        """Whether it can hold pages and metadata."""
-        return bool(self.execute("SELECT 1 FROM sqlite_master WHERE name = 'details'").fetchone())
+        if version == 1:
+            settings = from_version_1(self.connection, settings, self.path)
+        self.settings = cast(IndexSettings, settings)
 
     def _passages(self, condition: str, *values: object) -> Iterator[Passage]:
-        rest = (
-            "page, metadata FROM passages LEFT JOIN details USING (row)"
-            if self.has_details
-            else "NULL, NULL FROM passages"
+        query = (
+            "SELECT id, title, text, file, line, page, document, metadata FROM passages LEFT JOIN details USING (row)"
         )
-        query = f"SELECT id, title, text, file, line, document, {rest} WHERE {condition} ORDER BY row"
-        return map(_passage, self.execute(query, values))
+        for *fields, metadata in self.execute(f"{query} WHERE {condition} ORDER BY row", values):
+            fields.append(json.loads(metadata or "{}"))
+            yield Passage(*fields)
 
     def passage(self, row: int) -> Passage:
         (passage,) = self._passages("row = ?", row)
@@ -115,3 +92,21 @@ class Store:
             rows.append(row)
             numbers += vector
         return np.array(rows, np.int64), np.frombuffer(numbers, "<f4").reshape(len(rows), -1 if rows else 0)
+
+
+def is_index(folder: PathLike) -> bool:
+    return (Path(folder) / STORE_FILE).is_file()
+
+
+@contextmanager
+def reading(folder: PathLike, hold_still: bool = True) -> Iterator[Store]:
+    """A finished index. With `hold_still`, writers wait for the block, so all that it reads belongs to one moment."""
+    if not is_index(folder):
+        raise UserError(f"{folder} is not an index: it has no {STORE_FILE}")
+    with closing(Store(Path(folder))) as store:
+        if hold_still:
+            store.execute("BEGIN")
+        store.load_settings()
+        if not store.settings:
+            raise UserError(f"{folder} is unfinished; repeat the `triptych dpr index` command to continue it")
+        yield store

@@ -1,11 +1,5 @@
-"""Finds the passages whose vectors score best for a question's, and has the exact way of doing so.
+"""What a search by vectors returns, and the exact way of making one."""
 
-FAISS is imported only for the other kinds of index. On macOS its wheel and torch's each bring an OpenMP runtime, and
-the two can crash a process that loads both.
-"""
-
-from importlib.util import find_spec
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,10 +8,8 @@ import torch
 from triptych.dpr.modeling_dpr import score_matrix
 from triptych.errors import UserError
 from triptych.retrieval.index.filters import Allowed
-from triptych.retrieval.index.store import IndexSettings, Store
 
 SCORES_AT_ONCE = 2**25
-VECTOR_FILES = "vectors-*.faiss"
 
 
 class Nearest(NamedTuple):
@@ -61,25 +53,3 @@ class ExactVectors:
                 best = contenders[np.argsort(scores[contenders], kind="stable")[::-1][:k]]
                 found.scores[number], found.rows[number] = scores[best], rows[best]
         return found
-
-
-def vector_file(folder: Path, generation: int) -> Path:
-    return folder / f"vectors-{generation}.faiss"
-
-
-def require_possible(kind: str, metric: str) -> None:
-    """Refuses a kind of index that cannot be made or searched here."""
-    if kind != "exact" and metric == "manhattan":
-        raise UserError(f"this model ranks by Manhattan distance, which a {kind} index cannot; use --kind exact")
-    if kind != "exact" and find_spec("faiss") is None:
-        raise UserError(f"an index of kind {kind} needs the package faiss-cpu; install it, or index with --kind exact")
-
-
-def open_vectors(store: Store, settings: IndexSettings, metric: str) -> Vectors:
-    """Reads the live passages' vectors into memory."""
-    if settings["kind"] == "exact" or not settings["fitted_rows"]:  # an empty index has no lists
-        return ExactVectors(*store.live_vectors(), metric)
-    require_possible(settings["kind"], metric)
-    from triptych.retrieval.index.inverted_lists import InvertedLists
-
-    return InvertedLists.read(vector_file(store.folder, settings["generation"]))

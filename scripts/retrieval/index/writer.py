@@ -2,32 +2,28 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypedDict
-
-from filelock import FileLock, Timeout
 
 from triptych.dpr.configuration_dpr import DPRError
 from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
+from triptych.files.writing import check_output
 from triptych.hub.checkpoints import Checkpoint
 from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.documents.passages import Document
 from triptych.retrieval.index.fingerprint import fingerprint, require_same_model
+from triptych.retrieval.index.kinds import remove_unused_lists, require_possible, write_lists
 from triptych.retrieval.index.sharing import ALONE, Team
 from triptych.retrieval.index.staging import StoreWriter, writing
-from triptych.retrieval.index.store import STORE_FILE, Fingerprint, IndexSettings
+from triptych.retrieval.index.store import Fingerprint, IndexSettings, is_index
 from triptych.retrieval.index.terms import TERMS_VERSION
-from triptych.retrieval.index.vectors import VECTOR_FILES, require_possible, vector_file
 from triptych.retrieval.settings import Indexing
 
-LOCK_FILE = "writer.lock"
 PASSAGES_AT_ONCE = 512  # by each process. Their vectors are stored together, so a kill loses no more work than this
 LOG_SECONDS = 15
-REFIT_FACTOR = 2  # inverted lists are fitted again once the index has grown or shrunk by this factor
 
 logger = logging.getLogger(__name__)
 
@@ -45,17 +41,10 @@ class IndexChange(TypedDict):
     left_out: list[dict[str, str]]  # the `file` and the `reason`, for each of a folder's files that was not read wholly
 
 
-@contextmanager
-def _only_writer(folder: Path, overwrite: bool) -> Iterator[None]:
-    ours = any((folder / name).exists() for name in (STORE_FILE, LOCK_FILE))
-    if folder.exists() and any(folder.iterdir()) and not ours and not overwrite:
-        raise UserError(f"{folder} is not an index; choose another folder, or pass --overwrite")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / LOCK_FILE, blocking=False):
-            yield
-    except Timeout:
-        raise UserError(f"another process is writing to {folder}; run this again when it has ended") from None
+def check_index_output(folder: PathLike, overwrite: bool) -> None:
+    """An update replaces no index, and an empty folder is written into, so the rule for outputs covers the rest."""
+    if not is_index(folder) and not (Path(folder).is_dir() and not any(Path(folder).iterdir())):
+        check_output(folder, overwrite)
 
 
 def _embed(store: StoreWriter, checkpoint: Checkpoint[DPRModel], team: Team) -> tuple[int, int]:
@@ -79,30 +68,10 @@ def _embed(store: StoreWriter, checkpoint: Checkpoint[DPRModel], team: Team) -> 
     return len(waiting), cut
 
 
-def _write_lists(store: StoreWriter, old: IndexSettings, new: IndexSettings, metric: str) -> int:
-    """Writes the FAISS file of the `new` generation. Returns the number of passages that its lists were fitted to."""
-    from triptych.retrieval.index.inverted_lists import InvertedLists
-
-    rows, fitted = store.staying(), old.get("fitted_rows", 0)
-    old_file = vector_file(store.folder, old.get("generation", 0))
-    is_alike = new["kind"] == old.get("kind") and new["fingerprint"] == old["fingerprint"]
-    if is_alike and fitted / REFIT_FACTOR < len(rows) < fitted * REFIT_FACTOR and old_file.exists():
-        lists = InvertedLists.read(old_file)
-        lists.remove(store.removed())
-        lists.add(store.added(), store.vectors)
-    else:
-        lists, fitted = InvertedLists.fitted(new["kind"], metric, rows, store.vectors), len(rows)
-        lists.add(rows, store.vectors)
-        lists.tune_probes(rows, store.vectors)
-    lists.write(vector_file(store.folder, new["generation"]))
-    return fitted
-
-
 def embed_and_publish(
     store: StoreWriter, checkpoint: Checkpoint[DPRModel], new: IndexSettings, team: Team
 ) -> IndexChange:
     """Completes the change that is staged in `store`. `new` has the settings that the caller chooses."""
-    old = store.settings()
     embedded, cut = _embed(store, checkpoint, team)
     change = IndexChange(
         kind=new["kind"],
@@ -114,13 +83,12 @@ def embed_and_publish(
         cut=cut,
         left_out=[],
     )
-    new = {**new, "backend": checkpoint.model.backend, "generation": old.get("generation", 0) + 1, "fitted_rows": 0}
+    generation = store.settings.get("generation", 0) + 1
+    new = {**new, "backend": checkpoint.model.backend, "generation": generation, "fitted_rows": 0}
     if new["kind"] != "exact" and change["passages"]:
-        new["fitted_rows"] = _write_lists(store, old, new, checkpoint.model.config.metric)
+        new["fitted_rows"] = write_lists(store, new, checkpoint.model.config.metric)
     store.publish(new)
-    in_use = {vector_file(store.folder, new["generation"])} if new["fitted_rows"] else set()
-    for path in set(store.folder.glob(VECTOR_FILES)) - in_use:
-        path.unlink()
+    remove_unused_lists(store.folder, new)
     return change
 
 
@@ -140,9 +108,9 @@ def write_index(
     `made_by` is the checkpoint's fingerprint, if the caller has it already.
     """
     folder, made_by = Path(out), made_by or fingerprint(checkpoint)
-    with _only_writer(folder, indexing.overwrite), writing(folder) as store:
-        settings = store.settings()
-        if "generation" in settings and not indexing.overwrite:
+    with writing(folder) as store:
+        settings = store.settings
+        if settings and not indexing.overwrite:
             require_same_model(folder, settings, made_by)
         kind = indexing.kind or settings.get("kind", "exact")
         require_possible(kind, checkpoint.model.config.metric)

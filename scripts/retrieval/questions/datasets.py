@@ -7,7 +7,7 @@ from pathlib import Path
 from triptych.errors import UserError
 from triptych.files.text import PathLike, find_file
 from triptych.options import FileOptions
-from triptych.retrieval.documents.corpus import read_corpus, require_corpus
+from triptych.retrieval.documents.corpus import Corpus, require_corpus
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.questions.records import Question, read_questions
 from triptych.retrieval.questions.trec import decode_id, read_qrels
@@ -87,7 +87,7 @@ def _judged_passages(dataset: Dataset, corpus: PathLike, sources: Sources, files
     encoded = {decode_id(name): name for name in names}  # TREC's format cannot hold a space unless it is encoded
     passages: dict[str, Passage] = {}
     whole_rows = replace(sources, cut_rows=False)  # a judgement does not say which part of a row is relevant
-    for document in read_corpus(corpus, files, columns=whole_rows, questions=dataset.path):
+    for document in Corpus(corpus, files, whole_rows, dataset.path):
         for passage in document.passages:
             if passage.id in names:
                 earlier = passages.get(passage.id, passage)

@@ -1,26 +1,30 @@
 """Reads a column of labels or scores, which says of each pair whether the passage is relevant to the question."""
 
-import re
+import unicodedata
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from triptych.errors import UserError
+from triptych.files.column_values import is_missing, parse_number
 from triptych.retrieval.documents.columns import GRADES, name_key
 from triptych.retrieval.settings import Sources
 
 RELEVANT_WORDS = ("true", "yes", "relevant", "positive", "pos")
 IRRELEVANT_WORDS = ("false", "no", "irrelevant", "not_relevant", "non_relevant", "negative", "neg")
 LISTED_VALUES = 6
-# A decimal comma is allowed, unless three digits follow it, which could be thousands.
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+|\d+,(?!\d{3}$)\d+|0,\d+)([eE][-+]?\d{1,2})?")
 
 Label = float | str  # a number, where yes is 1 and no is 0, or else a word
+UNLABELLED = ""
 
 
 def read_label(value: object) -> Label:
-    text = str(value).strip()
-    if _NUMBER.fullmatch(text):
-        return float(text.replace(",", "."))
+    text = "".join(character for character in str(value) if unicodedata.category(character) != "Cf").strip()
+    if value is None or (is_missing(text) and text.casefold() != "none"):  # "none" may well be a class
+        return UNLABELLED
+    # 1,234 has two readings, so it stays a word, and the user is asked what it means.
+    numbers = {parse_number(text, mark) for mark in (".," if "," in text else ".")}
+    if len(readings := [number for number in numbers if number is not None]) == 1:
+        return readings[0]
     word = name_key(text)
     return 1.0 if word in RELEVANT_WORDS else 0.0 if word in IRRELEVANT_WORDS else word
 

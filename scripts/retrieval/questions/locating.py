@@ -17,9 +17,8 @@ from triptych.retrieval.questions.trec import decode_id
 STRIDES = (16, 8, 4, 2, 1)
 TELLING_LENGTH = 32  # characters; a shorter text may turn up in an unrelated passage by chance
 
-Places = dict[
-    str, set[str]
-]  # for each positive that was found, the `ranked_id`s of the passages that count as finding it
+# For each positive that was found, the `ranked_id`s of the passages that count as finding it.
+Places = dict[str, set[str]]
 
 
 def _bare(text: str) -> str:

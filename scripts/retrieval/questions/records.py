@@ -1,22 +1,27 @@
 """Makes questions, with their answers and their graded passages, from the rows of a file."""
 
+import hashlib
 import logging
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+import regex
 
 from triptych.errors import UserError
 from triptych.files.tables import is_table
 from triptych.files.text import PathLike
 from triptych.options import FileOptions
-from triptych.retrieval.documents.columns import PLAIN_IDS, ColumnRoles, name_key, report_all
+from triptych.retrieval.documents.columns import PLAIN_IDS, ColumnRoles, Layouts, name_key
 from triptych.retrieval.documents.passages import Passage, checked_id, checked_text, new_passage
 from triptych.retrieval.documents.rows import Row
 from triptych.retrieval.questions import roles as role
 from triptych.retrieval.questions.formats import list_in_cell, question_rows
-from triptych.retrieval.questions.labels import Label, ambiguous_labels, grading, read_label
+from triptych.retrieval.questions.labels import UNLABELLED, Label, ambiguous_labels, grading, read_label
 from triptych.retrieval.settings import SOURCE_DEFAULTS, Sources
 
 # What the caller wants besides the questions themselves. Columns for anything else are not read.
@@ -24,6 +29,7 @@ Wanted = Literal["nothing", "answers", "answers and passages"]
 PASSAGE_ROLES = (role.POSITIVES, role.PASSAGES, role.NEGATIVES, role.EASY_NEGATIVES)
 CONTRADICTED = "call a passage both a positive and a negative, and it counts as a positive"
 REPEATED = "repeat what earlier rows say, and count once"
+NO_LABEL = "have a passage with no label, which is left out, since it could be relevant or not"
 EMPTY = "have an empty question, which finds nothing and is not trained on"
 
 logger = logging.getLogger(__name__)
@@ -43,6 +49,12 @@ class Question:
     @property
     def positives(self) -> list[str]:
         return [passage for passage, grade in self.grades.items() if grade > 0]
+
+    @property
+    def digest(self) -> str:
+        """The same for the same words, whatever their case, spacing and punctuation. Models store it."""
+        words = regex.findall(r"[^\s\p{P}\p{Cf}]+", unicodedata.normalize("NFKC", self.text).casefold())
+        return hashlib.blake2b(" ".join(words).encode(), digest_size=8).hexdigest()
 
 
 class QuestionFile(NamedTuple):
@@ -104,7 +116,7 @@ class _RowReader:
             raise UserError(
                 f"{where}: {count} passages, but {len(listed)} labels; --label-column names another column, or `none`"
             )
-        return [read_label("" if label is None else label) for label in listed or [value] * count]
+        return [read_label(label) for label in listed or [value] * count]
 
     def entry(self, row: Row, columns: ColumnRoles, where: str) -> _Entry:
         id_column, answer_column, label_column = map(columns.one_for, (role.ID, role.ANSWERS, role.LABEL))
@@ -135,7 +147,8 @@ def _grades_by_label(entries: Sequence[_Entry], path: PathLike, named: Sources) 
     columns, first_places = labelled[0].columns, {}
     for entry in reversed(labelled):
         first_places.update(dict.fromkeys(entry.labels, entry.where))
-    column, empty = columns.all_for(role.LABEL)[0], first_places.pop("", None)
+    column = columns.all_for(role.LABEL)[0]
+    first_places.pop(UNLABELLED, None)
     found = grading(first_places, column, named) if first_places else None
     if found is None and (not first_places or (columns.all_for(role.POSITIVES) and not named.label_column)):
         # The header says that these passages are positives, so such a label is about something else, such as a topic.
@@ -144,8 +157,6 @@ def _grades_by_label(entries: Sequence[_Entry], path: PathLike, named: Sources) 
         return {}, ""
     if found is None:
         raise ambiguous_labels(first_places, column, path)
-    if empty:
-        raise UserError(f"{empty}: the {column} is empty, so the passage could be relevant or not")
     return found.grades, f"A passage is a positive where {found.rule}, and a hard negative elsewhere."
 
 
@@ -158,9 +169,10 @@ def _question_id(entry: _Entry, number: int, is_labelled: bool, id_by_text: dict
     return id_by_text.setdefault(entry.text, name) if goes_by_text else name
 
 
-def _add_row(question: Question, entry: _Entry, grades: Sequence[int]) -> bool:
+def _add_row(question: Question, entry: _Entry, grades: Sequence[int | None]) -> bool:
     """`grades` are those of the row's offered passages. Returns whether a passage is now graded both ways."""
-    graded = [*((passage, 0) for passage in entry.negatives), *zip(entry.offered, grades)]
+    graded = [(passage, 0) for passage in entry.negatives]
+    graded += [(passage, grade) for passage, grade in zip(entry.offered, grades) if grade is not None]
     is_contradicted = False
     for passage, grade in graded:
         earlier = question.grades.get(passage, grade)
@@ -191,9 +203,11 @@ def _join(entries: Sequence[_Entry], grade_of: dict[Label, int], path: PathLike)
                 "--query-id-column names another column of ids, or `none`"
             )
         size_before = len(question.grades), len(question.answers)
-        grades = [grade_of[label] for label in entry.labels] if is_labelled else [1] * len(entry.offered)
+        grades = [grade_of.get(label) for label in entry.labels] if is_labelled else [1 for _ in entry.offered]
         if _add_row(question, entry, grades):
             doubtful[CONTRADICTED].append(entry.where)
+        elif None in grades:
+            doubtful[NO_LABEL].append(entry.where)
         elif not is_new and size_before == (len(question.grades), len(question.answers)):
             doubtful[REPEATED].append(entry.where)
         if not entry.text.strip():
@@ -213,20 +227,17 @@ def read_questions(
     """`named` has the flags that name columns. Without `must_have_named`, they apply only if the file has them."""
     reader = _RowReader(wanted, is_table(path, files), named)
     with_passages = wanted == "answers and passages"
-    layouts: dict[tuple[str, ...], ColumnRoles] = {}  # a table has one, and a JSON file one for each set of fields
-    entries = []
-    for where, row in question_rows(Path(path), files, named, with_passages):
-        if tuple(row) not in layouts:
-            columns = ColumnRoles(path if reader.in_table else where, row, must_have_named and not layouts)
-            layouts[tuple(row)] = role.question_roles(columns, named)
-            columns.path = path
-        entries.append(reader.entry(row, layouts[tuple(row)], where))
+    layouts = Layouts(partial(role.give_roles, named=named), must_have_named)
+    entries = [
+        reader.entry(row, layouts.of(row, path if reader.in_table else where), where)
+        for where, row in question_rows(Path(path), files, named, with_passages)
+    ]
     if not entries:
         raise UserError(f"{path} has no questions")
     grade_of, rule = _grades_by_label(entries, path, named) if with_passages else ({}, "")
     unread = [] if with_passages else [*PASSAGE_ROLES, role.LABEL, role.TITLE] + [role.ANSWERS] * (wanted == "nothing")
-    for columns in layouts.values():
+    for columns in layouts.known.values():
         for one in unread:
             columns.take_back(one)
-    report_all(list(layouts.values()), rule)
+    layouts.report(path, rule)
     return QuestionFile(_join(entries, grade_of, path), reader.passages)

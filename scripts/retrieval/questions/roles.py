@@ -33,7 +33,7 @@ def is_known_name(name: str) -> bool:
     return key in known or bool(POSITIVE_NAME.fullmatch(key) or NEGATIVE_NAME.fullmatch(key))
 
 
-def question_roles(columns: ColumnRoles, named: Sources) -> ColumnRoles:
+def give_roles(columns: ColumnRoles, named: Sources) -> None:
     """The flags come first, and the known names settle the rest."""
     columns.give_named(QUESTION, named.query_column, "--query-column")
     columns.give_named(ID, named.query_id_column, "--query-id-column")
@@ -53,9 +53,8 @@ def question_roles(columns: ColumnRoles, named: Sources) -> ColumnRoles:
     if not (columns.all_for(POSITIVES) or columns.all_for(PASSAGES)):
         columns.give_first(ID, ["docid"])  # beside a passage, this would be the passage's id
         columns.take_back(LABEL)
-        return columns
+        return
     if not columns.all_for(NEGATIVES):  # beside negatives, a score is a teacher's margin and not a label
         columns.give_first(LABEL, LABELS)
     if named.title_column:  # the flag may be meant for the corpus alone, so the column need not be here
         columns.give_first(TITLE, [named.title_column, name_key(named.title_column)])
-    return columns

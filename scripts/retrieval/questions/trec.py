@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator, Mapping
 from contextlib import closing
 from urllib.parse import quote, unquote
 
-from triptych.errors import UserError
+from triptych.errors import UserError, checking
 from triptych.files.tables import Table
 from triptych.files.text import PathLike, format_suffix, place, read_lines
 from triptych.options import FileOptions
@@ -49,9 +49,10 @@ def _fields(path: PathLike, files: FileOptions, names: str) -> Iterator[tuple[in
 
 
 def _number(text: str, path: PathLike, line: int) -> float:
-    if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) or not math.isfinite(float(text)):
-        raise UserError(f"{place(path, line)}: the score {text!r} is not a number")
-    return float(text)
+    with checking(f"{place(path, line)}: the score {text!r} is not a number"):
+        if not math.isfinite(number := float(text)):
+            raise ValueError("it is not finite")
+    return number
 
 
 def _is_in_trec_format(path: PathLike, files: FileOptions) -> bool:
@@ -61,6 +62,11 @@ def _is_in_trec_format(path: PathLike, files: FileOptions) -> bool:
     with closing(read_lines(path, files.encoding)) as lines:
         first = next((text for text in lines if text.strip()), "")
     return bool(re.fullmatch(r"\s*\S+\s+\S+\s+\S+\s+-?\d+\s*", first))
+
+
+def _trec_judgements(path: PathLike, files: FileOptions) -> Iterator[tuple[int, list[str]]]:
+    lines = _fields(path, files, "query, 0, document, grade")
+    return ((line, [query, name, grade]) for line, (query, _, name, grade) in lines)
 
 
 def _table_judgements(path: PathLike, files: FileOptions) -> Iterator[tuple[int, list[str]]]:
@@ -74,13 +80,7 @@ def _table_judgements(path: PathLike, files: FileOptions) -> Iterator[tuple[int,
 
 def read_qrels(path: PathLike, files: FileOptions) -> Qrels:
     """TREC's four fields a line, or a table with BEIR's columns query-id, corpus-id and score."""
-    if _is_in_trec_format(path, files):
-        lines = _fields(path, files, "query, 0, document, grade")
-        rows: Iterator[tuple[int, list[str]]] = (
-            (line, [query, name, grade]) for line, (query, _, name, grade) in lines
-        )
-    else:
-        rows = _table_judgements(path, files)
+    rows = (_trec_judgements if _is_in_trec_format(path, files) else _table_judgements)(path, files)
     qrels: Qrels = defaultdict(dict)
     for line, (question, passage, text) in rows:
         grade = _number(text, path, line)

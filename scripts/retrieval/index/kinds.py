@@ -1,0 +1,70 @@
+"""Opens and writes the vectors of each kind of index.
+
+FAISS is imported only for the approximate and the compressed kind. On macOS its wheel and torch's each bring an OpenMP
+runtime, and the two can crash a process that loads both.
+"""
+
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+from triptych.errors import UserError
+from triptych.retrieval.index.staging import StoreWriter
+from triptych.retrieval.index.store import IndexSettings, Store
+from triptych.retrieval.index.vectors import ExactVectors, Vectors
+
+REFIT_FACTOR = 2  # inverted lists are fitted again once the index has grown or shrunk by this factor
+
+
+def _lists_file(folder: Path, generation: int | str) -> Path:
+    return folder / f"vectors-{generation}.faiss"
+
+
+def require_possible(kind: str, metric: str) -> None:
+    """Refuses a kind of index that cannot be made or searched here."""
+    if kind != "exact" and metric == "manhattan":
+        raise UserError(f"this model ranks by Manhattan distance, which a {kind} index cannot; use --kind exact")
+    if kind != "exact" and find_spec("faiss") is None:
+        raise UserError(f"an index of kind {kind} needs the package faiss-cpu; install it, or index with --kind exact")
+
+
+def open_vectors(store: Store, metric: str) -> Vectors:
+    """Reads the live passages' vectors into memory."""
+    if store.settings["kind"] == "exact" or not store.settings["fitted_rows"]:  # an empty index has no lists
+        return ExactVectors(*store.live_vectors(), metric)
+    require_possible(store.settings["kind"], metric)
+    from triptych.retrieval.index.inverted_lists import InvertedLists
+
+    return InvertedLists.read(_lists_file(store.folder, store.settings["generation"]))
+
+
+def write_lists(store: StoreWriter, new: IndexSettings, metric: str) -> int:
+    """Writes the FAISS file of the `new` generation. Returns the number of passages that its lists were fitted to."""
+    from triptych.retrieval.index.inverted_lists import InvertedLists
+
+    old, rows = store.settings, store.staying()
+    fitted, old_file = old.get("fitted_rows", 0), _lists_file(store.folder, old.get("generation", 0))
+    is_alike = new["kind"] == old.get("kind") and new["fingerprint"] == old["fingerprint"]
+    if is_alike and fitted / REFIT_FACTOR < len(rows) < fitted * REFIT_FACTOR and old_file.exists():
+        lists = InvertedLists.read(old_file)
+        lists.remove(store.removed())
+        lists.add(store.added(), store.vectors)
+    else:
+        lists, fitted = InvertedLists.fitted(new["kind"], metric, rows, store.vectors), len(rows)
+        lists.add(rows, store.vectors)
+        lists.tune_probes(rows, store.vectors)
+    # Each generation has a new name, so it is given the mode of the last one before anything is written to it.
+    path = _lists_file(store.folder, new["generation"])
+    path.touch()
+    shutil.copymode(old_file if old_file.exists() else store.path, path)
+    lists.write(path)
+    return fitted
+
+
+def remove_unused_lists(folder: Path, settings: IndexSettings) -> None:
+    """Only a generation that the index has reached is ours. A file such as `vectors-backup.faiss` is the user's."""
+    last_unused = settings["generation"] - bool(settings["fitted_rows"])
+    for path in folder.glob(_lists_file(folder, "*").name):
+        number = path.stem.removeprefix("vectors-")
+        if number.isdecimal() and 0 < int(number) <= last_unused:
+            path.unlink()

@@ -1,0 +1,35 @@
+"""Opens an index of version 1 as one of version 2. No other module knows the difference.
+
+Nothing is written, so a read-only index opens too. The next update stores it as version 2.
+"""
+
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+from triptych.options import TORCH
+from triptych.retrieval.documents.passages import Document, Passage
+
+VERSION_1_IDS = ("_id", "id", "docid", "qid", "query_id")  # the only columns that it took a row's id from
+
+
+def from_version_1(connection: sqlite3.Connection, settings: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Gives the connection the tables that version 1 lacks, and returns the settings with those that it lacks.
+
+    It has no keywords either. Any index may be without them, and says so by having no `terms`.
+    """
+    if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'details'").fetchone():  # a writer adds them
+        connection.execute("CREATE TEMP TABLE details (row INTEGER PRIMARY KEY, page INTEGER, metadata TEXT)")
+        connection.execute("CREATE TEMP TABLE fields (key TEXT, value TEXT, row INTEGER)")
+    revision = f"{settings['generation']} {path.stat().st_mtime_ns}"
+    return settings | {"hybrid": False, "backend": TORCH, "revision": revision}
+
+
+def version_1_id(document: Document) -> str | None:
+    """The id that version 1 gave this row. An index keeps such an id until the row is indexed again."""
+    row = document.row or {}
+    given = next((row[key] for key in VERSION_1_IDS if key in row), None)
+    title, text = row.get("title") or "", row.get("text", row.get("contents"))
+    if given is not None:
+        return str(given)
+    return Passage("", title, text).content_id() if isinstance(title, str) and isinstance(text, str) else None
