@@ -1,82 +1,198 @@
-"""Writes files and folders so that a kill or a full disk leaves what was there before.
+"""Writes files and folders so that no work is lost.
 
-Everything is first written under the name `.draft-NAME`, and renamed once it is whole.
+The rule for every command: an output that holds something is replaced only under `--overwrite`, or where the command
+changes a model in place. `check_output` and `check_output_file` apply it, before the work starts.
+
+Everything is first written in a private folder `.draft-NAME`, and renamed once it is whole. So a kill or a full disk
+leaves what was there before.
 """
 
 import ctypes
+import errno
+import filecmp
 import json
+import logging
 import os
+import re
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypedDict
 
 from triptych.errors import UserError
 from triptych.files.locks import only_writer
-from triptych.files.text import PathLike, read_json
+from triptych.files.permissions import copy_permissions, follow_umask
+from triptych.files.text import Json, PathLike, read_json
 
-MANIFEST = ".triptych.json"
+MANIFEST = ".triptych.json"  # lists the files that a command wrote in a folder. Any other file there is the user's
 MANIFEST_VERSION = 1
-WEIGHT_PATTERNS = ("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*")
+WEIGHTS_ENTRIES = ("model.safetensors", "model.safetensors.index.json")  # transformers starts loading from one of these
+# Left beside a new model, these would be loaded in place of its weights, on top of its weights or its tokenizer, or in
+# place of the `kernels` package.
+OVERRIDING_FILES = (
+    *WEIGHTS_ENTRIES,
+    "adapter_config.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "kernels.py",
+)
 AT_FDCWD, RENAME_EXCHANGE = -100, 2  # Linux's constants
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# safetensors, tokenizers and lxml raise errors of their own for a failed write, with the system's error in the text.
+_SYSTEM_ERROR = re.compile(r"\(os error (?P<number>\d+)\)|^IO_(?P<name>ENOSPC|EFBIG|EIO|WRITE|UNKNOWN)$")
+
+logger = logging.getLogger(__name__)
 
 
-class Manifest(TypedDict, total=False):
-    """Says which command made a folder and which files it wrote. Any other file in the folder is the user's."""
-
-    version: int
-    command: str
-    files: list[str]
-
-
-@contextmanager
-def _naming_failures(output: PathLike, draft: Path) -> Iterator[None]:
-    """A failed write often names no file, or only the draft. This makes it name the file that the user asked for."""
+def _target(output: PathLike) -> Path:
+    """Where `output` is, once all symbolic links are followed."""
     try:
-        yield
+        os.stat(output)
     except OSError as error:
-        if error.strerror and not error.filename:
-            error.filename = str(output)
-        elif isinstance(error.filename, str | Path) and Path(error.filename).is_relative_to(draft):
-            error.filename = str(Path(output) / Path(error.filename).relative_to(draft))
-        raise
+        if error.errno == errno.ELOOP:
+            raise UserError(f"cannot write {output}: its symbolic links go round in a loop") from None
+    return Path(output).resolve()
 
 
-def check_output_file(path: PathLike, overwrite: bool = True) -> None:
-    """Refuses, before any long work, a file that holds something or that could not be written afterwards."""
-    path = Path(path)
-    if path.is_dir():
-        raise UserError(f"{path} is a folder, but the output is a file")
-    _check_parent(path)
-    if not overwrite and path.is_file() and path.stat().st_size:
-        raise UserError(f"{path} exists already; choose another name, or pass --overwrite to replace it")
-
-
-def _check_parent(output: Path) -> None:
-    nearest = next(parent for parent in output.resolve().parents if parent.exists())
+def _check_parent(output: PathLike) -> None:
+    nearest = next(parent for parent in _target(output).parents if parent.exists())
     if not nearest.is_dir():
         raise UserError(f"cannot write {output}: {nearest} is a file")
     if not os.access(nearest, os.W_OK):
         raise UserError(f"cannot write {output}: {nearest} is not writable")
 
 
+def _stream(path: Path) -> int | Path | None:
+    """What to open if `path` cannot be replaced, but only written to: a pipe, a device, or our own standard output."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return path if path.exists() and not path.is_file() else None
+
+
+def check_output_file(path: PathLike, overwrite: bool = True) -> None:
+    """Refuses a file that holds something, or that could not be written afterwards."""
+    path = Path(path)
+    if path.is_dir():
+        raise UserError(f"{path} is a folder, but the output is a file")
+    if _stream(path) is None:
+        _check_parent(path)
+        if not overwrite and path.exists() and path.stat().st_size:
+            raise UserError(f"{path} exists already; choose another name, or pass --overwrite to replace it")
+
+
+def needs_overwrite(folder: PathLike, source: PathLike | None = None) -> bool:
+    """Whether the folder holds anything. The `source` that a command starts from may be changed in place."""
+    target = _target(folder)
+    in_place = source is not None and os.path.realpath(source) == str(target)
+    return target.is_dir() and any(target.iterdir()) and not in_place
+
+
+def check_output(folder: PathLike, overwrite: bool | str, source: PathLike | bool | None = None) -> None:
+    """Refuses a folder that `needs_overwrite`, or that could not be written afterwards."""
+    if isinstance(overwrite, str) or isinstance(source, bool):
+        overwrite, source = bool(source), None
+    target = _target(folder)
+    if target.exists() and not target.is_dir():
+        raise UserError(f"{folder} is a file, but the output is a folder")
+    if Path.cwd().is_relative_to(target):
+        raise UserError(f"the output {folder} holds the working directory; choose a folder of its own")
+    if os.path.ismount(target) or (target.exists() and not os.access(target, os.W_OK)):
+        raise UserError(f"{folder} is read-only or a mount point, so it cannot be replaced; choose another folder")
+    _check_parent(folder)
+    if _beside(target, "previous").exists():  # a command was killed while it replaced this folder
+        with only_writer(folder):
+            _finish_swap(target)
+    if not overwrite and needs_overwrite(folder, source):
+        raise UserError(f"{folder} is not empty; choose another folder, or pass --overwrite to replace what it holds")
+
+
+def stamp(folder: Path) -> dict[str, list[int]]:
+    """Each file's size and time of change. A stored stamp lets a command know its own, untouched result again."""
+    return {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in folder.glob("*") if path.is_file()}
+
+
+def is_untouched(folder: Path, earlier_stamp: Json) -> bool:
+    return isinstance(earlier_stamp, dict) and bool(earlier_stamp) and earlier_stamp.items() <= stamp(folder).items()
+
+
+def _beside(target: Path, state: str) -> Path:
+    return target.with_name(f".{state}-{target.name}")
+
+
+@contextmanager
+def _naming_failures(output: PathLike, draft: Path) -> Iterator[None]:
+    """A failed write names no file, the draft, or the file being copied. This makes it name the user's output."""
+    try:
+        yield
+    except OSError as error:
+        named = [Path(name) for name in (error.filename2, error.filename) if isinstance(name, str | Path)]
+        inside = [path.relative_to(draft) for path in named if path.is_relative_to(draft)]
+        if error.strerror and (inside or not named or error.errno in NO_ROOM):
+            raise OSError(error.errno, error.strerror, str(Path(output, *inside[:1]))) from error
+        raise
+    except Exception as error:
+        if isinstance(error, UserError) or not (found := _SYSTEM_ERROR.search(str(error))):
+            raise
+        number = int(found["number"] or getattr(errno, found["name"], errno.EIO))
+        raise OSError(number, os.strerror(number), str(output)) from error
+
+
+@contextmanager
+def _drafts(target: Path) -> Iterator[Path]:
+    """Yields an empty folder beside `target`. It has the usual mode, but lies in one that nobody else can enter."""
+    private = _beside(target, "draft")
+    if private.is_file():
+        private.unlink()
+    shutil.rmtree(private, ignore_errors=True)  # a kill may have left one
+    private.mkdir(mode=0o700)
+    try:
+        (private / "new").mkdir()
+        yield private / "new"
+    finally:
+        shutil.rmtree(private, ignore_errors=True)
+
+
+def _make_ready(drafts: Path, folder: Path) -> None:
+    """Brings the files in `drafts` onto the disk, with the permissions of those in `folder` that they will replace."""
+    follow_umask(drafts)
+    for draft in filter(Path.is_file, drafts.iterdir()):
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        if (folder / draft.name).is_file():
+            copy_permissions(folder / draft.name, draft)
+
+
+@contextmanager
+def _writing_to_stream(path: Path, stream: int | Path) -> Iterator[Path]:
+    """Many writers need a file in which they can seek, so the stream gets a copy of one."""
+    with tempfile.TemporaryDirectory() as drafts, _naming_failures(path, draft := Path(drafts, path.name)):
+        yield draft
+        sys.stdout.flush()
+        with draft.open("rb") as written, open(stream, "wb", closefd=isinstance(stream, Path)) as file:
+            shutil.copyfileobj(written, file)
+
+
 @contextmanager
 def replacing_file(path: PathLike) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` once the block has ended well."""
-    path = Path(path)
-    check_output_file(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{path.name}")
-    with only_writer(path), _naming_failures(path, draft):
-        try:
+    """Yields a path to write to, which takes the place of `path` once the block has ended well.
+
+    A symbolic link stays, and the file that it points to is replaced.
+    """
+    check_output_file(path, overwrite=True)
+    if (stream := _stream(Path(path))) is not None:
+        with _writing_to_stream(Path(path), stream) as draft:
             yield draft
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        return
+    target = _target(path)
+    with only_writer(path), _drafts(target) as drafts, _naming_failures(path, draft := drafts / Path(path).name):
+        yield draft  # under the name that the user gave, since some writers choose the format by its suffix
+        draft = draft.rename(drafts / target.name)
+        _make_ready(drafts, target.parent)
+        draft.replace(target)
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -88,23 +204,15 @@ def write_json(path: PathLike, value: object) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def _manifest(folder: Path) -> Manifest:
-    return read_json(folder / MANIFEST) if (folder / MANIFEST).is_file() else {}
-
-
-def check_output(folder: PathLike, overwrite: bool | str, source: PathLike | bool | None = None) -> None:
-    """Refuses, before any long work, a folder with anything in it, unless it is the `source` that the work is on."""
-    if isinstance(overwrite, str) or isinstance(source, bool):
-        overwrite, source = bool(source), None
-    folder = Path(folder)
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file, but the output is a folder")
-    if Path.cwd().is_relative_to(folder.resolve()):
-        raise UserError(f"the output {folder} holds the working directory; choose a folder of its own")
-    _check_parent(folder)
-    in_place = source is not None and Path(source).resolve() == folder.resolve()
-    if folder.exists() and any(folder.iterdir()) and not overwrite and not in_place:
-        raise UserError(f"{folder} is not empty; choose another folder, or pass --overwrite to replace what it holds")
+@contextmanager
+def adding_files(folder: Path, outdated: list[Path]) -> Iterator[Path]:
+    """Yields an empty folder to write to. Its files then move into `folder`, where they replace the `outdated` ones."""
+    with only_writer(folder), _drafts(folder / "files") as drafts, _naming_failures(folder, drafts):
+        yield drafts
+        _make_ready(drafts, folder)
+        written = {draft.replace(folder / draft.name) for draft in sorted(drafts.iterdir())}
+        for path in set(outdated) - written:
+            path.unlink()
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -113,12 +221,12 @@ def _exchange(first: Path, second: Path) -> bool:
     return rename is not None and rename(AT_FDCWD, bytes(first), AT_FDCWD, bytes(second), RENAME_EXCHANGE) == 0
 
 
-def _swap(draft: Path, folder: Path, previous: Path) -> None:
-    """Puts the draft at `folder`, and what was there at `previous`."""
+def _swap(draft: Path, folder: Path) -> None:
+    """Puts the draft at `folder`, and what was there at `.previous-NAME`."""
     if folder.exists():
         # A rerun deletes any draft. So the draft is renamed before the exchange, which then leaves the old folder,
         # with the user's files in it, under a name that is safe.
-        draft.rename(previous)
+        previous = draft.rename(_beside(folder, "previous"))
         if _exchange(previous, folder):
             return
         previous.rename(draft)
@@ -126,36 +234,59 @@ def _swap(draft: Path, folder: Path, previous: Path) -> None:
     draft.rename(folder)
 
 
-def _finish_swap(draft: Path, folder: Path, previous: Path) -> None:
+def _listed(folder: Path) -> list[Json]:
+    """The files in a folder's manifest. A missing or damaged manifest lists none."""
+    with suppress(UserError, OSError):
+        manifest = read_json(folder / MANIFEST)
+        if isinstance(manifest, dict) and isinstance(manifest.get("files"), list):
+            return manifest["files"]
+    return []
+
+
+def _keep(path: Path, folder: Path) -> None:
+    """Moves a user's file into the new folder. It gets another name if its own is taken, or would do harm there."""
+    kept = folder / path.name
+    if kept.is_file() and path.is_file() and filecmp.cmp(path, kept, shallow=False):
+        return
+    if os.path.lexists(kept) or (path.name in OVERRIDING_FILES and set(WEIGHTS_ENTRIES) & set(os.listdir(folder))):
+        while os.path.lexists(kept := kept.with_name(f"replaced-{kept.name}")):
+            pass
+        logger.warning("The earlier %s does not go with the new files, and is kept as %s.", path.name, kept)
+    path.rename(kept)
+
+
+def _finish_swap(folder: Path) -> None:
     """Moves the user's own files from the replaced folder into the new one. A rerun completes this after a kill."""
-    shutil.rmtree(draft, ignore_errors=True)
+    previous = _beside(folder, "previous")
     if not previous.exists():
         return
     if not folder.exists():
         previous.rename(folder)
         return
-    old_weights = (path.name for pattern in WEIGHT_PATTERNS for path in previous.glob(pattern))
-    outdated = {MANIFEST, *_manifest(previous).get("files", ()), *old_weights}
-    for path in previous.iterdir():
-        if path.name not in outdated and not (folder / path.name).exists():
-            path.rename(folder / path.name)
-    # It is renamed first. A kill could leave it without its manifest, and a rerun would take our files for the user's.
-    shutil.rmtree(previous.rename(draft))
+    # Where the old folder does not say which files were ours, only those go that a new file replaces.
+    outdated = [MANIFEST, *(_listed(previous) or [name for name in _listed(folder) if (previous / name).is_file()])]
+    for path in sorted(previous.iterdir()):
+        if path.name not in outdated:
+            _keep(path, folder)
+    # It is moved before it is deleted. A kill could leave it without its manifest, and our files would seem the user's.
+    with _drafts(folder) as drafts:
+        previous.rename(drafts / "old")
 
 
 @contextmanager
 def replacing_folder(folder: PathLike, command: str, overwrite: bool = False) -> Iterator[Path]:
     """Yields an empty folder to write to, which takes the place of `folder` once the block has ended well."""
-    target = Path(folder).resolve()
-    draft, previous = (target.with_name(f".{state}-{target.name}") for state in ("draft", "previous"))
-    with only_writer(folder), _naming_failures(folder, draft):
-        _finish_swap(draft, target, previous)
+    target = _target(folder)
+    with only_writer(folder):
         check_output(folder, overwrite)
-        draft.mkdir()
         try:
-            yield draft
-            files = sorted(path.name for path in draft.iterdir())
-            write_json(draft / MANIFEST, Manifest(version=MANIFEST_VERSION, command=command, files=files))
-            _swap(draft, target, previous)
+            with _drafts(target) as draft, _naming_failures(folder, draft):
+                yield draft
+                manifest = {"version": MANIFEST_VERSION, "command": command, "files": sorted(os.listdir(draft))}
+                (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+                _make_ready(draft, target)
+                if target.exists():
+                    copy_permissions(target, draft)
+                _swap(draft, target)
         finally:
-            _finish_swap(draft, target, previous)
+            _finish_swap(target)

@@ -49,7 +49,7 @@ def job(request, tiny, cli, tmp_path):
         (tmp_path / "text").write_text("the quick brown fox. " * 50)
         words = ("byte-mamba", "train", tmp_path / "text", "--from", tiny["byte-mamba"], "--out", out, "--window", 16)
         words += ("--checkpoint-minutes", 1e-9, "--max-steps")
-        first, second = (*words, 1), (*words, 2)
+        first, second = (*words, 1), (*words, 2, "--overwrite")
 
         def describe():
             return checkpoints.load(BYTE_MAMBA, out).model.lm_head.weight.sum().item()
@@ -101,13 +101,14 @@ def test_a_kill(job, cli, tmp_path):
     assert kills >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_one_step", [True, False] if sys.platform == "linux" else [False])
 def test_a_kill_at_each_moment_of_replacing_a_folder(in_one_step, tmp_path, monkeypatch):
     if not in_one_step:
         monkeypatch.setattr(writing, "_exchange", lambda *_: False)
 
     def write(*names):
-        with writing.replacing_folder(out, "test") as draft:
+        with writing.replacing_folder(out, "test", overwrite=True) as draft:
             for name in names:
                 (draft / name).touch()
 
@@ -124,6 +125,9 @@ def test_a_kill_at_each_moment_of_replacing_a_folder(in_one_step, tmp_path, monk
         # Without the exchange, one moment lies between two renames, when the old folder is whole under another name.
         between_renames = not in_one_step and not out.exists()
         assert ours(out.with_name(".previous-out")) == old if between_renames else ours(out) in (old, new)
+        with pytest.raises(ValueError, match="--overwrite"):  # even a refused rerun puts the user's files back
+            writing.check_output(out, overwrite=False)
+        assert (out / "notes.txt").exists()
         write(*new)
         assert ours(out) == new and (out / "notes.txt").read_text() == "mine" and os.listdir(out.parent) == ["out"]
     assert moment > 10
