@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors import SafetensorError
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, IterableDataset
@@ -23,13 +24,12 @@ from transformers import (
 )
 
 from triptych.errors import UserError
-from triptych.files.text import read_json
 from triptych.hub.devices import find_device
-from triptych.mimir.hardware import has_bfloat16
+from triptych.mimir.products import has_bfloat16
 from triptych.options import RunOptions
 from triptych.trainer.batch_order import rank, world_size
 from triptych.trainer.clock import Clock
-from triptych.trainer.workspace import CLOCK_FILE, Workspace
+from triptych.trainer.workspace import Workspace
 
 LOG_SECONDS = 15
 UNLIMITED_STEPS = 10**9
@@ -139,7 +139,7 @@ class ClockedTrainer(Trainer):
         identity: object,
         fsdp: bool = False,
     ) -> None:
-        self.run, self.workspace = run, workspace
+        self.run, self.workspace, self.resumes_state = run, workspace, False
         self.clock = Clock(steps or UNLIMITED_STEPS, 60 * (run.max_minutes or math.inf))
         on_cpu = _trains_on_cpu(run.device)
         if rank() == 0:
@@ -207,19 +207,39 @@ class ClockedTrainer(Trainer):
             if self.is_fsdp_enabled and self.args.should_save:  # Trainer leaves the config out of a sharded checkpoint
                 self.model.config.to_json_file(self.workspace.checkpoint(self.state.global_step) / "config.json")
 
+    def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
+        try:
+            super()._load_from_checkpoint(checkpoint, model)
+        except (RuntimeError, SafetensorError, ValueError) as error:
+            raise UserError(
+                f"the weights in {checkpoint} are damaged, or are those of another model ({str(error)[:300]}); "
+                f"repeat the command that began that run, or delete {self.workspace.path} to start again"
+            ) from None
+
+    def _issue_warnings_after_load(self, loaded: Any) -> None:
+        if loaded.unexpected_keys:  # Trainer would drop them with a warning
+            raise ValueError(f"this model has no {loaded.unexpected_keys[0]}")
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint if self.resumes_state else None)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint if self.resumes_state else None)
+
     def floating_point_ops(self, inputs: Batch) -> int:
         return 0  # Trainer would count the parameters at every step, for a figure that we don't report
 
     def fit(self) -> None:
         """Trains to the end, from the last whole checkpoint if any. The first process's `model` is the result."""
         self.accelerator.wait_for_everyone()
-        checkpoints = self.workspace.checkpoints()
-        if checkpoints:
-            vars(self.clock).update(read_json(checkpoints[-1] / CLOCK_FILE))
-            self.load_own_state(checkpoints[-1])
-            logger.info("Resuming at step %d, %.1f minutes in.", self.clock.step, self.clock.elapsed / 60)
+        if progress := self.workspace.resume():
+            self.clock.step, self.clock.elapsed = progress.step, progress.elapsed
+            self.resumes_state = progress.has_state
+            if progress.has_state:
+                self.load_own_state(progress.checkpoint)
+            logger.info("Resuming at step %d, %.1f minutes in.", progress.step, progress.elapsed / 60)
         model_class = type(self.model)  # FSDP replaces it
-        self.train(resume_from_checkpoint=str(checkpoints[-1]) if checkpoints else None)
+        self.train(resume_from_checkpoint=str(progress.checkpoint) if progress else None)
         if self.is_fsdp_enabled:
             self._gather_shards(model_class)
         self.model.eval()

@@ -50,10 +50,12 @@ def finish_run(
         return replace(checkpoint.provenance.after_training(description), purpose=purpose() if purpose else None)
 
     try:
+        # The workspace has checked OUT, and has held its lock since.
         with replacing_folder(workspace.out, workspace.command, overwrite=True) as draft:
             checkpoints.save(kind, checkpoint._replace(provenance=current()), draft, workspace.name)
             if add_files is not None:
                 add_files(draft)
+            workspace.note_result(draft)
     except NotFiniteError as error:
         raise UserError(f"{error}; try a lower --learning-rate") from None
     workspace.clear()

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import make_dataclass
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from triptych.trainer.ending import Measurement, finish_run
 from triptych.trainer.workspace import CLOCK_FILE, Workspace
 
 MODELS = ["mimir", "dpr", "byte-mamba"]
+EVERY_STEP = ("--checkpoint-minutes", 1e-9)
 TORCHRUN = [
     sys.executable,
     "-m",
@@ -56,29 +58,31 @@ def weights(folder):
     return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(folder / "model.safetensors").items())])
 
 
+@pytest.fixture
+def interrupted(cli, monkeypatch):
+    """Runs a training command until the checkpoint of a step is whole, and the next one is half written."""
+
+    def run(last_step, *words):
+        def interrupt(workspace, step, elapsed, seal=Workspace.seal):
+            if step > last_step:
+                raise KeyboardInterrupt
+            seal(workspace, step, elapsed)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Workspace, "seal", interrupt)
+            status, _, err = cli(*words)
+        assert status == 130, err
+        return err
+
+    return run
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
-def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(model, command, cli, tmp_path, monkeypatch):
-    flags = (
-        "--max-steps",
-        7,
-        "--batch-size",
-        2,
-        "--checkpoint-minutes",
-        1e-9,
-        *(["--dropout", 0.1] * (model == "dpr")),
-    )
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(model, command, cli, interrupted, tmp_path):
+    flags = ("--max-steps", 7, "--batch-size", 2, *EVERY_STEP, *(["--dropout", 0.1] * (model == "dpr")))
     assert cli(*command(model, "whole", *flags))[0] == 0
-    seal = Workspace.seal
-
-    def interrupt(workspace, step, elapsed):
-        if step == 4:
-            raise KeyboardInterrupt  # this checkpoint stays unfinished
-        seal(workspace, step, elapsed)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Workspace, "seal", interrupt)
-        assert cli(*command(model, "broken", *flags))[0] == 130
+    interrupted(3, *command(model, "broken", *flags))
     assert "other data or settings" in cli(*command(model, "broken", *flags, "--seed", 1))[2]
     status, _, err = cli(*command(model, "broken", *flags))
     assert status == 0 and "Resuming at step 3" in err and not (tmp_path / "broken.unfinished").exists()
@@ -132,7 +136,6 @@ def test_fsdp_equals_data_parallel_and_resumes(command, cli, tmp_path):
         return subprocess.run(words, capture_output=True, text=True, timeout=180, env=environment)
 
     stopped = start(sharded, "2")
-    # Without its config, a run of the `small` preset would be taken for the first release's when it resumed.
     assert Workspace(tmp_path / "sharded", "byte-mamba train", RunOptions()).begun_config()["hidden_size"] == 64
     _, resumed, _ = runs = [stopped, start(sharded), start(plain)]
     assert "Resuming at step 2" in resumed.stderr and resumed.returncode == 0, [run.stderr for run in runs]
@@ -141,10 +144,13 @@ def test_fsdp_equals_data_parallel_and_resumes(command, cli, tmp_path):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_a_model_that_is_not_finite_does_not_replace_a_good_one(model, command, cli, tmp_path):
-    assert cli(*command(model, "out", "--max-steps", 1))[0] == 0
+def test_a_model_is_replaced_only_when_told_and_never_by_one_that_is_not_finite(model, command, cli, tmp_path):
+    words = command(model, "out", "--max-steps", 1)
+    assert cli(*words)[0] == 0
     good = weights(tmp_path / "out")
-    status, _, err = cli(*command(model, "out", "--max-steps", 1, "--learning-rate", 1e30))
+    status, _, err = cli(*words)
+    assert status == 1 and "--overwrite" in err and len(err.splitlines()) == 1
+    status, _, err = cli(*words, "--learning-rate", 1e30, "--overwrite")
     assert status == 1 and "not finite" in err and "--learning-rate" in err
     assert torch.equal(weights(tmp_path / "out"), good)
 
@@ -154,7 +160,7 @@ def test_a_run_saves_before_it_measures_and_then_adds_the_figures(tiny, tmp_path
     checkpoint = checkpoints.load(kind, tiny["dpr"])
 
     def finish(measure):
-        with Workspace(out, "test", RunOptions()) as workspace:
+        with Workspace(out, "test", RunOptions(overwrite=True)) as workspace:
             return finish_run(workspace, kind, checkpoint, "Trained.", measure)
 
     with pytest.raises(ZeroDivisionError):
@@ -166,18 +172,80 @@ def test_a_run_saves_before_it_measures_and_then_adds_the_figures(tiny, tmp_path
     assert (result.dataset_name, result.metric_type, result.metric_value) == ("dev.jsonl", "MRR", 0.25)
 
 
-def test_a_run_resumes_after_transformers_is_upgraded_and_on_another_device(tmp_path):
-    def reopen(version, width=8, **run):
-        workspace = Workspace(tmp_path / "out", "test", RunOptions(**run))
-        workspace.open([{"width": width, "transformers_version": version}])
+def test_a_run_is_known_by_what_the_user_chose_and_by_nothing_else(tmp_path):
+    def reopen(recipe, source="team/start", **run):
+        workspace = Workspace(tmp_path / "out", "test", RunOptions(**run), source)
+        workspace.open([recipe, "digest"])
         return workspace
 
-    first = reopen("5.17.0")
+    recipe = make_dataclass("Recipe", [("width", int, 8)])
+    later_recipe = make_dataclass("Recipe", [("width", int, 8), ("depth", int, 2)])
+    first = reopen(recipe(9))
+    first.checkpoint(3).mkdir()
+    (first.checkpoint(3) / "trainer_state.json").write_text("{}")
     first.seal(3, 1.0)
-    (first.checkpoint(3) / "config.json").write_text('{"transformers_version": "5.17.0"}')
-    with pytest.raises(ValueError, match="other data or settings"):
-        reopen("5.27.1", width=9)
-    assert reopen("5.27.1").checkpoints() == reopen("5.27.1", device="cpu").checkpoints() == [first.checkpoint(3)]
+    for other in ({"recipe": later_recipe(9, 3)}, {"source": "team/other"}, {"seed": 1}):
+        with pytest.raises(ValueError, match="other data or settings"):
+            reopen(**{"recipe": recipe(9)} | other)
+    assert reopen(later_recipe(9), device="cpu", overwrite=True).checkpoints() == [first.checkpoint(3)]
+    assert not reopen(recipe(8), overwrite=True).checkpoints()
+
+
+@pytest.mark.slow
+def test_a_damaged_checkpoint_is_named_and_its_weights_are_not_lost(command, cli, interrupted, tmp_path):
+    words = command("byte-mamba", "out", "--max-steps", 4, *EVERY_STEP)
+    interrupted(2, *words)
+    checkpoint = tmp_path / "out.unfinished/checkpoint-2"
+    state = [path for path in checkpoint.iterdir() if path.suffix != ".py" and path.name != "generation_config.json"]
+    assert len({path.stat().st_mode for path in state}) == 1  # safetensors alone would write 600
+    for path in [*state, checkpoint.with_name("run.json")]:
+        whole = path.read_bytes()
+        path.write_bytes(whole[: len(whole) // 2])
+        status, _, err = cli(*words)
+        assert status == 1 and str(path) in err.splitlines()[-1]
+        path.write_bytes(whole)
+    (checkpoint / "optimizer.pt").unlink()
+    status, _, err = cli(*words)
+    assert status == 0 and "new optimiser" in err and "Resuming at step 2" in err
+
+
+@pytest.mark.slow
+def test_a_run_of_version_1_goes_on_from_its_weights_and_stays_inherited(command, cli, interrupted, tmp_path):
+    def is_inherited(**run):
+        return Workspace(tmp_path / "out", "test", RunOptions(**run)).is_inherited
+
+    interrupted(2, *command("dpr", "out", "--max-steps", 4, "--learning-rate", 0.01, *EVERY_STEP))
+    unfinished = tmp_path / "out.unfinished"
+    (unfinished / "run.json").write_text('{"version": 1, "run": "0123"}')
+    (unfinished / "checkpoint-2" / CLOCK_FILE).write_text('{"step": 2, "elapsed": 1.0}')
+    (unfinished / "checkpoint-2/optimizer.pt").write_text("of another recipe")
+    begun = weights(unfinished / "checkpoint-2").clone()
+    assert is_inherited() and not is_inherited(overwrite=True)
+    assert "another model" in cli(*command("byte-mamba", "out", "--max-steps", 4))[2]
+
+    words = command("dpr", "out", "--max-steps", 5, "--learning-rate", 1e-9, *EVERY_STEP)
+    assert "today's recipe" in interrupted(3, *words) and is_inherited()
+    assert "other data or settings" in cli(*words, "--seed", 1)[2]
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/config.json").write_text("an earlier model's, for which --overwrite is needed")
+    status, _, err = cli(*words, "--overwrite")
+    assert status == 0 and "Resuming at step 3" in err and "new optimiser" not in err
+    close(weights(tmp_path / "out"), begun, 1e-6)
+
+
+@pytest.mark.slow
+def test_a_run_killed_just_after_saving_can_be_repeated_until_its_model_is_touched(command, cli, tmp_path, monkeypatch):
+    def kill(_):
+        raise KeyboardInterrupt
+
+    words = command("dpr", "out", "--max-steps", 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(Workspace, "clear", kill)
+        assert cli(*words)[0] == cli(*words)[0] == 130
+    assert "--overwrite" in cli(*words, "--seed", 1)[2]
+    (tmp_path / "out/README.md").write_text("edited")
+    assert "--overwrite" in cli(*words)[2]
+    assert cli(*words, "--overwrite")[0] == 0 and not (tmp_path / "out.unfinished").exists()
 
 
 def test_training_refuses_a_device_that_is_not_there(command, cli):
@@ -185,10 +253,13 @@ def test_training_refuses_a_device_that_is_not_there(command, cli):
     assert status == 1 and "not on this machine" in err
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("auto", marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("model", MODELS)
-def test_training_on_a_gpu_starts_from_the_loss_that_the_cpu_has(model, command, cli, tmp_path):
-    runs = [cli(*command(model, device, "--max-steps", 1, "--device", device)) for device in ("auto", "cpu")]
+def test_mixed_precision_on_a_device_starts_from_the_loss_of_float32_on_the_cpu(model, device, command, cli):
+    placements = {"mixed": ("--device", device, "--mixed-precision"), "plain": ("--device", "cpu")}
+    runs = [cli(*command(model, out, "--max-steps", 1, *flags)) for out, flags in placements.items()]
     assert [status for status, _, _ in runs] == [0, 0], runs
-    on_gpu, on_cpu = (float(err.partition("loss ")[2].split()[0]) for _, _, err in runs)
-    assert on_gpu == pytest.approx(on_cpu, rel=0.02)
+    mixed, plain = (float(err.partition("loss ")[2].split()[0]) for _, _, err in runs)
+    assert mixed == pytest.approx(plain, rel=0.02)
