@@ -13,7 +13,6 @@ if __name__ == "__main__":  # run as a file, perhaps in a clone where `triptych`
     runpy.run_path(str(Path(__file__).with_name("__main__.py")), run_name="__main__")
 
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -32,8 +31,6 @@ from triptych.hub.repository import CARD, repository_files
 PROBE = Path(__file__).with_name("hub") / "round_trip_probe.py"
 CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_MODULES_CACHE", "TRANSFORMERS_CACHE")
 TIMEOUT_MINUTES = 60.0
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,7 @@ def check(
     if Path(target).is_dir():
         if revision is not None:
             raise UserError(f"--revision is for a Hub repository, but {target} is a folder")
-        repository_files(Path(target), folder_kind(Path(target)))
+        repository_files(Path(target), folder_kind(Path(target)).modeling_file)
         name = str(Path(target).resolve())
     elif not trust_remote_code:
         raise UserError(
@@ -106,6 +103,4 @@ def check(
         for half in ("first", "second"):
             if fault := _run_half(half, name, commit, work, timeout_minutes):
                 raise UserError(f"{target} fails its check: {fault}")
-        if (work / "warning.txt").exists():
-            logger.warning("%s: %s.", target, (work / "warning.txt").read_text())
         return CheckReport(str(target), commit, int((work / "tensors.json").read_text()), len(examples))

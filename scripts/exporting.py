@@ -8,6 +8,7 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.files.writing import check_output, replacing_folder
 from triptych.hub import checkpoints
+from triptych.hub.downloads import local_folder
 from triptych.hub.onnx_graphs import largest_difference, write_graph
 from triptych.hub.repository import CARD
 from triptych.options import EXPORT_PRECISIONS
@@ -23,7 +24,7 @@ def export(model: PathLike, out: PathLike, *, precision: str = "float32", overwr
     if not all(map(find_spec, PACKAGES)):
         raise UserError(f"export needs the onnx extra: pip install {' '.join(PACKAGES)}")
     check_output(out, overwrite)
-    folder = checkpoints.local_folder(model)
+    folder = local_folder(model)
     if folder.resolve() == Path(out).resolve():
         raise UserError(f"{out} holds the model itself; export to another folder")
     kind = folder_kind(folder)

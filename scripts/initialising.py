@@ -1,7 +1,6 @@
 """`triptych init`: writes a complete, loadable repository for one of the three models."""
 
 import logging
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,23 +8,15 @@ from transformers import set_seed
 
 from triptych.catalog import KINDS
 from triptych.errors import UserError
-from triptych.files.locks import only_writer
 from triptych.files.text import PathLike
-from triptych.files.writing import WEIGHT_PATTERNS, check_output, replacing_folder
+from triptych.files.writing import adding_files, check_output, replacing_folder
 from triptych.hub import checkpoints
 from triptych.hub.cards import Provenance, as_text
-from triptych.hub.checkpoints import SHARD_SIZE, Checkpoint
-from triptych.hub.kinds import ModelKind, ModelT
+from triptych.hub.checkpoints import SHARD_SIZE
+from triptych.hub.kinds import Checkpoint, ModelKind, ModelT
+from triptych.hub.repository import is_generated
 
 COMMAND = "init"
-# What `init` without OUT adds to a source folder. Git ignores all of these.
-FILLED_PATTERNS = (
-    *WEIGHT_PATTERNS,
-    "tokenizer*.json",
-    "generation_config.json",
-    "modules.json",
-    "config_sentence_transformers.json",
-)
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +37,7 @@ def _with_weights(checkpoint: Checkpoint[ModelT], weights: PathLike) -> Checkpoi
 
 def _source_folder(kind: ModelKind[ModelT]) -> Path:
     """The model's folder in the working directory, or in the clone that we run from. Never the installed copy."""
-    if Path(kind.folder, f"modeling_{kind.folder}.py").is_file():
+    if Path(kind.folder, kind.modeling_file).is_file():
         return Path(kind.folder)
     if (kind.source.parent / "scripts" / Path(__file__).name).is_file():
         return kind.source
@@ -56,9 +47,9 @@ def _source_folder(kind: ModelKind[ModelT]) -> Path:
 def _fill_source(kind: ModelKind[ModelT], encoder: str | None, weights: PathLike | None, overwrite: bool) -> Path:
     """Adds weights and a tokenizer for the folder's own config.json, and changes no tracked file."""
     folder = _source_folder(kind)
-    present = [path for pattern in WEIGHT_PATTERNS for path in folder.glob(pattern)]
+    present = sorted(path for path in folder.iterdir() if is_generated(path.name))
     if present and not overwrite:
-        raise UserError(f"{folder} has weights already; pass --overwrite to replace them")
+        raise UserError(f"{present[0]} exists already; pass --overwrite to replace the weights and the tokenizer")
     if encoder is not None:
         raise UserError("--encoder brings its own sizes and licence, so it needs a folder of its own: name OUT")
     config = kind.model_class.config_class.from_pretrained(folder)
@@ -66,13 +57,12 @@ def _fill_source(kind: ModelKind[ModelT], encoder: str | None, weights: PathLike
     checkpoint = Checkpoint(model, kind.release_tokenizer(), Provenance())
     if weights is not None:
         checkpoints.require_finite(kind, _with_weights(checkpoint, weights))
-    with only_writer(folder), tempfile.TemporaryDirectory(prefix=".staging-", dir=folder) as draft:
+    with adding_files(folder, outdated=present) as draft:
         model.save_pretrained(draft, max_shard_size=SHARD_SIZE)
         checkpoint.tokenizer.save_pretrained(draft)
-        for path in present:
-            path.unlink()
-        for path in (path for pattern in FILLED_PATTERNS for path in Path(draft).glob(pattern)):
-            path.replace(folder / path.name)
+        for path in draft.iterdir():
+            if not is_generated(path.name):
+                path.unlink()
     return folder
 
 

@@ -13,6 +13,7 @@ PRESETS = ("tiny", "small", "release")
 BYTE_PRESETS = ("tiny", "small", "base", "release")
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 EXPORT_PRECISIONS = ("float32", "int8")
+DOWNLOAD_BARS = "triptych.downloads"  # the name of our group among the Hub's progress bars
 TORCH = "torch"
 BACKENDS = (TORCH, "onnx", "openvino")
 

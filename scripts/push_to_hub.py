@@ -21,25 +21,11 @@ from triptych.catalog import KINDS, folder_kind
 from triptych.check_round_trip import check
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
+from triptych.files.writing import WEIGHTS_ENTRIES
 from triptych.hub.cards import read_card, with_repo
 from triptych.hub.kinds import ModelKind, ModelT
-from triptych.hub.published_files import (
-    RECORD,
-    WEIGHTS_ENTRIES,
-    Published,
-    record_content,
-    written_by_us,
-    written_entries,
-)
-from triptych.hub.repository import (
-    CARD,
-    SETTINGS_FILES,
-    TOKENIZER_FILES,
-    code_files,
-    is_code,
-    is_licence,
-    repository_files,
-)
+from triptych.hub.published_files import RECORD, Published, record_content, written_by_us, written_entries
+from triptych.hub.repository import CARD, code_files, is_code, is_generated, is_licence, repository_files
 
 REQUEST_SECONDS = 60
 
@@ -86,7 +72,7 @@ def _report_files_of_others(names: list[str], repo_id: str) -> None:
                 f"{repo_id} has a {name} that no push wrote, and that could be loaded in place of these weights; "
                 "delete it on the Hub, or push to another repository"
             )
-        if name in (*TOKENIZER_FILES, *SETTINGS_FILES) or is_licence(name):
+        if is_generated(name) or is_licence(name):
             logger.warning(
                 "%s keeps its %s, which is not known to be from a push. If it belongs to an earlier model, "
                 "delete it on the Hub.", repo_id, name
@@ -117,7 +103,7 @@ def push(
     folder, api = Path(folder), HfApi()
     validate_repo_id(repo_id)
     kind = folder_kind(folder)
-    files = code_files(folder, kind) if code_only else repository_files(folder, kind)
+    files = (code_files if code_only else repository_files)(folder, kind.modeling_file)
     if "/" not in repo_id:
         repo_id = f"{api.whoami()['name']}/{repo_id}"
     head, has_revision = _head(api, repo_id, revision)
@@ -127,7 +113,7 @@ def push(
     published = _published(api, repo_id, head)
     if code_only:
         _require_same_kind(published, repo_id, kind)
-    earlier = written_by_us(published, {each.model_type: f"modeling_{each.folder}.py" for each in KINDS.values()})
+    earlier = written_by_us(published, {each.model_type: each.modeling_file for each in KINDS.values()})
     kept = {name: digest for name, digest in earlier.items() if code_only and not is_code(name)}
     written = kept | written_entries(files)
     if not code_only:
@@ -136,7 +122,8 @@ def push(
         path.name: _card(path, repo_id) if path.name == CARD else path for path in files
     }
     uploads[RECORD] = record_content(written)
-    if not code_only or any(folder.glob("model*.safetensors")):  # a source folder has no weights to check
+    # A source folder has no weights to check.
+    if not code_only or any((folder / name).exists() for name in WEIGHTS_ENTRIES):
         logger.info("%s", check(folder))
 
     report = PushReport(repo_id, list(uploads), sorted(earlier.keys() - written.keys()))

@@ -1,6 +1,7 @@
 """`triptych demo`: builds all three models, round-trips each, and runs each on real text."""
 
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -8,9 +9,12 @@ from triptych.catalog import BYTE_MAMBA, DPR, MIMIR
 from triptych.check_round_trip import check
 from triptych.cli import byte_demo, dpr_demo, mimir_demo
 from triptych.cli.allocator import keep_freed_memory
-from triptych.files.text import PathLike
+from triptych.errors import UserError
+from triptych.files.text import PathLike, read_json
+from triptych.files.writing import check_output, is_untouched, stamp, write_json
 from triptych.options import RunOptions
 
+STAMP_FILE = ".triptych-demo.json"
 PARTS = (
     (DPR.name, dpr_demo.TITLE, dpr_demo.demonstrate),
     (MIMIR.name, mimir_demo.TITLE, mimir_demo.demonstrate),
@@ -26,16 +30,26 @@ def _write_language_reference(folder: Path) -> Path:
     return folder
 
 
-def run_demo(out: PathLike | None, minutes: float) -> None:
+def _is_as_a_demo_left_it(folder: Path) -> bool:
+    with suppress(UserError, OSError):
+        return is_untouched(folder, read_json(folder / STAMP_FILE))
+    return False
+
+
+def run_demo(out: PathLike | None, minutes: float, overwrite: bool = False) -> None:
     """Each part's `demonstrate` writes a model to the folder that it is given, and shows it at work."""
     keep_freed_memory()
-    run = RunOptions(max_minutes=minutes)
+    for folder in [Path(out, name) for name, _, _ in PARTS] if out else []:
+        check_output(folder, overwrite or _is_as_a_demo_left_it(folder))
+    run = RunOptions(max_minutes=minutes, overwrite=True)
     with tempfile.TemporaryDirectory(prefix="triptych-demo-") as scratch:
         pages = _write_language_reference(Path(scratch) / "reference")
         for number, (name, title, demonstrate) in enumerate(PARTS, 1):
             folder = Path(out or scratch) / name
             print(f"\n== {number} of 3: {title} ==\n", flush=True)
             demonstrate(folder, pages, run)
+            (folder / STAMP_FILE).unlink(missing_ok=True)
+            write_json(folder / STAMP_FILE, stamp(folder))
             report = check(folder)
             print(f"\nRound trip: {report.tensors} tensors and all outputs came back the same.", flush=True)
     print(f"\nThe three folders are in {out}." if out else "\nTo keep the three folders, pass --out DIR.")

@@ -14,6 +14,7 @@ from triptych.catalog import BYTE_MAMBA, DPR, MIMIR
 from triptych.cli import byte_commands, dpr_commands, mimir_commands, repository_commands
 from triptych.cli.messages import explain
 from triptych.cli.terminal import one_line, printable
+from triptych.options import DOWNLOAD_BARS
 
 DEBUG_VARIABLE = "TRIPTYCH_DEBUG"
 INTERRUPTED = 130  # the shell's status for a program that Ctrl-C ended
@@ -40,10 +41,18 @@ class _PlainFormatter(logging.Formatter):
         return printable(record.getMessage())
 
 
+def _choose_progress_bars(shows_uploads: bool) -> None:
+    """transformers would draw a bar for each load and save. It follows the Hub's setting, once it is imported."""
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+
+    if not shows_uploads and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        disable_progress_bars()
+        enable_progress_bars(DOWNLOAD_BARS)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-    shows_uploads = getattr(arguments, "uploads", False) and sys.stderr.isatty()
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if shows_uploads else "1")
+    _choose_progress_bars(getattr(arguments, "uploads", False) and sys.stderr.isatty())
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # we report what matters ourselves, in one line
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would write a redirected result in its code page
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)

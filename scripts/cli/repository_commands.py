@@ -59,13 +59,16 @@ def _export(arguments: argparse.Namespace) -> None:
 def _demo(arguments: argparse.Namespace) -> None:
     from triptych.cli.demo import run_demo
 
-    run_demo(arguments.out, arguments.minutes)
+    run_demo(arguments.out, arguments.minutes, arguments.overwrite)
 
 
 def add_commands(commands: Commands) -> None:
     demo = add_command(commands, "demo", "build all three models, check them, and run them on real text", _demo)
     demo.add_argument("--out", help="keep the three folders here")
     demo.add_argument("--minutes", type=float, default=1.25, help="how long each training takes (default: 1.25)")
+    demo.add_argument(
+        "--overwrite", action="store_true", help="replace folders in --out that are not as a demo left them"
+    )
 
     init = add_command(commands, "init", "write a complete, loadable repository", _init)
     init.add_argument("model", choices=KINDS)
@@ -78,7 +81,7 @@ def add_commands(commands: Commands) -> None:
     init.add_argument("--encoder", metavar="REPO_OR_DIR", help="a pretrained encoder for MIMIR or DPR")
     init.add_argument("--weights", metavar="FILE", help="a state dict to load strictly")
     init.add_argument("--seed", type=int, default=0)
-    init.add_argument("--overwrite", action="store_true", help="replace a folder that init did not make")
+    init.add_argument("--overwrite", action="store_true", help="replace what the output holds")
 
     check = add_command(commands, "check", "load, run, save, load and compare, in clean processes", _check)
     check.add_argument("target", metavar="DIR_OR_REPO")
@@ -103,4 +106,4 @@ def add_commands(commands: Commands) -> None:
     export.add_argument(
         "--precision", choices=EXPORT_PRECISIONS, default="float32", help="of the larger layers (default: float32)"
     )
-    export.add_argument("--overwrite", action="store_true", help="replace a folder that export did not make")
+    export.add_argument("--overwrite", action="store_true", help="replace what the output holds")

@@ -1,82 +1,31 @@
 """Loads and saves model folders with the installed classes. No code from a checkpoint is ever run here."""
 
-import errno
 import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Generic, NamedTuple
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
-from triptych.hub.cards import Provenance, read_provenance, render_card
-from triptych.hub.kinds import ModelKind, ModelT
-from triptych.hub.repository import CARD, VOCABULARY_FILES, stated_model_type, weight_files
+from triptych.hub.cards import read_provenance, render_card
+from triptych.hub.downloads import local_folder
+from triptych.hub.kinds import Checkpoint, ModelKind, ModelT
+from triptych.hub.repository import CARD, require_tokenizer, stated_model_type, weight_files
 
 SHARD_SIZE = "2GB"
-SMALL_FILES = ("*.json", "*.txt", "*.model", CARD, "LICEN*", "NOTICE*")  # configs, tokenizer, card and licence
-OTHER_RUNTIMES = ("onnx/*", "openvino/*")
 
 logger = logging.getLogger(__name__)
 
 
-class Checkpoint(NamedTuple, Generic[ModelT]):
-    """A model folder's contents, in memory."""
-
-    model: ModelT
-    tokenizer: PreTrainedTokenizerBase
-    provenance: Provenance
-
-
-def _download(repo_id: str, *patterns: str) -> Path:
-    try:
-        return Path(snapshot_download(repo_id, allow_patterns=list(patterns), ignore_patterns=list(OTHER_RUNTIMES)))
-    except HFValidationError:
-        raise UserError(f"{repo_id}: no such folder") from None
-    except RepositoryNotFoundError:
-        raise UserError(f"{repo_id}: no such folder, and no repository on the Hub that you can read") from None
-    except LocalEntryNotFoundError as error:  # the Hub did not answer, and the cache has no copy
-        cause = str(error.__cause__ or error).partition("\n")[0]
-        raise UserError(f"{repo_id}: no such folder, and it could not be downloaded from the Hub ({cause})") from None
-
-
-def _is_meant_as_a_path(name: PathLike) -> bool:
-    """`out/router` could be a repo id too. It is taken for a path if the folder `out` is here."""
-    path = Path(name)
-    if isinstance(name, Path) or path.exists() or name.startswith((".", "/", "~")):
-        return True
-    return len(path.parts) > 2 or (len(path.parts) == 2 and path.parent.is_dir())
-
-
-def local_folder(name: PathLike, *, weights: bool = True, torch_files: bool = False) -> Path:
-    """A folder as it is, or a Hub repository's download.
-
-    With `torch_files`, a repository that has no safetensors gives its `pytorch_model.bin` instead.
-    """
-    if Path(name).is_dir():
-        return Path(name)
-    if _is_meant_as_a_path(name):
-        raise UserError(
-            f"{name} is a file, but a model is a folder" if Path(name).exists() else f"{name}: no such folder"
-        )
-    folder = _download(str(name), *SMALL_FILES, *(["model*.safetensors"] if weights else []))
-    if torch_files and not any(folder.glob("model*.safetensors")):
-        folder = _download(str(name), *SMALL_FILES, "pytorch_model*.bin")
-    return folder
-
-
 def load_tokenizer(folder: Path, config: PreTrainedConfig | None) -> PreTrainedTokenizerBase:
-    # Given a folder with no vocabulary, transformers makes up an empty tokenizer and says nothing.
-    if not any((folder / name).is_file() for name in VOCABULARY_FILES):
-        raise UserError(f"{folder} has no tokenizer.json")
-    with checking(f"{folder}: its tokenizer cannot be read"):
+    require_tokenizer(folder, with_settings=False)
+    with checking(f"{folder}: its tokenizer cannot be read", Exception):  # the tokenizers library raises a bare one
         return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
 
@@ -89,9 +38,10 @@ def load(kind: ModelKind[ModelT], name: PathLike, *, to_train: bool = False, **o
     if (model_type := stated_model_type(folder)) != kind.model_type:
         raise UserError(f"{name} holds a model of type {model_type!r}, not a {kind.name} model")
     weight_files(folder)
+    require_tokenizer(folder)
     # transformers' own error for a tensor of the wrong shape does not name it, so we ask for the list instead.
     settings = {"dtype": torch.float32, "ignore_mismatched_sizes": True} | overrides
-    with checking(name):
+    with checking(name, (ValueError, StrictDataclassError)):
         model, info = kind.model_class.from_pretrained(folder, output_loading_info=True, **settings)
     for tensor, stored, expected in sorted(info["mismatched_keys"]):
         raise UserError(f"{name}: {tensor} has shape {tuple(stored)}, but config.json makes it {tuple(expected)}")
@@ -158,16 +108,8 @@ def save(kind: ModelKind[ModelT], checkpoint: Checkpoint[ModelT], folder: Path, 
     """A complete repository: code, config, weights, tokenizer, card and licence. The card calls the model `name`."""
     model, tokenizer, provenance = checkpoint
     require_finite(kind, checkpoint)
-    try:
-        model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
-    except SafetensorError as error:  # its message for a failed write names no file
-        raise OSError(errno.EIO, str(error), str(folder / "model.safetensors")) from None
-    try:
-        tokenizer.save_pretrained(folder)
-    except Exception as error:
-        if type(error) is not Exception:  # which is what the tokenizers library raises for a failed write
-            raise
-        raise OSError(errno.EIO, str(error), str(folder / "tokenizer.json")) from None
+    model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
+    tokenizer.save_pretrained(folder)
     (folder / CARD).write_text(render_card(kind.source, name, provenance), encoding="utf-8", newline="\n")
     for path in provenance.licence_files:
         shutil.copyfile(path, folder / path.name)

@@ -1,5 +1,6 @@
 """The encoders and tokenizers that MIMIR and DPR start from."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -12,13 +13,18 @@ from transformers.utils import logging
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
 from triptych.hub.cards import read_provenance
-from triptych.hub.checkpoints import Checkpoint, load_tokenizer, local_folder
+from triptych.hub.checkpoints import load_tokenizer
+from triptych.hub.downloads import local_folder
+from triptych.hub.kinds import Checkpoint
 from triptych.hub.repository import stated_model_type
 
 
-def load_encoder(name: PathLike) -> tuple[Checkpoint[PreTrainedModel], Path]:
-    """A built-in transformers encoder with all of its weights, and the folder that it lies in."""
-    folder = local_folder(name, torch_files=True)
+def load_encoder(name: PathLike, needed: Sequence[str] = ()) -> tuple[Checkpoint[PreTrainedModel], Path]:
+    """A built-in transformers encoder with all of its weights, and the folder that it lies in.
+
+    `needed` are the other files that the caller reads there, as `local_folder` describes.
+    """
+    folder = local_folder(name, torch_files=True, needed=needed)
     stated_model_type(folder)  # names a missing config.json
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # transformers would warn about a language-model head, which we do not need
@@ -34,7 +40,10 @@ def load_encoder(name: PathLike) -> tuple[Checkpoint[PreTrainedModel], Path]:
         logging.set_verbosity(verbosity)
     if missing := sorted(key for key in info["missing_keys"] if not key.startswith("pooler.")):
         raise UserError(f"{name} lacks {len(missing)} of its encoder's tensors, such as {missing[0]}")
-    return Checkpoint(model, load_tokenizer(folder, model.config), read_provenance(folder, name)), folder
+    tokenizer = load_tokenizer(folder, model.config)
+    if tokenizer.pad_token_id is None and not (folder / "tokenizer_config.json").is_file():
+        raise UserError(f"{name} has no tokenizer_config.json, which names its special tokens")
+    return Checkpoint(model, tokenizer, read_provenance(folder, name)), folder
 
 
 def encoder_fields(config: PreTrainedConfig) -> dict[str, Any]:

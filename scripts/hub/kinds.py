@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from triptych.errors import UserError
 from triptych.options import PRESETS
@@ -14,10 +14,18 @@ if TYPE_CHECKING:
     from torch import Tensor
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from triptych.hub.checkpoints import Checkpoint
+    from triptych.hub.cards import Provenance
     from triptych.hub.onnx_graphs import Graph
 
 ModelT = TypeVar("ModelT", bound="PreTrainedModel")
+
+
+class Checkpoint(NamedTuple, Generic[ModelT]):
+    """A model folder's contents, in memory."""
+
+    model: ModelT
+    tokenizer: PreTrainedTokenizerBase
+    provenance: Provenance
 
 
 class ModelKind(ABC, Generic[ModelT]):
@@ -41,6 +49,10 @@ class ModelKind(ABC, Generic[ModelT]):
     def folder(self) -> str:
         """That folder's name in a clone."""
         return self.package.__name__.rpartition(".")[2]
+
+    @property
+    def modeling_file(self) -> str:
+        return f"modeling_{self.folder}.py"
 
     @property
     @abstractmethod

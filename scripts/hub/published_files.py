@@ -2,19 +2,16 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from triptych.errors import UserError
 from triptych.files.text import read_json
-from triptych.hub.repository import CARD, SETTINGS_FILES, TOKENIZER_FILES, imported_files, is_licence
+from triptych.hub.repository import CARD, is_generated, is_licence, with_imports
 
 RECORD = ".triptych-pushed.json"
 RECORD_VERSION = 1
-WEIGHTS_ENTRIES = ("model.safetensors", "model.safetensors.index.json")  # transformers starts loading from one of these
-_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 
 # Each file's name. A licence has its digest too, so that one which the user has rewritten since counts as theirs.
 Written = dict[str, str | None]
@@ -56,22 +53,20 @@ def _recorded(published: Published) -> Written:
 
 
 def _inferred(published: Published, modeling_file: str) -> Written:
-    """The files that loading the model reads. A licence is not among them: nothing says who put it there."""
-    code, waiting = set(), [modeling_file]
-    while waiting:
-        name = waiting.pop()
-        if name in published.names and name not in code:
-            code.add(name)
-            waiting += imported_files(published.download(name).read_text(encoding="utf-8", errors="replace"))
-    known = {"config.json", CARD, *code, *WEIGHTS_ENTRIES, *TOKENIZER_FILES, *SETTINGS_FILES}
-    return dict.fromkeys(name for name in published.names if name in known or _SHARD.fullmatch(name))
+    """The migration for a repository without a record, which version 0.1 and `model.push_to_hub` leave.
+
+    It counts the files that loading the model reads. A licence is not among them: nothing says who put it there.
+    """
+
+    def read(name: str) -> str:
+        return published.download(name).read_text("utf-8", errors="replace") if name in published.names else ""
+
+    known = {"config.json", CARD, *with_imports(modeling_file, read)}
+    return dict.fromkeys(name for name in published.names if name in known or is_generated(name))
 
 
 def written_by_us(published: Published, modeling_files: Mapping[str, str]) -> Written:
-    """`modeling_files` gives the modelling file of each of our model types.
-
-    A push leaves a record of its files. The first release left none, and `model.push_to_hub` leaves none.
-    """
+    """`modeling_files` gives the modelling file of each of our model types."""
     if RECORD in published.names:
         return _recorded(published)
     modeling_file = modeling_files.get(str(published.model_type()))

@@ -1,13 +1,14 @@
 """Which files of a model folder make up its repository. Nothing here imports torch."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from triptych.errors import UserError
+from triptych.errors import UserError, checking
 from triptych.files.text import read_json
-from triptych.hub.kinds import ModelKind, ModelT
+from triptych.files.writing import WEIGHTS_ENTRIES
 
 CARD = "README.md"
 VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json")  # a tokenizer needs one of these
@@ -17,14 +18,27 @@ TOKENIZER_FILES = (
 )  # fmt: skip
 SETTINGS_FILES = ("generation_config.json", "modules.json", "config_sentence_transformers.json")
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)  # as transformers finds them
+_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 
 
-def stated_model_type(folder: Path) -> object:
-    """The `model_type` in a folder's config.json."""
+def require_folder(folder: Path) -> None:
     if not folder.is_dir():
         raise UserError(
             f"{folder} is a file, but a model is a folder" if folder.exists() else f"{folder}: no such folder"
         )
+
+
+def require_tokenizer(folder: Path, with_settings: bool = True) -> None:
+    """Without a vocabulary, transformers makes up an empty tokenizer. Only its own models have default settings."""
+    if not any((folder / name).is_file() for name in VOCABULARY_FILES):
+        raise UserError(f"{folder / 'tokenizer.json'} is missing")
+    if with_settings and not (folder / "tokenizer_config.json").is_file():
+        raise UserError(f"{folder / 'tokenizer_config.json'} is missing")
+
+
+def stated_model_type(folder: Path) -> object:
+    """The `model_type` in a folder's config.json."""
+    require_folder(folder)
     if not (folder / "config.json").is_file():
         raise UserError(f"{folder} has no config.json, so it is not a model folder")
     config = read_json(folder / "config.json")
@@ -39,7 +53,8 @@ def weight_files(folder: Path) -> list[Path]:
     if single.exists():
         files = [single]
     elif index.exists():
-        files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+        with checking(f"{index} does not list the shards", (LookupError, TypeError, AttributeError)):
+            files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
     else:
         raise UserError(f"{folder} has no model.safetensors; `triptych init` writes one")
     for path in files:
@@ -50,32 +65,39 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def imported_files(code: str) -> list[str]:
-    """The names of the files in its own folder that some Python code imports."""
-    return [f"{module}.py" for module in _RELATIVE_IMPORT.findall(code)]
-
-
-def code_files(folder: Path, kind: ModelKind[ModelT]) -> list[Path]:
-    """The modelling file and all that it imports."""
-    found: dict[str, Path] = {}
-    waiting = [(f"modeling_{kind.folder}.py", "config.json")]
+def with_imports(name: str, read: Callable[[str], str]) -> set[str]:
+    """A file of code, and all those of its folder that it imports, directly or not. `read` gives a file's text."""
+    found, waiting = set(), [name]
     while waiting:
-        name, needed_by = waiting.pop()
-        if name not in found:
-            if not (folder / name).is_file():
-                raise UserError(f"{folder / name} is missing; {needed_by} needs it")
-            found[name] = folder / name
-            waiting += [(imported, name) for imported in imported_files(found[name].read_text("utf-8"))]
-    return sorted(found.values())
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            waiting += [f"{module}.py" for module in _RELATIVE_IMPORT.findall(read(name))]
+    return found
 
 
-def repository_files(folder: Path, kind: ModelKind[ModelT]) -> list[Path]:
+def code_files(folder: Path, modeling_file: str) -> list[Path]:
+    """The modelling file and all that it imports."""
+
+    def read(name: str) -> str:
+        if not (folder / name).is_file():
+            raise UserError(f"{folder / name} is missing, and the model's code needs it")
+        return (folder / name).read_text("utf-8", errors="replace")
+
+    modeling_file = getattr(modeling_file, "modeling_file", modeling_file)
+    return sorted(folder / name for name in with_imports(modeling_file, read))
+
+
+def repository_files(folder: Path, modeling_file: str) -> list[Path]:
     """All that is published of a model. Raises a UserError that names a file which is missing or damaged."""
-    files = [folder / "config.json", *code_files(folder, kind), *weight_files(folder)]
-    if not any((folder / name).is_file() for name in VOCABULARY_FILES):
-        raise UserError(f"{folder / 'tokenizer.json'} is missing")
+    files = [folder / "config.json", *code_files(folder, modeling_file), *weight_files(folder)]
+    require_tokenizer(folder)
     optional = {CARD, "model.safetensors.index.json", *TOKENIZER_FILES, *SETTINGS_FILES}
     return sorted(files + [p for p in folder.iterdir() if p.is_file() and (p.name in optional or is_licence(p.name))])
+
+
+def is_generated(name: str) -> bool:
+    """Whether saving a model and its tokenizer can write a file of this name, apart from the config and the code."""
+    return name in (*WEIGHTS_ENTRIES, *TOKENIZER_FILES, *SETTINGS_FILES) or bool(_SHARD.fullmatch(name))
 
 
 def is_licence(name: str) -> bool:

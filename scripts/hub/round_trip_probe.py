@@ -3,11 +3,10 @@
     first MODEL REVISION WORK     load, run, save to WORK/saved, and run what WORK/card.json lists
     second MODEL REVISION WORK    load WORK/saved, run, and compare with the first half
 
-A fault is written to WORK/fault.txt, and a warning to WORK/warning.txt.
+A fault is written to WORK/fault.txt.
 """
 
 import ast
-import inspect
 import json
 import sys
 import traceback
@@ -40,8 +39,6 @@ PIPELINE_ARGUMENTS: dict[str, dict[str, object]] = {
     "feature-extraction": {},
     "text-generation": {"max_new_tokens": 2},
 }
-# The first release's cards had these tags, but its code did not serve them.
-ONCE_UNSERVED = {"mimir": "zero-shot-classification", "dpr_dual": "feature-extraction"}
 
 TextReader: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
 
@@ -111,13 +108,6 @@ def pinned(example: str, name: str, revision: str | None) -> ast.Module:
     return ast.fix_missing_locations(tree)
 
 
-def predates_pipeline(model: PreTrainedModel, tag: str | None) -> bool:
-    """Whether this is the first release's code, which never mentions its card's tag."""
-    code = Path(inspect.getfile(type(model))).parent.glob("*.py")
-    is_unserved = tag is not None and ONCE_UNSERVED.get(model.config.model_type) == tag
-    return is_unserved and not any(f'"{tag}"' in path.read_text(encoding="utf-8") for path in code)
-
-
 def run_hub_snippet(tag: str, name: str, revision: str | None) -> None:
     """The Hub's "Use this model" button builds a pipeline from the card's `pipeline_tag`."""
     try:
@@ -136,14 +126,8 @@ def first_half(name: str, revision: str | None, work: Path) -> None:
     text.save_pretrained(work / "saved")
     save_file(outputs, work / "outputs.safetensors")
     card = json.loads((work / "card.json").read_text())
-    tag, is_older = card["pipeline_tag"], predates_pipeline(model, card["pipeline_tag"])
     del model  # the pipeline and the examples each load it again, and it may take gigabytes
-    if is_older:
-        (work / "warning.txt").write_text(
-            f"its code is older than the {tag} pipeline, so the snippet that the Hub shows for it fails. "
-            "`triptych push --code-only`, from the model's source folder, updates the code on the Hub"
-        )
-    elif tag in PIPELINE_ARGUMENTS or tag in get_supported_tasks():  # for other tags the Hub shows no pipeline
+    if (tag := card["pipeline_tag"]) in PIPELINE_ARGUMENTS or tag in get_supported_tasks():  # else the Hub shows none
         run_hub_snippet(tag, name, revision)
     namespace = {"__name__": "__main__", "repo": name}
     for number, example in enumerate(card["examples"], 1):

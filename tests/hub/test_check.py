@@ -1,9 +1,10 @@
-import tarfile
+import sys
+from importlib.metadata import packages_distributions
 
 import pytest
-from release.observations import ARCHIVE, DPR, MIMIR
-from support import ROOT, edit_json, edit_weights
+from support import edit_json, edit_weights
 
+from triptych.catalog import KINDS
 from triptych.hub.cards import python_examples
 from triptych.push_to_hub import push
 
@@ -41,6 +42,7 @@ def cut_the_weights(folder):
     [
         (lambda folder: (folder / "precision.py").unlink(), "precision.py is missing"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer.json is missing"),
+        (lambda folder: (folder / "tokenizer_config.json").unlink(), "tokenizer_config.json is missing"),
         (cut_the_weights, "model.safetensors is missing, cut short"),
         pytest.param(rename_a_tensor, "lm_head.weight", marks=pytest.mark.slow),
         pytest.param(break_the_card, "README.md, Python example 2", marks=pytest.mark.slow),
@@ -68,18 +70,11 @@ def test_a_commit_is_checked_as_it_was_whatever_came_after(hub, unchecked, tiny,
     assert status == 1 and "precision.py" in err
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "source"), [(MIMIR, "mimir"), (DPR, "dpr")])
-def test_a_first_release_folder_passes_with_a_warning_until_its_code_is_refreshed(
-    name, source, hub, cli, tmp_path, monkeypatch
-):
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(tmp_path, filter="data")
-    with monkeypatch.context() as patch:
-        patch.setattr("triptych.push_to_hub.check", lambda *_, **__: None)
-        push(tmp_path / name, "team/model")
-    if source == "dpr":  # once is enough, since each check starts two processes
-        status, _, err = cli("check", "team/model", "--trust-remote-code")
-        assert status == 0 and "--code-only" in err
-    status, _, err = cli("push", ROOT / source, "team/model", "--code-only")
-    assert status == 0 and "came back the same" in err and "--code-only" not in err, err
+def test_no_file_of_a_model_folder_hides_a_module(tiny):
+    """Python looks in the working directory first, and `from_pretrained(".")` is run inside the folder."""
+    from transformers.dependency_versions_table import deps
+
+    optional = {name.replace("-", "_") for name in deps}  # transformers imports these wherever they are installed
+    modules = {*sys.stdlib_module_names, *packages_distributions(), *optional}
+    folders = [*tiny.values(), *(kind.source for kind in KINDS.values())]
+    assert "kernels" in modules and not modules & {path.stem for folder in folders for path in folder.glob("*.py")}

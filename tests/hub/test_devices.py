@@ -3,6 +3,7 @@ import torch
 
 from triptych import UserError
 from triptych.hub.devices import find_device, place_model
+from triptych.options import Placement
 
 
 class Recorder:
@@ -34,13 +35,23 @@ def two_gpus(monkeypatch):
     ],
 )
 def test_the_accelerator_is_the_default_except_for_int8(device, precision, made_with, placed, two_gpus):
-    place_model(model := Recorder(), device, precision, made_with)
-    assert (model.device, model.precision) == placed
+    chosen = place_model(model := Recorder(), Placement(device, precision), Placement(precision=made_with))
+    assert (model.device, model.precision) == placed and chosen == (*placed, "torch")
+
+
+def test_another_backend_takes_the_cpu_and_int8_unless_an_index_says_otherwise(two_gpus):
+    assert place_model(Recorder(), Placement(None, "auto", "onnx")) == ("cpu", "int8", "onnx")
+    made = Placement(precision="float32", backend="onnx")
+    assert place_model(Recorder(), Placement(precision="auto"), made) == ("cpu", "float32", "onnx")
+    with pytest.raises(UserError, match="made with onnx, which runs on the CPU"):
+        place_model(Recorder(), Placement("cuda"), made)
+    with pytest.raises(UserError, match="does not compute in bfloat16"):
+        place_model(Recorder(), Placement(precision="bfloat16"), made)
 
 
 def test_refusals(two_gpus):
     with pytest.raises(UserError, match="made in int8, which needs the CPU"):
-        place_model(Recorder(), "cuda", None, "int8")
+        place_model(Recorder(), Placement("cuda"), Placement(precision="int8"))
     with pytest.raises(UserError, match="which has cpu, cuda:0, cuda:1"):
         find_device("cuda:2")
     with pytest.raises(UserError, match="not on this machine"):

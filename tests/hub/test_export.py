@@ -43,6 +43,7 @@ def test_each_tower(tiny, cli, tmp_path):
     model, tokenizer, _ = randomised(DPR, tiny["dpr"], tmp_path / "model", use_biencoder=True)
     status, _, err = cli("export", tmp_path / "model", tmp_path / "onnx")
     assert status == 0, err
+    assert "--overwrite" in cli("export", tmp_path / "model", tmp_path / "onnx")[2]
     texts = ["one", "two words", "and then three", "four"]
     for side, name in (("question", "question_encoder"), ("passage", "ctx_encoder")):
         rows = model.tokenize(texts, tokenizer, side).rows
@@ -78,5 +79,6 @@ def test_int8_may_be_a_little_off(noise, is_near):
 
 
 def test_refusals(tiny, cli, tmp_path):
+    assert "--overwrite" in cli("export", tiny["dpr"], tiny["mimir"])[2]
     assert "no ONNX form" in cli("export", tiny["byte-mamba"], tmp_path / "onnx")[2]
     assert "the model itself" in cli("export", tiny["dpr"], tiny["dpr"], "--overwrite")[2]

@@ -1,16 +1,18 @@
 import json
 import shutil
+import sys
 
 import pytest
 import torch
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, constants, utils
 from loopback_hub import Repository
 from safetensors.torch import load_file, save_file
 from support import ROOT, edit_json, read_json
 from transformers import AutoModel, AutoTokenizer
 
+from triptych import UserError
 from triptych.catalog import KINDS
-from triptych.hub import checkpoints
+from triptych.hub import checkpoints, downloads
 from triptych.hub.encoders import offline_tokenizer
 from triptych.hub.repository import repository_files
 
@@ -87,20 +89,26 @@ def test_without_out_the_source_folder_is_filled(kind, tiny, cli, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     if kind.name != "byte-mamba":  # the others' tokenizers are downloads
         monkeypatch.setattr(kind, "release_tokenizer", offline_tokenizer)
+    (folder / "model_v1.safetensors").write_text("mine")
     assert cli("init", kind.name)[0] == 0
+    assert (folder / "model.safetensors").stat().st_mode == (folder / "model_v1.safetensors").stat().st_mode
     assert all(path.read_bytes() == content for path, content in tracked.items())
     assert AutoModel.from_pretrained(kind.folder, trust_remote_code=True).config.model_type == kind.model_type
     assert AutoTokenizer.from_pretrained(kind.folder, trust_remote_code=True)("a").input_ids
-    assert folder / "model.safetensors" in repository_files(folder, kind)
+    assert folder / "model.safetensors" in repository_files(folder, kind.modeling_file)
     assert "--overwrite" in cli("init", kind.name)[2]
+    (folder / "model.safetensors.index.json").write_text("{}")
+    assert cli("init", kind.name, "--overwrite")[0] == 0
+    assert sorted(path.name for path in folder.glob("*.safetensors*")) == ["model.safetensors", "model_v1.safetensors"]
 
 
-def test_a_folder_of_someone_elses_is_replaced_only_when_told(cli, tmp_path):
+def test_a_folder_that_holds_anything_is_replaced_only_when_told(cli, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     status, _, err = cli("init", "dpr", tmp_path, "--preset", "tiny")
     assert status == 1 and "--overwrite" in err
     assert cli("init", "dpr", tmp_path, "--preset", "tiny", "--overwrite")[0] == 0
-    assert cli("init", "mimir", tmp_path, "--preset", "tiny")[0] == 0
+    assert "--overwrite" in cli("init", "dpr", tmp_path, "--preset", "tiny")[2]
+    assert cli("init", "mimir", tmp_path, "--preset", "tiny", "--overwrite")[0] == 0
     assert (tmp_path / "notes.txt").read_text() == "mine" and not (tmp_path / "modeling_dpr.py").exists()
 
 
@@ -112,7 +120,7 @@ def test_a_full_disk_leaves_the_folder_as_it_was(copy_of, cli, monkeypatch):
     folder = copy_of("dpr")
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
     monkeypatch.setattr(checkpoints, "save", fill_up)
-    status, _, err = cli("init", "dpr", folder, "--preset", "tiny")
+    status, _, err = cli("init", "dpr", folder, "--preset", "tiny", "--overwrite")
     assert status == 1 and "No space left" in err
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
 
@@ -175,3 +183,49 @@ def test_a_mistyped_folder_is_no_such_folder(name, hub, cli, tmp_path, monkeypat
     for words in (("export", name, "onnx"), ("push", name, "team/model"), ("check", name)):
         status, _, err = cli(*words)
         assert status == 1 and "no such folder" in err and "token" not in err
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"])
+def test_a_missing_or_damaged_file_is_a_users_error(kind, name, copy_of):
+    path = copy_of(kind.name) / name
+    for damage in (lambda: path.write_bytes(path.read_bytes()[:40]), lambda: path.write_text("[]"), path.unlink):
+        damage()
+        with pytest.raises(UserError):
+            checkpoints.load(kind, path.parent)
+
+
+@pytest.fixture
+def on_the_hub(encoder, hub):
+    hub.repositories["team/encoder"] = repository = Repository(private=False)
+    files = filter(lambda path: path.is_file(), encoder.rglob("*"))
+    repository.commit("main", {path.relative_to(encoder).as_posix(): path.read_bytes() for path in files})
+    return "team/encoder"
+
+
+def test_offline_a_cached_encoder_needs_only_the_files_that_matter(on_the_hub, cli, tmp_path, monkeypatch):
+    cached = downloads.local_folder(on_the_hub)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def init_without(model, *names):
+        for name in names:
+            (cached / name).unlink()
+        return cli("init", model, tmp_path / "out", "--encoder", on_the_hub, "--overwrite")
+
+    assert init_without("dpr", "README.md", "LICENSE")[0] == 0
+    assert read_json(tmp_path / "out/config.json")["pooler_type"] == "mean"
+    assert init_without("mimir", "modules.json")[0] == 0
+    with pytest.raises(UserError, match=r"modules\.json"):
+        downloads.local_folder(on_the_hub, needed=["modules.json"])
+    status, _, err = init_without("mimir", "model.safetensors")
+    assert status == 1 and "model.safetensors" in err
+
+
+def test_only_a_slow_download_shows_its_progress(on_the_hub, hub, capfd, monkeypatch):
+    monkeypatch.setattr(sys.modules[utils.tqdm.__module__], "HF_HUB_DISABLE_PROGRESS_BARS", False)
+    monkeypatch.setattr(downloads, "QUIET_SECONDS", 60)
+    downloads.local_folder(on_the_hub, weights=False)
+    assert not capfd.readouterr().err
+    monkeypatch.setattr(downloads, "QUIET_SECONDS", 0)
+    downloads.local_folder(on_the_hub)
+    assert "Downloading" in capfd.readouterr().err

@@ -65,7 +65,7 @@ def test_shards_pushed_over_a_single_file_leave_no_old_weights_or_code(hub, unch
 
 
 @pytest.mark.parametrize("code_only", [False, True])
-@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "pushed by the first release"])
+@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "inferred"])
 def test_a_users_own_files_stay(code_only, recorded, hub, unchecked, tiny, tmp_path):
     push(with_an_old_helper(tiny["dpr"], tmp_path), "team/model")
     repository = hub.repositories["team/model"]
