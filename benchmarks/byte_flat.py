@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from triptych.byte_mamba.cache import ByteMambaCache, State, map_tensors
 from triptych.byte_mamba.configuration_byte_mamba import LEVELS, ByteMambaConfig
+from triptych.byte_mamba.decoder import Readouts
 from triptych.byte_mamba.layers import QuietLinear
 from triptych.byte_mamba.light_decoder import LightDecoder
 from triptych.byte_mamba.local_context import LocalContext
@@ -22,7 +23,7 @@ class FlatMamba(PreTrainedModel):
     def __init__(self, config: ByteMambaConfig) -> None:
         super().__init__(config)
         self.context, self.decoder = LocalContext(config), LightDecoder(config)
-        del self.decoder.readers
+        del self.decoder.readers[:]
         self.lm_head = QuietLinear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
@@ -46,10 +47,10 @@ class FlatMamba(PreTrainedModel):
         state, counts = cache.state or self._first_state(batch), input_ids.new_full((batch,), length)
         if restart is not None:  # the first state is all zeros
             state = map_tensors(lambda kept: kept * ~restart.view(-1, *[1] * (kept.dim() - 1)), state)
+        closes = input_ids.new_zeros(batch, length, LEVELS, dtype=torch.bool)
         context, state = self.context(input_ids, counts, state)
-        hidden, mixers = self.decoder.decode(context, counts, state.byte_mixers)
+        hidden, mixers = self.decoder(context, Readouts(context, [], [], [closes[..., 0]], True), counts, state.byte_mixers)
         cache.state = state._replace(byte_mixers=mixers)
         logits = self.lm_head(hidden).float()
         loss = None if shift_labels is None else F.cross_entropy(logits.flatten(0, 1), shift_labels.flatten())
-        closes = input_ids.new_zeros(batch, length, LEVELS, dtype=torch.bool)
         return ByteMambaOutput(loss=loss, logits=logits, cache=cache, closes=closes, lm_loss=loss)

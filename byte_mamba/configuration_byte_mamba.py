@@ -11,13 +11,7 @@ from typing import Any, Self
 
 from transformers import PreTrainedConfig
 
-NEWEST_FORMAT = 2
-# Our additions to the published design. A model is of format 2 only if it sets one of them.
-FORMAT_2_DEFAULTS = {
-    "ngram_lengths": [], "ngram_rows": 16_381, "ngram_size": 48, "light_context": False, "head_size": None,
-    "light_decoder": False, "decoder_layers": 1, "byte_blocks": 0, "levels_used": 3, "level_sizes": None,
-}  # fmt: skip
-_LIGHT_DECODER_FIELDS = ("decoder_layers", "byte_blocks", "levels_used", "level_sizes")
+FORMAT_VERSION = 2  # version 1 lacks the fields of our additions, which are off by default
 LEVELS = 3
 BYTE_OFFSET = 4  # byte b has the id b + 4, after PAD, BOS, EOS and UNK
 BYTE_IDS = BYTE_OFFSET + 256
@@ -25,11 +19,18 @@ _POSITIVE_FIELDS = (
     "hidden_size", "d_state", "headdim", "d_conv", "expand", "ffn_expand", "decoder_expand", "context_conv_width",
     "position_period", "quota_window", "chunk_size", "vocab_size", "ngram_rows", "ngram_size", "levels_used",
 )  # fmt: skip
+_LEAST = dict.fromkeys(_POSITIVE_FIELDS, 1) | {"head_size": 1, "decoder_layers": 0, "byte_blocks": 0}
+_LEAST_IN_LIST = {"blocks": 0, "min_pool": 1, "max_pool": 1, "level_sizes": 1, "ngram_lengths": 2}
+_LIGHT_DECODER_FIELDS = ("byte_blocks", "decoder_layers", "level_sizes", "levels_used")
 _NUMBER_FIELDS = ("norm_eps", "close_threshold", "midpoint_weight", "quota_limit", "quota_length", "controller_gain")
 
 
 def _is_number(value: object) -> bool:
     return isinstance(value, Real) and math.isfinite(value)
+
+
+def _are_whole(values: object, least: int) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(value, int) and value >= least for value in values)
 
 
 class ByteMambaConfig(PreTrainedConfig):
@@ -79,21 +80,15 @@ class ByteMambaConfig(PreTrainedConfig):
 
     chunk_size: int = 32  # how many positions the scan takes at once; this changes its speed, and not its result
     use_cache: bool = True
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
-        for name in ("blocks", "min_pool", "max_pool", "close_rates"):
-            value = getattr(self, name)
-            if not isinstance(value, list | tuple) or len(value) != LEVELS:
-                raise ValueError(f"{name} must list {LEVELS} values, one for each level, not {value!r}")
-            setattr(self, name, list(value))
-        for name in ("ngram_lengths", "level_sizes"):
+        for name in (*_LEAST_IN_LIST, "close_rates"):
             if isinstance(getattr(self, name), tuple):
                 setattr(self, name, list(getattr(self, name)))
         super().__post_init__(**kwargs)
         self.check()
-        if self.format_2_fields():
-            self.format_version = 2
+        self.format_version = FORMAT_VERSION
         model = "modeling_byte_mamba.ByteMambaForCausalLM"
         self.auto_map = {
             "AutoConfig": "configuration_byte_mamba.ByteMambaConfig",
@@ -113,53 +108,36 @@ class ByteMambaConfig(PreTrainedConfig):
     def greatest_width(self) -> int:
         return max(self.hidden_size, *self.used_level_sizes)
 
-    def format_2_fields(self) -> dict[str, object]:
-        """Those of our additions that this model sets."""
-        given = {name: getattr(self, name) for name in FORMAT_2_DEFAULTS}
-        return {name: value for name, value in given.items() if value != FORMAT_2_DEFAULTS[name]}
+    def _check_each_field(self) -> None:
+        for name, value in vars(self).items():
+            if value is None and name in ("head_size", "level_sizes"):
+                continue
+            is_by_level = name in ("blocks", "min_pool", "max_pool", "level_sizes", "close_rates")
+            if is_by_level and not (isinstance(value, list | tuple) and len(value) == LEVELS):
+                raise ValueError(f"{name} must list {LEVELS} values, one for each level, not {value!r}")
+            if name in _LEAST and not _are_whole([value], _LEAST[name]):
+                raise ValueError(f"{name} must be a whole number from {_LEAST[name]} up, not {value!r}")
+            if name in _LEAST_IN_LIST and not _are_whole(value, _LEAST_IN_LIST[name]):
+                raise ValueError(f"{name} must list whole numbers from {_LEAST_IN_LIST[name]} up, not {value!r}")
+            if name in _NUMBER_FIELDS and not _is_number(value):
+                raise ValueError(f"{name} must be a finite number, not {value!r}")
 
-    def to_diff_dict(self) -> dict[str, Any]:
-        """What is saved. Additions that are off are left out, so such a model's config is as the first release's."""
-        unset = FORMAT_2_DEFAULTS.keys() - self.format_2_fields().keys()
-        return {name: value for name, value in super().to_diff_dict().items() if name not in unset}
-
-    def _check_additions(self) -> None:
-        def are_whole(values: object, least: int) -> bool:
-            return isinstance(values, list) and all(isinstance(value, int) and value >= least for value in values)
-
-        if not are_whole(self.ngram_lengths, 2):
-            raise ValueError(f"ngram_lengths must list whole numbers from 2 up, not {self.ngram_lengths!r}")
-        if self.level_sizes is not None and not (are_whole(self.level_sizes, 1) and len(self.level_sizes) == LEVELS):
-            raise ValueError(f"level_sizes must list {LEVELS} positive integers, not {self.level_sizes!r}")
-        if self.head_size is not None and not are_whole([self.head_size], 1):
-            raise ValueError(f"head_size must be a positive integer, not {self.head_size!r}")
-        if not are_whole([self.decoder_layers, self.byte_blocks], 0):
-            raise ValueError("decoder_layers and byte_blocks must be whole numbers")
+    def check(self) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(f"format_version {self.format_version} is newer than this code reads; upgrade it")
+        self._check_each_field()
         if self.levels_used > LEVELS:
             raise ValueError(f"levels_used must be at most {LEVELS}, not {self.levels_used}")
         if self.light_decoder and self.controller_gain:
             raise ValueError("a model with light_decoder has no controller, so its controller_gain must be 0")
-        if not self.light_decoder and (needy := sorted(self.format_2_fields().keys() & _LIGHT_DECODER_FIELDS)):
-            raise ValueError(f"{needy[0]} needs light_decoder")
-
-    def check(self) -> None:
-        if self.format_version > NEWEST_FORMAT:
-            raise ValueError(f"format_version {self.format_version} is newer than this code reads; upgrade it")
-        for name in _POSITIVE_FIELDS:
-            if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
-                raise ValueError(f"{name} must be a positive integer, not {getattr(self, name)!r}")
-        for name in _NUMBER_FIELDS:
-            if not _is_number(getattr(self, name)):
-                raise ValueError(f"{name} must be a finite number, not {getattr(self, name)!r}")
-        for name in ("blocks", "min_pool", "max_pool"):
-            if not all(isinstance(value, int) and value >= 0 for value in getattr(self, name)):
-                raise ValueError(f"{name} must list whole numbers, not {getattr(self, name)!r}")
-        self._check_additions()
+        for name in _LIGHT_DECODER_FIELDS:
+            if not self.light_decoder and getattr(self, name) != getattr(ByteMambaConfig, name):
+                raise ValueError(f"{name} needs light_decoder")
         for width in self.used_level_sizes + [self.hidden_size] * self.byte_blocks:
             if self.expand * width % self.headdim:
                 name = "hidden_size" if width == self.hidden_size else "each of level_sizes"
                 raise ValueError(f"headdim ({self.headdim}) must divide expand * {name} ({self.expand * width})")
-        if not all(1 <= least <= most for least, most in zip(self.min_pool, self.max_pool)):
+        if not all(least <= most for least, most in zip(self.min_pool, self.max_pool)):
             raise ValueError("each min_pool must be from 1 to its level's max_pool")
         if self.quota_length > self.max_pool[0]:
             raise ValueError("quota_length must not exceed the fine level's max_pool")

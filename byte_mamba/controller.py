@@ -4,7 +4,6 @@ For each level it scores three actions. Hold leaves the decision alone, refresh 
 makes it less likely. The functions take the layer as an argument, because an adapter library may replace it.
 """
 
-import torch
 from torch import Tensor, nn
 
 from .configuration_byte_mamba import LEVELS
@@ -23,10 +22,7 @@ def action_logits(controller: nn.Module, hidden: Tensor) -> Tensor:
     return wide(controller(hidden.detach())).unflatten(-1, (LEVELS, ACTIONS))
 
 
-def control_by_byte(controller: nn.Module, hidden: Tensor, first: Tensor, gain: float) -> Tensor:
-    """B x (T + 1) x levels: what is added to the close logits at each of T bytes, and at the byte after them.
-
-    The first byte's share, `first`, comes from the byte before these.
-    """
+def nudges(controller: nn.Module, hidden: Tensor, gain: float) -> Tensor:
+    """B x T x D gives B x T x levels: what is added to the close logits at the byte after each."""
     actions = action_logits(controller, hidden).detach().softmax(-1)
-    return torch.cat([first[:, None], gain * (actions[..., REFRESH] - actions[..., COMPRESS])], dim=1)
+    return gain * (actions[..., REFRESH] - actions[..., COMPRESS])

@@ -120,6 +120,9 @@ class Decoder(nn.Module):
         centred = torch.addcmul(total.output, mean.to(scale.dtype), constants[:, :1], value=-1)
         return torch.addcmul(constants[:, 1:], centred, scale)
 
+    def second_layer(self, first_layer: Tensor) -> Tensor:
+        return F.gelu(self.down(F.gelu(first_layer)))
+
     def _first_layer_by_shares(
         self, context: Share, readouts: Readouts, memo: Memo, fine_at: Tensor, last_used: Tensor
     ) -> tuple[Tensor, Memo]:
@@ -169,4 +172,4 @@ class Decoder(nn.Module):
             first_layer, memo = self._first_layer_by_shares(context, readouts, cast(Memo, memo), fine_at, last_used)
         else:
             first_layer, memo = self._first_layer_by_byte(context, readouts), None
-        return Decoded(F.gelu(self.down(F.gelu(first_layer))), take_one(fine_table, last_used[:, 0]), memo)
+        return Decoded(self.second_layer(first_layer), take_one(fine_table, last_used[:, 0]), memo)

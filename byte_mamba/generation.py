@@ -10,11 +10,7 @@ from transformers.utils import ModelOutput
 
 from .cache import ByteMambaCache, as_byte_cache
 
-CACHE_KEYWORDS = (
-    "cache",
-    "past_key_values",
-    "cache_params",
-)  # each is the cache's name in some version of transformers
+CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")  # its names in different versions of transformers
 GENERATE_CACHE_KEYWORD = ALL_CACHE_NAMES[0]  # the one that the installed version uses
 
 

@@ -7,18 +7,17 @@ from .configuration_byte_mamba import ByteMambaConfig
 from .precision import plain_class
 
 
-def is_hooked(layer: nn.Module) -> bool:
-    """Whether it has hooks or a new `forward`. Hooks on all modules at once are for profilers, and do not count."""
-    hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
-    return any(hooks) or "forward" in vars(layer)
+def is_plain(layer: nn.Module, kind: type[nn.Module] = nn.Module) -> bool:
+    """Whether `layer` is a `kind` of torch's or ours, with nothing added. Only then may a fast path read its weights.
 
-
-def is_plain(layer: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether calling `layer` would do nothing but what torch's `kind` does with its `weight`.
-
-    Only then may a fast path read the weight itself. An adapter or a quantiser replaces the layer or its weight.
+    An adapter or a quantiser replaces the layer or its weight. Hooks on all modules at once are for profilers, and do
+    not count.
     """
-    return plain_class(layer) is kind and type(layer.weight) is nn.Parameter and not is_hooked(layer)
+    own, packages = plain_class(layer), ("torch.nn.modules", __name__.rpartition(".")[0])
+    hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
+    is_stock = issubclass(own, kind) and own.__module__.rpartition(".")[0] in packages
+    is_wrapped = any(hooks) or "forward" in vars(layer) or layer._compiled_call_impl is not None
+    return is_stock and not is_wrapped and all(type(one) is nn.Parameter for one in layer.parameters(recurse=False))
 
 
 class QuietLinear(nn.Linear):

@@ -5,6 +5,7 @@ The fine level's items are the bytes' local contexts. What a level's blocks make
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -70,6 +71,16 @@ class Block(GradientCheckpointingLayer):
         return x + self.feedforward(x), after
 
 
+def run_blocks(
+    blocks: Iterable[nn.Module], x: Tensor, counts: Tensor | None, states: Iterable[MixerState | None]
+) -> tuple[Tensor, tuple[MixerState, ...]]:
+    after = []
+    for block, state in zip(blocks, states):
+        x, state = block(x, counts, state)
+        after.append(state)
+    return x, tuple(after)
+
+
 class Level(nn.Module):
     def __init__(self, config: ByteMambaConfig, level: int) -> None:
         super().__init__()
@@ -88,21 +99,13 @@ class Level(nn.Module):
         self.blocks = nn.ModuleList(Block(config, width) for _ in range(config.blocks[level]))
         self.readout_norm = nn.LayerNorm(width, config.norm_eps)
 
-    def _run_blocks(
-        self, x: Tensor, counts: Tensor | None, states: tuple[MixerState | None, ...]
-    ) -> tuple[Tensor, tuple[MixerState, ...]]:
-        after = []
-        for block, state in zip(self.blocks, states):
-            x, state = block(x, counts, state)
-            after.append(state)
-        return self.readout_norm(x), tuple(after)
-
     def first_state(self) -> LevelState:
         """The state of a batch of one row that has read only the start vector."""
-        readouts, mixers = self._run_blocks(self.start[None, None], None, (None,) * len(self.blocks))
+        x, mixers = run_blocks(self.blocks, self.start[None, None], None, [None] * len(self.blocks))
         zeros = wide(self.start.new_zeros(1, self.item_size))
         pool = OpenPool(zeros.new_zeros(1, dtype=torch.long), zeros, zeros, zeros.new_full((1,), NO_WEIGHT))
-        return LevelState(pool, mixers, readouts[:, 0], zeros.new_zeros(1, self.rule.history_length, dtype=torch.bool))
+        history = zeros.new_zeros(1, self.rule.history_length, dtype=torch.bool)
+        return LevelState(pool, mixers, self.readout_norm(x)[:, 0], history)
 
     def score(self, items: Tensor, counts: Tensor) -> Scored:
         # The close head reads detached items, so that its loss trains nothing but the head.
@@ -164,7 +167,8 @@ class Level(nn.Module):
             raise ValueError(f"closes leaves a pool of {int(lengths.max())} items, but max_pool is {self.rule.most}")
         summary = torch.cat([means[:, :-1], firsts[:, :-1], take(items, ends)], dim=-1).to(items.dtype)
         vectors = self.pool_norm(self.pool_down(F.gelu(self.pool_up(summary))).to(items.dtype)) + self.lengths(lengths)
-        readouts, mixers = self._run_blocks(vectors, counts, state.mixers)
+        vectors, mixers = run_blocks(self.blocks, vectors, counts, state.mixers)
+        readouts = self.readout_norm(vectors)
         latest = take_one(torch.cat([state.readout[:, None], readouts], dim=1), counts)
         history = self.rule.record(state.history, lengths, counts)
         return Pooled(readouts, counts, ends, LevelState(still_open, mixers, latest, history))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .configuration_byte_mamba import ByteMambaConfig
 from .decoder import Readouts
 from .layers import FeedForward, QuietLinear
-from .levels import Block
+from .levels import Block, run_blocks
 from .mixer import MixerState
 from .rows import take
 
@@ -30,17 +30,6 @@ class LightDecoder(nn.Module):
     def first_mixers(self, like: Tensor) -> tuple[MixerState, ...]:
         return tuple(block.mixer.empty_state(1, like) for block in self.blocks)
 
-    def decode(
-        self, x: Tensor, counts: Tensor, mixers: tuple[MixerState, ...]
-    ) -> tuple[Tensor, tuple[MixerState, ...]]:
-        after = []
-        for block, state in zip(self.blocks, mixers):
-            x, state = block(x, counts, state)
-            after.append(state)
-        for layer in self.layers:
-            x = x + layer(x)
-        return self.norm(x), tuple(after)
-
     def forward(
         self, context: Tensor, readouts: Readouts, counts: Tensor, mixers: tuple[MixerState, ...]
     ) -> tuple[Tensor, tuple[MixerState, ...]]:
@@ -48,4 +37,7 @@ class LightDecoder(nn.Module):
         for reader, latest, new, index in zip(self.readers, readouts.latest, readouts.new, readouts.indices()):
             # A readout is narrowed once, and then copied to the bytes that read it.
             context = context + take(reader(torch.cat([latest[:, None], new], dim=1)), index)
-        return self.decode(context, counts, mixers)
+        x, mixers = run_blocks(self.blocks, context, counts, mixers)
+        for layer in self.layers:
+            x = x + layer(x)
+        return self.norm(x), mixers

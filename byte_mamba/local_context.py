@@ -50,7 +50,8 @@ class LocalContext(nn.Module):
             return inputs
         with torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
             table = self.bytes(torch.arange(len(self.bytes.weight), device=inputs.device))
-            return torch.cdist(wide(inputs), wide(table)[None]).argmin(-1)
+            # By a matrix product, which torch may be allowed to round, near neighbours could not be told apart.
+            return torch.cdist(wide(inputs), wide(table)[None], compute_mode="donot_use_mm_for_euclid_dist").argmin(-1)
 
     def forward(self, inputs: Tensor, counts: Tensor, state: State) -> tuple[Tensor, State]:
         """Returns the contexts, B x T x D, and the state with what the next call needs of these bytes."""

@@ -24,10 +24,10 @@ from transformers.utils import ModelOutput
 
 from .cache import ByteMambaCache, Columns, State, as_byte_cache, map_tensors
 from .configuration_byte_mamba import LEVELS, ByteMambaConfig
-from .controller import ACTIONS, Controller, action_logits, control_by_byte
+from .controller import ACTIONS, Controller, action_logits, nudges
 from .decoder import CONTEXT, Decoder, Readouts, Share
 from .generation import CACHE_KEYWORDS, ByteGenerationMixin
-from .layers import QuietLinear
+from .layers import QuietLinear, is_plain
 from .levels import Level, Scored
 from .light_decoder import LightDecoder
 from .local_context import LocalContext, PositionTable
@@ -36,7 +36,7 @@ from .mixer import GatedNorm, Mamba2
 from .ngrams import NgramTable
 from .precision import PrecisionMixin, product_of
 from .rows import Packing, take_one, valid_items, wide
-from .stepping import LightStepper, PublishedStepper, can_step
+from .stepping import LightStepper, PublishedStepper
 
 # Eval mode reads its input in pieces of this size. That bounds the memory, and the work that a changed pool repeats.
 PIECE_BYTES = 1024
@@ -262,7 +262,7 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
         settled = torch.zeros_like(counts)  # this only grows, so rounding cannot keep the loop going
         while True:
             done = self._pass(fine, context, state, control, given)
-            control = control_by_byte(self.controller, done.hidden, state.control, gain)
+            control = torch.cat([state.control[:, None], nudges(self.controller, done.hidden, gain)], dim=1)
             if one_pass_is_enough:
                 break
             settled = self._first_change(done, state, control, settled)
@@ -301,9 +301,9 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
     def _stepper(self, cache: ByteMambaCache) -> Callable[[int], Tensor] | None:
         """A quick function from the next id to its logits, for the one row of `cache`, which it leaves as it is.
 
-        It is None if the model has adapters or hooks, or is training. Call it in inference mode.
+        It is None if the model has adapters or hooks, is compiled, or is training. Call it in inference mode.
         """
-        if self.training or not can_step(self):
+        if self.training or not all(map(is_plain, self.modules())):
             return None
         state = self._starting_state(1, cache.state, None)
         decode: Callable[[int], Tensor]

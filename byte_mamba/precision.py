@@ -34,7 +34,7 @@ ALL = slice(None)
 
 def is_inferring(module: nn.Module) -> bool:
     """Whether nothing is learning from the computation, or recording it."""
-    return not (module.training or torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing())
+    return not (module.training or torch.is_grad_enabled() or torch.compiler.is_exporting() or torch.jit.is_tracing())
 
 
 def _plain(layer: nn.Module, columns: slice, with_bias: bool) -> Product:
@@ -83,12 +83,21 @@ class FastLayer(nn.Module):
             if self._copies is not None:  # a fused optimiser changes weights without counting up their version
                 self._copies = None
             return _plain(self, columns, with_bias)
+        if torch.compiler.is_compiling() and self.precision == "int8":
+            return partial(self._outside_the_graph, columns, with_bias)
+        if torch.compiler.is_compiling():  # the compiler has its own kernels, and follows autocast
+            return _plain(self, columns, with_bias)
         if self.precision == "bfloat16" and not torch.is_autocast_enabled(self.weight.device.type):
             return _plain(self, columns, with_bias)  # it was called apart from its model
         copies, key = self.copies(), (columns.start, columns.stop, with_bias)
         if key not in copies.products:
             copies.products[key] = self._new_product(copies, columns, self.bias if with_bias else None)
         return copies.products[key]
+
+    @torch.compiler.disable
+    def _outside_the_graph(self, columns: slice, with_bias: bool, x: Tensor) -> Tensor:
+        """A compiled model has to round as it did before, and the compiler cannot follow the int8 kernels."""
+        return self.product(columns, with_bias)(x)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._copies = None

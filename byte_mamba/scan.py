@@ -107,9 +107,8 @@ def with_kernels(
             x, dt, A, B[:, :, None], C[:, :, None], KERNEL_CHUNK, initial_states=state, return_final_states=True
         )
         return y, final.to(state.dtype)
-    state = state.clone(
-        memory_format=torch.contiguous_format
-    )  # the kernel writes in place, and a cache must not change
+    # The kernel writes in place, and a cache must not change.
+    state = state.clone(memory_format=torch.contiguous_format)
     zeros = A.new_zeros(len(A), 1).expand(x.shape[2:])  # the kernel fails unless it is given a D and a dt_bias
     rates, steps = A[:, None, None].expand(state.shape[1:]), dt[:, 0, :, None].expand_as(x[:, 0])
     y = kernels.state_update(state, x[:, 0], steps, rates, B, C, D=zeros, dt_bias=zeros)

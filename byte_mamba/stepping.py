@@ -2,36 +2,28 @@
 
 `forward` serves any batch, padding and length, so most of its calls for one byte are bookkeeping. Here counts and
 lengths are Python numbers, the state is written in place, and a level does nothing but score an item until its pool
-closes. It reads the layers' weights directly, so it suits only a model without adapters or hooks.
+closes. It reads the layers' weights directly, so it suits only a model whose layers are all plain.
 """
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .cache import State
 from .closing import Closer
-from .controller import ACTIONS, COMPRESS, REFRESH
-from .decoder import CONTEXT, FINE, PREVIOUS_FINE, SECOND, SHARES, THIRD, Decoder, Memo
-from .layers import FeedForward, is_hooked
+from .controller import nudges
+from .decoder import CONTEXT, FINE, PREVIOUS_FINE, SECOND, THIRD, Decoder, Memo, Share
+from .layers import FeedForward
 from .levels import Block, Level, LevelState
 from .light_decoder import LightDecoder
 from .local_context import LocalContext
 from .precision import product_of
 from .rows import wide
 from .step_layers import BlockStep, ContextStep, FeedForwardStep, NormStep, gelu
-
-
-def can_step(model: nn.Module) -> bool:
-    """Whether every layer is torch's or ours, with nothing added to it."""
-    homes = ("torch.nn.modules", __name__.rpartition(".")[0])
-    return all(type(tensor) is nn.Parameter for tensor in model.parameters()) and all(
-        type(layer).__module__.rpartition(".")[0] in homes and not is_hooked(layer) for layer in model.modules()
-    )
 
 
 class _Level:
@@ -88,7 +80,7 @@ class LightStepper:
         self.levels = list(map(_Level, levels, state.levels))
         self.blocks = list(map(BlockStep, decoder.blocks, state.byte_mixers))
         self.layers = [FeedForwardStep(cast(FeedForward, layer)) for layer in decoder.layers]
-        self.norm, self.readers = NormStep(decoder.norm), list(map(product_of, decoder.readers)) if levels else []
+        self.norm, self.readers = NormStep(decoder.norm), list(map(product_of, decoder.readers))
         self.narrowed = [reader(level.readout[0]) for reader, level in zip(self.readers, state.levels)]
         self.no_control = [0.0] * len(levels)
 
@@ -105,37 +97,6 @@ class LightStepper:
         return self.norm(x)
 
 
-class _ShareStep:
-    """decoder.py's share of one vector, with its two moments joined to its end so that one addition serves both."""
-
-    def __init__(self, decoder: Decoder, slot: int) -> None:
-        columns = slice(slot * decoder.width, (slot + 1) * decoder.width)
-        self.scale, self.product = decoder.norm.weight[columns], product_of(decoder.up, columns, with_bias=False)
-
-    def __call__(self, vector: Tensor) -> Tensor:
-        exact = wide(vector)
-        return torch.cat([self.product(vector * self.scale), exact.sum(0, True), exact.square().sum(0, True)])
-
-
-class _DecoderStep:
-    """From a byte's context, and the sum of the other four shares, to the decoder's output."""
-
-    def __init__(self, decoder: Decoder, constants: Tensor) -> None:
-        self.share, self.down, self.dtype = (
-            _ShareStep(decoder, CONTEXT),
-            product_of(decoder.down),
-            decoder.down.weight.dtype,
-        )
-        (self.for_mean, self.bias), self.inputs, self.eps = wide(constants[0]), SHARES * decoder.width, decoder.norm.eps
-
-    def __call__(self, item: Tensor, others: Tensor) -> Tensor:
-        total = self.share(item).add_(others)
-        mean, mean_square = total[-2:] / self.inputs
-        scale = ((mean_square - mean.square()).clamp_(min=0) + self.eps).rsqrt_()
-        first_layer = torch.addcmul(self.bias, total[:-2].addcmul(mean, self.for_mean, value=-1), scale)
-        return F.gelu(self.down(F.gelu(first_layer).to(self.dtype)))
-
-
 class PublishedStepper:
     """The same for the published decoder, with its controller."""
 
@@ -150,26 +111,23 @@ class PublishedStepper:
     ) -> None:
         self.context, memo = ContextStep(context, state), cast(Memo, state.memo)
         self.levels = list(map(_Level, levels, state.levels))
-        self.decode = _DecoderStep(decoder, memo.constants)
-        self.shares = {slot: _ShareStep(decoder, slot) for slot in range(FINE, SHARES)}
-        self.controller, self.gain, self.control = product_of(controller), gain, state.control[0].tolist()
-        fine, previous, second, third = (torch.cat([wide(share.output[0]), share.moments[0]], 1) for share in memo[:4])
-        self.latest = [fine[0], second[0], third[0]]  # the share of each level's latest readout
-        self._add_up(*previous)
+        self.decoder, self.constants = decoder, memo.constants
+        self.controller, self.gain, self.control = controller, gain, state.control[0].tolist()
+        self.latest = [memo.fine, memo.second, memo.third]  # the share of each level's latest readout
+        self._add_up(memo.previous_fine.between(0, 1), memo.previous_fine.between(1, 2))
 
-    def _add_up(self, for_next_byte: Tensor, for_later_bytes: Tensor) -> None:
+    def _add_up(self, for_next_byte: Share, for_later_bytes: Share) -> None:
         """The arguments are shares of the fine readout that the byte before reads."""
-        latest = self.latest[0] + self.latest[1] + self.latest[2]
-        self.next, self.later, self.previous = latest + for_next_byte, latest + for_later_bytes, for_later_bytes
+        latest = reduce(Share.plus, self.latest)
+        self.next, self.later, self.previous = latest.plus(for_next_byte), latest.plus(for_later_bytes), for_later_bytes
 
     def __call__(self, byte: int) -> Tensor:
-        item = self.context(byte)
-        hidden, self.next = self.decode(item, self.next), self.later
+        item, decoder = self.context(byte), self.decoder
+        first_layer = decoder.normalised(decoder.share(CONTEXT, item).plus(self.next), self.constants)
+        hidden, self.next = decoder.second_layer(first_layer[0, 0]), self.later
         if readouts := _pool(self.levels, item, self.control):
-            for level, (slot, readout) in enumerate(zip((FINE, SECOND, THIRD), readouts)):
-                self.latest[level] = self.shares[slot](readout)
-            self._add_up(self.previous, self.shares[PREVIOUS_FINE](readouts[0]))
+            self.latest[: len(readouts)] = map(decoder.share, (FINE, SECOND, THIRD), readouts)
+            self._add_up(self.previous, decoder.share(PREVIOUS_FINE, readouts[0]))
         if self.gain:
-            actions = wide(self.controller(hidden)).view(-1, ACTIONS).softmax(-1).tolist()
-            self.control = [self.gain * (level[REFRESH] - level[COMPRESS]) for level in actions]
+            self.control = nudges(self.controller, hidden, self.gain).tolist()
         return hidden

@@ -44,6 +44,14 @@ def loaded(request, tiny):
     return copy.deepcopy(randomise(model, 0.03)), run  # mapped tensors are unaligned, and round unlike copies
 
 
+class Model(precision.PrecisionMixin, torch.nn.Sequential):
+    device, dtype = torch.device("cpu"), torch.float32
+
+    def forward(self, rows):
+        with self._at_precision():
+            return super().forward(rows)
+
+
 def error(one, other):
     return ((one - other).norm() / other.norm()).item()
 
@@ -184,9 +192,6 @@ def unchecked():
 @pytest.mark.parametrize("fault", ["missing", "wrong"])
 @pytest.mark.parametrize("name", ["int8", "float32"])
 def test_without_its_private_function_a_format_warns_once_and_gives_the_same(name, fault, unchecked, monkeypatch):
-    class Model(precision.PrecisionMixin, torch.nn.Sequential):
-        device, dtype = torch.device("cpu"), torch.float32
-
     monkeypatch.setitem(products.cpu_features(), "cpu_name", "AMD")
     unchecked()
     monkeypatch.setattr(products, "_fastest_first", lambda first=products._fastest_first()[0]: [first])  # noqa: B008
@@ -211,6 +216,16 @@ def test_without_its_private_function_a_format_warns_once_and_gives_the_same(nam
             close(model.set_precision(name)(rows), quick, 1e-5)
     assert ["kernel does not work" in str(warning.message) for warning in warned] == [True]
     assert model.precision == name
+
+
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "int8"])
+@torch.no_grad()
+def test_a_compiled_model_keeps_its_format(name):
+    torch.manual_seed(0)
+    model, rows = Model(torch.nn.Linear(96, 200), torch.nn.Tanh()).eval().set_precision(name), torch.randn(70, 96)
+    expected = model(rows)
+    model.compile(backend="eager")
+    close(model(rows), expected, 1e-5)
 
 
 def test_a_torch_that_knows_no_features_counts_them_as_absent(monkeypatch):

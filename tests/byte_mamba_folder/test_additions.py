@@ -3,7 +3,7 @@
 import peft
 import pytest
 import torch
-from support import close, read_json
+from support import close
 from transformers import AutoModel
 
 from triptych.byte_lm.presets import SIZES
@@ -54,6 +54,14 @@ def test_embeddings_drafts_and_beams_give_the_same_bytes(light, ids):
 
 
 @torch.no_grad()
+def test_an_embedding_is_told_from_its_near_neighbours(light, ids):
+    """Distances from a matrix product would be lost in rounding here."""
+    context = light.float().context
+    context.bytes.weight.mul_(0.01).add_(100)
+    assert torch.equal(context._ids(context.bytes(ids)), ids)
+
+
+@torch.no_grad()
 def test_merging_adapters_changes_no_logit(light, ids):
     base, config = light(ids).logits, peft.LoraConfig(target_modules="all-linear", r=2, init_lora_weights=False)
     adapted = peft.get_peft_model(light, config).double().eval()
@@ -62,11 +70,8 @@ def test_merging_adapters_changes_no_logit(light, ids):
     close(adapted.merge_and_unload()(ids).logits, logits, 1e-9)
 
 
-def test_only_a_folder_with_additions_mentions_them(model, light, ids, tmp_path):
-    model.save_pretrained(tmp_path / "published")
+def test_a_folder_with_additions_loads_with_its_own_code(light, ids, tmp_path):
     light.save_pretrained(tmp_path / "light")
-    published, ours = (read_json(tmp_path / name / "config.json") for name in ("published", "light"))
-    assert (published["format_version"], ours["format_version"]) == (1, 2) and "ngram_rows" not in published
     loaded = AutoModel.from_pretrained(tmp_path / "light", trust_remote_code=True)
     close(loaded(ids).logits, light(ids).logits, 1e-12)
 

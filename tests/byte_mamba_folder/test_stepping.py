@@ -3,6 +3,8 @@ import pytest
 import torch
 from support import close
 
+from triptych.byte_lm.sampling import generate_bytes
+from triptych.byte_lm.settings import Sampling
 from triptych.byte_mamba import precision, step_layers
 
 
@@ -39,3 +41,10 @@ def test_hooks_and_adapters_turn_it_off(model, ids):
     assert model._stepper(cache) is not None
     peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["in_proj"], r=2), model)
     assert model.eval()._stepper(cache) is None
+
+
+def test_generate_bytes_runs_a_compiled_model_as_compiled(light):
+    calls, sampling = [], Sampling(max_bytes=4, temperature=0, ignore_eos=True)
+    plain = list(generate_bytes(light, b"abc", sampling))
+    light._compiled_call_impl = lambda *args, **kwargs: calls.append(None) or light._call_impl(*args, **kwargs)
+    assert list(generate_bytes(light, b"abc", sampling)) == plain and len(calls) == 4
