@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
@@ -15,21 +14,18 @@ from triptych.catalog import KINDS
 
 NAMES = {path.stem for kind in KINDS.values() for path in (ROOT / kind.folder).glob("*.py")} - {"__init__"}
 # An import, or a question whether a package is there: a library asks that about packages which are not installed.
-MENTION = re.compile(rb"""(?:^[ \t]*(?:import|from) |(?:find_spec|import_module|_available)\(\s*["'])(\w+)""", re.M)
+MENTION = re.compile(rb"""(?:\n *import |\n *from (?=[\w.]+ import )|(?:find_spec|import_module|_available)\(")(\w+)""")
 LIBRARIES = ("accelerate", "huggingface_hub", "numpy", "peft", "safetensors", "sentence_transformers", "tokenizers")
-
-
-def test_no_file_is_named_like_a_standard_or_installed_module():
-    assert not NAMES & {*sys.stdlib_module_names, *packages_distributions(), "kernels"}
 
 
 @pytest.mark.slow
 def test_no_file_is_named_like_a_module_that_the_libraries_look_for():
+    """hub/test_check.py compares the names with the standard and the installed modules."""
     folders = [Path(torch.__file__).parent, Path(transformers.__file__).parent]
     folders += [folders[1].with_name(name) for name in LIBRARIES]
     sources = (path.read_bytes() for folder in folders for path in folder.rglob("*.py"))
     mentioned = {name.decode() for source in sources for name in MENTION.findall(source)}
-    assert "kernels" in mentioned and not NAMES & mentioned
+    assert (NAMES | {"kernels"}) & mentioned == {"kernels"}
 
 
 @pytest.mark.slow

@@ -4,14 +4,16 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from triptych.mimir.batching import batches_by_length
 from triptych.runtimes.encoder_graphs import FULL, MODERNBERT, SLIDING, design_of, encoder_graph
-from triptych.runtimes.packing import attention_groups, batches, positions_in_rows, starts_of
+from triptych.runtimes.packing import attention_groups, positions_in_rows, starts_of
 from triptych.runtimes.sessions import SESSIONS, Session
 
 BATCH_TOKENS = 512  # larger batches fall out of a core's cache
@@ -64,7 +66,8 @@ class RuntimeEncoder:
             positions = (counted - (counted - is_counted)[starts_of(lengths)].repeat(lengths)) * is_counted + padding
         return self.words[ids] + self.positions[positions]
 
-    def _inputs(self, rows: Sequence[Row]) -> dict[str, np.ndarray]:
+    def _inputs(self, rows: Sequence[Row]) -> tuple[dict[str, np.ndarray], list[int]]:
+        """The graph's inputs, and how many of its output's states belong to each row."""
         lengths = np.array([len(row.ids) for row in rows])
         starts, positions = starts_of(lengths), positions_in_rows(lengths)
         inputs = {"embeddings": self._embeddings(np.concatenate([row.ids for row in rows]), lengths, positions)}
@@ -81,16 +84,8 @@ class RuntimeEncoder:
             for start, row in zip(starts, rows):
                 if row.added is not None:
                     np.add.at(inputs["added"], start + row.added[0], row.added[1])
-        return inputs
-
-    def _run(
-        self, session: Session, reduce: Callable[[np.ndarray], np.ndarray], rows: Sequence[Row]
-    ) -> list[np.ndarray]:
-        wanted, start = [], 0
-        for row in rows:
-            wanted.append(np.arange(start, start := start + len(row.ids))[row.wanted])
-        states = session(self._inputs(rows) | {"wanted": np.concatenate(wanted)})
-        return list(map(reduce, np.split(states, np.cumsum([len(own) for own in wanted[:-1]], dtype=int))))
+        wanted = [np.arange(start, start + len(row.ids))[row.wanted] for start, row in zip(starts, rows)]
+        return inputs | {"wanted": np.concatenate(wanted)}, [len(own) for own in wanted]
 
     def __call__(
         self, rows: Sequence[Row], reduce: Callable[[np.ndarray], np.ndarray] = np.asarray
@@ -100,12 +95,15 @@ class RuntimeEncoder:
         Threads that share a batch have to wait for each other at every operator. So where there are batches enough,
         each thread takes whole ones.
         """
-        plan = batches([len(row.ids) for row in rows], BATCH_TOKENS)
+        filled = [row for row in rows if len(row.ids)]
+        plan = batches_by_length([len(row.ids) for row in filled], BATCH_TOKENS)
         streams = self._threads if len(plan) >= 2 * self._threads else 1
-        run, parts = (
-            partial(self._run, self._session(streams), reduce),
-            ([rows[index] for index in batch] for batch in plan),
-        )
-        results = self._workers.map(run, parts) if streams > 1 else map(run, parts)
-        by_index = {index: states for batch, result in zip(plan, results) for index, states in zip(batch, result)}
-        return [by_index[index] if len(row.ids) else reduce(self.words[:0]) for index, row in enumerate(rows)]
+        session = self._session(streams)
+
+        def run(batch: list[int]) -> list[tuple[int, np.ndarray]]:
+            inputs, counts = self._inputs([filled[index] for index in batch])
+            return list(zip(batch, map(reduce, np.split(session(inputs), np.cumsum(counts)[:-1]))))
+
+        by_index = dict(chain.from_iterable(self._workers.map(run, plan) if streams > 1 else map(run, plan)))
+        in_order = (by_index[index] for index in range(len(filled)))
+        return [next(in_order) if len(row.ids) else reduce(self.words[:0]) for row in rows]

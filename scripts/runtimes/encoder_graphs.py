@@ -1,7 +1,7 @@
 """An encoder's layers as an ONNX graph on packed tokens. packing.py explains the terms and the letters.
 
-The graph is written node by node, and not traced. That takes under a second, so there is no converted file to keep up
-to date. transformers' own layers are its reference, and a test holds it to them.
+The graph is written node by node, and not traced. That is quick, a second for a small encoder, so there is no converted
+file to keep up to date. transformers' own layers are its reference, and a test holds it to them.
 """
 
 from collections.abc import Sequence

@@ -4,14 +4,11 @@ Attention still needs rectangles. It gathers G *groups* of Q queries and K keys 
 row, or where attention has a window, a block of a row with the keys in its reach.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 MASKED = -1e4  # added to a score. It leaves no weight after the softmax, and stays finite in every number format
-LEAST_FILL = 0.75  # a long row starts a new batch if it is shorter than this share of the batch's first
-SHORT_ROW = 48  # attention over so few tokens costs too little for its padding to matter
 
 
 class Groups(NamedTuple):
@@ -48,20 +45,3 @@ def attention_groups(lengths: np.ndarray, window: int | None) -> Groups:
         bias=np.where(allowed, np.float32(0), np.float32(MASKED))[:, None],
         order=np.flatnonzero(query_at < length),
     )
-
-
-def batches(lengths: Sequence[int], tokens: int) -> list[list[int]]:
-    """The rows' indices, longest row first, in batches of like length with at most `tokens`, or else of one row.
-
-    Empty rows are left out.
-    """
-    found: list[list[int]] = []
-    room = 0
-    for index in sorted(np.flatnonzero(lengths).tolist(), key=lambda index: -lengths[index]):
-        longest = lengths[found[-1][0]] if found else 0
-        if lengths[index] > room or (longest > SHORT_ROW and lengths[index] < LEAST_FILL * longest):
-            found.append([])
-            room = tokens
-        found[-1].append(index)
-        room -= lengths[index]
-    return found

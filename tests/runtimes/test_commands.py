@@ -11,11 +11,11 @@ from support import close, randomise, read_json, write_lines
 from triptych.catalog import DPR, MIMIR
 from triptych.decisions import presets as mimir_presets
 from triptych.decisions.serving import load_pipeline
-from triptych.hub import checkpoints
+from triptych.hub import checkpoints, devices
+from triptych.options import Placement
 from triptych.retrieval import presets as dpr_presets
 from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.searching import Index
-from triptych.runtimes import backends
 
 TEXTS = ["The parcel left the depot on time.", "Bees make honey. " * 20, "", "Ünlike the first: 12 kg!!"]
 
@@ -47,7 +47,9 @@ def saved(kind, checkpoint, folder):
 )
 def test_each_kind_of_tower_gives_torchs_vectors(fields, tmp_path):
     folder = saved(DPR, dpr_presets.build("tiny", **fields), tmp_path)
-    (plain, tokenizer, _), quick = (load_for_index(folder, None, None, "cpu", name) for name in (None, "onnx"))
+    (plain, tokenizer, _), quick = (
+        load_for_index(folder, None, Placement("cpu", None, name)) for name in (None, "onnx")
+    )
     assert "backend=onnx" in str(quick.model) and quick.model.state_dict().keys() == plain.state_dict().keys()
     for method in ("encode_questions", "encode_passages"):
         close(getattr(quick.model, method)(TEXTS, tokenizer), getattr(plain, method)(TEXTS, tokenizer))
@@ -76,13 +78,13 @@ def test_an_int8_index_keeps_its_backend(tiny, cli, corpus, tmp_path, monkeypatc
     assert cli("dpr", "index", tiny["dpr"], corpus, "--out", index, *flags)[0] == 0
     assert os.environ["OPENVINO_TELEMETRY_OPTOUT"] == "1"
     with Index(index) as opened:
-        model = opened._searcher.checkpoint.model
+        model = opened._engine.checkpoint.model
         assert (model.backend, model.precision) == ("openvino", "int8")
         assert opened.search(TEXTS[0])[0].score == pytest.approx(1, abs=1e-3)
     assert json.loads(cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--json")[1])["embedded"] == 0
     assert "was made with openvino, which rounds int8" in cli("dpr", "search", index, "x", "--backend", "torch")[2]
     assert "was made in int8, not float32" in cli("dpr", "search", index, "x", "--precision", "float32")[2]
-    monkeypatch.setattr(backends, "find_spec", lambda package: package != "openvino")
+    monkeypatch.setattr(devices, "find_spec", lambda package: package != "openvino")
     assert "was made with openvino, which needs the openvino extra" in cli("dpr", "search", index, "x")[2]
 
 
@@ -90,7 +92,7 @@ def test_any_backend_searches_a_float32_index(tiny, cli, corpus, tmp_path):
     index = tmp_path / "index"
     assert cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--backend", "onnx")[0] == 0
     with Index(index) as same, Index(index, backend="torch") as other:
-        assert same._searcher.checkpoint.model.backend == "onnx"
+        assert same._engine.checkpoint.model.backend == "onnx"
         close(*(torch.tensor([hit.score for hit in one.search("honey")]) for one in (same, other)))
         assert other.add("Wasps make none.")["embedded"] == 1
     pairs = write_lines(tmp_path / "pairs.jsonl", ({"query": text[:9], "pos": [text]} for text in TEXTS if text))
@@ -117,7 +119,8 @@ def test_a_calibration_keeps_its_backend(tiny, cli, tmp_path):
     assert status == 0 and "uncalibrated" not in out and len(out.splitlines()) == 100
 
 
-def test_refusals(tiny, cli, corpus, tmp_path):
+def test_refusals(tiny, cli, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "find_device", torch.device)  # as if this machine had any device
     command = ("dpr", "index", tiny["dpr"], corpus, "--out", tmp_path / "index", "--backend", "onnx")
     assert "runs on the CPU" in cli(*command, "--device", "cuda")[2]
     assert "does not compute in bfloat16" in cli(*command, "--precision", "bfloat16")[2]

@@ -89,10 +89,3 @@ def test_each_token_attends_to_just_those_in_its_reach(lengths, window):
         assert groups.queries[group, query] == token
         assert groups.keys[group, allowed[group, query]].tolist() == np.flatnonzero(in_reach).tolist()
     assert len(groups.order) == len(row)
-
-
-@given(st.lists(st.integers(0, 300), max_size=30))
-def test_batches_hold_each_row_once_and_keep_to_their_size(lengths):
-    plan = packing.batches(lengths, 200)
-    assert sorted(index for batch in plan for index in batch) == np.flatnonzero(lengths).tolist()
-    assert all(len(batch) == 1 or sum(lengths[index] for index in batch) <= 200 for batch in plan)
