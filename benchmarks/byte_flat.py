@@ -49,7 +49,9 @@ class FlatMamba(PreTrainedModel):
             state = map_tensors(lambda kept: kept * ~restart.view(-1, *[1] * (kept.dim() - 1)), state)
         closes = input_ids.new_zeros(batch, length, LEVELS, dtype=torch.bool)
         context, state = self.context(input_ids, counts, state)
-        hidden, mixers = self.decoder(context, Readouts(context, [], [], [closes[..., 0]], True), counts, state.byte_mixers)
+        hidden, mixers = self.decoder(
+            context, Readouts(context, [], [], [closes[..., 0]], True), counts, state.byte_mixers
+        )
         cache.state = state._replace(byte_mixers=mixers)
         logits = self.lm_head(hidden).float()
         loss = None if shift_labels is None else F.cross_entropy(logits.flatten(0, 1), shift_labels.flatten())

@@ -30,6 +30,7 @@ from triptych.byte_mamba.mixer import Mamba2
 from triptych.byte_mamba.precision import product_of
 from triptych.byte_mamba.stepping import LightStepper
 from triptych.hub.checkpoints import SHARD_SIZE
+from triptych.options import Placement
 
 POOLS = (6, 6, 4)
 CYCLE = math.prod(POOLS)  # bytes from one third-level close to the next
@@ -114,7 +115,7 @@ def _time_writing(folder: Path, precision: str) -> Timing:
     """The bandwidth is measured after each call, since a shared machine's changes from second to second."""
     started = time.perf_counter()
     sampling = Sampling(max_bytes=0, temperature=0, ignore_eos=True)
-    written = generate_bytes(load_model(folder, precision, "cpu"), b"", sampling)
+    written = generate_bytes(load_model(folder, Placement("cpu", precision)), b"", sampling)
     next(written)
     first_byte_seconds = time.perf_counter() - started
     timing, probe, bandwidths = time_calls(lambda _: list(islice(written, CYCLE)), [0]), bandwidth_probe(), []

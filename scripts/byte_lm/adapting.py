@@ -7,10 +7,8 @@ import copy
 from collections.abc import Iterable, Iterator
 
 import torch
-import torch.nn.functional as F
 
-from triptych.byte_lm.corpus import BOS, byte_ids
-from triptych.byte_lm.reading import Reading, reading_of
+from triptych.byte_lm.reading import Reader, Reading
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.byte_mamba.ngrams import NgramTable
 from triptych.errors import UserError
@@ -22,13 +20,13 @@ BETAS = (0.0, 0.999)  # with no momentum, a row moves only when its n-gram occur
 WARMUP_STEPS = 20  # Adam's first steps are too long, since it has not yet seen how large the gradients are
 
 
-class Learner:
-    """Reads blocks as consecutive parts of one text. `model` is its own copy, so the caller's stays as it is."""
+class Learner(Reader):
+    """Learns from what it reads. `model` is its own copy, so the caller's stays as it is."""
 
     def __init__(self, model: ByteMambaForCausalLM) -> None:
         if model.precision != "float32" and model.precision != str(model.dtype).removeprefix("torch."):
             raise UserError(f"--adapt learns in float32, so it does not go with --precision {model.precision}")
-        self.model = copy.deepcopy(model).set_precision("float32").eval().requires_grad_()
+        super().__init__(copy.deepcopy(model).set_precision("float32").eval().requires_grad_())
         tables = {module.weight: None for module in self.model.modules() if isinstance(module, NgramTable)}
         others = [parameter for parameter in self.model.parameters() if parameter not in tables]
         groups = [
@@ -37,25 +35,15 @@ class Learner:
         ]
         self.optimizer = torch.optim.Adam(groups, betas=BETAS, fused=True)
         self.warmup = torch.optim.lr_scheduler.LinearLR(self.optimizer, 1 / WARMUP_STEPS, total_iters=WARMUP_STEPS)
-        with torch.no_grad():
-            output = self.model(torch.tensor([[BOS]], device=model.device), use_cache=True)
-        self.cache, self.for_first_byte = output.cache, output.logits[0, -1:]
 
     @torch.enable_grad()
-    def _read_block(self, block: bytes) -> Reading:
-        ids = torch.from_numpy(byte_ids(block)).to(self.model.device)
-        self.cache.detach()
-        output = self.model(ids[None], cache=self.cache)
-        nats = F.cross_entropy(torch.cat([self.for_first_byte, output.logits[0, :-1]]), ids, reduction="none")
-        self.for_first_byte = output.logits[0, -1:].detach()
-        reading = reading_of(block, nats.detach(), output.closes)
-        nats.sum().backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.warmup.step()
-        return reading
-
     def read(self, blocks: Iterable[bytes]) -> Iterator[Reading]:
         for block in blocks:
             for start in range(0, len(block), STEP_BYTES):
-                yield self._read_block(block[start : start + STEP_BYTES])
+                self.cache.detach()
+                reading, nats = self.read_block(block[start : start + STEP_BYTES])
+                nats.sum().backward()
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+                self.warmup.step()
+                yield reading

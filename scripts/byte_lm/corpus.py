@@ -39,15 +39,15 @@ class CorpusFile(NamedTuple):
 
 
 class ByteCorpus:
-    def __init__(self, paths: Sequence[PathLike], outputs: Sequence[Path] = (), unpack: bool = True) -> None:
+    def __init__(self, paths: Sequence[PathLike], outputs: Sequence[Path] = ()) -> None:
         """`outputs` are folders that the run writes, which are left out.
 
-        A .gz file cannot be read at random places, so it is unpacked into a temporary file, unless `unpack` is false.
+        A .gz file cannot be read at random places, so it is unpacked into a temporary file.
         """
-        self.unpacks, files = unpack, []
+        files = []
         with TemporaryFile() as unpacked:
             for path, name in find_files(paths, outputs).items():
-                if unpack and is_gzip(name):
+                if is_gzip(name):
                     start = unpacked.tell()
                     unpacked.writelines(blocks_of(name, UNPACKED_BLOCK_BYTES))
                     files.append(CorpusFile(path, unpacked.tell() - start, start))
@@ -69,7 +69,7 @@ class ByteCorpus:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def _content(self, file: CorpusFile) -> np.ndarray:
+    def content(self, file: CorpusFile) -> np.ndarray:
         if file.unpacked_at is not None:
             return self._unpacked[file.unpacked_at :][: file.size]
         # Mapped anew for each read, because a corpus may have more files than a process may keep open.
@@ -87,7 +87,7 @@ class ByteCorpus:
             end = min(first + count, file.size + 2)
             if first == 0:
                 pieces.append(np.array([BOS], np.int64))
-            pieces.append(byte_ids(self._content(file)[max(0, first - 1) : end - 1]))
+            pieces.append(byte_ids(self.content(file)[max(0, first - 1) : end - 1]))
             if end == file.size + 2:
                 pieces.append(np.array([EOS], np.int64))
             start, count = start + end - first, count - (end - first)

@@ -44,11 +44,12 @@ def _read(path: Path, source: dict[str, str], names: list[str]) -> dict[str, Rou
         return None
 
 
-def _write(path: Path, source: dict[str, str], weights: dict[str, Rounded]) -> None:
+def _write(path: Path, source: dict[str, str], weights: dict[str, Rounded], mode: int) -> None:
     tensors = {f"{name}.{part}": tensor for name, own in weights.items() for part, tensor in own._asdict().items()}
     try:
         with replacing_file(path) as draft:
             save_file(tensors, draft, source)
+        path.chmod(mode)
     except (OSError, SafetensorError, UserError) as error:  # such as a full disk, or another process that is writing
         logger.warning("The int8 weights could not be kept for later runs: %s", error)
     else:
@@ -64,6 +65,7 @@ def use_cached_int8(model: ByteMambaForCausalLM, folder: Path) -> None:
     path, source = Path(constants.HF_ASSETS_CACHE, "triptych", "int8", f"{place}.safetensors"), _source(folder)
     if (weights := _read(path, source, list(layers))) is None:
         weights = {name: round_weight(layer.weight.flatten(1)) for name, layer in layers.items()}
-        _write(path, source, weights)
+        # The file is as good as the weights, so others may read it only if they may read those.
+        _write(path, source, weights, weight_files(folder)[0].stat().st_mode & 0o044 | 0o600)
     for name, layer in layers.items():
         layer.copies().rounded = weights[name]

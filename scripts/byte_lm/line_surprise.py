@@ -9,7 +9,7 @@ LF and CR together, which suits a model that was trained on either kind of line 
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -21,23 +21,12 @@ from triptych.byte_lm.reading import check_finite
 from triptych.byte_mamba.cache import ByteMambaCache
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
+from triptych.mimir.batching import batches_by_length
 
 LF, CR = ord("\n") + BYTE_OFFSET, ord("\r") + BYTE_OFFSET
 DIGITS = slice(ord("0") + BYTE_OFFSET, ord("9") + 1 + BYTE_OFFSET)
 PASS_BYTES = 4096  # the most that one forward pass reads, padding included
 PASS_ROWS = 32  # each row has a state of its own, however short its line is
-
-
-def _batches(lines: Sequence[bytes]) -> Iterator[list[bytes]]:
-    """Each distinct line once, among lines of about its length, so that little is padding."""
-    batch: list[bytes] = []
-    for line in sorted(dict.fromkeys(lines), key=len):
-        if batch and (len(batch) == PASS_ROWS or (len(batch) + 1) * (len(line) + 1) > PASS_BYTES):
-            yield batch
-            batch = []
-        batch.append(line)
-    if batch:
-        yield batch
 
 
 class LineReader:
@@ -78,7 +67,10 @@ class LineReader:
     def alone(self, lines: Sequence[bytes]) -> list[np.ndarray]:
         """Each line is read from a fresh state."""
         bits: dict[bytes, np.ndarray] = {}
-        for batch in _batches(lines):
+        distinct = sorted(dict.fromkeys(lines), key=len, reverse=True)
+        lengths = [max(len(line) + 1, PASS_BYTES // PASS_ROWS) for line in distinct]
+        for indices in batches_by_length(lengths, PASS_BYTES):
+            batch = [distinct[index] for index in indices]
             cache = copy.copy(self.after_bos)
             cache.batch_repeat_interleave(len(batch))
             bits.update(zip(batch, self._read(batch, cache)))

@@ -17,6 +17,7 @@ from triptych.byte_lm.settings import LINE_DEFAULTS, LineScoring
 from triptych.byte_lm.sources import as_text, check_exists
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.files.text import PathLike
+from triptych.options import Placement
 
 # By bits per byte, a shorter line ranks as if it had this many bytes. A mean over a few bytes is mostly noise: one
 # unexpected byte would put a blank line or a lone bracket above a whole sentence that the model has never seen.
@@ -138,7 +139,7 @@ def score_lines(
     else:
         groups = lines_of_items(source)
     if isinstance(model, str | os.PathLike):
-        model = load_model(model, precision, device)
+        model = load_model(model, Placement(device, precision))
     elif precision or device:
         raise TypeError("precision and device are for loading a folder; a loaded model runs as it is")
     scores = _scores(model, groups, settings)

@@ -11,7 +11,6 @@ from triptych.errors import UserError
 from triptych.hub.cards import Provenance
 from triptych.hub.checkpoints import Checkpoint
 
-FIRST_SMALL = "the first release's small"  # kept so that its unfinished runs can resume
 # Our design: little work at each byte, and one level of wide blocks that run about once a word.
 _LIGHT = {
     "light_context": True, "context_conv_width": 2, "ngram_lengths": (2, 3, 4, 5, 6, 8), "head_size": 32,
@@ -30,10 +29,6 @@ SIZES: dict[str, dict[str, object]] = {
         "decoder_layers": 2, "byte_blocks": 2, "ngram_rows": 65_521, "ngram_size": 48,
     },
     "release": {},
-    FIRST_SMALL: {
-        "hidden_size": 192, "blocks": (2, 1, 1), "headdim": 64, "d_state": 32, "context_conv_width": 8,
-        "close_rates": (0.16, 0.22, 0.3),
-    },
 }  # fmt: skip
 SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"}
 LONGEST_CONTEXT = 2**30  # there is no limit, but evaluation harnesses assume 2,048 unless they are given one

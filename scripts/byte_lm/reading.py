@@ -26,19 +26,27 @@ def check_finite(results: Tensor) -> None:
         )
 
 
-def reading_of(block: bytes, nats: Tensor, closes: Tensor) -> Reading:
-    """`closes` is the model's output for a batch of one row."""
-    check_finite(nats)
-    return Reading(block, nats.cpu().double() / math.log(2), closes[0].cpu())
+class Reader:
+    """Reads blocks as consecutive parts of one text, which begins with BOS."""
+
+    def __init__(self, model: ByteMambaForCausalLM) -> None:
+        with torch.no_grad():
+            output = model(torch.tensor([[BOS]], device=model.device), use_cache=True)
+        self.model, self.cache = model, output.cache
+        self.for_first_byte = output.logits[0, -1:]  # a block's first byte is predicted at the end of the one before
+
+    def read_block(self, block: bytes) -> tuple[Reading, Tensor]:
+        """Also gives each byte's loss, in nats, to learn from."""
+        ids = torch.from_numpy(byte_ids(block)).to(self.model.device)
+        output = self.model(ids[None], cache=self.cache)
+        nats = F.cross_entropy(torch.cat([self.for_first_byte, output.logits[0, :-1]]), ids, reduction="none")
+        self.for_first_byte = output.logits[0, -1:].detach()
+        check_finite(nats)
+        return Reading(block, nats.detach().cpu().double() / math.log(2), output.closes[0].cpu()), nats
 
 
 @torch.inference_mode()
 def read_blocks(model: ByteMambaForCausalLM, blocks: Iterable[bytes]) -> Iterator[Reading]:
-    """Reads the blocks as consecutive parts of one text, which begins with BOS."""
-    output = model(torch.tensor([[BOS]], device=model.device), use_cache=True)
+    reader = Reader(model)
     for block in blocks:
-        ids = torch.from_numpy(byte_ids(block)).to(model.device)
-        for_first_byte = output.logits[0, -1:]  # predicted at the end of the block before
-        output = model(ids[None], cache=output.cache)
-        nats = F.cross_entropy(torch.cat([for_first_byte, output.logits[0, :-1]]), ids, reduction="none")
-        yield reading_of(block, nats, output.closes)
+        yield reader.read_block(block)[0]

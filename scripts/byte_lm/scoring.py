@@ -2,7 +2,9 @@
 
 import bz2
 import lzma
+from collections.abc import Iterable
 from itertools import pairwise
+from pathlib import Path
 from typing import Self, TypedDict
 
 import torch
@@ -19,12 +21,14 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.devices import place_model
+from triptych.options import OPEN_PLACEMENT, Placement
 
 BLOCK_BYTES = 16_384
 
 
 class Score(TypedDict, total=False):
     bytes: int
+    trained_bytes: int  # only from `train`: so many more were left out, because the model was trained on them
     bits_per_byte: float
     xz_bits_per_byte: float
     bzip2_bits_per_byte: float
@@ -53,10 +57,10 @@ class PoolTally:
         return [items / pools if pools else None for items, pools in zip(self.pooled_items, self.pools)]
 
 
-def score_file(model: ByteMambaForCausalLM, path: PathLike, adapt: bool = False) -> Score:
+def score_blocks(model: ByteMambaForCausalLM, blocks: Iterable[bytes], adapt: bool = False) -> Score:
+    """The blocks are consecutive parts of one text. Without any, the score is an empty dict."""
     xz, bzip2 = lzma.LZMACompressor(), bz2.BZ2Compressor()
     size, xz_size, bzip2_size, bits, pools = 0, 0, 0, 0.0, PoolTally()
-    blocks = blocks_of(path, BLOCK_BYTES)
     for reading in Learner(model).read(blocks) if adapt else read_blocks(model, blocks):
         size += len(reading.data)
         xz_size += len(xz.compress(reading.data))
@@ -64,7 +68,7 @@ def score_file(model: ByteMambaForCausalLM, path: PathLike, adapt: bool = False)
         bits += reading.bits.sum().item()
         pools.add(reading.closes)
     if not size:
-        raise UserError(f"{name_of(path)} is empty")
+        return {}
     return Score(
         bytes=size,
         bits_per_byte=bits / size,
@@ -74,18 +78,23 @@ def score_file(model: ByteMambaForCausalLM, path: PathLike, adapt: bool = False)
     )
 
 
+def score_file(model: ByteMambaForCausalLM, path: PathLike, adapt: bool = False) -> Score:
+    if not (figures := score_blocks(model, blocks_of(path, BLOCK_BYTES), adapt)):
+        raise UserError(f"{name_of(path)} is empty")
+    return figures
+
+
 def check_vocabulary(model: ByteMambaForCausalLM, name: PathLike) -> None:
     if model.config.vocab_size < BYTE_IDS:
         raise UserError(f"{name} has a vocab_size of {model.config.vocab_size}, but any byte may need up to {BYTE_IDS}")
 
 
-def load_model(name: PathLike, precision: str | None = None, device: str | None = None) -> ByteMambaForCausalLM:
+def load_model(name: PathLike, placement: Placement = OPEN_PLACEMENT) -> ByteMambaForCausalLM:
     """The weights keep the type that they are stored in, because float32 would double the release size's 5 GB."""
     model = checkpoints.load(BYTE_MAMBA, name, dtype="auto").model
     check_vocabulary(model, name)
-    place_model(model, device, precision)
-    if model.precision == "int8":
-        use_cached_int8(model, checkpoints.local_folder(name))
+    if place_model(model, placement).precision == "int8":
+        use_cached_int8(model, Path(model.name_or_path))
     return model
 
 
@@ -97,4 +106,4 @@ def score(
     A .gz file is unpacked, and `-` is standard input. With `adapt`, a copy of the model learns as it reads.
     """
     check_exists(path)
-    return score_file(load_model(model, precision, device), path, adapt)
+    return score_file(load_model(model, Placement(device, precision)), path, adapt)

@@ -9,14 +9,12 @@ built up over many bytes, or a used-up quota. The kept state does.
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import set_seed
@@ -24,10 +22,11 @@ from transformers import set_seed
 from triptych.byte_lm.corpus import BOS, ByteCorpus
 from triptych.byte_lm.kind import BYTE_MAMBA
 from triptych.byte_lm.muon import Group, Muon
-from triptych.byte_lm.presets import FIRST_SMALL, build
-from triptych.byte_lm.scoring import BLOCK_BYTES, Score, check_vocabulary, score_file
+from triptych.byte_lm.presets import build
+from triptych.byte_lm.scoring import BLOCK_BYTES, Score, check_vocabulary, score_blocks
 from triptych.byte_lm.settings import RECIPE_DEFAULTS, Recipe
-from triptych.byte_lm.sources import blocks_of, is_gzip, report
+from triptych.byte_lm.sources import blocks_of
+from triptych.byte_lm.trained_bytes import save_digests, trained_digests, unseen_bytes
 from triptych.byte_lm.trained_card import purpose_of
 from triptych.byte_mamba.cache import ByteMambaCache, map_tensors, state_layout
 from triptych.byte_mamba.decoder import SHARES, Decoder
@@ -60,8 +59,11 @@ STRETCHES_A_STATE = 16  # after so many stretches a row starts afresh from BOS, 
 SMALLEST_MUON_SIDE = 16  # a narrower matrix, such as a head's last layer, is left to AdamW
 
 ROWS_FILE = "rows-{rank}.safetensors"  # in a checkpoint: the state of one process's rows
-# The version in that file's metadata. A file without one is of version 1, whose runs read a .gz file as stored.
-ROWS_VERSION = "2"
+# Migration: a sharded run of 0.1 saved no config. Only its `small` differs from today's preset of the same name.
+SMALL_OF_0_1 = {
+    "hidden_size": 192, "blocks": (2, 1, 1), "headdim": 64, "d_state": 32, "context_conv_width": 8,
+    "close_rates": (0.16, 0.22, 0.3),
+}  # fmt: skip
 
 logger = logging.getLogger(__name__)
 
@@ -77,8 +79,7 @@ class ByteTrainer(ClockedTrainer):
         self.totals = torch.zeros(5, dtype=torch.float64)  # since the last log: nats, bytes, and each level's pools
         by_clock = run.max_minutes and not (run.epochs or run.max_steps)
         steps = None if by_clock else planned_steps(run, math.ceil(len(corpus) / recipe.window), self.rows, 1)
-        identity = [model.config.to_diff_dict(), asdict(recipe), corpus.identity()]
-        super().__init__(model, run, workspace, steps, identity, recipe.fsdp)
+        super().__init__(model, run, workspace, steps, [recipe, corpus.identity()], recipe.fsdp)
 
     def create_optimizer(self, *_: object, **__: object) -> Muon:
         # These dicts serve as ordered sets. A checkpoint matches its optimiser state to the parameters by their order.
@@ -113,7 +114,7 @@ class ByteTrainer(ClockedTrainer):
             turn, offset = divmod(self.clock.step + row, STRETCH_WINDOWS)  # so that the rows jump at different steps
             stretch = batch_indices(stretches, self.rows, self.run.seed, turn)[row]
             rows.append(self.corpus.read((stretch * STRETCH_WINDOWS + offset) * window, window + 1))
-            restart.append(self.clock.step == 0 or (offset == 0 and (turn + row) % STRETCHES_A_STATE == 0))
+            restart.append(self.cache.state is None or (offset == 0 and (turn + row) % STRETCHES_A_STATE == 0))
         ids = torch.from_numpy(np.stack(rows))
         ids[torch.tensor(restart), 0] = BOS
         return {"input_ids": ids[:, :-1], "shift_labels": ids[:, 1:].contiguous(), "restart": torch.tensor(restart)}
@@ -137,8 +138,7 @@ class ByteTrainer(ClockedTrainer):
         """The state's tensors are numbered in the order in which `map_tensors` meets them."""
         tensors: dict[str, Tensor] = {}
         map_tensors(lambda tensor: tensors.setdefault(str(len(tensors)), tensor.contiguous().clone()), self.cache.state)
-        version = ROWS_VERSION if self.corpus.unpacks else "1"
-        save_file(tensors, folder / ROWS_FILE.format(rank=rank()), {"version": version})
+        save_file(tensors, folder / ROWS_FILE.format(rank=rank()))
 
     def load_own_state(self, folder: Path) -> None:
         # This must not run the model. Under FSDP it is still on the CPU here, since Trainer moves and shards it later.
@@ -147,32 +147,28 @@ class ByteTrainer(ClockedTrainer):
         self.cache.state = map_tensors(lambda _: next(tensors), state_layout(self.model.config))
 
 
-def _open_corpus(paths: Sequence[PathLike], workspace: Workspace) -> ByteCorpus:
-    """An unfinished run that began by reading .gz files as stored goes on so, since its data must stay the same."""
-    unpack = True
-    if (saved := workspace.checkpoints()) and not workspace.overwrite:
-        with safe_open(saved[-1] / ROWS_FILE.format(rank=0), "pt") as rows:
-            unpack = (rows.metadata() or {}).get("version", "1") != "1"
-    corpus = ByteCorpus(paths, [workspace.out, workspace.path], unpack)
-    packed = [file.path for file in corpus.files if is_gzip(file.path) and not unpack]
-    report("Read as stored, as when this run began (--overwrite starts again and unpacks them)", packed)
-    return corpus
-
-
 def _new_model(preset: str, workspace: Workspace) -> Checkpoint[ByteMambaForCausalLM]:
-    """An unfinished run of the first release's `small` preset goes on with that one."""
-    if preset == "small" and (begun := workspace.begun_config()) is not None and not begun.get("light_decoder"):
-        preset = FIRST_SMALL
-    return build(preset, dtype=torch.float32)
+    """A run that has begun keeps its model's design, whatever the preset is today."""
+    begun = workspace.begun_config()
+    if begun == {} and preset == "small":
+        begun = SMALL_OF_0_1
+    return build("release" if begun else preset, **(begun or {}) | {"dtype": torch.float32})
 
 
-def _check_eval_file(path: PathLike, corpus: ByteCorpus) -> None:
+def _test_bytes(path: PathLike, trained: np.ndarray) -> tuple[bytes, int]:
+    """The bytes of the file that the model is not trained on, and how many others there are."""
     if not Path(path).is_file():
         raise UserError(f"--eval {path} is not a file")
-    if any(file.path.samefile(path) for file in corpus.files):
-        raise UserError(f"--eval {path} is among the files to train on, so its score would mean nothing")
-    if not sum(map(len, blocks_of(Path(path), BLOCK_BYTES))):  # read to its end, which finds a damaged .gz file now
+    if not (text := b"".join(blocks_of(Path(path), BLOCK_BYTES))):
         raise UserError(f"--eval {path} is empty")
+    if not (unseen := unseen_bytes(text, trained)):
+        raise UserError(
+            f"--eval {path} is among the files to train on, or repeats what the model is trained on, "
+            "so its score would mean nothing"
+        )
+    if left_out := len(text) - len(unseen):
+        logger.warning("The figures leave out %d bytes of %s, which lie in or beside trained text.", left_out, path)
+    return unseen, left_out
 
 
 def _check_flags(start: PathLike | None, recipe: Recipe) -> None:
@@ -188,10 +184,12 @@ def _description(corpus: ByteCorpus, trainer: ByteTrainer) -> str:
     return f"Trained on {corpus.bytes:,} bytes of {as_text(corpus.files[0].path.name)}{others}: {trainer.summary()}."
 
 
-def _measure(model: ByteMambaForCausalLM, eval_data: PathLike) -> Measurement[Score]:
-    figures = score_file(model, Path(eval_data))
+def _measure(model: ByteMambaForCausalLM, name: str, text: bytes, left_out: int) -> Measurement[Score]:
+    figures = score_blocks(model, (text[start : start + BLOCK_BYTES] for start in range(0, len(text), BLOCK_BYTES)))
     for_card = {"bytes": figures["bytes"], "bits_per_byte": figures["bits_per_byte"]}
-    return Measurement(figures, for_card, data_name(eval_data))
+    if left_out:
+        figures["trained_bytes"], name = left_out, f"{name}, less {left_out:,} bytes in or beside trained text"
+    return Measurement(figures, for_card, name)
 
 
 def train(
@@ -206,19 +204,19 @@ def train(
     """Trains a new model, or the one in `start`, on the files and folders `data`, and saves it in `out`.
 
     By default it makes one pass over the files, or uses all of `run.max_minutes` if that is set. It returns the score
-    of the file `eval_data`, or an empty dict without one.
+    of the file `eval_data`, less what the model was trained on, or an empty dict without one.
     """
-    with Workspace(out, COMMAND, run) as workspace:
+    with Workspace(out, COMMAND, run, start) as workspace:
         _check_flags(start, recipe)
-        corpus = _open_corpus([data] if isinstance(data, str | Path) else data, workspace)
-        if eval_data is not None:
-            _check_eval_file(eval_data, corpus)
+        corpus = ByteCorpus([data] if isinstance(data, str | Path) else data, [workspace.out, workspace.path])
         set_seed(run.seed)
         if start is None:
             checkpoint = _new_model(recipe.preset or "small", workspace)
         else:
             checkpoint = checkpoints.load(BYTE_MAMBA, start, to_train=True)
             check_vocabulary(checkpoint.model, start)
+        digests = trained_digests(corpus, None if start is None else Path(checkpoint.model.name_or_path))
+        test = None if eval_data is None else (data_name(eval_data), *_test_bytes(eval_data, digests))
         parameters = checkpoint.model.num_parameters()
         logger.info("Training %.1fM parameters on %.1f MB.", parameters / 1e6, corpus.bytes / 1e6)
         trainer = ByteTrainer(checkpoint.model, corpus, recipe, run, workspace)
@@ -226,6 +224,7 @@ def train(
         if rank() > 0:
             return {}
         trained = checkpoint._replace(model=trainer.model)
-        measure = None if eval_data is None else partial(_measure, trained.model, eval_data)
+        measure = None if test is None else partial(_measure, trained.model, *test)
         description, purpose = _description(corpus, trainer), partial(purpose_of, corpus)
-        return finish_run(workspace, BYTE_MAMBA, trained, description, measure, purpose=purpose) or {}
+        add_files = partial(save_digests, digests)
+        return finish_run(workspace, BYTE_MAMBA, trained, description, measure, add_files, purpose=purpose) or {}

@@ -12,7 +12,7 @@ from triptych.cli.start_up import importing
 from triptych.cli.terminal import print_figures, printable
 from triptych.errors import UserError
 from triptych.files.writing import check_output_file, write_text
-from triptych.options import RunOptions
+from triptych.options import Placement, RunOptions
 
 SUMMARY = "train the byte model, find odd lines, score, generate, and see its pools"
 
@@ -32,7 +32,9 @@ def _generate(arguments: Namespace) -> None:
         from triptych.byte_lm.sampling import as_characters, generate_bytes
         from triptych.byte_lm.scoring import load_model
 
-    pieces = generate_bytes(load_model(arguments.model, arguments.precision, arguments.device), prompt, sampling)
+    pieces = generate_bytes(
+        load_model(arguments.model, Placement(arguments.device, arguments.precision)), prompt, sampling
+    )
     if arguments.raw:
         for piece in pieces:
             sys.stdout.buffer.write(piece)
@@ -48,6 +50,12 @@ def _in_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 
 
+def _check_page(arguments: Namespace, source: str) -> None:
+    if os.path.isfile(source) and os.path.exists(arguments.html) and os.path.samefile(source, arguments.html):
+        raise UserError(f"--html {arguments.html} would replace the file to read; choose another name")
+    check_output_file(arguments.html, arguments.overwrite)
+
+
 def _score_lines(arguments: Namespace, settings: LineScoring) -> None:
     from triptych.byte_lm.lines import score_lines
     from triptych.byte_lm.sources import name_of
@@ -55,9 +63,7 @@ def _score_lines(arguments: Namespace, settings: LineScoring) -> None:
 
     page = None
     if arguments.html:
-        check_output_file(arguments.html)
-        if Path(arguments.html).resolve() == Path(arguments.file).resolve():
-            raise UserError(f"--html {arguments.html} would replace the file to score; choose another name")
+        _check_page(arguments, arguments.file)
         page = Page(arguments.html, f"{'The oddest' if settings.top else 'The'} lines of {name_of(arguments.file)}")
     model, file = arguments.model, arguments.file
     scores = score_lines(model, file, settings, precision=arguments.precision, device=arguments.device)
@@ -89,8 +95,8 @@ def _pools(arguments: Namespace) -> None:
         data = next(blocks_of(Path(arguments.text), MOST_BYTES + 1), b"")
     check_length(data)
     if arguments.html:
-        check_output_file(arguments.html)
-    pools = find_pools(load_model(arguments.model, arguments.precision, arguments.device), data)
+        _check_page(arguments, arguments.text)
+    pools = find_pools(load_model(arguments.model, Placement(arguments.device, arguments.precision)), data)
     if arguments.html:
         write_text(arguments.html, as_page(pools))
     print(for_terminal(pools, colour=_in_colour()))
@@ -122,3 +128,5 @@ def add_commands(commands: Commands) -> None:
     score.add_argument("--html", metavar="FILE", help="with --lines, also write a page that shades each byte")
     pools.add_argument("text", metavar="TEXT_OR_FILE", help="read as a file if there is one of that name")
     pools.add_argument("--html", metavar="FILE", help="also write them as a web page")
+    for parser in (score, pools):
+        parser.add_argument("--overwrite", action="store_true", help="replace the --html file if it exists")

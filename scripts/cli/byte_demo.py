@@ -12,7 +12,7 @@ from triptych.byte_lm.settings import LineScoring, Sampling
 from triptych.byte_lm.training import train
 from triptych.cli.byte_lines import show
 from triptych.cli.byte_pools import for_terminal
-from triptych.options import RunOptions
+from triptych.options import Placement, RunOptions
 
 TITLE = "The byte model finds the odd lines in a log"
 NORMAL_LINES, NEW_LINES = 5000, 200
@@ -44,10 +44,8 @@ def demonstrate(folder: Path, pages: Path, run: RunOptions) -> None:
     normal.write_text("\n".join(_log(draw.choices(NORMAL_EVENTS, k=NORMAL_LINES), draw)) + "\n", encoding="utf-8")
     print(f"It starts from random weights, and learns from {NORMAL_LINES:,} normal lines of a made-up log.", flush=True)
     train(normal, folder, run=run)
-    model, new = (
-        load_model(folder, device=run.device),
-        _log([*draw.choices(NORMAL_EVENTS, k=NEW_LINES), *ODD_EVENTS], draw),
-    )
+    model = load_model(folder, Placement(run.device))
+    new = _log([*draw.choices(NORMAL_EVENTS, k=NEW_LINES), *ODD_EVENTS], draw)
     print(f"\nAmong {len(new)} new lines, {len(ODD_EVENTS)} were planted. These are the five that it finds oddest:\n")
     show(score_lines(model, new, LineScoring(top=5)), as_json=False, colour=colour, page=None)
     text = b"".join(generate_bytes(model, b"\n", Sampling(max_bytes=150, temperature=0.6, ignore_eos=True, seed=0)))

@@ -1,6 +1,7 @@
 import io
 import json
 import math
+import shutil
 from contextlib import redirect_stdout
 from html.parser import HTMLParser
 
@@ -99,11 +100,25 @@ def test_output_is_utf8_whatever_the_locale(trained, cli):
     assert "東" in out.buffer.getvalue().decode()
 
 
-def test_a_training_file_is_refused_for_eval(trained, cli, tmp_path):
-    path = trained.with_name("test")
-    assert (
-        "among the files to train on" in cli("byte-mamba", "train", path, "--eval", path, "--out", tmp_path / "out")[2]
-    )
+@pytest.mark.parametrize("command", [("pools",), ("score", "--lines")])
+def test_a_page_replaces_a_file_only_under_overwrite(trained, cli, tmp_path, command):
+    text, page = tmp_path / "text", tmp_path / "page.html"
+    text.write_text("a line")
+    page.write_text("mine")
+    words = ("byte-mamba", *command, trained, text, "--html")
+    status, out, errors = cli(*words, page)
+    assert (status, out, page.read_text()) == (1, "", "mine") and "--overwrite" in errors
+    assert cli(*words, page, "--overwrite")[0] == 0 and "<html" in page.read_text()
+    assert "would replace" in cli(*words, text, "--overwrite")[2] and text.read_text() == "a line"
+
+
+def test_a_rerun_replaces_a_model_only_when_told_to(trained, cli, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "out")
+    words, weights = ("byte-mamba", "train", trained.with_name("test"), "--out", out), out / "model.safetensors"
+    before = weights.read_bytes()
+    status, _, errors = cli(*words, "--from", trained, "--max-steps", 1)
+    assert status == 1 and "--overwrite" in errors and weights.read_bytes() == before
+    assert cli(*words, "--from", out, "--max-steps", 2)[0] == 0 and weights.read_bytes() != before
 
 
 def test_mean_pool_lengths_leave_out_the_open_pools():

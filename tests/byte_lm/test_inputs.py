@@ -1,7 +1,6 @@
 """Which files are read, and what extreme settings and damaged models lead to."""
 
 import gzip
-import json
 import logging
 import os
 import shutil
@@ -12,9 +11,10 @@ from support import edit_json, edit_weights
 
 from triptych.byte_lm.corpus import ByteCorpus
 from triptych.byte_lm.sampling import generate_bytes
-from triptych.byte_lm.scoring import load_model
+from triptych.byte_lm.scoring import load_model, score
 from triptych.byte_lm.settings import Sampling
 from triptych.errors import UserError
+from triptych.options import Placement
 
 TEXT = b"The tide was out, and the boats lay on their sides.\n" * 3
 
@@ -158,14 +158,11 @@ def test_each_command_obeys_device(tiny, cli, text):
         assert "--device cuda:99 is not on this machine" in cli(*words, "--device", "cuda:99")[2]
 
 
-@pytest.mark.gpu
-def test_each_command_runs_on_a_gpu(tiny, cli, text, tmp_path):
-    out = tmp_path / "out"
-    assert cli("byte-mamba", "train", text, "--from", tiny["byte-mamba"], "--out", out, "--max-steps", 3)[0] == 0
-    assert load_model(out).device.type == torch.accelerator.current_accelerator().type
-    assert [cli(*words)[0] for words in each_command(out, text)] == [0, 0, 0]
-    on_gpu, on_cpu = (
-        json.loads(cli("byte-mamba", "score", out, text, "--json", "--device", device)[1])["bits_per_byte"]
-        for device in ("auto", "cpu")
-    )
-    assert on_gpu == pytest.approx(on_cpu, abs=0.05)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
+def test_each_command_runs_on_each_device(tiny, cli, text, tmp_path, device):
+    out, flags = tmp_path / "out", ("--from", tiny["byte-mamba"], "--max-steps", 2, "--batch-size", 1)
+    assert cli("byte-mamba", "train", text, "--out", out, *flags, "--device", device)[0] == 0
+    assert (load_model(out, Placement(device)).device.type == "cpu") == (device == "cpu")
+    assert [cli(*words)[0] for words in each_command(out, text, "--device", device)] == [0, 0, 0]
+    there, on_cpu = (score(out, text, device=name)["bits_per_byte"] for name in (device, "cpu"))
+    assert there == pytest.approx(on_cpu, abs=0.05)

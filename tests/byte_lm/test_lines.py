@@ -76,11 +76,11 @@ def test_the_values_are_those_of_a_plain_call(model, log, monkeypatch, in_contex
 
 
 def test_lines_share_passes_of_bounded_size_and_a_repeat_is_read_once(model, monkeypatch):
-    monkeypatch.setattr(line_surprise, "PASS_BYTES", 200)
+    monkeypatch.setattr(line_surprise, "PASS_BYTES", 192)
     shapes = []
     with model.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape))):
         assert len(list(score_lines(model, ["y" * 249, *[f"{n:03}" for n in range(40)] * 2]))) == 81
-    assert shapes == [(1, 1), (32, 4), (8, 4), (1, 200), (1, 50)]
+    assert shapes == [(1, 1), (1, 192), (1, 58), (32, 4), (8, 4)]
 
 
 @given(st.lists(st.lists(st.sampled_from([b"a", b"bcd", b"\r", b"\n", b"\xff"])).map(b"".join)))
@@ -245,7 +245,7 @@ def parsed(page):
 def test_text_stays_text(score, tmp_path):
     path, page = tmp_path / "<img src=x>$rows", tmp_path / "page.html"
     path.write_bytes("</td><script>$title &amp; 東\x1b[2J\u202e".encode() + b"\xff\n")
-    for flags in ([], ["--json"]):
+    for flags in ([], ["--json", "--overwrite"]):
         status, out, _ = score(path, "--lines", "--html", page, *flags)
         assert status == 0 and not {"\x1b", "\u202e"} & set(out)
     assert json.loads(out)["text"] == "</td><script>$title &amp; 東\x1b[2J\u202e\\xff"
