@@ -13,6 +13,7 @@ from decimal import Decimal
 from triptych.files.text import Json
 
 Row = tuple[int, list[str]]  # the line that the row starts on, and its cells
+BYTES_A_CELL = 8  # what any cell, even an empty one, counts towards the limit on unpacked size
 _LARGEST_WHOLE_FLOAT = 2**53  # above this, a float's last digits mean nothing
 # What Excel shows, and writes to a CSV file, where a formula has failed.
 ERROR_CELLS = {

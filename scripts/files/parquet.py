@@ -1,15 +1,15 @@
 """The rows of a Parquet file."""
 
-import io
 import logging
 from collections.abc import Iterator
+from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from triptych.errors import UserError
-from triptych.files.cells import Row, to_cell
-from triptych.files.text import PathLike, open_bytes
+from triptych.files.cells import BYTES_A_CELL, Row, to_cell
+from triptych.files.text import MAX_LINE_CHARACTERS, PathLike, open_seekable, place, too_large, unpacked_limit
 
 ROWS_AT_ONCE = 1024
 PANDAS_INDEX = "__index_level_"  # how pandas starts the name of an index that has none
@@ -24,12 +24,48 @@ def _holds_bytes(kind: pa.DataType) -> bool:
     return any(test(kind) for test in tests) or any(_holds_bytes(kind.field(i).type) for i in range(kind.num_fields))
 
 
+def _plain(kind: pa.DataType) -> pa.DataType:
+    """The nearest type that Python has. pyarrow needs pandas for nanoseconds, and a database for a named zone."""
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz and "+00:00")
+    if pa.types.is_duration(kind):
+        return pa.duration("us") if kind.unit == "ns" else kind
+    if pa.types.is_time64(kind):
+        return pa.time64("us")
+    if pa.types.is_dictionary(kind):
+        return _plain(kind.value_type)
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_plain(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_plain(kind.key_type), _plain(kind.item_type))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.large_list(_plain(kind.value_type))
+    return kind
+
+
 def _cells(column: pa.Array) -> list[str]:
     if pa.types.is_float32(column.type):
         column = column.cast(pa.string()).cast(pa.float64())  # widened directly, 0.1 would be 0.10000000149011612
-    elif pa.types.is_timestamp(column.type):
-        column = column.cast(pa.timestamp("us", column.type.tz), safe=False)  # Python's datetime has no nanoseconds
     return list(map(to_cell, column.to_pylist()))
+
+
+def _batches(table: pq.ParquetFile, kept: list[int], rows_at_once: int) -> Iterator[list[pa.Array]]:
+    kinds = [_plain(field.type) for field in table.schema_arrow]
+    for batch in table.iter_batches(rows_at_once):
+        yield [batch.column(index).cast(kinds[index], safe=False) for index in kept]
+
+
+def _checked_batches(table: pq.ParquetFile, kept: list[int], path: PathLike) -> Iterator[list[pa.Array]]:
+    """Refuses a file past the limit before any row is used. A repeated text is stored once, but unpacks each time."""
+    limit, stated = unpacked_limit(path), table.metadata
+    groups = [stated.row_group(index).total_byte_size for index in range(stated.num_row_groups)]
+    if max(sum(groups), BYTES_A_CELL * stated.num_rows * len(kept)) > limit:
+        raise too_large(path, limit)
+    rows_at_once = min(ROWS_AT_ONCE, limit // max([1, *groups]))  # each row could be as large as its whole group
+    sizes = (sum(column.nbytes for column in columns) for columns in _batches(table, kept, rows_at_once))
+    if any(size > limit for size in accumulate(sizes)):
+        raise too_large(path, limit)
+    return _batches(table, kept, rows_at_once)
 
 
 def _rows(table: pq.ParquetFile, path: PathLike) -> Iterator[Row]:
@@ -42,19 +78,19 @@ def _rows(table: pq.ParquetFile, path: PathLike) -> Iterator[Row]:
     names = table.schema_arrow.names
     yield 0, ["" if names[index].startswith(PANDAS_INDEX) else names[index] for index in kept]
     number = 0
-    for batch in table.iter_batches(ROWS_AT_ONCE):
-        for cells in zip(*(_cells(batch.column(index)) for index in kept)):
+    for columns in _checked_batches(table, kept, path):
+        for cells in zip(*map(_cells, columns)):
             number += 1
+            if sum(map(len, cells)) > MAX_LINE_CHARACTERS:
+                raise UserError(f"{place(path, number)}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
             if any(cells):
                 yield number, list(cells)
 
 
 def parquet_rows(path: PathLike) -> Iterator[Row]:
     """The column names as row 0, and then each row that is not empty, counted from 1."""
-    with open_bytes(path) as file:
-        # Parquet is read from its end, so the content of a pipe or a gzip file is first taken into memory.
-        content = file if isinstance(file, io.BufferedReader) and file.seekable() else io.BytesIO(file.read())
+    with open_seekable(path) as file:
         try:
-            yield from _rows(pq.ParquetFile(content), path)
+            yield from _rows(pq.ParquetFile(file), path)
         except (pa.ArrowException, OSError, OverflowError, UnicodeError) as error:
             raise UserError(f"{path} is damaged, or not a Parquet file ({error})") from None

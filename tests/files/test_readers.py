@@ -47,10 +47,12 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, rows, delimiter):
     text, path = io.StringIO(), tmp_path_factory.getbasetemp() / "written.csv"
     csv.writer(text, delimiter=delimiter).writerows([("one", "two"), *rows])
     path.write_bytes(text.getvalue().encode())
-    # Without the flag, a TSV cell with both a tab and a line break can look like two typed rows.
-    could_be_typed = delimiter == "\t" and any("\t" in cell and "\n" in cell for row in rows for cell in row)
-    options = FileOptions(quotes="csv" if could_be_typed else None)
-    assert [tuple(row.values()) for _, row in Table(path, ["one", "two"], options).rows()] == rows
+    try:
+        table = list(Table(path, ["one", "two"]).rows())
+    except UserError as error:  # a cell with both a separator and a line break can look like two rows
+        assert "--quotes csv" in str(error) and any(delimiter in cell and "\n" in cell for row in rows for cell in row)
+        table = list(Table(path, ["one", "two"], FileOptions(quotes="csv")).rows())
+    assert [tuple(row.values()) for _, row in table] == rows
 
 
 @given(st.integers(-(10**11), 10**11))

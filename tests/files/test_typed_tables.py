@@ -1,7 +1,10 @@
 """Excel workbooks and Parquet files, whose cells have types."""
 
 import gzip
-from datetime import date, datetime
+import json
+import subprocess
+import sys
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 
 import openpyxl
@@ -9,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH
 
 from triptych.errors import UserError
 from triptych.files.column_values import column_kind, read_column
@@ -119,6 +123,31 @@ def test_no_sheet_is_dropped_in_silence(tmp_path, caplog):
     assert "its only sheet, 'Only', is read" in caplog.text
 
 
+@pytest.mark.parametrize("state", ["hidden", "veryHidden"])
+def test_a_hidden_sheet_is_read_only_by_name(tmp_path, caplog, state):
+    path = workbook(tmp_path / "t.xlsx", Lists=[["text"], ["hidden"]], Data=[["text"], ["shown"]])
+    book = openpyxl.load_workbook(path)
+    book["Lists"].sheet_state = state
+    book.save(path)
+    assert values(path, "text") == ["shown"]
+    assert "hidden sheets are left out, unless --sheet names one: 'Lists'" in caplog.text
+    assert values(path, "text", sheet="lists") == ["hidden"]
+
+
+@pytest.mark.parametrize("epoch", [WINDOWS_EPOCH, MAC_EPOCH])
+@pytest.mark.parametrize("iso_dates", [False, True])
+def test_a_workbooks_number_is_a_time_only_if_its_format_says_so(tmp_path, epoch, iso_dates):
+    book = openpyxl.Workbook(iso_dates=iso_dates)
+    book.epoch = epoch
+    book.active.append(list("abcdef"))
+    book.active.append([date(2026, 3, 4), time(9, 30), timedelta(hours=30), 5, 0.05, 1e9])
+    for cell, code in {"D2": '0 "days"', "E2": "0%", "F2": "yyyy-mm-dd"}.items():
+        book.active[cell].number_format = code
+    book.save(tmp_path / "t.xlsx")
+    cells = ["2026-03-04", "09:30:00", "1 day, 6:00:00", "5", "0.05", "1000000000"]
+    assert list(Table(tmp_path / "t.xlsx").first_row().values()) == cells
+
+
 def test_parquet_lists_and_structs_arrive_as_json_would(tmp_path):
     columns = {"query": ["[1]"], "neg": [["Cows", "Café"]], "pos": [[{"title": "Bees", "text": "Honey."}]]}
     path = parquet(tmp_path / "t.parquet", columns)
@@ -143,6 +172,40 @@ def test_parquets_other_types(tmp_path, caplog):
     assert values(path, "long") == [str(2**62 + 1), None]
     assert values(path, "zoned") == [datetime(2026, 3, 5, 7), None]
     assert values(path, "team") == ["a", "b"]
+
+
+WITHOUT_PANDAS_OR_ZONES = """
+import json, sys, zoneinfo
+
+class Absent:
+    def find_spec(self, name, *_):
+        if name in ("pandas", "pytz", "tzdata", "dateutil"):
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, Absent())
+zoneinfo.reset_tzpath([])
+from triptych.files.tables import Table
+print(json.dumps([row for _, row in Table(sys.argv[1]).records()]))
+"""
+
+
+@pytest.mark.slow
+def test_parquet_needs_neither_pandas_nor_a_database_of_zones(tmp_path):
+    moment, zoned, instant = 1772694000_000000001, pa.timestamp("ns", "Europe/Paris"), "2026-03-05 07:00:00+00:00"
+    columns = {
+        "utc": (moment // 10**6, pa.timestamp("ms", "UTC"), instant),
+        "zoned": (moment, zoned, instant),
+        "wait": (1_000_000_001, pa.duration("ns"), "0:00:01"),
+        "clock": (1_000_000_001, pa.time64("ns"), "00:00:01"),
+        "list": ([moment], pa.list_(zoned), [instant]),
+        "struct": ({"at": [moment]}, pa.struct({"at": pa.list_(zoned, 1)}), {"at": [instant]}),
+        "map": ([("at", moment)], pa.map_(pa.string(), zoned), [["at", instant]]),
+    }
+    path = parquet(
+        tmp_path / "t.parquet", {name: pa.array([value], kind) for name, (value, kind, _) in columns.items()}
+    )
+    output = subprocess.check_output([sys.executable, "-c", WITHOUT_PANDAS_OR_ZONES, path])
+    assert json.loads(output) == [{name: read for name, (*_, read) in columns.items()}]
 
 
 def test_the_index_that_pandas_saves_is_no_field(tmp_path, caplog):

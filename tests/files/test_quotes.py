@@ -1,4 +1,4 @@
-"""A TSV file may be typed, with quotes as text, or quoted as pandas writes it. Both must come back as they went in."""
+"""Quotes may wrap cells, as pandas writes them, or be text, as people type them. A file that could be either stops."""
 
 import csv
 
@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from triptych.errors import UserError
 from triptych.files.delimited import SAMPLE_LINES
 from triptych.files.tables import Table
 from triptych.options import FileOptions
@@ -45,23 +46,51 @@ def test_typed_quotes_are_text(tmp_path, caplog, rows):
     assert not caplog.messages
 
 
+@pytest.mark.parametrize("separator", ["\t", ",", ";", "|", ", "])
 @pytest.mark.parametrize(
     "rows",
     [
-        [('"Opens', "a"), ("between", "b"), ('ends with 5"', "c")],
+        [('"Broken screen', "a"), ("between", "b"), ("and", "c"), ('The screen is 15"', "d")],
+        [('"Opens', "a"), ('ends with 5"', "c")],
+        [("a", '"Opens'), ("b", 'ends with 5"')],
         [("a", '"Opens'), ('ends with 5"', "c")],
         [('"Opens', 'ends with 5"')],
+        [('"Opens', ""), ("not labelled yet", ""), ('ends with 5"', "")],
+        [('"Opens', "a"), (), ("after a blank line", "b"), ('ends with 5"', "c")],
+        [('"Opens', "a"), ("too", "many", "cells"), ("between", "b"), ('ends with 5"', "c")],
+        [*FILLER, *FILLER, ("x", "y"), ('"Opens', "a"), ('ends with 5"', "c")],
+        [('"Opens', "a"), *FILLER, ('ends with 5"', "c")],
     ],
+    ids=range(10),
 )
-def test_two_stray_quotes_join_no_cells(tmp_path, caplog, rows):
-    assert read(type_out(tmp_path, rows)) == rows
-    assert "line 2" in caplog.text and "--quotes csv" in caplog.text
+def test_two_stray_quotes_swallow_no_rows(tmp_path, rows, separator):
+    path = type_out(tmp_path, rows, "t.tsv" if separator == "\t" else "t.csv", separator)
+    line = next(number for number, row in enumerate(rows, 2) if '"Opens' in row or '"Broken screen' in row)
+    with pytest.raises(UserError, match=rf"line {line}: .*--quotes text"):
+        read(path)
+    if all(len(row) == 2 for row in rows):
+        assert read(path, quotes="text") == rows
 
 
-def test_quotes_that_prove_to_be_text_only_far_down_are_reported(tmp_path, caplog):
-    rows = [('"Whole."', "a"), *FILLER, ('a 5" nail', "b")]
-    assert read(type_out(tmp_path, rows))[0] == ("Whole.", "a")
-    assert "line 2" in caplog.text and "--quotes text" in caplog.text
+def test_stray_quotes_are_found_among_quotes_that_wrap_cells(tmp_path):
+    (tmp_path / "t.csv").write_text('id,note,text\n0,"a ""b""",c\n1,"d, e","Broken screen\n2,f,g\n4,h,It is 15"\n')
+    with pytest.raises(UserError, match="line 3: a quote opens here and closes on line 5"):
+        list(Table(tmp_path / "t.csv").try_rows())
+
+
+@pytest.mark.parametrize(
+    "text", ["Hi,\nmy card is lost", "Hello, Kim\nI paid, twice\nBye", "\nA gap\n", "1,000\nor\nso"]
+)
+def test_a_real_cell_of_several_lines_needs_no_flag(tmp_path, text):
+    pd.DataFrame([(text, "a"), ("next", "b")], columns=HEADER).to_csv(tmp_path / "t.csv", index=False)
+    assert read(tmp_path / "t.csv") == [(text.strip(), "a"), ("next", "b")]
+
+
+@pytest.mark.parametrize("first", [[('"Whole."', "a"), *FILLER], [('"""Hello,"" she said."', "a")]], ids=len)
+def test_a_tsv_file_that_uses_quotes_in_both_ways_stops(tmp_path, first):
+    rows = [*first, ('a 5" nail', "b")]
+    with pytest.raises(UserError, match=f"line {len(rows) + 1}: a quote is text here.*--quotes"):
+        read(type_out(tmp_path, rows))
     assert read(type_out(tmp_path, rows), quotes="text") == rows
 
 
@@ -101,11 +130,3 @@ cells = st.lists(words, min_size=1, max_size=3).map(" ".join)
 def test_any_typed_file_with_one_plainly_typed_quote_comes_back(tmp_path_factory, rows):
     rows = [*rows, ('a 5" nail', "z")]
     assert read(type_out(tmp_path_factory.getbasetemp(), rows)) == rows
-
-
-def test_lines_are_not_searched_again_and_again_for_a_closing_quote(tmp_path, monkeypatch):
-    searched, reader = [], csv.reader
-    monkeypatch.setattr(csv, "reader", lambda lines, **kw: reader((searched.append(x) or x for x in lines), **kw))
-    rows = [('closes"', '"opens')] * 500
-    assert read(type_out(tmp_path, rows), delimiter="tab") == rows
-    assert len(searched) < 10 * len(rows)
