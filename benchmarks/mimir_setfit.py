@@ -2,7 +2,6 @@
 
 import json
 import random
-import time
 from functools import cache
 from pathlib import Path
 
@@ -10,11 +9,11 @@ import numpy as np
 import torch
 from common import RUNS, arguments, record
 from datasets import Dataset
+from deadline import Deadline
 from mimir_labels import VALIDATION_ROWS, Figures, Rows, rows_of
 from sentence_transformers import SentenceTransformer
 from setfit import SetFitModel, Trainer, TrainingArguments
 from sklearn.linear_model import LogisticRegression
-from transformers import TrainerCallback, TrainerControl
 
 from triptych.decisions.presets import SMALL_ENCODER
 from triptych.mimir.products import has_bfloat16
@@ -23,24 +22,6 @@ RATES = (2e-5, 1e-4)  # SetFit's own, and one that suits a short run
 INVERSE_PENALTY = 100  # scikit-learn's default of 1 is far too strong for unit vectors
 WARMUP = 0.1
 PARTS = {f"{name}-{size}": (name, f"train_{size}") for name in ("hwu64", "banking77") for size in (5, 10)}
-
-
-class Deadline(TrainerCallback):
-    """Fits SetFit's schedule, up and then down to zero, to a time."""
-
-    def __init__(self, minutes: float, rate: float) -> None:
-        self.seconds, self.rate, self.started, self.steps = 60 * minutes, rate, 0.0, 0
-
-    def on_train_begin(self, *_: object, **__: object) -> None:
-        self.started = time.monotonic()
-
-    def on_pre_optimizer_step(
-        self, args: object, state: object, control: TrainerControl, *, optimizer: torch.optim.Optimizer, **_: object
-    ) -> None:
-        progress, self.steps = (time.monotonic() - self.started) / self.seconds, self.steps + 1
-        for group in optimizer.param_groups:
-            group["lr"] = self.rate * max(0.0, min(progress / WARMUP, (1 - progress) / (1 - WARMUP)))
-        control.should_training_stop = progress >= 1
 
 
 def _autocast() -> torch.autocast:
@@ -52,7 +33,7 @@ def trained(data: Path, name: str, split: str, rate: float) -> tuple[SetFitModel
     minutes = json.loads((RUNS / f"{name}-{split}.times").read_text())["minutes"]
     body = SentenceTransformer(SMALL_ENCODER, model_kwargs={"dtype": "float32", "attn_implementation": "eager"})
     head = LogisticRegression(C=INVERSE_PENALTY, max_iter=300)
-    model, deadline = SetFitModel(body, head, normalize_embeddings=True), Deadline(minutes, rate)
+    model, deadline = SetFitModel(body, head, normalize_embeddings=True), Deadline(minutes, rate, WARMUP)
     texts, labels = map(list, zip(*rows_of(data, name, split)))
     settings = TrainingArguments(str(RUNS / "setfit"), num_iterations=20, save_strategy="no", report_to="none")
     trainer = Trainer(model, settings, Dataset.from_dict({"text": texts, "label": labels}), callbacks=[deadline])

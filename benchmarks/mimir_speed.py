@@ -19,6 +19,7 @@ from transformers import PreTrainedTokenizerBase
 from triptych.decisions.serving import load_pipeline
 from triptych.files.tables import Table
 from triptych.mimir.processing_mimir import MimirProcessor
+from triptych.options import Placement
 
 Call = list[dict[str, Any]]
 SINGLE_CALLS = {77: 17, 4: 9}  # by the number of options
@@ -67,7 +68,7 @@ def peer_contestant(python: str, work: Path, processor: MimirProcessor, calls: l
 
 
 def ours(folder: str, through_forward: bool, backend: str, precision: str) -> Callable[[Call], object]:
-    pipeline = load_pipeline(folder, precision, "cpu", backend)
+    pipeline = load_pipeline(folder, Placement("cpu", precision, backend))
     if not through_forward:
         return pipeline
     return torch.inference_mode()(lambda call: pipeline.model(**pipeline.layout(call)))

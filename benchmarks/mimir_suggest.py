@@ -15,18 +15,18 @@ import torch
 from common import RUNS, arguments, record
 from safetensors.torch import load_file, save_file
 
-from triptych.decisions import selection
-from triptych.decisions.asking import task_of_options
-from triptych.decisions.examples import Example
-from triptych.decisions.match_fit import fit_weights
-from triptych.decisions.match_rows import Observed, observe, path_of, register
+from triptych.decisions.data.new_tasks import task_of_options
+from triptych.decisions.data.rows import Row
+from triptych.decisions.fitting.encoded_rows import Observed, observe, path_of, register
+from triptych.decisions.fitting.linear_fit import fit_weights
+from triptych.decisions.measuring import varied_rows
 from triptych.decisions.presets import build
 from triptych.files.tables import Table
 from triptych.mimir.answers import Result
 from triptych.mimir.decisions import Decision
-from triptych.mimir.products import has_bfloat16
 from triptych.mimir.match import MatchPath
 from triptych.mimir.processing_mimir import MimirProcessor
+from triptych.mimir.products import has_bfloat16
 from triptych.options import FILE_DEFAULTS
 
 POOL_ROWS, VALIDATION_ROWS = 4000, 1000
@@ -66,8 +66,8 @@ def encode(data: Path, name: str, split: str) -> Encoded:
     model.config.tasks = {name: task}
     processor, decision = MimirProcessor(tokenizer, model.config), task["decision"]
 
-    def examples(rows: Labelled) -> list[Example]:
-        return [Example(name, processor.record(text, decision), decision, label, name) for text, label in rows]
+    def examples(rows: Labelled) -> list[Row]:
+        return [Row(processor.record(text, decision), decision, name, label) for text, label in rows]
 
     def observed(part: str) -> Observed:
         cache = RUNS / f"data/suggest_{name}_{part}.safetensors"
@@ -87,8 +87,8 @@ def probabilities(match: MatchPath, rows: Observed) -> torch.Tensor:
 
 
 def suggested(vectors: np.ndarray, uncertainties: np.ndarray, _: np.random.Generator) -> np.ndarray:
-    unsure = selection.shortlist(uncertainties, BATCH_ROWS)
-    return unsure[selection.choose(vectors[unsure], uncertainties[unsure], BATCH_ROWS)]
+    unsure = varied_rows.shortlist(uncertainties, BATCH_ROWS)
+    return unsure[varied_rows.choose(vectors[unsure], uncertainties[unsure], BATCH_ROWS)]
 
 
 METHODS: dict[str, Method] = {
@@ -114,7 +114,7 @@ def accuracies(encoded: Encoded, method: Method, seed: int) -> list[float]:
             return curve
         rest = pool.take(torch.from_numpy(~is_labelled))
         results = ({"probabilities": dict(zip(decision.ids, row))} for row in probabilities(match, rest).tolist())
-        uncertainties = np.array([selection.uncertainty(decision, cast(Result, result)) for result in results])
+        uncertainties = np.array([varied_rows.uncertainty(decision, cast(Result, result)) for result in results])
         is_labelled[np.flatnonzero(~is_labelled)[method(rest.vectors.numpy(), uncertainties, draw)]] = True
 
 

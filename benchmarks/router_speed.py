@@ -13,6 +13,7 @@ from timing import Contestant, compared, race
 
 from triptych.decisions.presets import SMALL_ENCODER
 from triptych.decisions.serving import load_pipeline
+from triptych.options import Placement
 
 SPLIT = "train_10"
 CALLS = 4
@@ -41,7 +42,7 @@ def peer(data: str, singly: bool) -> Callable[[list[str]], object]:
 
 
 def ours(folder: str, singly: bool, backend: str, precision: str) -> Callable[[list[str]], object]:
-    pipeline = load_pipeline(folder, precision, "cpu", backend)
+    pipeline = load_pipeline(folder, Placement("cpu", precision, backend))
     return (lambda texts: [pipeline(text) for text in texts]) if singly else pipeline
 
 

@@ -54,7 +54,7 @@ class Scores(NamedTuple):
     evidence: Tensor
     vector: Tensor | None = None  # the context's unit vector, if the model has the match path
     out_of_scope: bool | None = None
-    by_names_alone: bool = False  # nothing was learned that bears on this request
+    is_unlearned: bool = False  # the match path knows neither this request's task nor its options
 
     def are_finite(self) -> bool:
         return bool(torch.cat([getattr(self, name).flatten() for name in READOUTS]).isfinite().all())
@@ -110,9 +110,11 @@ def confidence(decision: Decision, probabilities: np.ndarray, tolerance: float |
     return float(above - below)
 
 
-def _plausible(probabilities: np.ndarray, cutoff: float) -> list[int]:
-    """The indices whose probability reaches the cutoff, likeliest first."""
-    return [int(index) for index in np.argsort(-probabilities, kind="stable") if probabilities[index] >= cutoff]
+def _plausible(decision: Decision, probabilities: np.ndarray, cutoff: float) -> list[int]:
+    """The indices whose probability reaches the cutoff, likeliest first. Those of the answer are always among them."""
+    answered = 0.5 if decision.type == "multi_choice" else probabilities.max()
+    order = np.argsort(-probabilities, kind="stable")
+    return order[probabilities[order] >= min(cutoff, answered)].tolist()
 
 
 def _interval(decision: Decision, probabilities: np.ndarray, cutoff: float, to_bounds: bool) -> list[float] | list[str]:
@@ -122,13 +124,14 @@ def _interval(decision: Decision, probabilities: np.ndarray, cutoff: float, to_b
     reaches into the first or last bin takes all of it.
     """
     if decision.type == "rate":
-        levels = _plausible(probabilities, cutoff) or [int(probabilities.argmax())]
+        levels = _plausible(decision, probabilities, cutoff)
         return [decision.ids[min(levels)], decision.ids[max(levels)]]
     edges, below = cumulative(decision, probabilities)
     low, high = np.interp([cutoff, 1 - cutoff], below, edges) if cutoff > 0 else edges[[0, -1]]
     if to_bounds:
         low, high = edges[0] if low <= edges[1] else low, edges[-1] if high >= edges[-2] else high
-    return [float(low), float(high)]
+    mean = _mean(decision, probabilities)  # a long tail can draw it outside
+    return [min(float(low), mean), max(float(high), mean)]
 
 
 def _evidence(record: Record, weights: Tensor, most: int | None) -> list[Evidence]:
@@ -169,7 +172,7 @@ def answer(record: Record, scores: Scores, calibration: Calibration | None, max_
         if decision.type in ("rate", "estimate"):
             result["interval"] = _interval(decision, probabilities, cutoff, to_bounds=scores.vector is not None)
         else:
-            result["prediction_set"] = [decision.spell(index) for index in _plausible(probabilities, cutoff)]
+            result["prediction_set"] = [decision.spell(index) for index in _plausible(decision, probabilities, cutoff)]
     if record.question_tokens_cut:
         result["question_tokens_cut"] = record.question_tokens_cut
     return result

@@ -6,7 +6,9 @@ from typing import Any
 
 from transformers import ModernBertConfig
 
-FORMAT_VERSION = 2  # for the match path and crossing_options; a model with neither is written as version 1
+from .migration import upgraded_tasks
+
+FORMAT_VERSION = 3
 DECISION_TYPES = ("binary", "categorical", "multilabel", "ranking", "ordinal", "continuous")
 LAYOUT_FIELDS = ("question_cap", "chunk_tokens", "crossing_tokens")
 DERIVED_FIELDS = ("heads", "encoder_width", "injection_layer")
@@ -71,16 +73,15 @@ class MimirConfig(ModernBertConfig):
     # None without the match path. With it, the rows of match.py's tables ("tasks", "options" and "columns"), and the
     # token id of a "line_feed".
     match: dict[str, int] | None = None
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
         stored = {name: kwargs.pop(name) for name in DERIVED_FIELDS if name in kwargs}
         super().__post_init__(**kwargs)
         if self.serving_step is None:
             self.serving_step = min(1, self.iterations - 1)
-        if self.match:
-            self.format_version = max(self.format_version, 2)
         self.check()
+        self.format_version, self.tasks = FORMAT_VERSION, self.tasks and upgraded_tasks(self.tasks)
         for name, value in stored.items():
             if value != getattr(self, name):
                 raise ValueError(f"{name} is stored as {value}, but the other fields make it {getattr(self, name)}")
@@ -123,12 +124,6 @@ class MimirConfig(ModernBertConfig):
             raise ValueError(f"match must hold tasks, options, columns and line_feed, not {self.match!r}")
         if len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"layer_types must have num_hidden_layers ({self.num_hidden_layers}) entries")
-
-    def to_dict(self) -> dict[str, Any]:
-        # Without these two, a config reads exactly as in the first release, whose unfinished runs are known by it.
-        unset = {name for name in ("match", "crossing_options") if getattr(self, name) is None}
-        stored = {name: value for name, value in super().to_dict().items() if name not in unset}
-        return stored if self.crossing_options is None else stored | {"format_version": FORMAT_VERSION}
 
     def to_json_string(self, use_diff: bool = True) -> str:
         # transformers sorts every key, but the order of a task's levels, options and columns is part of the task.

@@ -34,7 +34,7 @@ def add_rows(target: Tensor, index: Tensor, rows: Tensor) -> Tensor:
     return target.scatter_add(0, index[:, None].expand_as(rows), rows.to(target.dtype))
 
 
-def _pooled_tokens(encoder: ModernBertModel, text_mask: Tensor) -> Tensor:
+def pooled_tokens(encoder: ModernBertModel, text_mask: Tensor) -> Tensor:
     """U x M: the tokens whose mean is an option's vector. With the match path that is [CLS], as for a context."""
     if not encoder.config.match:
         return text_mask
@@ -92,7 +92,7 @@ def encode_padded(
     states = _run_stock_layers(encoder, inputs.chunk_ids, inputs.chunk_mask, typed, kept if keep_states else None)
     candidates = _run_stock_layers(encoder, inputs.candidate_ids, inputs.candidate_mask, None)
     start = torch.arange(chunks, device=states.device) * length
-    options = masked_mean(candidates, _pooled_tokens(encoder, inputs.candidate_text_mask))
+    options = masked_mean(candidates, pooled_tokens(encoder, inputs.candidate_text_mask))
     return Encoded(states.flatten(0, 1), start, options, (*kept, states) if keep_states else None)
 
 
@@ -189,7 +189,7 @@ def _rows_to_encode(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 def encode_packed(encoder: ModernBertModel, inputs: Inputs, typed_vectors: Tensor) -> Encoded:
     """Chunks and candidate rows share one pass. A candidate row with an empty text mask costs nothing."""
-    inputs = inputs._replace(candidate_text_mask=_pooled_tokens(encoder, inputs.candidate_text_mask))
+    inputs = inputs._replace(candidate_text_mask=pooled_tokens(encoder, inputs.candidate_text_mask))
     ids, mask, text_mask, lengths = _rows_to_encode(inputs)
     packing = pack(lengths)
     tokens = (packing.row, packing.position)

@@ -6,10 +6,11 @@ weights, which read the context's *features*: its vector, and its numbers and da
 
 What is learned lies in three tables, of T tasks, N options and F columns. match_keys.py finds a request's rows in them.
 Row 0 of the first two stands for whatever is not found. The tables are fitted, not trained by gradient, so they are
-buffers. Gradients do pass through them to the encoder. inputs.py explains the other letters.
+buffers, and only MatchPath's own methods write to them. Gradients do pass through them to the encoder. inputs.py
+explains the other letters.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -25,6 +26,8 @@ from .layers import masked_mean
 from .match_keys import option_keys, task_keys, typed_columns
 
 WAVES = 512  # features that are cosines of a few columns each; sums of them make curves and interactions
+COLUMNS_IN_A_WAVE = 3
+FEWEST_VALUES = 5  # that a stored mean of a column is taken over
 LARGEST_DEVIATION = 6.0  # a column is held within this many standard deviations of its mean
 NAME_SCALE = 25.0  # turns the cosines of an unlearned task into logits
 NONE_APPLIES = -10.0  # the score of that answer, until rows show that it occurs
@@ -52,8 +55,12 @@ class MatchScores(NamedTuple):
     scope_margin: Tensor  # R: below 0 for a context unlike the task's rows; exactly 0 if the task has no summaries
 
 
-def _row_of(keys: Tensor, table: Tensor) -> Tensor:
-    return ((keys[..., None] == table) * torch.arange(table.shape[0], device=table.device)).amax(-1)
+class TaskWeights(NamedTuple):
+    """What is fitted for one task."""
+
+    options: Tensor  # (1 + its options) x features; the first row stands for options that are not in the table
+    task: Tensor  # features
+    scale: Tensor
 
 
 def context_vectors(encoded: Encoded, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
@@ -114,14 +121,14 @@ class MatchPath(nn.Module):
     def __init__(self, config: MimirConfig) -> None:
         super().__init__()
         self.config = config
-        for name, table in self.empty_tables().items():
+        for name, table in self._empty_tables().items():
             self.register_buffer(name, table)
 
     @property
     def sizes(self) -> dict[str, int]:
         return self.config.match or {}
 
-    def empty_tables(self) -> dict[str, Tensor]:
+    def _empty_tables(self) -> dict[str, Tensor]:
         """The tables at the config's sizes, with nothing learned."""
         tasks, options, columns = (self.sizes[name] for name in ("tasks", "options", "columns"))
         width = self.config.hidden_size
@@ -150,15 +157,80 @@ class MatchPath(nn.Module):
             for name, shape in shapes.items()
         }
 
-    def extend(self, table: str, rows: int) -> Tensor:
+    def _extend(self, table: str, rows: int) -> Tensor:
         """Adds empty rows to "tasks", "options" or "columns", and returns their numbers."""
         before = self.sizes[table]
         self.config.match = self.sizes | {table: before + rows}
-        for name, grown in self.empty_tables().items():
+        for name, grown in self._empty_tables().items():
             old = getattr(self, name)
             grown[tuple(map(slice, old.shape))] = old
             setattr(self, name, grown.to(old.device))
         return torch.arange(before, before + rows, device=self.task_keys.device)
+
+    def options_of(self, task: int) -> Tensor:
+        return (self.option_tasks == task).nonzero()[:, 0]
+
+    def has_learned(self, task: int) -> bool:
+        return bool(self.task_gains[task].any())
+
+    def add_task(self, key: Tensor) -> int:
+        row = self._extend("tasks", 1)
+        self.task_keys[row] = key
+        return int(row)
+
+    def add_options(self, task: int, keys: Tensor, names: Tensor, renames: bool) -> None:
+        """Adds those that the task lacks. With `renames`, the others get these `names` too."""
+        is_new = ~torch.isin(keys, self.option_keys[self.options_of(task)])
+        rows = self._extend("options", int(is_new.sum()))
+        self.option_keys[rows], self.option_tasks[rows], self.option_names[rows] = keys[is_new], task, names[is_new]
+        if renames:
+            given, row = ((keys[:, None] == self.option_keys) & (self.option_tasks == task)).nonzero().T
+            self.option_names[row] = names[given]
+
+    def add_columns(self, values: Mapping[int, Tensor]) -> None:
+        """`values` has the training values of each new column, by its key."""
+        rows = self._extend("columns", len(values))
+        self.column_keys[rows] = self.column_keys.new_tensor(list(values))
+        self.start_columns(rows, list(values.values()))
+
+    def start_columns(self, rows: Tensor, values: Sequence[Tensor]) -> None:
+        """Standardises the columns by these values, and has each wave read a few of them, at a random frequency."""
+        for row, seen in zip(rows, values):
+            self.column_means[row], self.column_scales[row] = seen.mean(), 1 / seen.std().clamp(min=1e-12)
+        random, shape = torch.Generator().manual_seed(len(self.column_keys)), (len(rows), WAVES)
+        is_read = torch.rand(shape, generator=random).argsort(0) < COLUMNS_IN_A_WAVE
+        pace = (0.5 * torch.randn(WAVES, generator=random)).exp() / COLUMNS_IN_A_WAVE**0.5
+        frequencies = torch.randn(shape, generator=random) * is_read * pace
+        self.column_frequencies[rows] = frequencies.to(self.column_frequencies.device)
+
+    def store_fit(self, task: int, centre: Tensor, gains: Sequence[float], weights: TaskWeights) -> None:
+        self.task_centres[task], self.task_gains[task] = centre, self.task_gains.new_tensor(gains)
+        self.task_weights[task], self.task_scales[task] = weights.task, weights.scale
+        self.option_weights[self.options_of(task)] = weights.options[1:]
+
+    def shorten_weights(self, task: int, length: float) -> None:
+        """Scales the task's options down to this mean length, which changes none of their rankings."""
+        options = self.options_of(task)
+        self.option_weights[options] *= (length / self.option_weights[options].norm(dim=1).mean()).clamp(max=1)
+
+    def add_to_summaries(self, task: int, members: Tensor, vectors: Tensor, columns: Tensor) -> None:
+        """Merges rows into their options' counts and means. `members` is rows x the task's options."""
+        options = self.options_of(task)
+        before = self.option_counts[options][:, None]
+        counts = before + members.sum(0)[:, None]
+        for means, values in ((self.option_means, vectors), (self.option_columns, columns)):
+            means[options] = (means[options] * before + members.T @ values) / counts.clamp(min=1)
+        self.option_counts[options] = counts[:, 0]
+        # The tables are published, and the mean of a few rows' numbers would give those numbers away.
+        self.option_columns[options] *= members.T @ (columns != 0).float() + before >= FEWEST_VALUES
+
+    def set_radii(self, options: Tensor, radius: float) -> None:
+        self.option_radii[options] = radius
+
+    def forget_summaries(self) -> None:
+        """For when the encoder has changed, and the means no longer say where its vectors lie."""
+        for table in (self.option_counts, self.option_means, self.option_columns, self.option_radii):
+            table.zero_()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The tables follow the device but not the dtype: centring takes small differences of large numbers.
@@ -170,14 +242,24 @@ class MatchPath(nn.Module):
         return self
 
     def find(self, inputs: Inputs) -> Found:
-        asked, any_question = (_row_of(keys, self.task_keys) for keys in task_keys(inputs))
-        tasks = torch.where(asked > 0, asked, any_question)
-        rows = torch.arange(self.option_keys.shape[0], device=tasks.device)
-        same_text = (option_keys(inputs)[:, None] == self.option_keys) * rows  # U x N
-        with torch.autocast(tasks.device.type, enabled=False):
-            # R x U. A task has each text at most once, so the sum picks that row.
-            by_candidate = (tasks[:, None] == self.option_tasks).float() @ same_text.float().T
-        return Found(tasks, by_candidate.long().gather(1, inputs.candidate_index) * inputs.candidate_present)
+        """Several tasks may have one key. A record gets the one that has most of its options.
+
+        A task that has options, but none of the record's, is another task. Only whole numbers are used here, since a
+        product of floats may be rounded to 8 bits.
+        """
+        device, keys = self.task_keys.device, option_keys(inputs)
+        task_rows, option_rows = (torch.arange(t.shape[0], device=device) for t in (self.task_keys, self.option_keys))
+        same_text = (keys[:, None] == self.option_keys) * option_rows  # U x N
+        # U x T. A task has each text at most once, so the sum is that text's row.
+        by_task = same_text.new_zeros(keys.shape[0], task_rows.shape[0])
+        by_task = by_task.scatter_add(1, self.option_tasks.expand_as(same_text), same_text)
+        rows = F.embedding(inputs.candidate_index, by_task) * inputs.candidate_present[..., None]  # R x K x T
+        shared = (rows > 0).long().sum(1)
+        fits = (shared > 0) | ~(self.option_tasks[:, None] == task_rows).any(0)
+        asked, any_question = (key[:, None] == self.task_keys for key in task_keys(inputs))
+        merit = fits * (asked | any_question) * (1 + shared + asked * (1 + rows.shape[1]))
+        tasks = merit.argmax(1)
+        return Found(tasks, (rows * (tasks[:, None, None] == task_rows)).sum(-1))
 
     def with_learned_names(self, options: Rows, found: Found) -> Rows:
         stored = F.embedding(found.options, self.option_names).to(options.vectors.dtype)

@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import Pipeline, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import logging
+from transformers.utils import ModelOutput, logging
 
 from .answers import READOUTS, Failure, Result, Scores, answer
+from .batching import batches_by_length
 from .fingerprint import weights_digest, weights_stamp
+from .inputs import Inputs
 from .processing_mimir import MimirProcessor
 from .records import Candidate, Record, distinct_candidates
 from .resolving import many_requests, resolve_request, series_as_row
 from .segments import DataFrame
-from .tasks import Calibration, Conditions, Tasks, changed_conditions
+from .tasks import ROUNDING_CONDITIONS, Calibration, Conditions, Tasks, changed_conditions, fits_task
 
 CALIBRATION_VERSION = 1
 CACHED_OPTIONS = 8192
@@ -30,10 +32,9 @@ NAMELESS_TYPES = ("yes_no", "verify", "estimate")  # their options' names, if an
 NEEDS_TRAINING = (
     "this {} decision needs training, since similarity cannot answer it; run `triptych mimir train` on labelled rows"
 )
-DEPENDENT_ROWS = (
-    "The calibration of {!r} treated related rows as independent. Its error bound holds only if its data had neither "
-    "groups nor repeated texts; otherwise run `triptych mimir calibrate` again."
-)
+CALIBRATE_AGAIN = "Run `triptych mimir calibrate` again."
+# Callers pass these to any text pipeline. Here they change nothing, since a text is read whole, in chunks.
+TOKENIZER_KEYWORDS = frozenset({"truncation", "padding", "max_length", "add_special_tokens"})
 
 logger = logging.get_logger("transformers.mimir")
 
@@ -91,9 +92,13 @@ class DecisionPipeline(Pipeline):
     def tasks(self) -> Tasks:
         return self.model.config.tasks or {}
 
+    def _own_keywords(self, given: Parameters, *known: str) -> Parameters:
+        if unknown := given.keys() - {*known, *TOKENIZER_KEYWORDS}:
+            raise TypeError(f"this pipeline takes {', '.join(known)}, not {', '.join(sorted(unknown))}")
+        return {name: given[name] for name in known if name in given}
+
     def _sanitize_parameters(self, **kwargs: Any) -> tuple[Parameters, Parameters, Parameters]:
-        if unknown := kwargs.keys() - {"task_name", "max_evidence"}:
-            raise TypeError(f"the decide pipeline takes task_name and max_evidence, not {', '.join(sorted(unknown))}")
+        kwargs = self._own_keywords(kwargs, "task_name", "max_evidence")
         if (kwargs.get("max_evidence") or 0) < 0:
             raise ValueError("max_evidence must be zero or more")
         after = {"max_evidence": kwargs.pop("max_evidence")} if "max_evidence" in kwargs else {}
@@ -108,7 +113,7 @@ class DecisionPipeline(Pipeline):
 
         def answers(given: Iterable[object]) -> Iterator[Result | Failure]:
             for group in self._groups(given, batch_size):
-                yield from self.postprocess(self._forward([self.preprocess(item, **before) for item in group]), **after)
+                yield from self.answer([self.preprocess(item, **before) for item in group], **after)
 
         requests = series_as_row(requests, self.tasks)
         if (many := many_requests(requests)) is None:
@@ -123,20 +128,23 @@ class DecisionPipeline(Pipeline):
     def preprocess(self, request: object, task_name: str | None = None) -> Prepared:
         resolved = resolve_request(request, self.tasks, task_name)
         resolved.warn_of_unread()
-        return Prepared(self.layout.record(resolved.context, resolved.decision), resolved.task)
+        return Prepared(self.layout.record(resolved.context, resolved.decision, resolved.task), resolved.task)
+
+    def answer(self, prepared: Sequence[Prepared], max_evidence: int | None = None) -> list[Result | Failure]:
+        return self.postprocess(self._forward(prepared), max_evidence)
 
     def _forward(self, prepared: Sequence[Prepared]) -> list[tuple[Prepared, Scores]]:
         return list(zip(prepared, self.score([item.record for item in prepared])))
 
     def postprocess(
-        self, scored: list[tuple[Prepared, Scores]], max_evidence: int | None = None
+        self, scored: Sequence[tuple[Prepared, Scores]], max_evidence: int | None = None
     ) -> list[Result | Failure]:
         calibrations = {task: self.calibration(task) for task in {item.task for item, _ in scored}}
         results: list[Result | Failure] = []
         for item, scores in scored:
             if item.is_blank(self.tasks):
                 results.append(Failure(error=BLANK_CONTEXT))
-            elif scores.by_names_alone and item.record.decision.type in NAMELESS_TYPES:
+            elif self._needs_training(item, scores):
                 results.append(Failure(error=NEEDS_TRAINING.format(item.record.decision.type)))
             elif not scores.are_finite():
                 results.append(Failure(error=NOT_FINITE))
@@ -144,16 +152,32 @@ class DecisionPipeline(Pipeline):
                 results.append(answer(item.record, scores, calibrations[item.task], max_evidence))
         return results
 
+    def _needs_training(self, item: Prepared, scores: Scores) -> bool:
+        decision = item.record.decision
+        if decision.type == "estimate" and scores.vector is not None and item.task is None:
+            # The match path gives a place in the range that it learned, and is not told the request's own.
+            asked = {"type": "estimate", "question": decision.question, "low": decision.low, "high": decision.high}
+            if self.tasks and not any(fits_task(asked, task) for task in self.tasks.values()):
+                return True
+        return scores.is_unlearned and decision.type in NAMELESS_TYPES
+
+    def _notice_changes(self) -> None:
+        if (stamp := weights_stamp(self.model)) != self._stamp:
+            self._stamp, self._digest = stamp, None
+            self._option_vectors.clear()
+
     def conditions(self) -> Conditions:
         """The conditions under which the last scores were computed."""
         config = self.model.config
         with self._lock:
             if self._digest is None:
+                self._notice_changes()
                 self._digest = weights_digest(self.model)
             return Conditions(
                 weights=self._digest,
                 precision=self.model.precision,
                 backend=self.model.backend,
+                arithmetic=self.model.arithmetic,
                 question_cap=config.question_cap,
                 chunk_tokens=config.chunk_tokens,
                 crossing_tokens=config.crossing_tokens,
@@ -162,47 +186,52 @@ class DecisionPipeline(Pipeline):
                 serving_step=config.serving_step,
             )
 
-    def calibration(self, task: str | None) -> Calibration | None:
-        """The task's calibration, if it was fitted under the present conditions."""
-        calibration = self.tasks[task].get("calibration") if task else None
-        if calibration is None:
-            return None
+    def _changed(self, task: str) -> list[str]:
+        calibration = self.tasks[task]["calibration"]
         if calibration["version"] > CALIBRATION_VERSION:
             raise ValueError(f"the calibration of {task!r} is of a newer version than this code reads; upgrade it")
-        if changed := changed_conditions(calibration["fitted_on"], self.conditions()):
-            logger.warning_once(
-                f"Answers to {task!r} are uncalibrated: {', '.join(changed)} changed since calibration."
-            )
+        return changed_conditions(calibration["fitted_on"], self.conditions())
+
+    def calibration_doubt(self, task: str) -> str | None:
+        """Why a task that has a calibration gets no `decided` from it, if that is so."""
+        if (calibration := self.tasks[task].get("calibration")) is None:
             return None
-        if not calibration.get("independent_rows"):
-            logger.warning_once(DEPENDENT_ROWS.format(task))
-        return calibration
+        fitted_on, changed = calibration["fitted_on"], self._changed(task)
+        if changed:
+            cause = f"{', '.join(changed)} changed since calibration"
+            if ROUNDING_CONDITIONS.issuperset(changed):
+                before = fitted_on.get("arithmetic", fitted_on["precision"])
+                cause = f"it was calibrated in {before}, and now computes in {self.model.arithmetic}"
+            return f"Answers to {task!r} are uncalibrated: {cause}. {CALIBRATE_AGAIN}"
+        if reason := calibration.get("withdrawn"):
+            return f"Answers to {task!r} are deferred. Its error bound may be false, since {reason}. {CALIBRATE_AGAIN}"
+        return None
+
+    def calibration(self, task: str | None) -> Calibration | None:
+        """The task's calibration, if it was fitted under the present conditions."""
+        if task is None or "calibration" not in self.tasks[task]:
+            return None
+        if doubt := self.calibration_doubt(task):
+            logger.warning_once(doubt)
+        return None if doubt and self._changed(task) else self.tasks[task]["calibration"]
 
     def score(self, records: Sequence[Record]) -> list[Scores]:
         """The network's outputs for each record. Records of like size share a batch."""
         budget = BATCH_TOKENS if self.model.device.type == "cpu" else GPU_BATCH_TOKENS
         budget = getattr(self.model.runtime, "batch_tokens", budget)  # a runtime cuts a batch up again, for its threads
-        batches: list[list[int]] = []
-        used = budget
-        for index in sorted(range(len(records)), key=lambda index: records[index].own_tokens):
-            cost = records[index].own_tokens + len(records[index].candidates) // 4  # the head's work on the options
-            if used + cost > budget:
-                batches.append([])
-                used = 0
-            batches[-1].append(index)
-            used += cost
+        # A quarter of a token for each option stands for the head's work on it.
+        batches = batches_by_length([record.own_tokens + len(record.candidates) // 4 for record in records], budget)
         scores: dict[int, Scores] = {}
         with self._lock, torch.inference_mode():
-            if (stamp := weights_stamp(self.model)) != self._stamp:
-                self._stamp, self._digest = stamp, None
-                self._option_vectors.clear()
+            self._notice_changes()
             for batch in batches:
                 scores.update(zip(batch, self._score_batch([records[index] for index in batch])))
         return [scores[index] for index in range(len(records))]
 
-    def _score_batch(self, records: list[Record]) -> list[Scores]:
+    def _outputs(self, records: list[Record], inputs: Inputs, with_head: bool) -> ModelOutput:
         """Uncrossed options do not depend on the context, so their vectors are kept for later requests."""
-        inputs = self.layout.collate(records).to(self.model.device)
+        if self.model._compiled_call_impl is not None:  # what `model.compile()` compiled is the whole of `forward`
+            return self.model(*inputs, with_head=with_head, return_dict=True)
         rows, cache = distinct_candidates(records), self._option_vectors
         known = {row: index for row, index in rows.items() if row in cache}
         inputs.candidate_text_mask[list(known.values())] = False  # which makes the encoder skip the row
@@ -215,10 +244,13 @@ class DecisionPipeline(Pipeline):
             cache.move_to_end(row)
         while len(cache) > CACHED_OPTIONS:
             cache.popitem(last=False)
+        return self.model.reason(encoded, inputs, self.model.config.serving_step + 1, with_head)
 
-        with_head = self.model.match is None or not self.model.head.readout.is_silent()
-        output = self.model.reason(encoded, inputs, self.model.config.serving_step + 1, with_head)
-        by_record = zip(*(output[name][-1].cpu() for name in READOUTS))
+    def _score_batch(self, records: list[Record]) -> list[Scores]:
+        inputs, match = self.layout.collate(records).to(self.model.device), self.model.match
+        with_head = match is None or not self.model.head.readout.is_silent()
+        output = self._outputs(records, inputs, with_head)
+        by_record = zip(*(output[name][self.model.config.serving_step].cpu() for name in READOUTS))
         scores = [
             Scores(
                 utilities[: len(record.candidates)],
@@ -230,12 +262,14 @@ class DecisionPipeline(Pipeline):
             )
             for record, (utilities, thresholds, abstain, ordinal_score, histogram, evidence) in zip(records, by_record)
         ]
-        if self.model.match is None:
+        if match is None:
             return scores
-        tasks, margins = self.model.match.find(inputs).tasks.tolist(), output.scope_margin.tolist()
+        found = match.find(inputs)
+        is_learned = torch.where(inputs.candidate_present.any(1), found.options.any(1), found.tasks > 0)
+        # A head that was trained outside `triptych mimir train` has no rows in the tables, and may know any task.
+        is_learned |= with_head and len(match.task_keys) == 1
+        facts = zip(output.match_vector.cpu(), output.scope_margin.tolist(), is_learned.tolist())
         return [
-            own._replace(
-                vector=vector, out_of_scope=margin < 0 if margin else None, by_names_alone=not (task or with_head)
-            )
-            for own, vector, margin, task in zip(scores, output.match_vector.cpu(), margins, tasks)
+            own._replace(vector=vector, out_of_scope=margin < 0 if margin else None, is_unlearned=not learned)
+            for own, (vector, margin, learned) in zip(scores, facts)
         ]

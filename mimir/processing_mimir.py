@@ -3,6 +3,7 @@
 import copy
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import tee
 from os import PathLike
@@ -83,7 +84,7 @@ class MimirProcessor(PushToHubMixin):
         for request in given:
             resolved = resolve_request(request, self.config.tasks or {})
             resolved.warn_of_unread()
-            records.append(self.record(resolved.context, resolved.decision))
+            records.append(self.record(resolved.context, resolved.decision, resolved.task))
         tensors = self.collate(records)._asdict()
         if with_labels:
             labels = [request["label"] for request in given if isinstance(request, Mapping) and "label" in request]
@@ -95,9 +96,11 @@ class MimirProcessor(PushToHubMixin):
     def collate(self, records: Sequence[Record]) -> Inputs:
         return collate(records, self._cls, self._sep, self._pad)
 
-    def record(self, context: object, decision: object) -> Record:
-        """Lays one request out as token rows."""
+    def record(self, context: object, decision: object, task: str | None = None) -> Record:
+        """Lays one request out as token rows. `task` is the saved task that it falls under."""
         parsed = parse_decision(decision)
+        if tag := (self.config.tasks or {}).get(task, {}).get("tag"):
+            parsed = replace(parsed, question=f"{tag}: {parsed.question}")
         prefix, cut, uncrossed = self._asked(parsed)
         question_length = len(prefix) - 2  # without [CLS] and [SEP]
         room = self.chunk_tokens - 3 - question_length  # a chunk has one [CLS] and two [SEP]

@@ -1,10 +1,11 @@
 """From what a caller passes (a text, an object, a table's row or a DataFrame) to complete requests."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from datetime import UTC, date
 from numbers import Integral, Real
 from typing import NamedTuple
 
+from torch.utils.data import Dataset
 from transformers.utils import logging
 
 from .errors import RequestError
@@ -47,9 +48,9 @@ def many_requests(given: object) -> Iterable[object] | None:
     """The requests in a collection, or None if `given` is one request. Each row of a DataFrame is a request."""
     if isinstance(given, DataFrame):
         return _frame_requests(given)
-    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
-        return None
-    return given
+    if isinstance(given, Dataset) and isinstance(given, Sized) and not isinstance(given, Iterable):
+        return (given[index] for index in range(len(given)))
+    return given if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping) else None
 
 
 def _frame_requests(frame: DataFrame) -> Iterator[dict[object, object]]:
@@ -73,7 +74,7 @@ def _field(name: str, kind: str, cell: object, layout: TableLayout) -> dict[str,
         cell = None
     elif kind == "text":
         cell = _as_text(cell)
-    elif kind == "datetime" and "dates" in layout:
+    elif kind == "datetime" and layout["spelling"]["date_rules"] > 1:
         moment = as_moment(cell, f"the column {name}")
         try:
             cell = write_datetime(moment.astimezone(UTC) if moment.tzinfo else moment)
@@ -116,7 +117,10 @@ def _task_and_decision(
     if name is not None and not isinstance(name, str):
         raise RequestError(f"task must be a name, not {type(name).__name__}")
     if isinstance(decision, Mapping):
-        return matching_task(decision, tasks, name), dict(decision)
+        fields = dict(decision)
+        if fields.get("type") == "verify" and "question" in fields and "claim" not in fields:
+            fields["claim"] = fields.pop("question")  # files of mixed types often give all of them a "question"
+        return matching_task(fields, tasks, name), fields
     if decision is not None and "decision" not in columns:
         raise RequestError(f"decision must be an object with a type, not {type(decision).__name__}")
     if not name and not tasks:

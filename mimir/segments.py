@@ -101,10 +101,6 @@ def write_datetime(moment: datetime) -> str:
     return moment.replace(tzinfo=None).isoformat(" ").removesuffix(" 00:00:00")
 
 
-def segments_of(context: object) -> list[Segment]:
-    return list(read_segments(context))
-
-
 def read_segments(context: object) -> Iterator[Segment]:
     """Passages, then tables, then fields. It is lazy, so that a caller can stop at a context that is too large."""
     parts, count = _parts(context), 0

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
 DecisionFields = dict[str, Any]  # a decision as JSON; decisions.FIELDS lists its keys
+OPTION_FIELDS = ("options", "levels", "candidates")
+ROUNDING_CONDITIONS = frozenset({"precision", "backend", "arithmetic"})  # those that are not stored with the model
 
 
 class Conditions(TypedDict):
@@ -15,11 +17,12 @@ class Conditions(TypedDict):
 
     weights: str  # their digest
     precision: str
-    backend: str  # absent from the first release's calibrations, which counts as torch
+    backend: str
+    arithmetic: str  # how the hardware rounds in that precision
     question_cap: int
     chunk_tokens: int
     crossing_tokens: int
-    crossing_options: int | None  # absent from the first release's calibrations, which counts as None
+    crossing_options: int | None
     use_typed_values: bool
     serving_step: int | None
 
@@ -39,16 +42,16 @@ class Calibration(TypedDict):
     threshold_rows: int  # how many other rows tested the threshold
     decided_rows: int  # how many of those reached it
     decided_wrong_rows: int  # and how many of those were wrong
-    # True if the tested rows were a random sample with one row a group. The first release did not see to that, and its
-    # calibrations lack this key.
-    independent_rows: NotRequired[bool]
+    withdrawn: NotRequired[str]  # why a stored threshold is not used; see migration.py
 
 
-class DateReading(TypedDict):
-    """How the task's dates were read in training. A task that has this converts a time with a zone to UTC."""
+class Spelling(TypedDict):
+    """How a table's numbers and dates were read in training, so that later files are read alike."""
 
-    version: int
+    date_rules: int  # from 2 on, a time with a zone is converted to UTC
     first_year: int | None  # the earliest year that two digits can mean, if the user named one
+    scales_percent: bool  # whether 5% is 0.05
+    columns: dict[str, str]  # a column's decimal mark or order of dates, if training settled it
 
 
 class TableLayout(TypedDict):
@@ -59,13 +62,15 @@ class TableLayout(TypedDict):
     label: str
     label_separators: str  # the characters between several labels in one cell
     wording: NotRequired[str]  # the column with each row's question or claim
-    dates: NotRequired[DateReading]  # absent from the first release's tasks, which ignore a time's zone
+    spelling: Spelling
 
 
 class Task(TypedDict):
     decision: DecisionFields  # the fields that all of the task's requests share
     varying: list[str]  # the names of the fields that each request supplies itself
     columns: NotRequired[TableLayout]  # only for a task that was learned from a table
+    # Goes before the question. The network knows a task by its question, so this sets apart two that have the same.
+    tag: NotRequired[str]
     group: NotRequired[str]  # the column or key that marked related rows in training
     calibration: NotRequired[Calibration]
 
@@ -75,8 +80,7 @@ Tasks = dict[str, Task]
 
 def changed_conditions(fitted_on: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
     """Each backend rounds in its own way. In float32 they agree, so there the backend is no change."""
-    before = {"backend": "torch", **fitted_on}
-    changed = [name for name, value in now.items() if before.get(name) != value]
+    changed = [name for name, value in fitted_on.items() if now.get(name) != value]
     return [] if changed == ["backend"] and now["precision"] == "float32" else changed
 
 
@@ -106,6 +110,12 @@ def matching_task(decision: object, tasks: Tasks, name: str | None) -> str | Non
     # A verify task always asks the same thing, whether the context supports the claim, so it needs no name.
     matches = [key for key, task in tasks.items() if set(task["varying"]) <= {"claim"} and fits_task(decision, task)]
     return matches[0] if len(matches) == 1 else None
+
+
+def fixed_options(task: Task) -> dict[str, str]:
+    """Each option's text by its id. Empty if the type lists no options, or if each request brings its own."""
+    given = next((task["decision"][name] for name in OPTION_FIELDS if name in task["decision"]), ())
+    return dict(given) if isinstance(given, Mapping) else {text: text for text in given}
 
 
 def needed_columns(layout: TableLayout) -> list[str]:

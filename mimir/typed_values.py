@@ -14,6 +14,8 @@ from .layers import ZeroLinear
 
 NUMBER, DATE = 0, 1
 CALENDAR_FEATURES = 8
+VALUES_A_MEAN = 10
+NUDGES = 16
 
 
 def signed_log(numbers: Tensor) -> Tensor:
@@ -43,6 +45,23 @@ def bin_features(values: Tensor, edges: Tensor) -> Tensor:
     return torch.where(widths > 0, filled, (values >= upper).float())
 
 
+def blurred_quantiles(values: Tensor, count: int) -> Tensor:
+    """`count` rising edges with about as many values between each two. They are published, so none may be a value.
+
+    The inner edges follow the means of runs of values, and the outer two are round numbers beyond all of them.
+    """
+    ordered = values.double().sort().values
+    means = torch.stack([run.mean() for run in ordered.tensor_split(min(count, len(ordered) // VALUES_A_MEAN))])
+    edges = F.interpolate(means[None, None], count, mode="linear", align_corners=True)[0, 0]
+    step = 2 ** ((ordered[-1] - ordered[0]) / 4).log2().ceil()
+    edges[0], edges[-1] = ((ordered[0] / step).floor() - 0.1) * step, ((ordered[-1] / step).ceil() + 0.1) * step
+    # Many rows may share a value, which is then a mean too. So each edge moves a little, to where no value is near.
+    tried = edges[:, None] + step * torch.linspace(0.001, 0.01, NUDGES)
+    above = torch.searchsorted(ordered, tried).clamp(1, len(ordered) - 1)
+    clearance = torch.minimum((tried - ordered[above - 1]).abs(), (tried - ordered[above]).abs())
+    return tried.gather(1, clearance.argmax(1, keepdim=True))[:, 0].sort().values
+
+
 class TypedValues(nn.Module):
     number_edges: Tensor
     day_edges: Tensor
@@ -62,11 +81,11 @@ class TypedValues(nn.Module):
         return number_edges, torch.linspace(0, 29_220, bins + 1, dtype=torch.float32)
 
     def fit_edges(self, numbers: Tensor, days: Tensor) -> None:
-        """Sets the edges to quantiles of the training values. A kind with no values keeps its edges."""
-        for edges, values in ((self.number_edges, signed_log(numbers)), (self.day_edges, days.float())):
-            if len(values):
-                ranks = torch.linspace(0, len(values) - 1, len(edges), dtype=torch.float64).round().long()
-                edges.copy_(values.sort().values[ranks])
+        """Spreads the edges as the training values are spread. A kind with too few values gets the unfitted edges."""
+        kinds = zip((self.number_edges, self.day_edges), (signed_log(numbers), days.float()))
+        for (edges, values), unfitted in zip(kinds, self.unfitted_edges(len(self.day_edges) - 1)):
+            has_enough = len(values) >= 2 * VALUES_A_MEAN and values.min() < values.max()
+            edges.copy_(blurred_quantiles(values, len(edges)) if has_enough else unfitted)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The edges follow the device but not the dtype: bfloat16 would round a date to 128 days.

@@ -41,10 +41,7 @@ class ZeroShotPipeline(DecisionPipeline):
     """
 
     def _sanitize_parameters(self, **kwargs: Any) -> tuple[Parameters, Parameters, Parameters]:
-        known = ("candidate_labels", "multi_label", "hypothesis_template")
-        if unknown := kwargs.keys() - set(known):
-            raise TypeError(f"this pipeline takes {', '.join(known)}, not {', '.join(sorted(unknown))}")
-        return kwargs, {}, {}
+        return self._own_keywords(kwargs, "candidate_labels", "multi_label", "hypothesis_template"), {}, {}
 
     def __call__(  # type: ignore[override]
         self,
@@ -68,7 +65,9 @@ class ZeroShotPipeline(DecisionPipeline):
         def classify(given: Iterable[object]) -> Iterator[Classification]:
             for group in self._groups(given, batch_size):
                 texts = list(map(_sequence, group))
-                prepared = [Prepared(self.layout.record(text, asking.decision), asking.task) for text in texts]
+                prepared = [
+                    Prepared(self.layout.record(text, asking.decision, asking.task), asking.task) for text in texts
+                ]
                 for text, (item, scores) in zip(texts, self._forward(prepared)):
                     chances = self._chances(item, scores, asking.places)
                     total = 1.0 if each_alone else sum(chances.values())

@@ -18,6 +18,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(params=["cpu", pytest.param("accelerator", marks=pytest.mark.gpu)])
+def each_device(request):
+    """A device test runs on the CPU too, so that it stays right where there is no GPU."""
+    return "cpu" if request.param == "cpu" else torch.accelerator.current_accelerator().type
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.accelerator.is_available():
         pytest.skip("needs a GPU")
@@ -28,6 +34,19 @@ def tiny(tmp_path_factory):
     """A tiny repository of each model, by its name on the command line. Copy one before changing it."""
     root = tmp_path_factory.mktemp("tiny")
     return {name: initialise(name, root / name, preset="tiny") for name in ("mimir", "dpr", "byte-mamba")}
+
+
+@pytest.fixture(scope="session")
+def tiny_match(tmp_path_factory):
+    """A tiny MIMIR with the match path, as the default preset has it. It has learned no task."""
+    from triptych.decisions.kind import MIMIR
+    from triptych.decisions.presets import build
+    from triptych.hub import checkpoints
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("match")
+    checkpoints.save(MIMIR, build("tiny", match_path=True), folder, "match")
+    return folder
 
 
 @pytest.fixture

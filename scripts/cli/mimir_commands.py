@@ -3,17 +3,23 @@
 import logging
 from argparse import ArgumentParser, Namespace
 from collections import Counter
+from typing import Any
 
 from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
 from triptych.cli.mimir_figures import print_report
 from triptych.cli.start_up import importing
 from triptych.cli.terminal import one_line, print_figures, print_json
 from triptych.decisions.settings import Guarantee, Recipe, TableTask
-from triptych.options import FileOptions, RunOptions
+from triptych.options import FileOptions, Placement, RunOptions
 
 SUMMARY = "train, calibrate and use the decision model"
+ASKING = ("options", "question", "type", "text")
 
 logger = logging.getLogger(__name__)
+
+
+def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in names}
 
 
 def _train(arguments: Namespace) -> None:
@@ -41,7 +47,8 @@ def _train(arguments: Namespace) -> None:
 
 def _calibrate(arguments: Namespace) -> None:
     guarantee, files = read_options(arguments, Guarantee), read_options(arguments, FileOptions)
-    from triptych.decisions.calibration import calibrate, describe
+    from triptych.decisions.calibration import calibrate
+    from triptych.decisions.measuring.task_calibration import describe
 
     fitted = calibrate(
         arguments.model,
@@ -49,9 +56,8 @@ def _calibrate(arguments: Namespace) -> None:
         task=arguments.task,
         label=arguments.label,
         group=arguments.group,
-        device=arguments.device,
-        precision=arguments.precision,
-        backend=arguments.backend,
+        overwrite=arguments.overwrite,
+        **_given(arguments, *Placement._fields),
         guarantee=guarantee,
         files=files,
     )
@@ -68,13 +74,9 @@ def _decide(arguments: Namespace) -> int:
         arguments.model,
         arguments.input,
         task=arguments.task,
-        options=arguments.options,
-        question=arguments.question,
-        type=arguments.type,
+        **_given(arguments, *ASKING),
         max_evidence=arguments.evidence,
-        device=arguments.device,
-        precision=arguments.precision,
-        backend=arguments.backend,
+        **_given(arguments, *Placement._fields),
         files=files,
     )
     outcomes = Counter[object]()
@@ -96,14 +98,11 @@ def _evaluate(arguments: Namespace) -> None:
         arguments.data,
         task=arguments.task,
         label=arguments.label,
-        options=arguments.options,
-        question=arguments.question,
-        type=arguments.type,
+        **_given(arguments, *ASKING),
         plots=arguments.plots,
         errors=arguments.errors,
-        device=arguments.device,
-        precision=arguments.precision,
-        backend=arguments.backend,
+        overwrite=arguments.overwrite,
+        **_given(arguments, *Placement._fields),
         files=files,
     )
     if arguments.json:
@@ -121,13 +120,10 @@ def _suggest(arguments: Namespace) -> None:
         arguments.data,
         count=arguments.count,
         out=arguments.out,
+        overwrite=arguments.overwrite,
         task=arguments.task,
-        options=arguments.options,
-        question=arguments.question,
-        type=arguments.type,
-        device=arguments.device,
-        precision=arguments.precision,
-        backend=arguments.backend,
+        **_given(arguments, *ASKING),
+        **_given(arguments, *Placement._fields),
         files=files,
     )
     if arguments.out is not None:
@@ -153,6 +149,9 @@ def _add_asking(parser: ArgumentParser) -> None:
         default=[],
         metavar="ID",
         help="the options, or a rating's levels from the lowest up",
+    )
+    group.add_argument(
+        "--text", action="extend", nargs="+", default=[], metavar="COLUMN", help="a table's columns to read"
     )
     group.add_argument("--question", help="what to ask of every row")
     group.add_argument(
@@ -208,9 +207,12 @@ def add_commands(commands: Commands) -> None:
     suggest.add_argument(
         "--out", metavar="FILE", help="write them to this .csv, .xlsx or .jsonl file, ready to be labelled"
     )
+    calibrate.add_argument("--overwrite", action="store_true", help="also replace the folder's code with today's")
+    for parser in (evaluate, suggest):
+        parser.add_argument("--overwrite", action="store_true", help="replace an output file that is there already")
 
     importer = add_command(commands, "import", "convert a mimir-decisions release folder", _import)
     importer.add_argument("release", metavar="RELEASE_DIR")
     importer.add_argument("out", metavar="OUT")
     importer.add_argument("--variant", help="which of the release's variants, if it has several sets of weights")
-    importer.add_argument("--overwrite", action="store_true", help="replace a folder that import did not make")
+    importer.add_argument("--overwrite", action="store_true", help="replace what OUT holds")

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import cast
 
 from triptych.decisions.calibration import calibrate
+from triptych.decisions.data.review_files import write_review_file
 from triptych.decisions.evaluation import evaluate
-from triptych.decisions.review_files import write_review_file
 from triptych.decisions.serving import load_pipeline
 from triptych.decisions.settings import Guarantee, Recipe, TableTask
 from triptych.decisions.training import train
 from triptych.files.tables import Table
 from triptych.initialising import initialise
 from triptych.mimir.answers import Result
-from triptych.options import FILE_DEFAULTS, RunOptions
+from triptych.options import FILE_DEFAULTS, Placement, RunOptions
 
 TITLE = "MIMIR routes support messages, with no labels and then with a few"
 EXAMPLES = Path(__file__).with_name("support_messages.csv")
@@ -44,7 +44,7 @@ def _split_examples(folder: Path) -> tuple[list[str], Path, Path]:
 
 
 def _route(model: Path, requests: list[object], device: str | None) -> None:
-    for message, result in zip(UNSEEN, cast(list[Result], load_pipeline(model, device=device)(requests))):
+    for message, result in zip(UNSEEN, cast(list[Result], load_pipeline(model, Placement(device))(requests))):
         status = "out of scope" if result.get("out_of_scope") else result["status"]
         print(f"  {result['answer']!s:10} {result['confidence']:.2f}  {status:12}  {message}", flush=True)
 

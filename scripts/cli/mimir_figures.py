@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from triptych.cli.terminal import one_line, print_figures
 
 if TYPE_CHECKING:
-    from triptych.decisions.evaluation import Metrics
+    from triptych.decisions.measuring.metrics import Metrics
 
 OPTION_COLUMNS = ("option", "label", "answer")  # the other columns hold numbers
 

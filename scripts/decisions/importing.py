@@ -70,7 +70,7 @@ def _tokenizer(path: Path, special: dict[str, int]) -> PreTrainedTokenizerFast:
 def import_release(release: PathLike, out: PathLike, *, variant: str | None = None, overwrite: bool = False) -> Path:
     """Keeps the release's weights, layout, limits, tokenizer and licence. Its calibration is left behind."""
     release = Path(release)
-    check_output(out, COMMAND, overwrite)
+    check_output(out, overwrite)
     stated = read_json(release / "config.json")
     try:
         weights = _weights(release, stated["variants"], variant)

@@ -46,7 +46,7 @@ class MimirKind(ModelKind["MimirModel"]):
         return list(model(**MimirProcessor(tokenizer, model.config)([request]).to(model.device)).values())
 
     def onnx_graphs(self, checkpoint: Checkpoint[MimirModel]) -> list[Graph]:
-        from triptych.decisions.onnx_export import graphs
+        from triptych.decisions.folder.onnx_export import graphs
 
         return graphs(checkpoint.model, checkpoint.tokenizer)
 

@@ -9,28 +9,22 @@ from typing import TypedDict, cast
 
 import torch
 
-from triptych.decisions.asking import task_of_options
+from triptych.decisions.data.new_tasks import task_of_options
+from triptych.decisions.data.reading import Roles, read_rows
+from triptych.decisions.data.rows import BadRow, Row
 from triptych.decisions.kind import MIMIR
-from triptych.decisions.reading import read_rows, require_task
-from triptych.decisions.table_rows import Row
-from triptych.errors import UserError
-from triptych.files.text import STANDARD_INPUT, PathLike, place, read_json
+from triptych.errors import UserError, checking
+from triptych.files.text import STANDARD_INPUT, PathLike, read_json
 from triptych.hub import checkpoints
+from triptych.hub.devices import place_model
+from triptych.hub.downloads import local_folder
 from triptych.hub.repository import stated_model_type
 from triptych.mimir.answers import Failure, Result
-from triptych.mimir.errors import RequestError
-from triptych.mimir.pipeline_mimir import (
-    CALIBRATION_VERSION,
-    DEPENDENT_ROWS,
-    REQUESTS_AT_ONCE,
-    DecisionPipeline,
-    Prepared,
-)
-from triptych.mimir.tasks import Tasks
-from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.runtimes.backends import TORCH, Made, place_for_backend
+from triptych.mimir.migration import upgraded_tasks
+from triptych.mimir.pipeline_mimir import REQUESTS_AT_ONCE, DecisionPipeline
+from triptych.options import FILE_DEFAULTS, OPEN_PLACEMENT, TORCH, FileOptions, Placement
 
-ASKED = "--options"  # the name of the task that `ask` makes
+ASKED = "--options"  # the name of the task that `task_asked` makes
 NARROW_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 logger = logging.getLogger(__name__)
@@ -62,82 +56,54 @@ def _default_precision(stored_dtype: str, fitted_in: list[str], to_calibrate: bo
 
 
 def load_pipeline(
-    name: PathLike,
-    precision: str | None = None,
-    device: str | None = None,
-    backend: str | None = None,
-    *,
-    to_calibrate: bool = False,
+    name: PathLike, wanted: Placement = OPEN_PLACEMENT, *, to_calibrate: bool = False
 ) -> DecisionPipeline:
-    """The model computes with the precision and the backend that it was calibrated with, unless others are named."""
-    folder = checkpoints.local_folder(name)
+    """The model computes with the precision and the backend that it was calibrated with, unless others are wanted."""
+    folder = local_folder(name)
     config = read_json(folder / "config.json") if stated_model_type(folder) == MIMIR.model_type else {}
-    tasks: Tasks = config.get("tasks") or {}
-    calibrations = {task: saved["calibration"] for task, saved in tasks.items() if saved.get("calibration")}
-    if newer := [task for task, fitted in calibrations.items() if fitted["version"] > CALIBRATION_VERSION]:
-        raise UserError(f"the calibration of {newer[0]!r} is of a newer version than this code reads; upgrade it")
-    fitted_in = {task: fitted["fitted_on"]["precision"] for task, fitted in calibrations.items()}
-
-    stored_dtype: str = config.get("dtype") or "float32"
-    default = _default_precision(stored_dtype, list(fitted_in.values()), to_calibrate)
-    if to_calibrate and precision:
-        default = None  # `auto` too asks for a new choice
-    chosen = default if default and precision in (None, "auto") else precision
-    as_stored = chosen == stored_dtype and stored_dtype in NARROW_DTYPES
-    backends = {task: fitted["fitted_on"].get("backend", TORCH) for task, fitted in calibrations.items()}
-    usual_backend = mode([backends[task] for task in backends if fitted_in[task] == chosen] or [TORCH])
-    model, tokenizer, _ = checkpoints.load(
-        MIMIR, name, dtype=NARROW_DTYPES[stored_dtype] if as_stored else torch.float32
+    tasks, stored_dtype = upgraded_tasks(config.get("tasks") or {}), config.get("dtype") or "float32"
+    fitted_on = [task["calibration"]["fitted_on"] for task in tasks.values() if "calibration" in task]
+    usual = _default_precision(stored_dtype, [conditions["precision"] for conditions in fitted_on], to_calibrate)
+    if to_calibrate and wanted.precision:
+        usual = None  # `auto` too asks for a new choice
+    precision = usual if usual and wanted.precision in (None, "auto") else wanted.precision
+    backend = mode(
+        [conditions["backend"] for conditions in fitted_on if conditions["precision"] == precision] or [TORCH]
     )
-    made = Made(None if as_stored else default, usual_backend)
-    if (backend := place_for_backend(model, device, None if as_stored else precision, backend, made)) != TORCH:
-        from triptych.decisions.runtime import EncoderRuntime
+    dtype = NARROW_DTYPES.get(stored_dtype, torch.float32) if precision == stored_dtype else torch.float32
+    if dtype != torch.float32:  # weights that stay as they are stored need no format to be set
+        wanted, usual = wanted._replace(precision=None), None
 
-        model.runtime = EncoderRuntime(model, backend).eval()
+    model, tokenizer, _ = checkpoints.load(MIMIR, name, dtype=dtype)
+    if (backend := place_model(model, wanted, Placement(None, usual, backend)).backend) != TORCH:
+        from triptych.decisions.folder.runtime import EncoderRuntime
 
-    for task, fitted in {} if to_calibrate else calibrations.items():
-        if fitted_in[task] != model.precision:
-            logger.warning(
-                "The task %r was calibrated in %s, so in %s its answers are uncalibrated; "
-                "`triptych mimir calibrate --precision %s` changes that.",
-                task, fitted_in[task], model.precision, model.precision,
-            )  # fmt: skip
-        elif backends[task] != backend and model.precision != "float32":
-            logger.warning(
-                "The task %r was calibrated with %s, so with %s its answers are uncalibrated; "
-                "`triptych mimir calibrate --backend %s` changes that.",
-                task, backends[task], backend, backend,
-            )  # fmt: skip
-        elif not fitted.get("independent_rows"):
-            logger.warning("%s", DEPENDENT_ROWS.format(task))
-    return DecisionPipeline(model, tokenizer, device=model.device)
+        model.runtime = EncoderRuntime(model, str(backend)).eval()
+    pipeline = DecisionPipeline(model, tokenizer, device=model.device)
+    for task in () if to_calibrate else tasks:
+        with checking():
+            if doubt := pipeline.calibration_doubt(task):
+                logger.warning("%s", doubt)
+    return pipeline
 
 
-def ask(
+def task_asked(
     pipeline: DecisionPipeline, task: str | None, options: Sequence[str], question: str | None, type: str | None
 ) -> str | None:
-    """Gives the pipeline a task with these options, in memory only, and returns its name. With none, returns `task`."""
+    """The name of the task that the flags mean. With `options`, the pipeline gets a new one, in memory only."""
+    if task is not None and task not in pipeline.tasks:
+        raise UserError(f"this model has no task {task!r}; it has {', '.join(pipeline.tasks) or 'none'}")
     if not options:
         if question or type:
             raise UserError("--question and --type describe the task that --options makes, so they need --options")
         return task
     if task is not None:
         raise UserError("--task names a saved task, and --options makes a new one; give one of them")
-    asked = task_of_options(options, question, type)
-    pipeline.model.config.tasks = pipeline.tasks | {ASKED: asked}
+    pipeline.model.config.tasks = pipeline.tasks | {ASKED: task_of_options(options, question, type)}
     return ASKED
 
 
-def _prepare(pipeline: DecisionPipeline, row: Row, path: PathLike) -> Prepared | Failure:
-    if isinstance(row.request, ValueError):
-        return Failure(error=str(row.request))
-    try:
-        return Prepared(pipeline.layout.record(row.request.context, row.request.decision), row.request.task)
-    except RequestError as error:
-        return Failure(error=f"{place(path, row.line)}: {error}")
-
-
-def _origin(row: Row) -> Origin:
+def _origin(row: Row | BadRow) -> Origin:
     try:
         json.dumps(row.given.get("id"), allow_nan=False)
     except ValueError:  # pandas and Python write a missing id as NaN, which is not JSON
@@ -153,6 +119,7 @@ def decide(
     options: Sequence[str] = (),
     question: str | None = None,
     type: str | None = None,
+    text: Sequence[str] = (),
     max_evidence: int | None = 5,
     device: str | None = None,
     precision: str | None = None,
@@ -162,18 +129,14 @@ def decide(
     """One result a request, in order. A bad row gives `{"id", "line", "error"}`, and the rest go on."""
     if max_evidence is not None and max_evidence < 0:
         raise UserError(f"--evidence must be zero or more, not {max_evidence}")
-    pipeline = load_pipeline(model, precision, device, backend)
-    task = ask(pipeline, task, options, question, type)
-    if task is not None:
-        require_task(pipeline.tasks, task)
-    rows = read_rows(requests, pipeline.tasks, task, files, labelled=False)
+    pipeline = load_pipeline(model, Placement(device, precision, backend))
+    roles = Roles(task_asked(pipeline, task, options, question, type), text)
+    rows = read_rows(requests, pipeline.layout, roles, files, labelled=False)
     # A program on the other end of a pipe may wait for each answer before it asks again.
     while group := list(islice(rows, 1 if requests == STANDARD_INPUT else REQUESTS_AT_ONCE)):
-        prepared = [_prepare(pipeline, row, requests) for row in group]
-        good = [item for item in prepared if isinstance(item, Prepared)]
-        answers = iter(pipeline.postprocess(pipeline._forward(good), max_evidence))
-        for row, item in zip(group, prepared):
-            result = next(answers) if isinstance(item, Prepared) else item
-            if isinstance(item, Prepared) and "error" in result:
-                result = Failure(error=f"{place(requests, row.line)}: {result.get('error')}")
+        answers = iter(pipeline.answer([row.prepared for row in group if isinstance(row, Row)], max_evidence))
+        for row in group:
+            result = next(answers) if isinstance(row, Row) else Failure(error=row.error)
+            if isinstance(row, Row) and "error" in result:
+                result = Failure(error=f"{row.where}: {result.get('error')}")
             yield cast(AnsweredRow | FailedRow, {**_origin(row), **result})

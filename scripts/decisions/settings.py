@@ -16,11 +16,12 @@ class TableTask(Options):
     ignore: tuple[str, ...] = option(
         (), "columns to leave out; all others become `name: value` fields", metavar="COLUMN"
     )
+    keep: tuple[str, ...] = option((), "columns to read, even if they seem only to identify a row", metavar="COLUMN")
     as_text: tuple[str, ...] = option(
         (), "columns to keep as text, even if they look like numbers or dates", metavar="COLUMN"
     )
     type: str | None = option(
-        None, "what to decide; if left out, estimate for measured numbers, and otherwise choice", choices=REQUEST_TYPES
+        None, "what to decide; if left out, choice for names and estimate for measurements", choices=REQUEST_TYPES
     )
     question: str | None = option(None, "what to ask of every row")
     question_column: str | None = option(None, "the column with each row's question, or claim", metavar="COLUMN")
@@ -41,6 +42,7 @@ class Recipe(Options):
 
     preset: str | None = option(None, "the head's sizes; small if left out", choices=("tiny", "small", "release"))
     quick: bool = option(False, "fit only the match path, on the encoder as it is; no tuning")
+    allow_forgetting: bool = option(False, "tune even if that may harm the model's tasks that have no rows here")
     trained_layers: int | None = option(None, "how many top encoder layers to tune", type=int, above=0)
     encoder_learning_rate: float = option(2e-4, "the encoder's peak rate; --learning-rate is the head's", above=0)
     typed_values: bool = option(True, "give numbers and dates their own vectors")

@@ -1,34 +1,32 @@
-"""Picks the rows of a file that are most worth labelling next. selection.py explains how."""
+"""Picks the rows of a file that are most worth labelling next. measuring/varied_rows.py explains how."""
 
 import logging
-import math
-from collections.abc import Iterable, Iterator, Sequence, Set
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import islice
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import NamedTuple, TypedDict, cast
 
 import numpy as np
 import torch
 
-from triptych.decisions import selection
-from triptych.decisions.examples import Example
-from triptych.decisions.holdout import read_trained_rows
-from triptych.decisions.reading import read_rows, require_task
-from triptych.decisions.review_files import SUFFIXES, TABLE_SUFFIXES, check_review_file, without_nan, write_review_file
-from triptych.decisions.serving import ask, load_pipeline
-from triptych.decisions.table_rows import Row
+from triptych.decisions.data import review_files
+from triptych.decisions.data.labels import is_blank
+from triptych.decisions.data.reading import Roles, label_column, read_rows, written_label
+from triptych.decisions.data.rows import BadRow, Row
+from triptych.decisions.measuring import varied_rows
+from triptych.decisions.serving import load_pipeline, task_asked
 from triptych.errors import UserError
 from triptych.files.tables import is_table
-from triptych.files.text import PathLike, format_suffix, place
+from triptych.files.text import PathLike, format_suffix
 from triptych.mimir.answers import Answer, Result
 from triptych.mimir.encoding import gather_records
-from triptych.mimir.errors import RequestError
 from triptych.mimir.layers import masked_mean
-from triptych.mimir.pipeline_mimir import REQUESTS_AT_ONCE, DecisionPipeline, Prepared
-from triptych.mimir.resolving import Request
-from triptych.mimir.tasks import Tasks, needed_columns
-from triptych.options import FILE_DEFAULTS, FileOptions
+from triptych.mimir.pipeline_mimir import REQUESTS_AT_ONCE, DecisionPipeline
+from triptych.mimir.records import Record
+from triptych.mimir.tasks import Task, needed_columns
+from triptych.options import FILE_DEFAULTS, FileOptions, Placement
+from triptych.trainer.trained_rows import read_trained_rows
 
 logger = logging.getLogger(__name__)
 
@@ -42,140 +40,111 @@ class Suggestion(TypedDict):
     row: dict[str, object]  # its cells or keys, as the file has them
 
 
-@dataclass
-class Candidate:
+class Candidate(NamedTuple):
     """An answered row. Its tokens are not kept, since a file may have very many rows."""
 
-    row: Row
-    request: Request
-    answer: Answer
-    uncertainty: float
-    out_of_scope: bool | None
-    vector: np.ndarray | None
-    copies: int = 1
+    suggestion: Suggestion
+    task: str | None
+    vector: np.ndarray
 
 
-def _label_column(row: Row, tasks: Tasks) -> str:
-    task = tasks.get(row.request.task or "") if isinstance(row.request, Request) else None
-    return task["columns"]["label"] if task and "columns" in task else "label"
+def _has_label(row: Row, task: Task | None) -> bool:
+    label = written_label(row.given, task)
+    return label not in (None, []) and not is_blank(label)
 
 
-def _unlabelled(rows: Sequence[Row], tasks: Tasks, path: PathLike, from_table: bool) -> Sequence[Row]:
-    def has_label(row: Row) -> bool:
-        label = row.given.get(_label_column(row, tasks) if from_table else "label")
-        return label not in (None, "", []) and not (isinstance(label, float) and math.isnan(label))
-
-    unlabelled = [row for row in rows if not has_label(row)]
-    if not any(isinstance(row.request, Request) for row in unlabelled) and len(unlabelled) < len(rows):
-        logger.warning("Every row of %s has a label already, so the choice is among all of them.", path)
-        return rows
-    if len(unlabelled) < len(rows):
-        logger.info("Left out %d rows that have a label already.", len(rows) - len(unlabelled))
-    return unlabelled
+@torch.inference_mode()
+def _mean_states(pipeline: DecisionPipeline, record: Record) -> torch.Tensor:
+    """A model with no match path has no vector for a context. The mean of its tokens' states serves instead."""
+    inputs = pipeline.layout.collate([record]).to(pipeline.model.device)
+    inputs.candidate_text_mask[:] = False  # which makes the encoder skip the options
+    (states, is_token), *_ = gather_records(pipeline.model.encode(inputs), inputs, 1)
+    return masked_mean(states, is_token)[0].cpu()
 
 
 class Pool:
     """The different rows of a file that the model can answer, and was not trained on."""
 
-    def __init__(self, pipeline: DecisionPipeline, path: PathLike, trained: Set[str]) -> None:
-        self.pipeline, self.path, self.trained = pipeline, path, trained
+    def __init__(self, pipeline: DecisionPipeline, trained: Set[str]) -> None:
+        self.pipeline, self.trained = pipeline, trained
         self.candidates: dict[str, Candidate] = {}  # by digest
+        self.copies = Counter[str]()
         self.faults: list[str] = []
-        self.trained_rows = 0
+        self.labelled: list[Row] = []  # kept only while no row without a label has come
+        self.labelled_rows = self.trained_rows = 0
 
-    def _prepared(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Request, str, Prepared]]:
-        for row in rows:
-            request, where = row.request, place(self.path, row.line)
-            if isinstance(request, ValueError):
-                self.faults.append(str(request))
+    def add(self, rows: Iterable[Row | BadRow], with_labelled: bool = False) -> None:
+        waiting = (row for row in rows if self._is_new(row, with_labelled))
+        while group := cast(list[Row], list(islice(waiting, REQUESTS_AT_ONCE))):
+            self._answer(group)
+
+    def _is_new(self, row: Row | BadRow, with_labelled: bool) -> bool:
+        if isinstance(row, BadRow):
+            self.faults.append(row.error)
+        elif not with_labelled and _has_label(row, self.pipeline.tasks.get(row.task or "")):
+            self.labelled_rows += 1
+            self.labelled += [] if self.copies else [row]
+        elif row.digest in self.trained:
+            self.trained_rows += 1
+        else:
+            self.copies[row.digest] += 1
+            return self.copies[row.digest] == 1
+        return False
+
+    def _answer(self, rows: Sequence[Row]) -> None:
+        scores = self.pipeline.score([row.record for row in rows])
+        outcomes = self.pipeline.postprocess([(row.prepared, own) for row, own in zip(rows, scores)], max_evidence=0)
+        for row, own, outcome in zip(rows, scores, outcomes):
+            if error := outcome.get("error"):
+                self.faults.append(f"{row.where}: {error}")
                 continue
-            try:
-                record = self.pipeline.layout.record(request.context, request.decision)
-            except RequestError as error:
-                self.faults.append(f"{where}: {error}")
-                continue
-            digest = Example(where, record, request.decision, None, request.task).digest
-            if digest in self.trained:
-                self.trained_rows += 1
-            elif digest in self.candidates:
-                self.candidates[digest].copies += 1
-            else:
-                yield row, request, digest, Prepared(record, request.task)
+            result, cells = cast(Result, outcome), review_files.without_nan(row.given)
+            suggestion = Suggestion(
+                id=cells.get("id"),
+                line=row.line,
+                answer=result["answer"],
+                uncertainty=varied_rows.uncertainty(row.record.decision, result),
+                out_of_scope=own.out_of_scope,
+                row=cells,
+            )
+            vector = _mean_states(self.pipeline, row.record) if own.vector is None else own.vector
+            self.candidates[row.digest] = Candidate(suggestion, row.task, vector.float().numpy())
 
-    def add(self, rows: Iterable[Row]) -> None:
-        waiting = self._prepared(rows)
-        while group := list(islice(waiting, REQUESTS_AT_ONCE)):
-            scored = self.pipeline._forward([prepared for *_, prepared in group])
-            outcomes = self.pipeline.postprocess(scored, max_evidence=0)
-            for (row, request, digest, prepared), (_, scores), outcome in zip(group, scored, outcomes):
-                if error := outcome.get("error"):
-                    self.faults.append(f"{place(self.path, row.line)}: {error}")
-                elif digest in self.candidates:  # a copy within this group
-                    self.candidates[digest].copies += 1
-                else:
-                    result = cast(Result, outcome)
-                    unsure = selection.uncertainty(prepared.record.decision, result)
-                    vector = None if scores.vector is None else scores.vector.float().numpy()
-                    self.candidates[digest] = Candidate(
-                        row, request, result["answer"], unsure, scores.out_of_scope, vector
-                    )
-
-    def report(self, count: int) -> None:
+    def report(self, path: PathLike, count: int) -> None:
         if not self.candidates and self.trained_rows:
-            raise UserError(f"the model was trained on every usable row of {self.path}; give it new rows")
+            raise UserError(f"the model was trained on every usable row of {path}; give it new rows")
         if not self.candidates:
-            raise UserError(self.faults[0] if self.faults else f"{self.path} has no rows")
+            raise UserError(self.faults[0] if self.faults else f"{path} has no rows")
         if self.faults:
             logger.warning("Left out %d rows that get no answer; one is %s.", len(self.faults), self.faults[0])
         if self.trained_rows:
             logger.info("Left out %d rows that the model was trained on.", self.trained_rows)
-        if repeats := sum(candidate.copies - 1 for candidate in self.candidates.values()):
+        if repeats := sum(self.copies[digest] - 1 for digest in self.candidates):
             logger.info("%d rows repeat an earlier one, which stands for them.", repeats)
         if len(self.candidates) < count:
             logger.warning("There are only %d rows to choose from, so all are suggested.", len(self.candidates))
 
-
-@torch.inference_mode()
-def _vector(pipeline: DecisionPipeline, candidate: Candidate) -> np.ndarray:
-    """A model with no match path has no vector for a context. The mean of its tokens' states serves instead."""
-    if candidate.vector is not None:
-        return candidate.vector
-    record = pipeline.layout.record(candidate.request.context, candidate.request.decision)
-    inputs = pipeline.layout.collate([record]).to(pipeline.model.device)
-    inputs.candidate_text_mask[:] = False  # which makes the encoder skip the options
-    (states, is_token), *_ = gather_records(pipeline.model.encode(inputs), inputs, 1)
-    return masked_mean(states, is_token)[0].float().cpu().numpy()
-
-
-def _suggestion(candidate: Candidate) -> Suggestion:
-    row = without_nan(candidate.row.given)
-    return Suggestion(
-        id=row.get("id"),
-        line=candidate.row.line,
-        answer=candidate.answer,
-        uncertainty=candidate.uncertainty,
-        out_of_scope=candidate.out_of_scope,
-        row=row,
-    )
+    def most_useful(self, count: int) -> list[Candidate]:
+        candidates, copies = list(self.candidates.values()), np.array([self.copies[key] for key in self.candidates])
+        uncertainties = np.array([candidate.suggestion["uncertainty"] for candidate in candidates])
+        unsure = varied_rows.shortlist(uncertainties, count)
+        vectors = np.stack([candidates[index].vector for index in unsure])
+        return [candidates[unsure[i]] for i in varied_rows.choose(vectors, (uncertainties * copies)[unsure], count)]
 
 
 def _suffixes_for(data: PathLike, files: FileOptions) -> Sequence[str]:
     """The formats in which `train` can read these rows again. A line of text fits any."""
     if is_table(data, files):
-        return TABLE_SUFFIXES
-    return SUFFIXES if format_suffix(data) == ".txt" else (".jsonl",)
+        return review_files.TABLE_SUFFIXES
+    return review_files.SUFFIXES if format_suffix(data) == ".txt" else (".jsonl",)
 
 
-def _to_label(row: Row, tasks: Tasks, from_table: bool, to_table: bool) -> dict[str, object]:
-    """The row as `train` reads it. In a table, it has an empty cell for its label."""
-    if not to_table:
-        return dict(row.given)
-    cells, task = dict(row.given), tasks.get(cast(Request, row.request).task or "")
+def _as_table_row(given: Mapping[str, object], task: Task | None, from_table: bool) -> dict[str, object]:
+    """The row as `train` reads it from a table, with an empty cell for its label."""
+    cells = dict(given)
     if not from_table:  # a line of a .txt file goes into the task's column
-        name = needed_columns(task["columns"])[0] if task and "columns" in task else "text"
-        cells = {name: row.given["context"]}
-    cells.setdefault(_label_column(row, tasks), "")
-    return cells
+        cells = {needed_columns(task["columns"])[0] if task and "columns" in task else "text": given["context"]}
+    return cells | {label_column(task): cells.get(label_column(task), "")}
 
 
 def suggest(
@@ -184,10 +153,12 @@ def suggest(
     *,
     count: int = 20,
     out: PathLike | None = None,
+    overwrite: bool = False,
     task: str | None = None,
     options: Sequence[str] = (),
     question: str | None = None,
     type: str | None = None,
+    text: Sequence[str] = (),
     device: str | None = None,
     precision: str | None = None,
     backend: str | None = None,
@@ -196,32 +167,31 @@ def suggest(
     """The `count` rows of `data` whose labels would teach the model most, the most useful first.
 
     Rows that have a label, or that the model was trained on, are left out. With `out`, the chosen rows are also
-    written to that .csv, .xlsx or .jsonl file, ready to be labelled and trained on. `options`, `question` and `type`
-    ask something other than a saved task, as in `decide`.
+    written to that .csv, .xlsx or .jsonl file, ready to be labelled and trained on. `options`, `question`,
+    `type` and `text` ask something other than a saved task, as in `decide`.
     """
     if count < 1:
         raise UserError(f"--count must be one or more, not {count}")
     if out is not None:
-        check_review_file(out, data, _suffixes_for(data, files))
-    pipeline = load_pipeline(model, precision, device, backend)
+        review_files.check_review_file(out, data, overwrite, _suffixes_for(data, files))
+    pipeline = load_pipeline(model, Placement(device, precision, backend))
     trained = read_trained_rows(Path(model))
     if trained is None and pipeline.tasks:
         logger.warning("%s has no record of its training rows, so some of them may be suggested.", model)
-    task = ask(pipeline, task, options, question, type)
-    if task is not None:
-        require_task(pipeline.tasks, task)
-
-    pool, from_table = Pool(pipeline, data, trained or set()), is_table(data, files)
-    rows = list(read_rows(data, pipeline.tasks, task, files, labelled=False))
-    pool.add(_unlabelled(rows, pipeline.tasks, data, from_table))
-    pool.report(count)
-    candidates = list(pool.candidates.values())
-    unsure = [candidates[i] for i in selection.shortlist(np.array([c.uncertainty for c in candidates]), count)]
-    vectors = np.stack([_vector(pipeline, candidate) for candidate in unsure])
-    weights = np.array([candidate.uncertainty * candidate.copies for candidate in unsure])
-    chosen = [unsure[index] for index in selection.choose(vectors, weights, count)]
+    roles, pool = Roles(task_asked(pipeline, task, options, question, type), text), Pool(pipeline, trained or set())
+    pool.add(read_rows(data, pipeline.layout, roles, files, labelled=False))
+    if pool.labelled and not pool.copies and not pool.trained_rows:
+        logger.warning("Every row of %s has a label already, so the choice is among all of them.", data)
+        pool.add(pool.labelled, with_labelled=True)
+    elif pool.labelled_rows:
+        logger.info("Left out %d rows that have a label already.", pool.labelled_rows)
+    pool.report(data, count)
+    chosen = pool.most_useful(count)
 
     if out is not None:
-        to_table = format_suffix(out) in TABLE_SUFFIXES
-        write_review_file(out, [_to_label(candidate.row, pipeline.tasks, from_table, to_table) for candidate in chosen])
-    return list(map(_suggestion, chosen))
+        rows = [candidate.suggestion["row"] for candidate in chosen]
+        if format_suffix(out) in review_files.TABLE_SUFFIXES:
+            tasks = (pipeline.tasks.get(candidate.task or "") for candidate in chosen)
+            rows = [_as_table_row(row, saved, is_table(data, files)) for row, saved in zip(rows, tasks)]
+        review_files.write_review_file(out, rows)
+    return [candidate.suggestion for candidate in chosen]

@@ -4,14 +4,12 @@ import logging
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime, time
-from typing import NamedTuple, Self, TypedDict
+from typing import NamedTuple
 
 from dateutil import parser as date_parser
 
 from triptych.errors import UserError
-from triptych.options import FileOptions
 
 DATE_RULES_VERSION = 2
 DEFAULT_FIRST_YEAR = 1950
@@ -30,37 +28,16 @@ _NAME_BEFORE_OFFSET = re.compile(r"(:[0-9.]+(?: ?[AP]M)? ?)[A-Z]{3,4}(?=[-+][0-9
 logger = logging.getLogger(__name__)
 
 
-class StoredDateRules(TypedDict):
-    version: int
-    first_year: int | None
+class DateRules(NamedTuple):
+    """A model must see dates as it did in training, so a stored task keeps the version that it was trained with.
 
-
-@dataclass(frozen=True)
-class DateRules:
-    """How a task reads dates. They are saved with the task, since a model must see dates as it did in training.
-
-    Version 1 is that of tasks with no saved rules. It ignores a time's zone, reads the years 69 to 99 as 19xx and
-    00 to 68 as 20xx, and never suspects that a two-digit year comes first.
+    Version 1 ignores a time's zone, reads the years 69 to 99 as 19xx and 00 to 68 as 20xx, and never suspects that a
+    two-digit year comes first.
     Version 2 converts times to UTC, and puts two-digit years into the hundred years that start at `first_year`.
     """
 
     version: int = DATE_RULES_VERSION
     first_year: int | None = None  # None if the user named none
-
-    @classmethod
-    def for_new_task(cls, options: FileOptions) -> Self:
-        return cls(first_year=options.first_year)
-
-    @classmethod
-    def from_stored(cls, stored: StoredDateRules | None) -> Self:
-        if stored is None:
-            return cls(version=1)
-        if stored["version"] > DATE_RULES_VERSION:
-            raise UserError("the task's rules for dates are of a newer version than this code reads; upgrade it")
-        return cls(stored["version"], stored["first_year"])
-
-    def stored(self) -> StoredDateRules:
-        return {"version": self.version, "first_year": self.first_year}
 
 
 TODAYS_RULES = DateRules()
@@ -152,12 +129,6 @@ def read_date(cell: str, order: str, rules: DateRules) -> Date | UnknownZoneErro
         except UnknownZoneError as error:
             return error if read_date(cell, order, DateRules(version=1)) else None  # is it a date, but for the zone?
     return None
-
-
-def parse_date(cell: str, order: str) -> datetime | None:
-    """One date on its own, by today's rules. `column_values.read_column` also checks it against its column."""
-    date = read_date(cell, order, TODAYS_RULES)
-    return date.moment if isinstance(date, Date) else None
 
 
 def possible_orders(cells: Collection[str], rules: DateRules) -> list[str]:

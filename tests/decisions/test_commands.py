@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -162,7 +163,19 @@ def test_calibrate_takes_one_row_of_each_group_and_remembers_trainings(router, t
         return fitted["temperature_rows"] + fitted["threshold_rows"]
 
     assert (rows_counted(), rows_counted("--group", "Customer")) == (400, 100)
-    flags = ("--from", router, "--out", folder, "--group", "Customer", "--max-steps", 1, "--holdout", 0.99)
+    flags = (
+        "--from",
+        router,
+        "--out",
+        folder,
+        "--group",
+        "Customer",
+        "--max-steps",
+        1,
+        "--holdout",
+        0.99,
+        "--overwrite",
+    )
     assert cli("mimir", "train", data, *flags)[0] == 0
     assert read_json(folder / "config.json")["tasks"]["team"]["calibration"]["threshold_rows"] == 70  # of 99 groups
     assert rows_counted() <= 100
@@ -185,7 +198,7 @@ def test_an_empty_row_is_an_error_row_and_is_left_out_of_figures(router, cli, tm
     assert status == 1 and [row.get("answer") for row in results(out)] == [None, "NA"]
     assert "line 2: the context is empty" in results(out)[0]["error"]
     _, out, err = cli("mimir", "eval", router, tmp_path / "in.csv", "--json")
-    assert json.loads(out)["rows"] == 1 and "Left out 1 rows with an empty context" in err
+    assert json.loads(out)["rows"] == 1 and "Left out 1 rows that have an empty context" in err
 
 
 @pytest.mark.parametrize("command", ["decide", "eval", "calibrate"])
@@ -212,9 +225,9 @@ def test_a_newer_calibration_is_refused_in_one_line(router, tickets, cli, tmp_pa
     assert status == 1 and "newer version" in err
 
 
-@pytest.mark.gpu
-def test_a_gpu_trains_calibrates_and_answers_as_the_cpu_does(tiny, tickets, cli, tmp_path):
-    folder, gpu = tmp_path / "model", torch.accelerator.current_accelerator().type
+@pytest.mark.slow
+def test_each_device_trains_calibrates_and_answers_as_the_cpu_does(each_device, tiny, tickets, cli, tmp_path):
+    folder, gpu = tmp_path / "model", each_device
     flags = ("--label", "team", "--text", "text", "--max-steps", 80, "--learning-rate", 3e-3, "--device", gpu)
     assert cli("mimir", "train", tickets["train"], "--from", tiny["mimir"], "--out", folder, *flags)[0] == 0
     assert cli("mimir", "calibrate", folder, tickets["new"], "--risk", 0.1, "--device", gpu)[0] == 0
@@ -224,4 +237,16 @@ def test_a_gpu_trains_calibrates_and_answers_as_the_cpu_does(tiny, tickets, cli,
 
     assert cli("mimir", "calibrate", folder, tickets["new"], "--risk", 0.1, "--precision", "int8")[0] == 0
     assert json.loads(cli("mimir", "eval", folder, tickets["new"], "--json")[1])["uncalibrated_rows"] == 0
-    assert "needs the CPU" in cli("mimir", "decide", folder, tickets["new"], "--device", gpu)[2]
+    assert ("needs the CPU" in cli("mimir", "decide", folder, tickets["new"], "--device", gpu)[2]) == (gpu != "cpu")
+
+
+def test_an_int8_calibration_does_not_hold_on_a_cpu_that_rounds_otherwise(router, tickets, cli, tmp_path):
+    folder, request = shutil.copytree(router, tmp_path / "model"), write_lines(tmp_path / "in.jsonl", [ROW])
+    assert cli("mimir", "calibrate", folder, tickets["new"], "--risk", 0.1, "--precision", "int8")[0] == 0
+    assert results(cli("mimir", "decide", folder, request)[1])[0]["status"] == "decided"
+    tasks = read_json(folder / "config.json")["tasks"]
+    conditions = tasks["team"]["calibration"]["fitted_on"]
+    conditions["arithmetic"] = re.sub("63|127", lambda level: str(190 - int(level[0])), conditions["arithmetic"])
+    edit_json(folder / "config.json", tasks=tasks)
+    _, out, err = cli("mimir", "decide", folder, request)
+    assert results(out)[0]["status"] == "uncalibrated" and "it was calibrated in int8" in err

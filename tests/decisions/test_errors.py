@@ -5,13 +5,13 @@ import pytest
 from openpyxl import load_workbook
 from support import write_lines
 
-from triptych.decisions.breakdown import breakdown
-from triptych.decisions.evaluation import evaluate, metrics_of
-from triptych.decisions.examples import Example
-from triptych.decisions.judged import Judged
-from triptych.decisions.judging import is_wrong
-from triptych.decisions.mistakes import mistake_rows
-from triptych.decisions.review_files import write_review_file
+from triptych.decisions.data.review_files import write_review_file
+from triptych.decisions.data.rows import Row
+from triptych.decisions.evaluation import evaluate
+from triptych.decisions.measuring.breakdown import breakdown
+from triptych.decisions.measuring.judging import Judged, is_wrong
+from triptych.decisions.measuring.metrics import metrics_of
+from triptych.decisions.measuring.mistakes import mistake_rows
 from triptych.decisions.serving import load_pipeline
 from triptych.files.tables import Table
 from triptych.options import FILE_DEFAULTS
@@ -37,7 +37,7 @@ def judged(tiny):
             record = layout.record(f"row {line}", decision)
             result = {"answer": answer, "status": "uncalibrated", "confidence": None, "histogram": chances}
             result["probabilities"] = dict(zip(record.decision.ids, chances))
-            example = Example(f"my rows.jsonl, line {line}", record, decision, label, None)
+            example = Row(record, decision, None, label, "my rows.jsonl", line)
             items.append(Judged(example, result, is_wrong(record.decision, answer, label, None)))
         return items
 
@@ -147,7 +147,7 @@ def test_no_csv_cell_is_a_formula(tmp_path):
     write_review_file(tmp_path / "rows.csv", [{"=text": text} for text in AWKWARD])
     with (tmp_path / "rows.csv").open(encoding="utf-8-sig", newline="") as file:
         cells = [cell for (cell,) in csv.reader(file)]
-    assert cells == ["'=text", *(f"'{text}" for text in AWKWARD[:4]), *AWKWARD[4:]]
+    assert cells == ["'=text", *(f"'{text}" for text in AWKWARD[:4]), *AWKWARD[4:-1], "'#N/A"]
 
 
 def test_a_cell_too_long_for_a_workbook_is_reported(tmp_path, caplog):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from triptych.decisions.guarantees import Sample, conformal_cutoff, find_threshold, fit_rows, rows_needed
+from triptych.decisions.measuring.guarantees import Sample, conformal_cutoff, find_threshold, fit_rows, rows_needed
 
 DRAWS = 500
 

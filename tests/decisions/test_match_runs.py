@@ -5,27 +5,21 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from safetensors.torch import load_file
 from support import close
 
-from triptych.decisions.kind import MIMIR
-from triptych.decisions.presets import build
 from triptych.decisions.serving import decide
-from triptych.hub import checkpoints
 from triptych.trainer.workspace import Workspace
 
 
 @pytest.fixture
-def command(tmp_path):
-    torch.manual_seed(0)
-    checkpoints.save(MIMIR, build("tiny", match_path=True), tmp_path / "fresh", "fresh")
+def command(tiny_match, tmp_path):
     rows = "".join(f"{letter * 8} {n},{letter * 3}\n" for letter in "amx" for n in range(40))
     (tmp_path / "rows.csv").write_text("text,team\n" + rows)
 
     def words(out, *flags):
         start = ("mimir", "train", tmp_path / "rows.csv", "--label", "team", "--text", "text", "--no-mixed-precision")
-        return [str(word) for word in (*start, "--from", tmp_path / "fresh", "--out", tmp_path / out, *flags)]
+        return [str(word) for word in (*start, "--from", tiny_match, "--out", tmp_path / out, *flags)]
 
     return words
 

@@ -8,15 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from triptych.decisions import match_training
 from triptych.decisions.evaluation import evaluate
-from triptych.decisions.kind import MIMIR
-from triptych.decisions.presets import build
+from triptych.decisions.fitting.stages import Stages
 from triptych.decisions.serving import decide, load_pipeline
 from triptych.decisions.settings import Recipe, TableTask
 from triptych.decisions.training import train
 from triptych.errors import UserError
-from triptych.hub import checkpoints
 from triptych.options import RunOptions
 
 TEAMS = TableTask(label="team", text=("text",))
@@ -38,19 +35,11 @@ def messages(teams, each, seed):
 
 
 @pytest.fixture(scope="module")
-def fresh(tmp_path_factory):
-    torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("fresh")
-    checkpoints.save(MIMIR, build("tiny", match_path=True), folder, "fresh")
-    return folder
-
-
-@pytest.fixture(scope="module")
-def three_teams(fresh, tmp_path_factory):
+def three_teams(tiny_match, tmp_path_factory):
     folder = tmp_path_factory.mktemp("three")
     data = write(folder / "rows.csv", messages(list(LETTERS)[:3], 130, 0))
     recipe = Recipe(quick=True, holdout=0.35)  # the default leaves no room for rows that are out of scope
-    train(data, folder / "model", start=fresh, table=TEAMS, recipe=recipe, run=RUN)
+    train(data, folder / "model", start=tiny_match, table=TEAMS, recipe=recipe, run=RUN)
     return folder / "model"
 
 
@@ -59,24 +48,26 @@ def all_teams(tmp_path):
     return write(tmp_path / "all.csv", messages(LETTERS, 25, 1))
 
 
-def test_options_alone_answer_a_file(fresh, all_teams):
-    answers = [row["answer"] for row in decide(fresh, all_teams, options=list(LETTERS))]
+def test_options_alone_answer_a_file(tiny_match, all_teams):
+    answers = [row["answer"] for row in decide(tiny_match, all_teams, options=list(LETTERS))]
     assert answers == [row["team"] for row in messages(LETTERS, 25, 1)]
 
 
-def test_a_description_is_read_in_place_of_the_id(fresh, all_teams):
-    assert next(decide(fresh, all_teams, options=["one=xxxxxx", "two=aaaaaa"]))["answer"] == "two"
+def test_a_description_is_read_in_place_of_the_id(tiny_match, all_teams):
+    assert next(decide(tiny_match, all_teams, options=["one=xxxxxx", "two=aaaaaa"]))["answer"] == "two"
 
 
 @pytest.mark.parametrize(("kind", "field"), [("multi_choice", "options"), ("rank", "candidates"), ("rate", "levels")])
-def test_names_answer_the_other_types_with_options(fresh, kind, field):
-    result = load_pipeline(fresh)({"context": "m" * 20, "decision": {"type": kind, "question": "?", field: [*LETTERS]}})
+def test_names_answer_the_other_types_with_options(tiny_match, kind, field):
+    result = load_pipeline(tiny_match)(
+        {"context": "m" * 20, "decision": {"type": kind, "question": "?", field: [*LETTERS]}}
+    )
     assert result["answer"] == "mmmmmm" or result["answer"][0] == "mmmmmm"
     assert result["out_of_scope"] is None
 
 
-def test_yes_or_no_says_that_it_needs_training(fresh):
-    result = load_pipeline(fresh)({"context": "aaa", "decision": {"type": "yes_no", "question": "Late?"}})
+def test_yes_or_no_says_that_it_needs_training(tiny_match):
+    result = load_pipeline(tiny_match)({"context": "aaa", "decision": {"type": "yes_no", "question": "Late?"}})
     assert "needs training" in result["error"]
 
 
@@ -103,30 +94,30 @@ def test_rows_of_one_new_class_add_it_and_keep_the_rest(three_teams, all_teams, 
     assert torch.equal(before, after[:-1])
 
 
-def test_an_option_without_examples_is_named(fresh, all_teams, tmp_path, caplog):
+def test_an_option_without_examples_is_named(tiny_match, all_teams, tmp_path, caplog):
     table = replace(TEAMS, options=(*LETTERS, "zzzzzz"))
     with caplog.at_level(logging.WARNING):
-        train(all_teams, tmp_path / "out", start=fresh, table=table, recipe=QUICK, run=RUN)
+        train(all_teams, tmp_path / "out", start=tiny_match, table=table, recipe=QUICK, run=RUN)
     assert "1 options have no examples: 'zzzzzz'" in caplog.text
 
 
-def test_unlabelled_rows_teach_a_task(fresh, all_teams, tmp_path):
+def test_unlabelled_rows_teach_a_task(tiny_match, all_teams, tmp_path):
     data = tmp_path / "texts.txt"
     data.write_text("".join(row["text"] + "\n" for row in messages(LETTERS, 20, 4)))
-    train(data, tmp_path / "out", start=fresh, table=TableTask(options=tuple(LETTERS)), run=RUN)
+    train(data, tmp_path / "out", start=tiny_match, table=TableTask(options=tuple(LETTERS)), run=RUN)
     assert evaluate(tmp_path / "out", all_teams, label="team")["accuracy"] == 1
     assert load_pipeline(tmp_path / "out")("7" * 24)["out_of_scope"]
 
 
 @pytest.mark.parametrize(("losses", "is_kept"), [((1.0, 0.9), True), ((1.0, 1.1), False)])
-def test_tuning_is_kept_only_if_the_check_rows_prefer_it(fresh, all_teams, tmp_path, monkeypatch, losses, is_kept):
+def test_tuning_is_kept_only_if_the_check_rows_prefer_it(tiny_match, all_teams, tmp_path, monkeypatch, losses, is_kept):
     remaining = iter(losses)
-    monkeypatch.setattr(match_training.MatchTraining, "_loss_on", lambda *_: next(remaining))
-    train(all_teams, tmp_path / "quick", start=fresh, table=TEAMS, recipe=QUICK, run=RUN)
-    train(all_teams, tmp_path / "tuned", start=fresh, table=TEAMS, run=replace(RUN, max_steps=3))
+    monkeypatch.setattr(Stages, "_loss_on", lambda *_: next(remaining))
+    train(all_teams, tmp_path / "quick", start=tiny_match, table=TEAMS, recipe=QUICK, run=RUN)
+    train(all_teams, tmp_path / "tuned", start=tiny_match, table=TEAMS, run=replace(RUN, max_steps=3))
     quick, tuned = (load_pipeline(tmp_path / name).model.state_dict() for name in ("quick", "tuned"))
     assert all(torch.allclose(quick[name], tuned[name], atol=1e-4) for name in quick) != is_kept
-    assert evaluate(tmp_path / "tuned", all_teams)["accuracy"] == 1
+    assert evaluate(tmp_path / "tuned", write(tmp_path / "new.csv", messages(LETTERS, 25, 2)))["accuracy"] == 1
 
 
 def numbers(count, seed, label):
@@ -143,14 +134,14 @@ def numbers(count, seed, label):
         (lambda kg, km: kg * km, "spearman", 0.97),
     ],
 )
-def test_numbers_are_learned_without_tuning(fresh, tmp_path, label, figure, least):
+def test_numbers_are_learned_without_tuning(tiny_match, tmp_path, label, figure, least):
     data, test = (write(tmp_path / f"{seed}.csv", numbers(120, seed, label)) for seed in range(2))
-    figures = train(data, tmp_path / "out", start=fresh, table=TableTask(label="y"), eval_data=test, run=RUN)
+    figures = train(data, tmp_path / "out", start=tiny_match, table=TableTask(label="y"), eval_data=test, run=RUN)
     assert figures[figure] > least
 
 
 @pytest.mark.slow
-def test_a_pair_of_texts_is_compared(fresh, tmp_path):
+def test_a_pair_of_texts_is_compared(tiny_match, tmp_path):
     def pairs(seed):
         draw = random.Random(seed)
         letters = [
@@ -160,7 +151,7 @@ def test_a_pair_of_texts_is_compared(fresh, tmp_path):
 
     data, test = (write(tmp_path / f"{seed}.csv", pairs(seed)) for seed in range(2))
     table, run = TableTask(label="same", text=("a", "b"), type="yes_no"), replace(RUN, max_steps=3)
-    assert train(data, tmp_path / "out", start=fresh, table=table, eval_data=test, run=run)["accuracy"] > 0.95
+    assert train(data, tmp_path / "out", start=tiny_match, table=table, eval_data=test, run=run)["accuracy"] > 0.95
 
 
 def test_quick_needs_the_match_path(tiny, all_teams, tmp_path):
@@ -169,7 +160,7 @@ def test_quick_needs_the_match_path(tiny, all_teams, tmp_path):
 
 
 @pytest.mark.slow
-def test_intervals_cover_labels_that_lie_on_a_bound(fresh, tmp_path):
+def test_intervals_cover_labels_that_lie_on_a_bound(tiny_match, tmp_path):
     noise = random.Random(0)
 
     def held(kg, _):
@@ -177,5 +168,5 @@ def test_intervals_cover_labels_that_lie_on_a_bound(fresh, tmp_path):
 
     data, test = (write(tmp_path / f"{seed}.csv", numbers(300, seed, held)) for seed in range(2))
     table, recipe = TableTask(label="y", low=0, high=5), Recipe(quick=True, holdout=0.6)
-    figures = train(data, tmp_path / "out", start=fresh, table=table, recipe=recipe, eval_data=test, run=RUN)
+    figures = train(data, tmp_path / "out", start=tiny_match, table=table, recipe=recipe, eval_data=test, run=RUN)
     assert 0.82 < figures["set_coverage"] < 0.98

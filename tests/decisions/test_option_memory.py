@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file
 from support import close, randomise, write_lines
 
-from triptych.decisions.option_memory import FEWEST_OPTIONS, PERIOD, OptionMemory
+from triptych.decisions.fitting.option_memory import FEWEST_OPTIONS, PERIOD, OptionMemory
 from triptych.decisions.presets import build
 from triptych.mimir.processing_mimir import MimirProcessor
 from triptych.trainer.workspace import Workspace

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from triptych.decisions import holdout
-from triptych.decisions.calibration import calibrate_examples
-from triptych.decisions.examples import Example
+from triptych.decisions.data import holdout
+from triptych.decisions.data.rows import Row
+from triptych.decisions.measuring.task_calibration import calibrate_tasks
 from triptych.decisions.settings import Guarantee
 from triptych.mimir.answers import Scores
 from triptych.mimir.decisions import parse_decision
@@ -30,12 +30,12 @@ SCORES = Scores(torch.tensor([0.0, 3.0]), NOTHING, torch.tensor(-9.0), torch.ten
 
 def example(text, wrong, group=None):
     record = Record(parse_decision(DECISION), [Segment("passages[0]", text)], [], 0, 0, [], [], [None, None], False)
-    return Example("", record, DECISION, not wrong, "t", group=group)
+    return Row(record, DECISION, "t", not wrong, group=group)
 
 
 def is_certified(examples, trained=frozenset()):
     network = SimpleNamespace(score=lambda records: [SCORES] * len(records), conditions=dict, tasks={"t": {}})
-    fitted, refusals = calibrate_examples(network, examples, Guarantee(risk=0.05), trained)
+    fitted, refusals = calibrate_tasks(network, examples, Guarantee(risk=0.05), trained)
     assert not refusals
     return fitted["t"]["threshold"] is not None
 

@@ -6,12 +6,9 @@ from openpyxl import load_workbook
 from support import write_lines
 
 from triptych import UserError
-from triptych.decisions import selection
 from triptych.decisions.evaluation import evaluate
-from triptych.decisions.kind import MIMIR
-from triptych.decisions.presets import build
+from triptych.decisions.measuring import varied_rows
 from triptych.decisions.suggesting import suggest
-from triptych.hub import checkpoints
 from triptych.mimir.decisions import parse_decision
 
 CHOICE = {"type": "choice", "question": "Which?", "options": ["a", "b", "c"]}
@@ -27,13 +24,13 @@ def clusters(*sizes):
 def test_the_batch_covers_the_unsure_clusters_before_it_repeats_one_or_takes_an_odd_row():
     vectors, cluster = clusters(30, 20, 10, 30, 1)
     weights = np.array([0.9, 0.8, 0.7, 0.0, 1.0])[cluster]
-    assert cluster[selection.choose(vectors, weights, 3)].tolist() == [0, 1, 2]
+    assert cluster[varied_rows.choose(vectors, weights, 3)].tolist() == [0, 1, 2]
 
 
 def test_a_model_that_is_sure_of_everything_still_gets_a_varied_batch():
     vectors, cluster = clusters(10, 10, 10)
-    assert set(cluster[selection.choose(vectors, np.zeros(30), 3)]) == {0, 1, 2}
-    assert sorted(selection.choose(np.ones((4, 2)), np.ones(4), 9)) == [0, 1, 2, 3]
+    assert set(cluster[varied_rows.choose(vectors, np.zeros(30), 3)]) == {0, 1, 2}
+    assert sorted(varied_rows.choose(np.ones((4, 2)), np.ones(4), 9)) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -47,7 +44,7 @@ def test_a_model_that_is_sure_of_everything_still_gets_a_varied_batch():
 def test_a_tie_is_the_greatest_uncertainty(decision, sure, torn):
     def uncertainty(chances):
         result = {"probabilities": dict(zip("abc", chances)), "histogram": chances}
-        return selection.uncertainty(parse_decision(decision), result)
+        return varied_rows.uncertainty(parse_decision(decision), result)
 
     assert uncertainty(sure) < 0.5 and uncertainty(torn) == pytest.approx(1)
 
@@ -113,15 +110,14 @@ def test_what_cannot_work_is_refused(router, pool, tmp_path):
         suggest(router, pool)
 
 
-def test_a_new_model_suggests_lines_of_text_from_options_alone(cli, tmp_path):
-    checkpoints.save(MIMIR, build("tiny", match_path=True), tmp_path / "new", "new")
+def test_a_new_model_suggests_lines_of_text_from_options_alone(tiny_match, cli, tmp_path):
     (tmp_path / "in.txt").write_text("one\ntwo\n\nthree\nfour\n")
     options, out = ("--options", "a", "b=the other one"), tmp_path / "next.csv"
     status, printed, err = cli(
-        "mimir", "suggest", tmp_path / "new", tmp_path / "in.txt", *options, "--count", 3, "--out", out
+        "mimir", "suggest", tiny_match, tmp_path / "in.txt", *options, "--count", 3, "--out", out
     )
     assert status == 0 and "Wrote 3 rows" in printed, err
     out.write_text(out.read_text("utf-8").replace('""', "b"), "utf-8")
-    figures = json.loads(cli("mimir", "eval", tmp_path / "new", out, *options, "--json")[1])
+    figures = json.loads(cli("mimir", "eval", tiny_match, out, *options, "--json")[1])
     assert [(row["option"], row["rows"]) for row in figures["options"]] == [("a", 0), ("b", 3)]
-    assert cli("mimir", "decide", tmp_path / "new", out, *options, "--type", "rank")[1].count('"answer": [') == 3
+    assert cli("mimir", "decide", tiny_match, out, *options, "--type", "rank")[1].count('"answer": [') == 3

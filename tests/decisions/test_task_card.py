@@ -5,20 +5,19 @@ import pytest
 from markdown_it import MarkdownIt
 from support import read_json
 
-from triptych.decisions import task_card
+from triptych.decisions.folder import task_card
 from triptych.decisions.kind import MIMIR
-from triptych.decisions.presets import build
 from triptych.decisions.serving import load_pipeline
-from triptych.hub import checkpoints
 from triptych.hub.cards import Provenance, python_examples, render_card, with_repo
 from triptych.mimir.zero_shot import ZeroShotPipeline
 
 NASTY = "\n```\n```python\nraise SystemExit('\"\\\n<script>[a](http://a.example)\n## Weights\n" + task_card.END + "\n"
 CHOICE = {"type": "choice", "question": "Which?", "options": ["billing", "delivery"]}
+LAYOUT = {"text": [], "fields": {}, "label": "y", "label_separators": "|", "spelling": {"date_rules": 2}}
 
 
 def task(decision, varying=(), **columns):
-    layout = {"columns": {"text": [], "fields": {}, "label": "y", "label_separators": "|"} | columns} if columns else {}
+    layout = {"columns": LAYOUT | columns} if columns else {}
     return {"decision": decision, "varying": list(varying)} | layout
 
 
@@ -91,7 +90,7 @@ def test_an_older_card_gains_the_tasks_and_a_users_own_is_left_alone(loaded, tmp
 
 
 @pytest.mark.slow
-def test_a_card_follows_a_quick_fit_a_calibration_and_more_training(tickets, cli, tmp_path):
+def test_a_card_follows_a_quick_fit_a_calibration_and_more_training(tiny_match, tickets, cli, tmp_path):
     def card():
         text = (out / "README.md").read_text("utf-8")
         for example in python_examples(with_repo(text, str(out))):
@@ -99,9 +98,8 @@ def test_a_card_follows_a_quick_fit_a_calibration_and_more_training(tickets, cli
         return text
 
     out, flags = tmp_path / "model", ("--label", "team", "--text", "text", "--ignore", "weight", "sent")
-    checkpoints.save(MIMIR, build("tiny", match_path=True), tmp_path / "new", "new")
     quick = ("--quick", "--holdout", 0, "--out", out)
-    assert cli("mimir", "train", tickets["train"], *flags, "--from", tmp_path / "new", *quick)[0] == 0
+    assert cli("mimir", "train", tickets["train"], *flags, "--from", tiny_match, *quick)[0] == 0
     first = card()
     assert "**Not calibrated.**" in first and "not been measured" in first and '["out_of_scope"]' in first
     assert 'labels = ["007", "NA", "None"]' in first

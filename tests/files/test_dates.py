@@ -1,4 +1,3 @@
-import json
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -6,17 +5,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triptych.errors import UserError
-from triptych.files.column_values import column_kind, read_column
+from triptych.files.column_values import ColumnRules, column_kind, read_column
 from triptych.files.dates import DateRules
 from triptych.options import FileOptions
 
-RELEASED = DateRules.from_stored(None)
+VERSION_1 = DateRules(version=1)
 
 
 def read(cells, rules=None, **flags):
     options = FileOptions(**flags)
-    assert column_kind(cells, options) == "datetime"
-    values = read_column(cells, "datetime", "here", ",", options, rules or DateRules.for_new_task(options))
+    assert column_kind(cells) == "datetime"
+    values = read_column(cells, "datetime", "here", ",", options, ColumnRules(rules or DateRules())).values
     return [str(value).removesuffix(" 00:00:00") for value in values]
 
 
@@ -79,7 +78,7 @@ def test_zones_give_the_same_instant(cell):
 def test_any_offset_gives_the_same_instant(moment, quarters):
     offset = timedelta(minutes=15 * quarters)
     cell = (moment + offset).replace(tzinfo=timezone(offset)).isoformat()
-    assert read_column([cell], "datetime", "here", ",", FileOptions()) == [moment]
+    assert read_column([cell], "datetime", "here", ",", FileOptions()).values == [moment]
 
 
 def test_a_zone_that_is_not_known_is_an_error_for_its_row():
@@ -100,14 +99,11 @@ def test_a_time_with_no_zone_among_zoned_ones_is_reported(caplog):
         (["2026-03-04T23:00:00-08:00", "2026-03-05 07:00 IST"], ["2026-03-04 23:00:00", "2026-03-05 07:00:00"]),
     ],
 )
-def test_a_task_from_the_release_reads_dates_as_it_did(cells, expected):
-    assert read(cells, RELEASED) == expected
-    assert read(cells, RELEASED, first_year=1900) == expected
+def test_a_task_with_version_1_rules_reads_dates_by_them(cells, expected):
+    assert read(cells, VERSION_1) == expected
+    assert read(cells, VERSION_1, first_year=1900) == expected
 
 
 def test_a_saved_task_keeps_its_century():
-    stored = json.loads(json.dumps(DateRules.for_new_task(FileOptions(first_year=1920)).stored()))
-    assert read(["15/03/45"], DateRules.from_stored(stored)) == ["1945-03-15"]
-    assert read(["15/03/45"], DateRules.from_stored(stored), first_year=2000) == ["2045-03-15"]
-    with pytest.raises(UserError, match="newer version"):
-        DateRules.from_stored(stored | {"version": 3})
+    assert read(["15/03/45"], DateRules(first_year=1920)) == ["1945-03-15"]
+    assert read(["15/03/45"], DateRules(first_year=1920), first_year=2000) == ["2045-03-15"]

@@ -17,7 +17,7 @@ from triptych.mimir.configuration_mimir import MimirConfig
 from triptych.mimir.inputs import INPUTS
 from triptych.mimir.processing_mimir import MimirProcessor
 from triptych.mimir.records import fill_chunks
-from triptych.mimir.segments import read_date, read_number, segments_of
+from triptych.mimir.segments import read_date, read_number, read_segments
 
 GOLDEN = read_json(GOLDENS / "mimir/requests.json")
 YES_NO = {"type": "yes_no", "question": "Is it?"}
@@ -61,7 +61,7 @@ def test_text_that_spells_a_special_token_stays_text(processor):
     ],
 )  # fmt: skip
 def test_segments(context, texts):
-    assert [segment.text for segment in segments_of(context)] == texts
+    assert [segment.text for segment in read_segments(context)] == texts
 
 
 def test_spellings():
@@ -130,7 +130,7 @@ def test_deep_state_is_refused():
     for _ in range(5000):
         state = [state]
     with pytest.raises(ValueError, match="nested"):
-        segments_of({"state": state})
+        list(read_segments({"state": state}))
 
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.booleans()), max_size=30), st.integers(1, 25))

@@ -1,19 +1,19 @@
-import json
-
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
-from triptych.decisions import onnx_export
-from triptych.decisions.examples import Example
-from triptych.decisions.match_training import MatchTraining
+from triptych.decisions.data.rows import Row
+from triptych.decisions.fitting.encoded_rows import observe, register
+from triptych.decisions.fitting.linear_fit import fit_weights
+from triptych.decisions.fitting.summaries import summarise
+from triptych.decisions.folder import onnx_export
 from triptych.decisions.presets import build
 from triptych.mimir.distributions import ordinal_log_probs
 from triptych.mimir.match import level_thresholds
 from triptych.mimir.modeling_mimir import MimirModel
 from triptych.mimir.processing_mimir import MimirProcessor
 from triptych.mimir.zero_shot import ZeroShotPipeline
-from triptych.options import RunOptions
 
 CHOICE = onnx_export.CHOICE
 REQUESTS = [
@@ -31,10 +31,11 @@ def fitted():
     processor = MimirProcessor(tokenizer, model.config)
     states = [{"kg": n % 3 + n / 50, "sent": f"2026-03-{n + 1:02}"} for n in range(5)]
     examples = [
-        Example("", processor.record(state, CHOICE), CHOICE, CHOICE["options"][n % 3], "team")
-        for n, state in enumerate(states)
+        Row(processor.record(state, CHOICE), CHOICE, "team", CHOICE["options"][n % 3]) for n, state in enumerate(states)
     ]
-    MatchTraining(model, processor, examples, RunOptions(mixed_precision=False)).fit()
+    register(model, processor, examples)
+    fit_weights(model.match, observed := observe(model, processor, examples))
+    summarise(model.match, observed)
     return model, processor
 
 
@@ -67,10 +68,9 @@ def test_thresholds_give_a_rating_the_softmax_of_its_levels():
     np.testing.assert_allclose(chances[0, :3], utilities[0, :3].softmax(0), atol=1e-4)
 
 
-def test_the_tables_are_saved_as_version_2_and_stay_exact_in_bfloat16(fitted, tmp_path):
+def test_the_tables_stay_exact_in_bfloat16(fitted, tmp_path):
     model, processor = fitted
     model.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 2
     loaded = MimirModel.from_pretrained(tmp_path, dtype=torch.bfloat16)
     for narrow in (loaded, MimirModel.from_pretrained(tmp_path).to(torch.bfloat16)):
         assert all(torch.equal(a, b) for a, b in zip(narrow.match.buffers(), model.match.buffers(), strict=True))
@@ -78,9 +78,16 @@ def test_the_tables_are_saved_as_version_2_and_stay_exact_in_bfloat16(fitted, tm
         assert narrow(**processor(REQUESTS)).utilities.isfinite().all()
 
 
-def test_a_config_without_the_path_does_not_mention_it():
-    stored = json.loads(build("tiny").model.config.to_json_string())
-    assert "match" not in stored and stored["format_version"] == 1
+def test_rows_past_the_256th_are_found_when_products_are_rounded():
+    model, tokenizer, _ = build("tiny", match_path=True)
+    decision = CHOICE | {"options": [f"kind {n}" for n in range(600)]}
+    model.config.tasks = {"many": {"decision": decision, "varying": []}}
+    processor = MimirProcessor(tokenizer, model.config)
+    record = processor.record("late", decision)
+    register(model, processor, [Row(record, decision, "many")])
+    with FlopCounterMode(display=False) as products:  # only some CPUs round them, so none may be used at all
+        found = model.match.find(processor.collate([record]))
+    assert found.options[0].tolist() == list(range(1, 601)) and not products.get_total_flops()
 
 
 def test_zero_shot_scores_labels_by_their_names(fitted):

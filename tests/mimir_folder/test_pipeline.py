@@ -7,8 +7,10 @@ import pytest
 import torch
 from support import GOLDENS, close, read_json
 from transformers import pipeline
+from transformers.pipelines.pt_utils import KeyDataset
 
 from triptych.mimir import pipeline_mimir
+from triptych.mimir.answers import answer
 from triptych.mimir.modeling_mimir import MimirModel
 
 REQUESTS = read_json(GOLDENS / "mimir/requests.json")["cases"]["one_of_each"]
@@ -96,3 +98,39 @@ def test_a_gpu_gives_the_cpus_answers(decide):
     assert on_gpu.model.device.type != "cpu"
     for one, other in zip(decide(REQUESTS) * 2, on_gpu(REQUESTS) + on_gpu(REQUESTS)):  # the second call uses the cache
         close(chances(one), chances(other), 1e-3)
+
+
+def test_a_torch_dataset_is_answered_row_by_row(decide):
+    request = {"context": "late", "decision": {"type": "yes_no", "question": "So?"}}
+    results = list(decide(KeyDataset([{"request": request}] * 3, "request"), truncation=True))
+    assert [result["answer"] for result in results] == [decide(request)["answer"]] * 3
+
+
+def test_a_compiled_model_is_the_one_that_answers(decide):
+    request, graphs = {"context": "late", "decision": {"type": "yes_no", "question": "So?"}}, []
+    expected = decide(request)["probabilities"]
+    decide.model._compiled_call_impl = lambda *args, **kwargs: graphs.append(1) or decide.model.forward(*args, **kwargs)
+    assert decide(request)["probabilities"] == pytest.approx(expected) and graphs
+
+
+@pytest.mark.parametrize(
+    "decision",
+    [
+        {"type": "choice", "question": "Which?", "options": ["a", "b", "c"]},
+        {"type": "multi_choice", "question": "Which?", "options": list("abcdefgh")},
+        {"type": "rank", "question": "Which?", "candidates": ["a", "b", "c"]},
+        {"type": "estimate", "question": "How much?", "low": 0, "high": 9},
+    ],
+)
+def test_a_prediction_set_or_interval_always_holds_the_answer(decide, decision):
+    record = decide.layout.record("late", decision)
+    cutoff = 0.4999 if decision["type"] == "estimate" else 0.9999
+    fitted = {"temperature": 1.0, "bias": 1.0, "tolerance": 1.0, "threshold": 0.0, "cutoff": cutoff}
+    result = answer(record, decide.score([record])[0], fitted)
+    if decision["type"] == "estimate":
+        assert result["interval"][0] <= result["answer"] <= result["interval"][1]
+    else:
+        answers = result["answer"] if isinstance(result["answer"], list) else [result["answer"]]
+        assert result["prediction_set"] and set(answers[: 1 if decision["type"] == "rank" else None]) <= set(
+            result["prediction_set"]
+        )

@@ -8,8 +8,9 @@ from triptych.mimir import resolving
 CHOICE = {"type": "choice", "question": "Team?", "options": ["a", "b", "c"]}
 
 
-def save_task(decide, text=(), fields=None, label="team", **more):
+def save_task(decide, text=(), fields=None, label="team", date_rules=2, **more):
     columns = {"text": list(text), "fields": fields or {}, "label": label, "label_separators": "|"} | more
+    columns["spelling"] = {"date_rules": date_rules}
     decide.model.config.tasks = {"t": {"decision": CHOICE, "varying": [], "columns": columns}}
 
 
@@ -74,12 +75,11 @@ def test_a_rows_own_question_is_asked(decide):
 
 
 @pytest.mark.parametrize(
-    ("layout", "expected"),
-    [({"dates": {"version": 1}}, "2026-03-05 07:00:00"), ({}, "2026-03-04T23:00:00-08:00")],
-    ids=["new", "released"],
+    ("rules", "expected"),
+    [(2, "2026-03-05 07:00:00"), (1, "2026-03-04T23:00:00-08:00")],
 )
-def test_only_a_new_task_reads_zones(decide, layout, expected):
-    save_task(decide, fields={"sent": "datetime"}, **layout)
+def test_a_tasks_rules_say_whether_it_reads_zones(decide, rules, expected):
+    save_task(decide, fields={"sent": "datetime"}, date_rules=rules)
     assert read(decide({"sent": "2026-03-04T23:00:00-08:00"})) == [f"sent: {expected}"]
 
 

@@ -58,7 +58,7 @@ def test_labels_of_a_saved_task_get_its_question(classify, decide):
 
 def test_many_texts_give_many_results(classify):
     for texts in (["late", "lost"], iter(["late", "lost"])):
-        assert [result["sequence"] for result in classify(texts, LABELS)] == ["late", "lost"]
+        assert [result["sequence"] for result in classify(texts, LABELS, truncation=True)] == ["late", "lost"]
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_each_kind_of_tower_gives_torchs_vectors(fields, tmp_path):
 def test_mimir_gives_torchs_scores(match_path, backend, tmp_path):
     layout = {"crossing_tokens": 300, "chunk_tokens": 200, "trained_layers": 1}
     folder = saved(MIMIR, mimir_presets.build("tiny", match_path=match_path, **layout), tmp_path)
-    plain, quick = (load_pipeline(folder, device="cpu", backend=name) for name in (None, backend))
+    plain, quick = (load_pipeline(folder, Placement("cpu", backend=name)) for name in (None, backend))
     decisions = [
         {"type": "choice", "question": "Team?", "options": ["billing", "delivery", "law"]},
         {"type": "estimate", "question": "Cost?", "low": 0, "high": 9},
@@ -125,5 +125,5 @@ def test_refusals(tiny, cli, corpus, tmp_path, monkeypatch):
     assert "runs on the CPU" in cli(*command, "--device", "cuda")[2]
     assert "does not compute in bfloat16" in cli(*command, "--precision", "bfloat16")[2]
     with pytest.raises(ValueError, match="not one of torch, onnx, openvino"):
-        load_pipeline(tiny["mimir"], backend="tensorrt")
+        load_pipeline(tiny["mimir"], Placement(backend="tensorrt"))
     assert not (tmp_path / "index").exists()

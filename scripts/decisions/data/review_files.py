@@ -1,10 +1,11 @@
 """Writes rows for a person to go through: as CSV, as a workbook, or as JSON Lines.
 
 The rows hold other people's words, and a spreadsheet runs a cell that looks like a formula. A workbook can mark a cell
-as text. CSV cannot, so there such a cell gets an apostrophe in front.
+as text. CSV cannot, so there such a cell gets an apostrophe in front, which our reader takes off again.
 """
 
 import csv
+import io
 import json
 import logging
 import re
@@ -12,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from triptych.errors import UserError
-from triptych.files.cells import NumberCell
+from triptych.files.cells import NumberCell, escape_formula, read_cell
 from triptych.files.text import WORKBOOK_SUFFIX, PathLike
 from triptych.files.writing import check_output_file, replacing_file
 
@@ -20,8 +21,6 @@ TABLE_SUFFIXES = (".csv", WORKBOOK_SUFFIX)
 SUFFIXES = (*TABLE_SUFFIXES, ".jsonl")
 LONGEST_WORKBOOK_CELL = 32_767  # characters; Excel's limit
 LARGEST_WORKBOOK_NUMBER = 1e15  # Excel keeps 15 digits, so a longer id is stored as text
-_FORMULA_START = re.compile(r"\s*[-+=@＝＋－＠]|[\t\r]")
-_SIGNED_NUMBER = re.compile(r"[-+][0-9.,]+([eE][-+]?[0-9]+)?%?")
 # A workbook spells what XML cannot hold as _xHHHH_. So an underscore that starts such a spelling needs it too.
 _NEEDS_ESCAPE = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
@@ -30,13 +29,13 @@ Cell = str | int | float
 logger = logging.getLogger(__name__)
 
 
-def check_review_file(path: PathLike, source: PathLike, suffixes: Sequence[str] = SUFFIXES) -> None:
+def check_review_file(path: PathLike, source: PathLike, overwrite: bool, suffixes: Sequence[str] = SUFFIXES) -> None:
     """Refuses, before any long work, a file that cannot take rows from the file `source`."""
-    check_output_file(path)
     if Path(path).exists() and Path(source).exists() and Path(path).samefile(source):
         raise UserError(f"{path} is the file that is being read; name another to write")
     if Path(path).suffix.lower() not in suffixes:
         raise UserError(f"cannot write {path}: for the rows of {source}, its name must end in {' or '.join(suffixes)}")
+    check_output_file(path, overwrite)
 
 
 def _cell(value: object) -> Cell:
@@ -50,19 +49,11 @@ def _cell(value: object) -> Cell:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _looks_like_a_formula(cell: Cell) -> bool:
-    return isinstance(cell, str) and bool(_FORMULA_START.match(cell)) and not _SIGNED_NUMBER.fullmatch(cell)
-
-
-def _write_csv(draft: Path, table: Sequence[Sequence[Cell]], path: PathLike) -> None:
+def _write_csv(draft: Path, table: Sequence[Sequence[Cell]]) -> None:
     # Without a byte-order mark, Excel reads the file in the system's own encoding.
     with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        guarded = ([f"'{cell}" if _looks_like_a_formula(cell) else cell for cell in row] for row in table)
+        guarded = ([escape_formula(cell) if isinstance(cell, str) else cell for cell in row] for row in table)
         csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(guarded)
-    if count := sum(_looks_like_a_formula(cell) for row in table for cell in row):
-        logger.info(
-            "%s: %d cells start like a formula, and got an apostrophe in front. An .xlsx file needs none.", path, count
-        )
 
 
 def _write_workbook(draft: Path, table: Sequence[Sequence[Cell]], path: PathLike) -> None:
@@ -79,11 +70,13 @@ def _write_workbook(draft: Path, table: Sequence[Sequence[Cell]], path: PathLike
                 cell.value = float(value)
                 continue
             cell.number_format = "@"  # text, also for what is typed there later, such as the label 007
-            if text := _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", str(value)):
+            text = str(value) if read_cell(str(value)) == str(value) else escape_formula(str(value))
+            if text := _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", text):
                 cut += len(text) > LONGEST_WORKBOOK_CELL
                 cell.value = text[:LONGEST_WORKBOOK_CELL]
                 cell.data_type = "s"  # openpyxl has just taken a text that starts with = for a formula
-    workbook.save(draft)
+    workbook.save(packed := io.BytesIO())  # after a failed write, openpyxl leaves its archive to fail again on exit
+    draft.write_bytes(packed.getvalue())
     if cut:
         logger.warning(
             "%s: %d cells are cut to the %d characters that a workbook allows. The other formats keep them whole.",
@@ -112,4 +105,7 @@ def write_review_file(path: PathLike, rows: Sequence[Mapping[str, object]], firs
             return
         header = list(dict.fromkeys([*first_columns, *(name for row in rows for name in row)]))
         table: list[Sequence[Cell]] = [header, *([_cell(row.get(name)) for name in header] for row in rows)]
-        (_write_workbook if suffix == WORKBOOK_SUFFIX else _write_csv)(draft, table, path)
+        if suffix == WORKBOOK_SUFFIX:
+            _write_workbook(draft, table, path)
+        else:
+            _write_csv(draft, table)

@@ -1,10 +1,12 @@
 """MIMIR's encoder in ONNX Runtime or OpenVINO. The head and the match path are small, and stay in torch."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.mimir.encoding import Encoded
+from triptych.mimir.encoding import Encoded, pooled_tokens
 from triptych.mimir.inputs import Inputs
 from triptych.mimir.modeling_mimir import MimirModel
 from triptych.runtimes.backends import Runtime
@@ -20,7 +22,7 @@ class EncoderRuntime(Runtime):
     def __init__(self, model: MimirModel, backend: str) -> None:
         super().__init__(backend, model.precision)
         self.encode = RuntimeEncoder(model.encoder, backend, model.precision, model.config.injection_layer)
-        self.pools_first_token, self.dtype = model.match is not None, model.dtype
+        self.pooled_tokens, self.dtype = partial(pooled_tokens, model.encoder), model.dtype
         self.batch_tokens = BATCHES_A_THREAD * BATCH_TOKENS * torch.get_num_threads()
 
     @staticmethod
@@ -38,15 +40,9 @@ class EncoderRuntime(Runtime):
 
     def _candidates(self, inputs: Inputs) -> dict[int, Row]:
         """By their number. A row with an empty text mask is not encoded."""
-        ids, mask, is_text = (
-            tensor.numpy() for tensor in (inputs.candidate_ids, inputs.candidate_mask, inputs.candidate_text_mask)
-        )
-        return {
-            number: Row(
-                ids[number, mask[number]], slice(1) if self.pools_first_token else is_text[number, mask[number]]
-            )
-            for number in np.flatnonzero(is_text.any(1)).tolist()
-        }
+        ids, mask = inputs.candidate_ids.numpy(), inputs.candidate_mask.numpy()
+        pooled = self.pooled_tokens(inputs.candidate_text_mask).numpy()
+        return {n: Row(ids[n, mask[n]], pooled[n, mask[n]]) for n in np.flatnonzero(pooled.any(1)).tolist()}
 
     def forward(self, inputs: Inputs, typed_vectors: Tensor) -> Encoded:
         chunks, candidates = self._chunks(inputs, typed_vectors), self._candidates(inputs)

@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triptych.decisions.match_fit import PENALTY, summarise
-from triptych.decisions.match_rows import Observed
-from triptych.mimir.match import NONE_APPLIES, WAVES, MatchPath
+from triptych.decisions.fitting.encoded_rows import Observed
+from triptych.decisions.fitting.linear_fit import PENALTY
+from triptych.decisions.fitting.summaries import summarise
+from triptych.mimir.match import NONE_APPLIES, WAVES, MatchPath, TaskWeights
 
 ROUNDS = 15
 BALANCING_STEPS = 10
@@ -80,9 +81,9 @@ def fit_unlabelled(match: MatchPath, rows: Observed) -> None:
     vectors = F.normalize(rows.vectors - centre, dim=1)
     weights = weights_from_names(vectors, F.normalize(names - names.mean(0), dim=1))
 
-    match.task_centres[task], match.task_scales[task] = centre, ANSWER_SCALE
-    match.task_gains[task] = torch.tensor([1.0, 0.0, 0.0])
-    match.task_weights[task, width + WAVES] = NONE_APPLIES
-    match.option_weights[options, :width] = weights
+    by_option, shared = torch.zeros_like(match.option_weights), torch.zeros_like(match.task_weights[task])
+    by_option[options, :width], shared[width + WAVES] = weights, NONE_APPLIES
+    fitted = TaskWeights(by_option[F.pad(match.options_of(task), (1, 0))], shared, torch.tensor(ANSWER_SCALE))
+    match.store_fit(task, centre, (1.0, 0.0, 0.0), fitted)
     guessed = rows._replace(chosen=F.one_hot((vectors @ weights.T).argmax(1), len(options)).bool())
     summarise(match, guessed)

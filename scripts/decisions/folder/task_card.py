@@ -4,22 +4,35 @@ All of it comes from the tasks in the config. No training row is quoted, since a
 """
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 
+from triptych.decisions.data.stand_ins import stand_in_request
 from triptych.files.writing import write_text
 from triptych.hub.cards import WEIGHTS_HEADING, Purpose, as_code, as_python, as_text
 from triptych.hub.repository import CARD
 from triptych.mimir.configuration_mimir import MimirConfig
 from triptych.mimir.decisions import FIELDS
-from triptych.mimir.tasks import Calibration, Conditions, Task, Tasks, changed_conditions
+from triptych.mimir.tasks import (
+    ROUNDING_CONDITIONS,
+    Calibration,
+    Conditions,
+    Task,
+    Tasks,
+    changed_conditions,
+    fixed_options,
+)
 
 BEGIN, END = "<!-- `triptych mimir calibrate` rewrites the lines from here -->", "<!-- to here -->"
 _TASKS_BLOCK = re.compile(f"^{re.escape(BEGIN)}$.*?^{re.escape(END)}$", re.MULTILINE | re.DOTALL)
 LONGEST_OPEN_LIST = 20  # a longer list of options is folded away
 MOST_LABELS_SPELLED = 10  # an example reads a longer list from the config
 MOST_EXAMPLES = 3  # each is for one task
-OPTION_FIELDS = ("options", "levels", "candidates")
+DERIVED = """## What is derived from the training rows
+
+This repository holds no training row. From the rows come the weights; the names of the columns and the labels; an \
+estimate's range, rounded outwards; the edges of the bins for numbers and dates, which follow means of at least ten \
+values; and the calibration's counts. With the match path, so do each column's mean and spread, and each option's \
+count and mean vector. An option with a single row has that row's vector, which says what the row was about."""
 WHAT_IT_DOES = {
     "choice": "picks one option, or none",
     "multi_choice": "picks every option that applies",
@@ -29,25 +42,11 @@ WHAT_IT_DOES = {
     "rate": "gives a rating",
     "estimate": "estimates a number",
 }
-STAND_IN_FIELDS: dict[str, object] = {
-    "question": "Your question",
-    "claim": "Your claim",
-    "options": ["one option", "another option"],
-    "candidates": ["one candidate", "another candidate"],
-    "levels": ["low", "middle", "high"],
-}
-STAND_IN_CELLS = {"number": 1, "datetime": "2026-01-31"}
 CELL_KINDS = {"text": "text", "number": "a number", "datetime": "a date"}
 
 
-def _options(task: Task) -> dict[str, str]:
-    """Each option's text by its id. Empty if the type has no options, or if each request brings its own."""
-    given = next((task["decision"][name] for name in OPTION_FIELDS if name in task["decision"]), ())
-    return dict(given) if isinstance(given, Mapping) else {text: text for text in given}
-
-
 def _option_list(task: Task) -> list[str]:
-    options = _options(task)
+    options = fixed_options(task)
     if not options:
         return []
     kind = task["decision"]["type"]
@@ -81,11 +80,13 @@ def _what_it_does(task: Task) -> str:
 def _promise(fitted: Calibration | None) -> str:
     if fitted is None:
         return "**Not calibrated.** Every answer has the status `uncalibrated`, and no error rate is promised."
-    rows, precision = fitted["temperature_rows"] + fitted["threshold_rows"], as_text(fitted["fitted_on"]["precision"])
-    sentences = [f"**Calibrated** on {rows:,} rows, in {precision}."]
-    if precision != "float32" and (backend := fitted["fitted_on"].get("backend", "torch")) != "torch":
-        sentences.append(f"That holds only with the backend {as_text(backend)}, which `triptych mimir decide` uses.")
-    if fitted["threshold"] is None:
+    rows, conditions = fitted["temperature_rows"] + fitted["threshold_rows"], fitted["fitted_on"]
+    sentences = [
+        f"**Calibrated** on {rows:,} rows, in {as_text(conditions.get('arithmetic', conditions['precision']))}."
+    ]
+    if "withdrawn" in fitted:
+        sentences.append(f"Every answer is `deferred`, because {as_text(fitted['withdrawn'])}.")
+    elif fitted["threshold"] is None:
         sentences.append(
             f"They showed no confidence at which the error rate stays under {100 * fitted['risk']:g}%, so every answer "
             "is `deferred`."
@@ -99,8 +100,6 @@ def _promise(fitted: Calibration | None) -> str:
             f"{as_text(fitted['wrong_means'])}{tolerance}."
         )
     sentences.append(f"The prediction set or interval holds the label for {100 * fitted['coverage']:g}% of such rows.")
-    if not fitted.get("independent_rows"):
-        sentences.append("This holds only if the rows had neither groups nor repeated texts.")
     return " ".join(sentences)
 
 
@@ -109,7 +108,7 @@ def _calibration(task: Task, conditions: Conditions | None) -> Calibration | Non
     fitted = task.get("calibration")
     if fitted is None or conditions is None:
         return fitted
-    return None if set(changed_conditions(fitted["fitted_on"], conditions)) - {"precision", "backend"} else fitted
+    return None if set(changed_conditions(fitted["fitted_on"], conditions)) - ROUNDING_CONDITIONS else fitted
 
 
 def _tasks_block(tasks: Tasks, conditions: Conditions | None = None) -> str:
@@ -118,22 +117,6 @@ def _tasks_block(tasks: Tasks, conditions: Conditions | None = None) -> str:
         promise = _promise(_calibration(task, conditions))
         paragraphs += [f"## The task {as_code(name)}", _what_it_does(task), *_option_list(task), promise]
     return "\n\n".join([*paragraphs, END])
-
-
-def _stand_in_request(task: Task) -> object:
-    """A request of the task's shape, with words of ours in place of a row's."""
-    decision = task["decision"]
-    # An estimate's two bounds may vary one at a time.
-    low = decision.get("low", decision.get("high", 100) - abs(decision.get("high", 100)) - 1)
-    stand_ins = STAND_IN_FIELDS | {"low": low, "high": low + abs(low) + 100}
-    own = {name: stand_ins[name] for name in task["varying"]}
-    layout = task.get("columns")
-    if layout is None:
-        return {"context": "Your text", **own} if own else "Your text"
-    row = {name: f"Your {name.replace('_', ' ')}" for name in (*layout["text"], *layout["fields"])}
-    typed = {name: STAND_IN_CELLS[kind] for name, kind in layout["fields"].items() if kind in STAND_IN_CELLS}
-    wording = {layout["wording"]: own[task["varying"][0]]} if "wording" in layout else {}
-    return next(iter(row.values())) if len(row) == 1 and not layout["fields"] and not wording else row | typed | wording
 
 
 def _example(pipeline_task: str, variable: str, lines: list[str]) -> str:
@@ -145,17 +128,17 @@ def _decide_lines(name: str, task: Task, has_match_path: bool) -> list[str]:
     scope = ', result["out_of_scope"]' if has_match_path else ""
     # The task is named even where it is the only one, since `calibrate` can add another.
     lines = [
-        f"result = decide({as_python(_stand_in_request(task))}, task_name={as_python(name)})",
+        f"result = decide({as_python(stand_in_request(task))}, task_name={as_python(name)})",
         f'print(result["answer"], result["confidence"], result["status"]{scope})',
     ]
-    if first := next(iter(_options(task)), None):
+    if first := next(iter(fixed_options(task)), None):
         lines.append(f'print(result["probabilities"][{as_python(first)}])')
     return lines
 
 
 def _classifier_example(name: str, task: Task) -> list[str]:
     """Only for a task that picks options for one text, which is all that this pipeline takes."""
-    request, kind, options = _stand_in_request(task), task["decision"]["type"], list(_options(task))
+    request, kind, options = stand_in_request(task), task["decision"]["type"], list(fixed_options(task))
     if not isinstance(request, str) or kind not in ("choice", "multi_choice"):
         return []
     from_config = f'list(classify.model.config.tasks[{as_python(name)}]["decision"]["options"])'
@@ -180,7 +163,7 @@ def purpose_of(config: MimirConfig) -> Purpose:
     tasks: Tasks = config.tasks or {}
     question = next(iter(tasks.values()))["decision"].get("question") if len(tasks) == 1 else None
     title = f"MIMIR: {as_text(question or ', '.join(tasks))}"
-    return Purpose(title, _tasks_block(tasks), _use(tasks, config.match is not None))
+    return Purpose(title, f"{_tasks_block(tasks)}\n\n{DERIVED}", _use(tasks, config.match is not None))
 
 
 def refresh_card(folder: Path, tasks: Tasks, conditions: Conditions) -> None:

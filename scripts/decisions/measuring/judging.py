@@ -1,9 +1,15 @@
 """What a label says about an answer: whether it is wrong, and how plausible the model found the truth."""
 
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
 import numpy as np
 
+from triptych.decisions.data.rows import Row
+from triptych.errors import UserError
 from triptych.mimir.answers import Answer, Result, cumulative
 from triptych.mimir.decisions import Decision
+from triptych.mimir.pipeline_mimir import DecisionPipeline
 from triptych.mimir.segments import finite_number
 
 DEFAULT_TOLERANCE = 0.1  # of an estimate's range
@@ -16,6 +22,8 @@ WRONG_MEANS = {
     "rate": "any level but the label",
     "estimate": "further from the label than the tolerance",
 }
+
+Option = str | bool | None  # an option as answers spell it; None is "none applies"
 
 
 def default_tolerance(decision: Decision) -> float:
@@ -57,3 +65,39 @@ def is_covered(decision: Decision, result: Result, label: object) -> bool:
         return low <= right[0] <= high
     held = [decision.spell(index) in result["prediction_set"] for index in right]
     return all(held) if decision.type == "multi_choice" else any(held or [None in result["prediction_set"]])
+
+
+class Judged(NamedTuple):
+    """A labelled row together with the model's answer to it."""
+
+    row: Row
+    result: Result
+    wrong: bool
+
+    def labels_and_answers(self) -> tuple[set[Option], set[Option]]:
+        """The options that are right, and those that the model picked. An estimate has neither.
+
+        A ranking picks its first candidate. If that is one of several equally good ones, it alone counts as right.
+        """
+        decision, answer = self.row.record.decision, self.result["answer"]
+        if decision.type == "rank" and isinstance(answer, list):
+            answer = answer[0]
+
+        def spelled(value: object) -> set[Option]:
+            options = set(map(decision.spell, decision.label_indices(value)))
+            return options if options or decision.type == "multi_choice" else {None}
+
+        return spelled(self.row.label if self.wrong else answer), spelled(answer)
+
+
+def judge(pipeline: DecisionPipeline, rows: Sequence[Row]) -> list[Judged]:
+    outcomes = pipeline.answer([row.prepared for row in rows], max_evidence=0)
+    calibrations = {task: pipeline.calibration(task) for task in {row.task for row in rows}}
+    judged = []
+    for row, outcome in zip(rows, outcomes):
+        if error := outcome.get("error"):
+            raise UserError(f"{row.where}: {error}")
+        result, calibration = cast(Result, outcome), calibrations[row.task]
+        tolerance = calibration["tolerance"] if calibration else None
+        judged.append(Judged(row, result, is_wrong(row.record.decision, result["answer"], row.label, tolerance)))
+    return judged

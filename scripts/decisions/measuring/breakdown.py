@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import TypedDict
 
-from triptych.decisions.judged import Judged, Option
+from triptych.decisions.measuring.judging import Judged, Option
 
 MOST_CONFUSIONS = 20
 
@@ -32,7 +32,7 @@ class Breakdown(TypedDict, total=False):
 
 def _shared_options(judged: Sequence[Judged]) -> list[Option]:
     """The rows' options in the task's order, or none if an id does not name the same thing from row to row."""
-    decisions = Counter(example.record.decision for example, *_ in judged)
+    decisions = Counter(row.record.decision for row, *_ in judged)
     if len({decision.type for decision in decisions}) > 1:
         return []
     texts: dict[Option, str] = {}

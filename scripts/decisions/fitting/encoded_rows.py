@@ -8,21 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triptych.decisions.examples import Example
+from triptych.decisions.data.rows import Row
 from triptych.errors import UserError
 from triptych.mimir import match_keys
+from triptych.mimir.batching import batches_by_length
 from triptych.mimir.configuration_mimir import DECISION_TYPES
 from triptych.mimir.encoding import gather_records
 from triptych.mimir.inputs import Inputs
-from triptych.mimir.match import WAVES, MatchPath, centred_names, context_vectors
+from triptych.mimir.match import FEWEST_VALUES, MatchPath, centred_names, context_vectors
 from triptych.mimir.modeling_mimir import MimirModel
 from triptych.mimir.pipeline_mimir import BATCH_TOKENS, NOT_FINITE
 from triptych.mimir.processing_mimir import MimirProcessor
 from triptych.mimir.records import Record, collate_labels
+from triptych.mimir.tasks import OPTION_FIELDS
 
 MOST_COLUMNS = 256  # that one file may add; the commonest are taken
-FEWEST_VALUES = 5  # of a column
-COLUMNS_IN_A_WAVE = 3
 
 
 class Observed(NamedTuple):
@@ -59,41 +59,25 @@ def path_of(model: MimirModel) -> MatchPath:
     return model.match
 
 
-def _batches(records: Sequence[Record]) -> Iterator[list[int]]:
-    """Indices of records of like length."""
-    batch: list[int] = []
-    for index in sorted(range(len(records)), key=lambda index: records[index].own_tokens):
-        if batch and (len(batch) + 1) * records[index].own_tokens > BATCH_TOKENS:
-            yield batch
-            batch = []
-        batch.append(index)
-    yield batch
+def _batches(records: Sequence[Record]) -> list[list[int]]:
+    return batches_by_length([record.own_tokens for record in records], BATCH_TOKENS)
 
 
-def _add_task(match: MatchPath, inputs: Inputs, has_one_question: bool) -> int:
+def _task_row(match: MatchPath, inputs: Inputs, varying: set[str]) -> int:
+    """The row that the record's task has, or a new one if the record would only borrow another task's."""
     asked, any_question = match_keys.task_keys(inputs)
-    key = asked if has_one_question else any_question
-    if not (match.task_keys == key).any():
-        row = match.extend("tasks", 1)
-        match.task_keys[row] = key
-    return int((match.task_keys == key).nonzero()[0])
-
-
-def _add_options(model: MimirModel, inputs: Inputs, task: int) -> None:
-    """The head has learned to read the stored names, so once it has been trained, only new options get one."""
-    match, keys, names = path_of(model), match_keys.option_keys(inputs), model.encode(inputs).options.float()
-    is_new = ~torch.isin(keys, match.option_keys[match.option_tasks == task])
-    rows = match.extend("options", int(is_new.sum()))
-    match.option_keys[rows], match.option_tasks[rows], match.option_names[rows] = keys[is_new], task, names[is_new]
-    if model.head.readout.is_silent():
-        match.option_names[match.find(inputs).options[0]] = names[inputs.candidate_index[0]]
-        match.option_names[0] = 0
+    key = any_question if varying & {"question", "claim"} else asked
+    found = match.find(inputs)
+    has_own_options = bool(inputs.candidate_present.any()) and not varying & set(OPTION_FIELDS)
+    if match.task_keys[found.tasks] == key and bool(found.options.any()) == has_own_options:
+        return int(found.tasks)
+    return match.add_task(key)
 
 
 def _add_columns(match: MatchPath, processor: MimirProcessor, records: Sequence[Record]) -> None:
     by_key: dict[int, list[float]] = defaultdict(list)
     typed = [record for record in records if record.values]
-    for batch in _batches(typed) if typed else ():
+    for batch in _batches(typed):
         inputs = processor.collate([typed[index] for index in batch])
         keys, values = match_keys.typed_columns(inputs, match.sizes["line_feed"])
         for key, value in zip(keys[keys != 0].tolist(), values[keys != 0].tolist()):
@@ -103,33 +87,22 @@ def _add_columns(match: MatchPath, processor: MimirProcessor, records: Sequence[
         key for key, seen in by_key.items() if key not in known and len(seen) >= FEWEST_VALUES and len(set(seen)) > 1
     ]
     new = sorted(new, key=lambda key: (-len(by_key[key]), key))[:MOST_COLUMNS]
-    rows = match.extend("columns", len(new))
-    match.column_keys[rows] = match.column_keys.new_tensor(new)
-    _start_columns(match, rows, [torch.tensor(by_key[key], dtype=torch.float64) for key in new])
-
-
-def _start_columns(match: MatchPath, rows: Tensor, values: Sequence[Tensor]) -> None:
-    """Standardises the columns by these values, and has each wave read a few of them, at a random frequency."""
-    for row, seen in zip(rows, values):
-        match.column_means[row], match.column_scales[row] = seen.mean(), 1 / seen.std().clamp(min=1e-12)
-    random, shape = torch.Generator().manual_seed(len(match.column_keys)), (len(rows), WAVES)
-    is_read = torch.rand(shape, generator=random).argsort(0) < COLUMNS_IN_A_WAVE
-    pace = (0.5 * torch.randn(WAVES, generator=random)).exp() / COLUMNS_IN_A_WAVE**0.5
-    frequencies = torch.randn(shape, generator=random) * is_read * pace
-    match.column_frequencies[rows] = frequencies.to(match.column_frequencies.device)
+    match.add_columns({key: torch.tensor(by_key[key], dtype=torch.float64) for key in new})
 
 
 @torch.no_grad()
-def register(model: MimirModel, processor: MimirProcessor, examples: Sequence[Example]) -> None:
+def register(model: MimirModel, processor: MimirProcessor, rows: Sequence[Row]) -> None:
     """Adds the rows that the tables lack. Called again after tuning, it brings the options' names up to date."""
     match = path_of(model)
-    for name, example in {str(example.task): example for example in examples}.items():
+    for name, row in {str(row.task): row for row in rows}.items():
         varying = set(model.config.tasks[name]["varying"])
-        inputs = processor.collate([example.record]).to(model.device)
-        task = _add_task(match, inputs, has_one_question=not varying & {"question", "claim"})
-        if example.record.candidates and not varying & {"options", "candidates", "levels"}:
-            _add_options(model, inputs, task)
-    _add_columns(match, processor, [example.record for example in examples])
+        inputs = processor.collate([row.record]).to(model.device)
+        task = _task_row(match, inputs, varying)
+        if row.record.candidates and not varying & set(OPTION_FIELDS):
+            # The head has learned to read the stored names, so once it has been trained, only new options get one.
+            names, renames = model.encode(inputs).options.float(), bool(model.head.readout.is_silent())
+            match.add_options(task, match_keys.option_keys(inputs), names, renames)
+    _add_columns(match, processor, [row.record for row in rows])
 
 
 def _observe_batch(model: MimirModel, inputs: Inputs) -> dict[str, Tensor]:
@@ -160,11 +133,11 @@ def _observe_batch(model: MimirModel, inputs: Inputs) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def observe(model: MimirModel, processor: MimirProcessor, examples: Sequence[Example]) -> Observed:
+def observe(model: MimirModel, processor: MimirProcessor, rows: Sequence[Row]) -> Observed:
     """One pass of the encoder over examples that have been registered."""
-    match, records = path_of(model), [example.record for example in examples]
-    labels = collate_labels(records, [example.label for example in examples])
-    batches = list(_batches(records))
+    match, records = path_of(model), [row.record for row in rows]
+    labels = collate_labels(records, [row.label for row in rows])
+    batches = _batches(records)
     parts: dict[str, list[Tensor]] = defaultdict(list)
     for batch in batches:
         inputs = processor.collate([records[index] for index in batch]).to(model.device)
@@ -180,7 +153,7 @@ def observe(model: MimirModel, processor: MimirProcessor, examples: Sequence[Exa
     is_given = whole.pop("is_given")
     pair_cosines = whole["columns"][is_given[:, 0], 0]
     if not match.column_scales[0] and len(pair_cosines.unique()) >= FEWEST_VALUES:
-        _start_columns(match, torch.tensor([0]), [pair_cosines])
+        match.start_columns(torch.tensor([0]), [pair_cosines])
     whole["columns"] = match.standardised(whole["columns"], is_given)
     on_cpu = {name: tensor.cpu() for name, tensor in whole.items()}
     return Observed(**on_cpu, chosen=labels["option_labels"], values=labels["value_labels"])

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from triptych.decisions.judged import Judged
-from triptych.decisions.judging import as_number, plausibility
+from triptych.decisions.data.labels import NONE_APPLIES
+from triptych.decisions.measuring.judging import Judged, as_number, plausibility
 from triptych.mimir.decisions import FIELDS
 
 COLUMNS = ("line", "id", "label", "answer", "doubt", "status")  # every file has these, even one with no rows
@@ -17,7 +17,7 @@ def doubt(item: Judged) -> float:
     A hard row leaves a model torn between the label and its answer. A mislabelled row is usually an easy one, so the
     model is sure of an answer that the label contradicts. Hence the measure is the answer's lead over the label.
     """
-    decision, result, label = item.example.record.decision, item.result, item.example.label
+    decision, result, label = item.row.record.decision, item.result, item.row.label
     if decision.type == "estimate":
         beyond_label = max(0.0, plausibility(decision, np.array(result["histogram"]), label))
         return 1 - 2 * beyond_label
@@ -31,21 +31,26 @@ def doubt(item: Judged) -> float:
 
 def _miss(item: Judged) -> float:
     """How far off an estimate is, as a share of its range. It orders the labels that the model rules out alike."""
-    decision = item.example.record.decision
+    decision = item.row.record.decision
     if decision.type != "estimate":
         return 0.0
-    return abs(as_number(item.result["answer"]) - as_number(item.example.label)) / (decision.high - decision.low)
+    return abs(as_number(item.result["answer"]) - as_number(item.row.label)) / (decision.high - decision.low)
 
 
 def _asked(item: Judged) -> dict[str, object]:
     """The row's task, wording and options, under one set of names for all types."""
-    example = item.example
-    wording, *others = FIELDS[example.decision["type"]]
-    options = example.decision[others[0]] if len(others) == 1 else None
-    return {"task": example.task, "question": example.decision[wording], "options": options}
+    row = item.row
+    wording, *others = FIELDS[row.decision["type"]]
+    options = row.decision[others[0]] if len(others) == 1 else None
+    return {"task": row.task, "question": row.decision[wording], "options": options}
 
 
-def mistake_rows(judged: Sequence[Judged]) -> list[Mapping[str, object]]:
+def _spelled(value: object, for_table: bool) -> object:
+    """In a table, an empty cell would mean that the row has no label."""
+    return NONE_APPLIES if for_table and value in (None, []) else value
+
+
+def mistake_rows(judged: Sequence[Judged], for_table: bool = False) -> list[Mapping[str, object]]:
     """One row for each wrong answer, the likeliest label mistake first.
 
     The task, the question and the options are included only if they differ between rows.
@@ -53,16 +58,15 @@ def mistake_rows(judged: Sequence[Judged]) -> list[Mapping[str, object]]:
     asked = list(map(_asked, judged))
     differing = [name for name in asked[0] if any(fields[name] != asked[0][name] for fields in asked)]
     wrong = [item for item in judged if item.wrong]
-    rows: list[Mapping[str, object]] = []
+    written: list[Mapping[str, object]] = []
     for item in sorted(wrong, key=lambda item: (-doubt(item), -_miss(item))):
-        example, result, _ = item
-        line = int(example.where.rpartition(" ")[2])  # `where` is "FILE, line N", or "FILE, row N"
-        row_id = example.value_at("id")
-        values = (line, row_id, example.label, result["answer"], round(doubt(item), 4), result["status"])
-        rows.append(
+        row, result, _ = item
+        label, answer = (_spelled(value, for_table) for value in (row.label, result["answer"]))
+        values = (row.line, row.value_at("id"), label, answer, round(doubt(item), 4), result["status"])
+        written.append(
             dict(zip(COLUMNS, values))
             | {name: value for name, value in result.items() if name == "out_of_scope"}
             | {name: value for name, value in _asked(item).items() if name in differing}
-            | {"context": "\n".join(segment.text for segment in example.record.segments)}
+            | {"context": "\n".join(segment.text for segment in row.record.segments)}
         )
-    return rows
+    return written

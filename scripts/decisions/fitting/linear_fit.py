@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triptych.decisions import summaries
-from triptych.decisions.match_rows import Observed
+from triptych.decisions.fitting import summaries
+from triptych.decisions.fitting.encoded_rows import Observed
 from triptych.mimir.configuration_mimir import DECISION_TYPES
 from triptych.mimir.losses import option_loss
-from triptych.mimir.match import NAME_SCALE, NONE_APPLIES, WAVES, MatchPath, level_thresholds
+from triptych.mimir.match import NAME_SCALE, NONE_APPLIES, WAVES, MatchPath, TaskWeights, level_thresholds
 
 NAME_WEIGHT = 6.0  # the length of a new option's weights before any row
 PENALTY = 0.04  # on half the squared distance from the starting weights, against the sum of the rows' losses
@@ -33,21 +33,13 @@ class Setting(NamedTuple):
     penalty: float
 
 
-class Weights(NamedTuple):
-    """One task's part of the tables."""
-
-    options: Tensor  # (1 + its options) x features; the first row is for options that are not in the table
-    task: Tensor  # features
-    scale: Tensor
-
-
 class Problem:
     """The rows of one task, and what their weights start from."""
 
-    def __init__(self, match: MatchPath, task: int, rows: Observed) -> None:
-        self.match, self.task = match, task
+    def __init__(self, match: MatchPath, task: int, rows: Observed, centre: Tensor) -> None:
+        self.match, self.task, self.centre = match, task, centre
         self.kind = DECISION_TYPES[int(rows.types.max())]
-        self.options = F.pad(summaries.options_of(match, task), (1, 0))
+        self.options = F.pad(match.options_of(task), (1, 0))
         kept = summaries.without_new_rows(match, task, rows)
         self.is_free = ~torch.isin(self.options, kept)
         self.start = self._start(rows)
@@ -55,7 +47,7 @@ class Problem:
             rows = Observed(*map(torch.cat, zip(rows, summaries.stand_ins(match, kept, rows))))
         self.rows = rows._replace(options=torch.searchsorted(self.options, rows.options))
 
-    def _start(self, rows: Observed) -> Weights:
+    def _start(self, rows: Observed) -> TaskWeights:
         match, task, width = self.match, self.task, rows.vectors.shape[1]
         options, shared = match.option_weights[self.options], match.task_weights[task].clone()
         is_new = ~options.any(1) & (self.options > 0)
@@ -63,21 +55,20 @@ class Problem:
         directions, length = F.normalize(names - names[1:].mean(0), dim=1), NAME_WEIGHT
         if is_new.any() and options.any():
             # Beside options that have been learned, a new one must start out as strong as they are.
-            centred = F.normalize(rows.vectors - match.task_centres[task], dim=1)
+            centred = F.normalize(rows.vectors - self.centre, dim=1)
             directions = F.normalize(directions + 2 * F.normalize(rows.members(self.options).T @ centred, dim=1), dim=1)
             length = float(options[options.any(1), :width].norm(dim=1).mean())
         options[is_new, :width] = length * directions[is_new]
-        if match.task_gains[task].any():
-            return Weights(options, shared, match.task_scales[task].clone())
+        if match.has_learned(task):
+            return TaskWeights(options, shared, match.task_scales[task].clone())
         never_none = self.kind in ("binary", "categorical") and bool(rows.chosen.any(1).all())
         shared[width + WAVES] = NONE_APPLIES if never_none else {"continuous": 0.5, "multilabel": 2.0}.get(self.kind, 0)
-        return Weights(options, shared, torch.tensor(TUNING_LENGTH if len(self.options) > 1 else NAME_SCALE))
+        return TaskWeights(options, shared, torch.tensor(TUNING_LENGTH if len(self.options) > 1 else NAME_SCALE))
 
     def features(self, setting: Setting) -> Tensor:
-        centre, gains = self.match.task_centres[self.task], torch.tensor(setting.gains)
-        return self.match.features(self.rows.vectors, self.rows.columns, centre, gains)
+        return self.match.features(self.rows.vectors, self.rows.columns, self.centre, torch.tensor(setting.gains))
 
-    def losses(self, weights: Weights, features: Tensor, rows: Observed) -> Tensor:
+    def losses(self, weights: TaskWeights, features: Tensor, rows: Observed) -> Tensor:
         """Of each row. This scores as MatchPath.forward does."""
         score = features @ weights.task + rows.head_scores
         if self.kind == "continuous":
@@ -89,7 +80,7 @@ class Problem:
             output["thresholds"] = level_thresholds(utilities, rows.present)
         return option_loss(self.kind, output, rows.present, rows.chosen)
 
-    def solve(self, features: Tensor, rows: Observed, penalty: float) -> Weights:
+    def solve(self, features: Tensor, rows: Observed, penalty: float) -> TaskWeights:
         used = features.any(0)  # most tasks have no columns, and need not pay for their features
         features, start = features[:, used], self.start
         options, task = start.options.clone(), start.task.clone()
@@ -97,16 +88,16 @@ class Problem:
             known = features.double()
             gram = known.T @ known + penalty * torch.eye(known.shape[1])
             task[used] += torch.linalg.solve(gram, known.T @ (rows.values - features @ task[used]).double()).float()
-            return Weights(options, task, start.scale)
+            return TaskWeights(options, task, start.scale)
 
-        first = Weights(options[:, used], task[used], start.scale)
+        first = TaskWeights(options[:, used], task[used], start.scale)
         changes = [torch.zeros_like(part, requires_grad=True) for part in first]
         optimiser = torch.optim.LBFGS(changes, max_iter=ITERATIONS, history_size=20, line_search_fn="strong_wolfe")
 
-        def changed() -> Weights:
+        def changed() -> TaskWeights:
             # What the options share stays too if any of them does, or their answers would change after all.
             free = (self.is_free[:, None], self.is_free.all(), self.is_free.all())
-            return Weights(*(part + change * is_free for part, change, is_free in zip(first, changes, free)))
+            return TaskWeights(*(part + change * is_free for part, change, is_free in zip(first, changes, free)))
 
         def objective() -> Tensor:
             optimiser.zero_grad()
@@ -118,7 +109,7 @@ class Problem:
         with torch.enable_grad():
             optimiser.step(objective)
         options[:, used], task[used], scale = (part.detach() for part in changed())
-        return Weights(options, task, scale)
+        return TaskWeights(options, task, scale)
 
     def held_out_loss(self, setting: Setting) -> float:
         """The mean loss in cross-validation."""
@@ -133,7 +124,7 @@ class Problem:
     def best_setting(self) -> tuple[Setting, float | None]:
         """And its loss on held-out rows, if that was measured. A choice from text alone does well with the defaults."""
         columns = int(self.rows.columns.any(0).sum())
-        if self.match.task_gains[self.task].any():
+        if self.match.has_learned(self.task):
             choices = [tuple(self.match.task_gains[self.task].tolist())]
         elif columns:
             choices = [(text, waves, columns**-0.5) for text, waves in product((0.0, 1.0), repeat=2)]
@@ -155,28 +146,11 @@ class Problem:
 def fit_weights(match: MatchPath, observed: Observed, *, recentre: bool = False) -> None:
     """A task that has been fitted before keeps its gains, and its centre unless the encoder has changed since."""
     for task, rows in observed.by_task():
-        if recentre or not match.task_gains[task].any():
-            match.task_centres[task] = rows.vectors.mean(0)
-        problem = Problem(match, task, rows)
+        centre = match.task_centres[task] if match.has_learned(task) and not recentre else rows.vectors.mean(0)
+        problem = Problem(match, task, rows, centre)
         setting, loss = problem.best_setting()
         weights = problem.solve(problem.features(setting), problem.rows, setting.penalty)
-        match.option_weights[problem.options[1:]] = weights.options[1:]
-        match.task_weights[task], match.task_scales[task] = weights.task, weights.scale
-        match.task_gains[task] = torch.tensor(setting.gains)
         if problem.kind == "continuous":
-            match.task_scales[task] = 1 / (UNSURE_DEVIATION if loss is None else max(loss**0.5, SMALLEST_DEVIATION))
-
-
-def soften(match: MatchPath, observed: Observed) -> None:
-    """Scales each task's options down to TUNING_LENGTH, which changes none of their rankings."""
-    for task in observed.tasks.unique().tolist():
-        options = summaries.options_of(match, task)
-        match.option_weights[options] *= (TUNING_LENGTH / match.option_weights[options].norm(dim=1).mean()).clamp(max=1)
-
-
-def summarise(match: MatchPath, observed: Observed, tuning: summaries.Tuning | None = None) -> None:
-    """Pass `tuning` if the encoder has just been tuned on some of the rows."""
-    for task, rows in observed.by_task():
-        if len(summaries.options_of(match, task)):
-            summaries.add_rows(match, task, rows)
-            summaries.set_radii(match, task, rows, tuning and tuning.take(observed.tasks == task))
+            deviation = UNSURE_DEVIATION if loss is None else max(loss**0.5, SMALLEST_DEVIATION)
+            weights = weights._replace(scale=torch.tensor(1 / deviation))
+        match.store_fit(task, centre, setting.gains, weights)

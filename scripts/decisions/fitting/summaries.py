@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triptych.decisions.match_rows import Observed
+from triptych.decisions.fitting.encoded_rows import Observed
 from triptych.mimir.match import MatchPath, scope_directions
 
 OWN_ROWS_OUTSIDE = 0.04  # the share of a task's own future rows that the radius should leave out
@@ -30,27 +30,13 @@ class Tuning(NamedTuple):
         return Tuning(self.before.take(index), self.is_check[index])
 
 
-def options_of(match: MatchPath, task: int) -> Tensor:
-    return (match.option_tasks == task).nonzero()[:, 0]
-
-
 def without_new_rows(match: MatchPath, task: int, rows: Observed) -> Tensor:
     """The options that an earlier run learned, that are still offered, and that label none of these rows."""
-    options = options_of(match, task)
+    options = match.options_of(task)
     if not len(options):
         return options
     is_offered = torch.isin(options, rows.options)
     return options[is_offered & (match.option_counts[options] > 0) & (rows.members(options).sum(0) == 0)]
-
-
-def add_rows(match: MatchPath, task: int, rows: Observed) -> None:
-    """Merges the rows into their options' counts and means."""
-    options = options_of(match, task)
-    members, before = rows.members(options), match.option_counts[options][:, None]
-    counts = before + members.sum(0)[:, None]
-    for means, values in ((match.option_means, rows.vectors), (match.option_columns, rows.columns)):
-        means[options] = (means[options] * before + members.T @ values) / counts.clamp(min=1)
-    match.option_counts[options] = counts[:, 0]
 
 
 def _distances(rows: Observed, members: Tensor, means: Tensor, counts: Tensor, centre: Tensor) -> Tensor:
@@ -83,7 +69,7 @@ def _likely_distances(known: Tensor, before: Tensor, is_known: Tensor) -> Tensor
 
 
 def _radius(match: MatchPath, task: int, rows: Observed, tuning: Tuning | None) -> float:
-    options = options_of(match, task)
+    options = match.options_of(task)
     members, counts = rows.members(options), match.option_counts[options]
     distances = _distances(rows, members, match.option_means[options], counts, match.task_centres[task])
     is_usable = distances.isfinite()
@@ -101,22 +87,20 @@ def _radius(match: MatchPath, task: int, rows: Observed, tuning: Tuning | None) 
     return max(float(sample.kthvalue(math.ceil(inside * len(sample))).values), SMALLEST_RADIUS)
 
 
-def set_radii(match: MatchPath, task: int, rows: Observed, tuning: Tuning | None) -> None:
-    """`rows` are in the summaries already.
+def summarise(match: MatchPath, observed: Observed, tuning: Tuning | None = None) -> None:
+    """Adds the rows to their options' summaries. Pass `tuning` if the encoder has just been tuned on some of them.
 
     An option that has a radius keeps it, and no new one is smaller, since a few new rows say less than the old.
     """
-    options = options_of(match, task)
-    is_about_one_text = match.task_keys[task] > 0 and match.task_gains[task, 0] > 0
-    new = options[(match.option_counts[options] > 0) & (match.option_radii[options] == 0)]
-    if is_about_one_text and len(new):
-        match.option_radii[new] = max(_radius(match, task, rows, tuning), float(match.option_radii[options].max()))
-
-
-def forget(match: MatchPath) -> None:
-    """For when the encoder has changed, and the means no longer say where its vectors lie."""
-    for table in (match.option_counts, match.option_means, match.option_columns, match.option_radii):
-        table.zero_()
+    for task, rows in observed.by_task():
+        if not len(options := match.options_of(task)):
+            continue
+        match.add_to_summaries(task, rows.members(options), rows.vectors, rows.columns)
+        is_about_one_text = match.task_keys[task] > 0 and match.task_gains[task, 0] > 0
+        new = options[(match.option_counts[options] > 0) & (match.option_radii[options] == 0)]
+        if is_about_one_text and len(new):
+            radius = _radius(match, task, rows, tuning and tuning.take(observed.tasks == task))
+            match.set_radii(new, max(radius, float(match.option_radii[options].max())))
 
 
 def stand_ins(match: MatchPath, options: Tensor, real: Observed) -> Observed:
@@ -126,7 +110,7 @@ def stand_ins(match: MatchPath, options: Tensor, real: Observed) -> Observed:
     """
     random = torch.Generator().manual_seed(0)
     labels = options.repeat_interleave(STAND_INS)
-    members = real.members(options_of(match, int(real.tasks[0])))
+    members = real.members(match.options_of(int(real.tasks[0])))
     own_means = F.normalize(members, p=1, dim=1) @ (F.normalize(members, p=1, dim=0).T @ real.vectors)
     residuals = (real.vectors - own_means)[members.any(1)]
     means = match.option_means[options]

@@ -1,0 +1,1 @@
+"""From a user's file to rows and tasks, and rows back to a file."""

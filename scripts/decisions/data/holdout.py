@@ -1,0 +1,157 @@
+"""Chooses the rows that training keeps back to calibrate on.
+
+The error bound is about future rows, so the held-out rows must be a fair sample of them, in which a text has the same
+share as in the file. They are therefore drawn one by one, at random, whatever their text. That leaves the question of
+what becomes of a drawn row's copies, the other rows with the same text.
+
+- A text with a few copies is mostly an accident of how the file was put together. A model that had learned it by heart
+  would look better than it is, so its other copies are kept out of training too.
+- A text with many copies will come up again, and the model should learn it. Its other copies stay in training.
+
+With groups, whole groups are drawn, and calibration takes one row of each.
+"""
+
+import hashlib
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from triptych.decisions.data.rows import Row
+from triptych.errors import UserError
+
+DEFAULT_SHARE = 0.1
+LARGEST_DEFAULT_SHARE = 0.25
+FEW_ROWS_AN_OPTION = 15
+FREQUENT_COPIES = 10  # from here on, a tenth of the file is expected to hold a copy of the text
+
+logger = logging.getLogger(__name__)
+
+
+class Split(NamedTuple):
+    training: list[Row]
+    held_out: list[Row]
+
+
+def _wanted_rows(count: int, share: float | None, needed: int) -> int:
+    if share is not None:
+        return round(share * count)
+    return 0 if needed > LARGEST_DEFAULT_SHARE * count else max(needed, round(DEFAULT_SHARE * count))
+
+
+def _in_drawing_order(units: dict[tuple[object, ...], list[Row]], seed: int) -> list[list[Row]]:
+    """Shuffled by a hash of each unit's key. If the rows have times, the latest come first."""
+    order = [units[key] for key in sorted(units, key=lambda key: hashlib.sha256(f"{seed} {key}".encode()).digest())]
+    return sorted(order, key=lambda unit: min(row.time or 0 for row in unit), reverse=True)
+
+
+def _units(rows: Sequence[Row]) -> dict[tuple[object, ...], list[Row]]:
+    """What can be drawn: each group, and each row outside any group."""
+    units: dict[tuple[object, ...], list[Row]] = defaultdict(list)
+    earlier_copies = Counter[str]()
+    for row in rows:
+        if row.group:
+            units["group", row.group].append(row)
+        else:
+            units["row", row.digest, earlier_copies[row.digest]].append(row)
+            earlier_copies[row.digest] += 1
+    return units
+
+
+def _remaining(rows: Sequence[Row], removed: set[int]) -> list[Row]:
+    if len(removed) == len(rows):
+        raise UserError("the calibration split leaves no rows to train on; lower --holdout, or use a finer --group")
+    return [row for row in rows if id(row) not in removed]
+
+
+def split(
+    rows: Sequence[Row],
+    share: float | None,
+    needed: int,
+    seed: int,
+    already_trained: set[str],
+    quiet: bool = False,
+) -> Split:
+    """Holds out `share` of each task's rows. With None, that is a tenth, or more to get the `needed` draws.
+
+    `already_trained` are the digests of the rows that the starting model was trained on.
+    """
+    copies: dict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        copies[row.digest].append(row)
+    frequent = {digest for digest, alike in copies.items() if len(alike) >= FREQUENT_COPIES}
+
+    sizes = Counter(row.task for row in rows)
+    rows_lacking = {task: _wanted_rows(count, share, needed) for task, count in sizes.items()}
+    # How many draws would use up a task's rows: one for each group, each rare text, and each copy of a frequent text.
+    separate = {(e.task, e.group or (id(e) if e.digest in frequent else e.digest)) for e in rows}
+    possible = Counter(task for task, _ in separate)
+    draws_lacking = {
+        task: needed if share is None and needed <= LARGEST_DEFAULT_SHARE * possible[task] else 0 for task in sizes
+    }
+    for task in sizes:
+        if share is None and not rows_lacking[task]:
+            logger.warning(
+                "The task %r stays uncalibrated: calibration needs %d held-out rows, which by default takes a file of "
+                "%d, and it has %d. Pass --holdout, or run `triptych mimir calibrate` on new rows.",
+                task, needed, math.ceil(needed / LARGEST_DEFAULT_SHARE), sizes[task],
+            )  # fmt: skip
+
+    held_out: list[Row] = []
+    removed: set[int] = set()
+    known_copies_drawn = Counter[str]()
+    for unit in _in_drawing_order(_units(rows), seed):
+        first, tasks = unit[0], {row.task for row in unit}
+        known = [row.digest for row in unit if row.digest in already_trained]
+        if all(rows_lacking[task] <= 0 and draws_lacking[task] <= 0 for task in tasks) or not frequent >= set(known):
+            continue
+        if len(known) == len(unit):
+            # An earlier run learned this frequent text. Calibration needs it in the sample, but counts only new rows.
+            known_copies_drawn[first.digest] += 1
+            if 2 * known_copies_drawn[first.digest] <= len(copies[first.digest]):
+                held_out += unit
+                removed.update(map(id, unit))
+            continue
+        held_out += unit
+        is_rare_text = not first.group and first.digest not in frequent
+        for row in [copy for copy in copies[first.digest] if not copy.group] if is_rare_text else unit:
+            if id(row) not in removed:
+                removed.add(id(row))
+                rows_lacking[row.task] -= 1
+        for task in tasks:
+            draws_lacking[task] -= 1
+
+    if not quiet and (unused := len(removed) - len(held_out)):
+        logger.info("%d copies of held-out rows are kept out of training too.", unused)
+    if not quiet and (repeated := sum(row.digest in frequent and not row.group for row in held_out)):
+        logger.info(
+            "%d held-out rows have a text that is frequent in the file, and that the model is trained on too. If such "
+            "copies were made, and will not come up again, name the text's column with --group.", repeated,
+        )  # fmt: skip
+    return Split(_remaining(rows, removed), held_out)
+
+
+def split_sparing_rare_classes(
+    rows: Sequence[Row], share: float | None, needed: int, seed: int, already_trained: set[str]
+) -> Split:
+    """As `split`, but by default a choice with only a few rows for each option keeps them all to learn from.
+
+    Holding some out would cost much accuracy, and so weak a model would seldom pass calibration.
+    """
+    sizes = Counter(row.task for row in rows)
+    scarce = {
+        row.task
+        for row in rows
+        if row.decision["type"] == "choice" and sizes[row.task] < FEW_ROWS_AN_OPTION * len(row.record.candidates)
+    }
+    if share is not None or not scarce:
+        return split(rows, share, needed, seed, already_trained)
+    for task in sorted(map(str, scarce)):
+        logger.warning(
+            "The task %r stays uncalibrated: with under %d rows an option, all are needed to learn from. Pass "
+            "--holdout, or run `triptych mimir calibrate` on new rows.", task, FEW_ROWS_AN_OPTION,
+        )  # fmt: skip
+    others = [row for row in rows if row.task not in scarce]
+    parts = split(others, share, needed, seed, already_trained) if others else Split([], [])
+    return parts._replace(training=parts.training + [row for row in rows if row.task in scarce])

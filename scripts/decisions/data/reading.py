@@ -1,0 +1,228 @@
+"""The one reader of MIMIR's files: a table, a .txt file with one context a line, or JSON Lines.
+
+A file is opened once, so it may be a pipe. `open_file` gives its cells or objects, from which training may first work
+out a task. `rows_of` then makes a Row of each, and `labelled` keeps those that can teach or test a model.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from triptych.decisions.data.labels import NONE_APPLIES, label_key, read_label
+from triptych.decisions.data.rows import NO_LABEL, BadRow, Row
+from triptych.decisions.data.table_columns import TableColumns, new_spelling
+from triptych.errors import UserError, checking
+from triptych.files.tables import Table, column_key, is_table
+from triptych.files.text import PathLike, format_suffix, place, read_lines, try_json_lines
+from triptych.mimir.errors import RequestError
+from triptych.mimir.processing_mimir import MimirProcessor
+from triptych.mimir.resolving import Request, resolve_request, row_request
+from triptych.mimir.tasks import TableLayout, Task, Tasks, needed_columns
+from triptych.options import FileOptions
+
+TEXT_COLUMNS = ("text", "context")  # where a table has its texts, for a task that was not learned from a table
+NAMED_UNREAD_KEYS = 20
+
+logger = logging.getLogger(__name__)
+
+
+class Objects(NamedTuple):
+    """A file that is no table. Its lines are read lazily."""
+
+    path: PathLike
+    lines: Iterable[tuple[int, Mapping[str, object] | ValueError]]  # each with its number
+
+
+class Roles(NamedTuple):
+    """What the user says about a file's rows."""
+
+    task: str | None = None  # of the rows that name none
+    text: Sequence[str] = ()  # a table's columns of text, in place of the saved ones
+    label: str | None = None  # its column of labels, likewise
+    others: Sequence[str] = ()  # columns or keys that the caller reads, such as that of --group
+
+
+def open_file(path: PathLike, files: FileOptions, required: Sequence[str] = ()) -> TableColumns | Objects:
+    """`required` are the columns that it must have if it is a table."""
+    if is_table(path, files):
+        return TableColumns(Table(path, required, files, likely=TEXT_COLUMNS), files)
+    if format_suffix(path) != ".txt":
+        return Objects(path, try_json_lines(path, files.encoding))
+    lines = enumerate(read_lines(path, files.encoding), 1)
+    return Objects(path, ((line, {"context": text.strip()}) for line, text in lines if text.strip()))
+
+
+def _table_task(tasks: Tasks, name: str | None) -> str:
+    if name is None and len(tasks) != 1:
+        known = f"name one with --task: {', '.join(tasks)}" if tasks else "train it, or give it JSON Lines requests"
+        raise UserError(f"a table needs a saved task, and this model has {len(tasks)}; {known}")
+    return name or next(iter(tasks))
+
+
+def open_for_task(
+    path: PathLike, tasks: Tasks, roles: Roles, files: FileOptions, *, labelled: bool
+) -> tuple[TableColumns | Objects, Tasks]:
+    """Opens a file of rows for saved tasks. For a table, also gives its one task, with a layout that fits the table."""
+    if not is_table(path, files):
+        if roles.text:
+            raise UserError(f"--text names a table's columns, but {path} is not read as a table")
+        if roles.label not in (None, "label"):
+            logger.warning('--label names a table\'s column, so it is not used: %s has them under "label".', path)
+        return open_file(path, files), tasks
+    name = _table_task(tasks, roles.task)
+    if name not in tasks:
+        raise UserError(f"this model has no task {name!r}; it has {', '.join(tasks) or 'none'}")
+    task = tasks[name].copy()
+    plain = TableLayout(text=[], fields={}, label="label", label_separators="|;,", spelling=new_spelling(files))
+    layout = task["columns"] = task.get("columns", plain).copy()
+    layout["text"] = list(map(column_key, roles.text)) or layout["text"]
+    layout["label"] = column_key(roles.label or layout["label"])
+    table = open_file(path, files, [*needed_columns(layout), *([layout["label"]] if labelled else [])])
+    if isinstance(table, TableColumns) and not needed_columns(layout):
+        layout["text"] = [column for column in TEXT_COLUMNS if column in table.names][:1]
+    if not needed_columns(layout):
+        raise UserError(f"{path} has no column called text; name the column to read with --text")
+    if task["varying"] and "wording" not in layout:
+        raise UserError(f"each row of the task {name!r} has its own {task['varying'][0]}, so give it JSON Lines")
+    return table, {name: task}
+
+
+def _report_columns(table: TableColumns, layout: TableLayout, others: Mapping[str, str | None]) -> None:
+    """Says what each column is used for, and which are not used. `others` maps a column to its role."""
+    roles = dict.fromkeys(layout["text"], "passage") | {
+        name: f"{kind} field" for name, kind in layout["fields"].items()
+    }
+    for name, role in ({layout.get("wording", ""): "wording"} | dict(others) | {"id": "id"}).items():
+        if role and name in table.names:
+            roles.setdefault(name, role)
+    unused = [name for name in table.names if name not in roles]
+    used = ", ".join(f"{name} ({role})" for name, role in roles.items())
+    logger.info("Columns of %s: %s.%s", table.path, used, f" Not used: {', '.join(unused)}." if unused else "")
+
+
+def _row(
+    processor: MimirProcessor, request: Request, label: object, path: PathLike, line: int, given: Mapping[str, object]
+) -> Row | BadRow:
+    try:
+        record = processor.record(request.context, request.decision, request.task)
+    except RequestError as error:
+        return BadRow(line, given, f"{place(path, line)}: {error}")
+    return Row(record, request.decision, request.task, label, path, line, given, request.context)
+
+
+def _table_rows(
+    table: TableColumns, processor: MimirProcessor, name: str, task: Task, roles: Roles, labelled: bool
+) -> Iterator[Row | BadRow]:
+    layout = task["columns"]
+    others = dict.fromkeys(map(column_key, roles.others), "for the split")
+    _report_columns(table, layout, {layout["label"]: "label" if labelled else None} | others)
+    kinds = dict.fromkeys(needed_columns(layout), "text") | layout["fields"]
+    values = {column: table.read(column, kind, layout["spelling"]).values for column, kind in kinds.items()}
+    labels = table.labels(task) if labelled else [NO_LABEL] * len(table.rows)
+    for index, (line, cells) in enumerate(table.rows):
+        row = {column: by_row[index] for column, by_row in values.items()}
+        read = [*row.items(), (layout["label"], labels[index])]
+        if isinstance(cells, ValueError):
+            yield BadRow(line, {}, str(cells))
+        elif faults := [f"{table.where(line, key)}: {value}" for key, value in read if isinstance(value, ValueError)]:
+            yield BadRow(line, cells, faults[0])
+        else:
+            yield _row(processor, row_request(row, name, task), labels[index], table.path, line, cells)
+
+
+def _object_rows(file: Objects, processor: MimirProcessor, tasks: Tasks, roles: Roles) -> Iterator[Row | BadRow]:
+    known = set(roles.others)
+    for line, given in file.lines:
+        if isinstance(given, ValueError):
+            yield BadRow(line, {}, str(given))
+            continue
+        try:
+            request = resolve_request(given, tasks, roles.task)
+        except RequestError as error:
+            yield BadRow(line, given, f"{place(file.path, line)}: {error}")
+            continue
+        for key in request.unread:
+            if key not in known and len(known) < NAMED_UNREAD_KEYS:
+                known.add(key)
+                logger.warning(
+                    "%s: the key %r is not used; the model reads only the context.", place(file.path, line), key
+                )
+        yield _row(processor, request, written_label(given, tasks.get(request.task or "")), file.path, line, given)
+
+
+def label_column(task: Task | None) -> str:
+    return task["columns"]["label"] if task and "columns" in task else "label"
+
+
+def written_label(given: Mapping[str, object], task: Task | None) -> object:
+    """In a row of a table that was saved as JSON, null is an empty cell. Under "label", it is "none applies"."""
+    if "label" in given:
+        return given["label"]
+    cell = given.get(label_column(task))
+    return NO_LABEL if cell is None else cell
+
+
+def rows_of(
+    file: TableColumns | Objects, processor: MimirProcessor, tasks: Tasks, roles: Roles, *, labelled: bool
+) -> Iterator[Row | BadRow]:
+    """For a table, `tasks` holds just the table's task. Labels are as the file writes them."""
+    if isinstance(file, Objects):
+        return _object_rows(file, processor, tasks, roles)
+    return _table_rows(file, processor, *next(iter(tasks.items())), roles, labelled)
+
+
+def read_rows(
+    path: PathLike, processor: MimirProcessor, roles: Roles, files: FileOptions, *, labelled: bool
+) -> Iterator[Row | BadRow]:
+    """The rows of a file, under the processor's saved tasks."""
+    file, tasks = open_for_task(path, processor.config.tasks or {}, roles, files, labelled=labelled)
+    return rows_of(file, processor, tasks, roles, labelled=labelled)
+
+
+def _left_out(rows: Sequence[Row], unwanted: Sequence[bool], what: str, path: PathLike) -> list[Row]:
+    if all(unwanted):
+        raise UserError(f"every row of {path} has {what}" if rows else f"{path} has no rows")
+    if any(unwanted):
+        logger.warning(
+            "Left out %d rows that have %s; one is %s.", sum(unwanted), what, rows[unwanted.index(True)].where
+        )
+    return [row for row, is_unwanted in zip(rows, unwanted) if not is_unwanted]
+
+
+def checked(read: Iterable[Row | BadRow]) -> list[Row]:
+    """Raises at the first row that is wrong."""
+    rows = []
+    for row in read:
+        if isinstance(row, BadRow):
+            raise UserError(row.error)
+        rows.append(row)
+    return rows
+
+
+def answerable(rows: Sequence[Row], tasks: Tasks, path: PathLike) -> list[Row]:
+    """Without the rows that `decide` would refuse as empty."""
+    return _left_out(rows, [row.prepared.is_blank(tasks) for row in rows], "an empty context", path)
+
+
+def labelled(read: Iterable[Row | BadRow], path: PathLike) -> list[Row]:
+    """The rows that have a label, each with that label as its decision spells it."""
+    rows = checked(read)
+    for row in rows:
+        with checking(row.where, RequestError):
+            row.label = read_label(row.record.decision, row.label)
+    what = f'no label (where no option fits, write "{NONE_APPLIES}")'
+    return _left_out(rows, [row.label is NO_LABEL for row in rows], what, path)
+
+
+def read_labelled(path: PathLike, processor: MimirProcessor, roles: Roles, files: FileOptions) -> list[Row]:
+    """The rows that can measure a model."""
+    rows = labelled(read_rows(path, processor, roles, files, labelled=True), path)
+    return answerable(rows, processor.config.tasks or {}, path)
+
+
+def set_groups(rows: Iterable[Row], key: str) -> None:
+    """A row with an empty cell there is a group of its own."""
+    for row in rows:
+        if (value := row.value_at(key)) is None:
+            raise UserError(f'{row.where}: the row has no "{key}" to group by')
+        row.group = label_key(value) or None

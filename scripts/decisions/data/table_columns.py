@@ -1,0 +1,78 @@
+"""A table in memory, by column. Only a whole column can say how its numbers and dates are spelled."""
+
+import re
+from collections.abc import Sequence
+
+from triptych.decisions.data.labels import split_labels, without_missing
+from triptych.decisions.data.rows import NO_LABEL
+from triptych.errors import UserError
+from triptych.files.column_values import NEW_COLUMN, Column, ColumnRules, column_kind, read_column
+from triptych.files.dates import DATE_RULES_VERSION, DateRules
+from triptych.files.tables import Table, column_key
+from triptych.files.text import place
+from triptych.mimir.tasks import Spelling, Task, fixed_options
+from triptych.options import FileOptions
+
+TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
+
+
+def new_spelling(files: FileOptions) -> Spelling:
+    return Spelling(date_rules=DATE_RULES_VERSION, first_year=files.first_year, scales_percent=True, columns={})
+
+
+def _rules(spelling: Spelling, column: str) -> ColumnRules:
+    if spelling["date_rules"] > DATE_RULES_VERSION:
+        raise UserError("the task's rules for dates are of a newer version than this code reads; upgrade it")
+    dates = DateRules(spelling["date_rules"], spelling["first_year"])
+    return ColumnRules(dates, spelling["scales_percent"], spelling["columns"].get(column))
+
+
+class TableColumns:
+    def __init__(self, table: Table, files: FileOptions) -> None:
+        self.path, self.names, self.delimiter, self.files = table.path, table.columns, table.delimiter, files
+        self.rows = list(table.try_rows())
+
+    def where(self, line: int, name: str) -> str:
+        return f"{place(self.path, line)}, column {name!r}"
+
+    def cells(self, name: str) -> list[str]:
+        return ["" if isinstance(row, ValueError) else row[column_key(name)] for _, row in self.rows]
+
+    def kind(self, name: str) -> str:
+        return column_kind(self.cells(name))
+
+    def read(self, name: str, kind: str, spelling: Spelling | None = None) -> Column:
+        """As a model with this `spelling` reads the column. A bad cell gives its error in place of its value."""
+        where, rules = f"{self.path}, column {name!r}", _rules(spelling, name) if spelling else NEW_COLUMN
+        return read_column(self.cells(name), kind, where, self.delimiter, self.files, rules)
+
+    def read_strictly(self, name: str, kind: str, remedy: str = "") -> Column:
+        """Raises at the first row or cell that is wrong."""
+        column = self.read(name, kind)
+        for (line, row), value in zip(self.rows, column.values):
+            if isinstance(row, ValueError):
+                raise row
+            if isinstance(value, ValueError):
+                raise UserError(f"{self.where(line, name)}: {value}; correct it{remedy}")
+        return column
+
+    def labels(self, task: Task) -> Sequence[object]:
+        """Each row's label as it is written, for `labels.read_label`."""
+        layout, kind = task["columns"], task["decision"]["type"]
+        self.refuse_totals()
+        if kind == "estimate":
+            return self.read(layout["label"], "number", layout["spelling"]).values
+        cells, options = self.cells(layout["label"]), fixed_options(task)
+        if kind in ("multi_choice", "rank"):
+            return [split_labels(cell, layout["label_separators"]) if cell else NO_LABEL for cell in cells]
+        return [cell if cell in options else kept for cell, kept in zip(cells, without_missing(cells))]
+
+    def refuse_totals(self) -> None:
+        """A spreadsheet's row of totals would stretch an estimate's range, and skew every figure."""
+        line, last = self.rows[-1] if self.rows else (0, None)
+        for name, cell in last.items() if isinstance(last, dict) else ():
+            if TOTALS.fullmatch(cell) and self.cells(name).count(cell) == 1:
+                raise UserError(
+                    f"{place(self.path, line)}: {cell!r} in the last row suggests a spreadsheet's totals; "
+                    "delete the row, or move it up if it is an example"
+                )

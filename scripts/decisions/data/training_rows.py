@@ -1,0 +1,185 @@
+"""A training file's rows, and the tasks that they teach."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from triptych.decisions.data import reading
+from triptych.decisions.data.new_tasks import (
+    assign_tasks,
+    can_grow,
+    grown,
+    grown_by_objects,
+    option_texts,
+    task_of_options,
+    told_apart,
+)
+from triptych.decisions.data.reading import Objects, Roles
+from triptych.decisions.data.rows import Row, by_task
+from triptych.decisions.data.table_columns import TableColumns, new_spelling
+from triptych.decisions.data.table_tasks import decision_of_table, options_named, task_of_table
+from triptych.decisions.settings import TABLE_DEFAULTS, Recipe, TableTask
+from triptych.errors import UserError, checking
+from triptych.files.column_values import read_column
+from triptych.files.tables import column_key, is_table
+from triptych.files.text import PathLike, place
+from triptych.mimir.errors import RequestError
+from triptych.mimir.processing_mimir import MimirProcessor
+from triptych.mimir.tasks import DecisionFields, TableLayout, Task, Tasks, fixed_options
+from triptych.options import FileOptions
+
+logger = logging.getLogger(__name__)
+
+
+def _with_new_labels(table: TableColumns, name: str, saved: Task, label: str, separators: str) -> DecisionFields:
+    separators = separators if saved["decision"]["type"] == "multi_choice" else ""
+    return grown(name, saved, option_texts(options_named(table, label, separators, list(fixed_options(saved)))))
+
+
+def _described_task(table: TableColumns, name: str, saved: Task | None, spec: TableTask, group: str | None) -> Task:
+    """The task that --label and the like describe. It keeps the options of the `saved` one, if it asks the same."""
+    asked = saved["decision"] if saved else {}
+    asks_the_same = spec.type in (None, asked.get("type")) and spec.question in (None, asked.get("question"))
+    if saved is None or not asks_the_same or spec.options or spec.question_column:
+        return task_of_table(table, spec, decision_of_table(table, spec), group)
+    decision = _with_new_labels(table, name, saved, str(spec.label), spec.label_separators)
+    task = task_of_table(table, spec, decision, group)
+    if "columns" in saved:  # what it learned of numbers and dates rests on how it read them
+        task["columns"]["spelling"] = saved["columns"]["spelling"] | {"columns": task["columns"]["spelling"]["columns"]}
+    return task
+
+
+def _open(
+    path: PathLike, saved: Tasks, roles: Roles, spec: TableTask, group: str | None, files: FileOptions, grows: bool
+) -> tuple[TableColumns | Objects, Tasks]:
+    """The file, and the tasks to read it under. With `grows`, new labels join a saved task's options."""
+    if not is_table(path, files):
+        if spec != TABLE_DEFAULTS:
+            raise UserError(f"--label, --text and the like describe a table, but {path} is read as JSON Lines")
+        file = reading.open_file(path, files)
+        assert isinstance(file, Objects)
+        lines = list(file.lines)
+        objects = ((place(path, line), given) for line, given in lines)
+        return Objects(path, lines), grown_by_objects(saved, objects, roles.task) if grows else saved
+    if spec.label:
+        named = [spec.label, *filter(None, [spec.question_column]), *roles.others, *spec.text, *spec.ignore]
+        table = reading.open_file(path, files, [*named, *spec.as_text, *spec.keep])
+        assert isinstance(table, TableColumns)
+        name = roles.task or column_key(spec.label)
+        growing = saved[name] if grows and can_grow(saved.get(name)) else None
+        return table, {name: _described_task(table, name, growing, spec, group)}
+    if not saved:
+        raise UserError(f"name the column of {path} to predict with --label")
+    if spec != TABLE_DEFAULTS:
+        logger.warning("Without --label the saved task stays as it is, so --text and the like are not used.")
+    table, tasks = reading.open_for_task(path, saved, roles, files, labelled=True)
+    ((name, task),) = tasks.items()
+    if isinstance(table, TableColumns) and grows and can_grow(task):
+        layout = task["columns"]
+        task["decision"] = _with_new_labels(table, name, task, layout["label"], layout["label_separators"])
+    return table, tasks
+
+
+def _set_times(rows: Sequence[Row], key: str, file: TableColumns | Objects, files: FileOptions) -> None:
+    given = [row.value_at(key) for row in rows]
+    values: Sequence[object] = given
+    if isinstance(file, TableColumns) and column_key(key) in file.names:
+        by_line = dict(zip((line for line, _ in file.rows), file.read_strictly(key, file.kind(key)).values))
+        values = [by_line[row.line] for row in rows]
+    elif not all(isinstance(value, int | float) for value in given):
+        values = read_column(list(map(str, given)), "datetime", f"{file.path}, key {key!r}", "", files).values
+    for row, value, written in zip(rows, values, given):
+        if isinstance(value, datetime):
+            value = (value - datetime.min).total_seconds()
+        if not isinstance(value, int | float):
+            raise UserError(f'{row.where}: "{key}" must hold a number or a date in every row, not {written!r}')
+        row.time = value
+
+
+def _add_tasks(processor: MimirProcessor, tasks: Tasks, rows: Sequence[Row]) -> None:
+    """Puts the tasks into the model's config. The rows of one that gets a tag are laid out again."""
+    config, saved = processor.config, processor.config.tasks or {}
+    config.tasks = saved | tasks
+    if config.match:
+        config.tasks = told_apart(config.tasks, list(by_task(rows)), saved)
+    for row in rows:
+        if config.tasks[row.task].get("tag") != saved.get(row.task, {}).get("tag"):
+            row.record = processor.record(row.context, row.decision, row.task)
+
+
+def read_labelled(
+    path: PathLike, processor: MimirProcessor, task: str | None, spec: TableTask, recipe: Recipe, files: FileOptions
+) -> list[Row]:
+    """Also adds the rows' tasks to the processor's config."""
+    config, roles = processor.config, Roles(task, others=[name for name in (recipe.group, recipe.time) if name])
+    file, tasks = _open(path, config.tasks or {}, roles, spec, recipe.group, files, grows=bool(config.match))
+    if isinstance(file, TableColumns):
+        (only,) = tasks.values()
+        logger.info("Task: %s of %s.", only["decision"]["type"], only["columns"]["label"])
+    rows = reading.labelled(reading.rows_of(file, processor, tasks, roles, labelled=True), path)
+    _add_tasks(processor, assign_tasks(rows, tasks, task), rows)
+    rows = reading.answerable(rows, config.tasks, path)
+    if recipe.group:
+        reading.set_groups(rows, recipe.group)
+        config.tasks |= {name: config.tasks[name] | {"group": recipe.group} for name in by_task(rows)}
+    if recipe.time:
+        _set_times(rows, recipe.time, file, files)
+    return rows
+
+
+def read_unlabelled(
+    path: PathLike, processor: MimirProcessor, name: str, spec: TableTask, files: FileOptions
+) -> list[Row]:
+    """Rows to be sorted into `spec.options`. Adds that task to the processor's config."""
+    if replace(spec, options=(), text=(), question=None) not in (TABLE_DEFAULTS, TableTask(type="choice")):
+        raise UserError("without --label, only a choice is learned, and only --options, --text and --question apply")
+    task, roles = task_of_options(spec.options, spec.question, "choice"), Roles(name, spec.text)
+    if spec.text:
+        text, spelling = list(map(column_key, spec.text)), new_spelling(files)
+        task["columns"] = TableLayout(text=text, fields={}, label="label", label_separators="|;,", spelling=spelling)
+    file, tasks = reading.open_for_task(path, {name: task}, roles, files, labelled=False)
+    rows = reading.checked(reading.rows_of(file, processor, tasks, roles, labelled=False))
+    if other := next((row for row in rows if row.task != name or row.decision != task["decision"]), None):
+        raise UserError(f"{other.where}: the row has a decision or task of its own, so --options cannot apply to it")
+    _add_tasks(processor, {name: task}, rows)
+    rows = reading.answerable(rows, tasks, path)
+    if len(rows) < len(spec.options):
+        raise UserError(f"{path} has {len(rows)} rows, fewer than the options; `decide --options` needs none")
+    if any("label" in row.given for row in rows):
+        logger.warning("With --options and no --label, the rows' labels are not used.")
+    for row in rows:
+        row.label = None
+    return rows
+
+
+def check_labels(rows: Sequence[Row], tasks: Tasks, saved: Tasks) -> None:
+    """Refuses a label that cannot be learned, and warns of what is allowed but is more often a mistake.
+
+    `saved` are the tasks of earlier runs, whose options need no rows here.
+    """
+    for row in rows:
+        if row.decision["type"] == "estimate":
+            with checking(row.where, RequestError):
+                row.record.decision.label_position(row.label)
+    if nulls := sum(row.label is None for row in rows):
+        logger.info('%d rows teach "none applies".', nulls)
+    if cut := sum(bool(row.record.question_tokens_cut) for row in rows):
+        logger.warning("%d questions are longer than the model's question_cap, and are cut.", cut)
+    for name, members in by_task(rows).items():
+        if not (options := fixed_options(tasks[name])):
+            continue
+        uses = Counter(
+            label for row in members for label in (row.label if isinstance(row.label, list) else [row.label])
+        )
+        earlier = fixed_options(saved[name]) if name in saved else {}
+        if unused := [option for option in options if option not in uses and option not in earlier]:
+            shown = ", ".join(map(repr, unused[:10])) + (", ..." if len(unused) > 10 else "")
+            logger.warning("In the task %r, %d options have no examples: %s.", name, len(unused), shown)
+        if (once := sum(count == 1 for count in uses.values())) > max(2, uses.total() / 2):
+            logger.warning(
+                "In the task %r, %d of the %d different labels occur only once, which leaves little to learn from. "
+                "Is the label an id or free text? For measured numbers, pass --type estimate.",
+                name, once, len(uses),
+            )  # fmt: skip

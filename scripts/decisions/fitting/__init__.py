@@ -1,0 +1,1 @@
+"""Learning from rows: fitting the match path, and tuning the network."""

@@ -1,0 +1,1 @@
+"""What goes with a saved model: its card, its exported graph, and its encoder in another runtime."""

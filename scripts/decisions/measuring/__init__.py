@@ -1,0 +1,1 @@
+"""Answers set against labels: figures, mistakes, and the statistics of calibration."""

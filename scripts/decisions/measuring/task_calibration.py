@@ -1,0 +1,139 @@
+"""One task's calibration from labelled rows: its temperature, its prediction sets, and its threshold for deciding."""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Sequence, Set
+
+import numpy as np
+
+from triptych.decisions.data.rows import Row, by_task
+from triptych.decisions.measuring import guarantees
+from triptych.decisions.measuring.judging import WRONG_MEANS, as_number, default_tolerance, is_wrong, plausibility
+from triptych.decisions.measuring.temperature import fit_temperature, label_in_range
+from triptych.decisions.settings import Guarantee
+from triptych.errors import UserError
+from triptych.mimir.answers import Scores, best_answer, confidence, distribution
+from triptych.mimir.pipeline_mimir import CALIBRATION_VERSION, NOT_FINITE, DecisionPipeline
+from triptych.mimir.tasks import Calibration
+
+
+def _as_intervals_see(row: Row, score: Scores) -> object:
+    """With the match path, an interval takes an end bin whole, so it need only reach that bin's inner edge."""
+    decision = row.record.decision
+    if decision.type != "estimate" or score.vector is None or label_in_range(row) != row.label:
+        return row.label
+    width = (decision.high - decision.low) / len(score.histogram_logits)
+    return min(max(as_number(row.label), decision.low + width), decision.high - width)
+
+
+def _one_of_each_group(rows: Sequence[Row]) -> list[Row]:
+    """The rows in a random order, with one row of each group.
+
+    Rows of one group tend to be right or wrong together, so counting them all would overstate the evidence. A row's
+    place must not follow from its text, or all copies of a text would fall in the same part. The seed comes from all
+    rows together, so that the same rows give the same calibration, in whatever order the file has them.
+    """
+    ordered = sorted(rows, key=lambda row: (row.digest, repr(row.label), row.group or ""))
+    seed = hashlib.sha256("".join(row.digest for row in ordered).encode()).digest()
+    random = np.random.default_rng(list(seed))
+    groups: dict[str | int, list[Row]] = defaultdict(list)
+    for index, row in enumerate(ordered):
+        groups[row.group or index].append(row)
+    chosen = [members[random.integers(len(members))] for members in groups.values()]
+    return [chosen[index] for index in random.permutation(len(chosen))]
+
+
+def calibrate_task(
+    pipeline: DecisionPipeline, rows: Sequence[Row], guarantee: Guarantee, trained: Set[str]
+) -> Calibration:
+    """`trained` holds the digests of the texts that the model was trained on.
+
+    A row with such a text may be a leftover of the training file, which flatters the model. Or it may be a new
+    occurrence of a frequent text, without which the sample would be unlike future rows. Nothing tells the two apart,
+    so the threshold and the cutoff must hold both without those rows and with them.
+    """
+    sample = _one_of_each_group(rows)
+    is_new = np.array([row.digest not in trained for row in sample])
+    needed = guarantees.rows_needed(guarantee.risk, guarantee.coverage)
+    if is_new.sum() < needed:
+        unit = "rows, counting one for each group" if len(sample) < len(rows) else "rows"
+        raise UserError(
+            f"it has {is_new.sum()} usable {unit}, and risk {guarantee.risk:g} with coverage "
+            f"{guarantee.coverage:g} needs at least {needed}, more if the model makes mistakes"
+        )
+    is_test = np.ones(len(sample), dtype=bool)
+    for part in map(np.flatnonzero, (is_new, ~is_new)):
+        is_test[part[: guarantees.fit_rows(len(part))]] = False
+
+    scores = pipeline.score([row.record for row in sample])
+    if not all(score.are_finite() for score in scores):
+        raise UserError(NOT_FINITE)
+    fit = np.flatnonzero(is_new & ~is_test)
+    temperature, bias, _ = fit_temperature([sample[index] for index in fit], [scores[index] for index in fit])
+    first = sample[0].record.decision
+    tolerance = (guarantee.tolerance or default_tolerance(first)) if first.type == "estimate" else None
+
+    judged = []
+    for row, score in zip(sample, scores):
+        decision = row.record.decision
+        probabilities = distribution(decision, score, temperature, bias)
+        mistaken = is_wrong(decision, best_answer(decision, probabilities), row.label, tolerance)
+        plausible = plausibility(decision, probabilities, _as_intervals_see(row, score))
+        # A row that is out of scope is never decided, so it must not count towards any threshold here either.
+        sureness = guarantees.NEVER_DECIDED if score.out_of_scope else confidence(decision, probabilities, tolerance)
+        judged.append((sureness, mistaken, plausible))
+    sure, wrong, label_plausibility = map(np.array, zip(*judged))
+
+    views = [is_new] if is_new.all() else [is_new, np.ones_like(is_new)]
+    samples = [guarantees.Sample(sure[view], wrong[view], is_test[view]) for view in views]
+    threshold = guarantees.find_threshold(samples, guarantee.risk)
+    cutoff = min(guarantees.conformal_cutoff(label_plausibility[view & is_test], guarantee.coverage) for view in views)
+    if cutoff < 0:
+        outside = (label_plausibility < 0).sum()
+        raise UserError(f"{outside} labels lie outside the task's range, too many for any interval to cover")
+    decided = is_new & is_test & (sure >= (math.inf if threshold is None else threshold))
+    return Calibration(
+        version=CALIBRATION_VERSION,
+        fitted_on=pipeline.conditions(),
+        temperature=temperature,
+        bias=bias,
+        threshold=threshold,
+        cutoff=cutoff,
+        risk=guarantee.risk,
+        coverage=guarantee.coverage,
+        tolerance=tolerance,
+        wrong_means=WRONG_MEANS[first.type],
+        temperature_rows=len(fit),
+        threshold_rows=int((is_new & is_test).sum()),
+        decided_rows=int(decided.sum()),
+        decided_wrong_rows=int(wrong[decided].sum()),
+    )
+
+
+def describe(task: str, fitted: Calibration) -> str:
+    wrong = fitted["wrong_means"] + (f", {fitted['tolerance']:g}" if fitted["tolerance"] else "")
+    if fitted["threshold"] is None:
+        return (
+            f"{task}: every answer will be deferred, because {fitted['threshold_rows']} test rows showed no threshold "
+            f"that keeps the error rate under {fitted['risk']:g}. An error is {wrong}. More rows or a higher --risk "
+            "may change that."
+        )
+    return (
+        f"{task}: an answer is decided from a confidence of {fitted['threshold']:.3f}. Of {fitted['threshold_rows']} "
+        f"test rows, {fitted['decided_rows']} reached that, with {fitted['decided_wrong_rows']} errors ({wrong}). "
+        f"On rows like these, the error rate among decided answers is at most {fitted['risk']:g}, with 95% confidence."
+    )
+
+
+def calibrate_tasks(
+    pipeline: DecisionPipeline, rows: Sequence[Row], guarantee: Guarantee, trained: Set[str] = frozenset()
+) -> tuple[dict[str, Calibration], list[str]]:
+    """Puts the calibrations into the model's config. Returns them, and why any task was left as it was."""
+    fitted, refusals = {}, []
+    for task, members in by_task(rows).items():
+        try:
+            fitted[task] = pipeline.tasks[task]["calibration"] = calibrate_task(pipeline, members, guarantee, trained)
+        except UserError as error:
+            refusals.append(f"the task {task!r} cannot be calibrated: {error}")
+    return fitted, refusals
