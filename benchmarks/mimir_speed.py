@@ -88,7 +88,9 @@ def run(part: str, data: Path, python: str) -> dict[str, Any]:
             figures["real_share"] = processor(call)["chunk_mask"].float().mean().item()
         else:
             calls = _mixed_calls(data, tokenizer) if part == "mixed" else _single_calls(data, int(part))
-        records = [[processor.record(**request) for request in call] for call in calls[1:]]
+        records = [
+            [processor.record(request["context"], request["decision"]) for request in call] for call in calls[1:]
+        ]
         figures["crossed_requests"] = sum(record.crossed for call in records for record in call)
         figures["tokens_a_call"] = statistics.mean(sum(record.own_tokens for record in call) for call in records)
         contestants = {"mimir-decisions float32": peer_contestant(python, work, processor, calls, "cpu")}

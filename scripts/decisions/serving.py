@@ -75,10 +75,11 @@ def load_pipeline(
         wanted, usual = wanted._replace(precision=None), None
 
     model, tokenizer, _ = checkpoints.load(MIMIR, name, dtype=dtype)
-    if (backend := place_model(model, wanted, Placement(None, usual, backend)).backend) != TORCH:
+    placed = place_model(model, wanted, Placement(None, usual, backend))
+    if placed.backend != TORCH:
         from triptych.decisions.folder.runtime import EncoderRuntime
 
-        model.runtime = EncoderRuntime(model, str(backend)).eval()
+        model.runtime = EncoderRuntime(model, str(placed.backend)).eval()
     pipeline = DecisionPipeline(model, tokenizer, device=model.device)
     for task in () if to_calibrate else tasks:
         with checking():

@@ -98,15 +98,16 @@ def _set_times(rows: Sequence[Row], key: str, file: TableColumns | Objects, file
         row.time = value
 
 
-def _add_tasks(processor: MimirProcessor, tasks: Tasks, rows: Sequence[Row]) -> None:
-    """Puts the tasks into the model's config. The rows of one that gets a tag are laid out again."""
-    config, saved = processor.config, processor.config.tasks or {}
-    config.tasks = saved | tasks
-    if config.match:
-        config.tasks = told_apart(config.tasks, list(by_task(rows)), saved)
-    for row in rows:
-        if config.tasks[row.task].get("tag") != saved.get(row.task, {}).get("tag"):
-            row.record = processor.record(row.context, row.decision, row.task)
+def _add_tasks(processor: MimirProcessor, taught: Tasks, rows: Sequence[Row]) -> Tasks:
+    """Puts the tasks into the model's config, and returns all that it has. A new tag changes its rows' tokens."""
+    saved: Tasks = processor.config.tasks or {}
+    tasks = told_apart(saved | taught, list(by_task(rows)), saved) if processor.config.match else saved | taught
+    processor.config.tasks = tasks
+    for name, members in by_task(rows).items():
+        if tasks[name].get("tag") != (saved[name].get("tag") if name in saved else None):
+            for row in members:
+                row.record = processor.record(row.context, row.decision, name)
+    return tasks
 
 
 def read_labelled(
@@ -119,11 +120,11 @@ def read_labelled(
         (only,) = tasks.values()
         logger.info("Task: %s of %s.", only["decision"]["type"], only["columns"]["label"])
     rows = reading.labelled(reading.rows_of(file, processor, tasks, roles, labelled=True), path)
-    _add_tasks(processor, assign_tasks(rows, tasks, task), rows)
-    rows = reading.answerable(rows, config.tasks, path)
+    tasks = _add_tasks(processor, assign_tasks(rows, tasks, task), rows)
+    rows = reading.answerable(rows, tasks, path)
     if recipe.group:
         reading.set_groups(rows, recipe.group)
-        config.tasks |= {name: config.tasks[name] | {"group": recipe.group} for name in by_task(rows)}
+        tasks.update({name: tasks[name] | {"group": recipe.group} for name in by_task(rows)})
     if recipe.time:
         _set_times(rows, recipe.time, file, files)
     return rows
