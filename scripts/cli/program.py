@@ -54,6 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     _choose_progress_bars(getattr(arguments, "uploads", False) and sys.stderr.isatty())
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # we report what matters ourselves, in one line
+    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # it misses torchvision
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would write a redirected result in its code page
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     handler, logger = logging.StreamHandler(), logging.getLogger("triptych")

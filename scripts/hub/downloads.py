@@ -36,8 +36,8 @@ class _SlowDownloadBar(tqdm):
 
 def _download(repo_id: str, weights: Sequence[str], needed: Sequence[str]) -> Path:
     def snapshot(*patterns: str, **settings: Any) -> Path:
-        wanted = {"allow_patterns": [*patterns, *weights], "ignore_patterns": list(OTHER_RUNTIMES)}
-        return Path(snapshot_download(repo_id, **wanted, **settings))
+        settings |= {"allow_patterns": [*patterns, *weights], "ignore_patterns": list(OTHER_RUNTIMES)}
+        return Path(snapshot_download(repo_id, **settings))
 
     try:
         return snapshot(*SMALL_FILES, tqdm_class=_SlowDownloadBar)

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,17 @@ class Graph(NamedTuple):
     jumpy: Sequence[str] = ()  # outputs that rounding can change wholly, since they follow from a near tie
 
 
+def onnx_runtime() -> ModuleType:
+    """Import it only through this, or it would report its use to its maker."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime
+
+
 def trace(graph: Graph) -> "torch.onnx.ONNXProgram":
+    from onnxscript.optimizer import fold_constants, remove_unused_nodes  # an optional extra
+
     with warnings.catch_warnings(action="ignore"):  # they are about the exporter's own internals
         program = torch.onnx.export(
             graph.network.eval(),
@@ -38,8 +49,11 @@ def trace(graph: Graph) -> "torch.onnx.ONNXProgram":
             dynamic_shapes=(tuple(dict(enumerate(names)) for names in graph.axes.values()),),
             dynamo=True,
             verbose=False,
+            optimize=False,  # trying every pattern on every node is slow, and a runtime does that anyway
         )
     assert program is not None
+    fold_constants(program.model)
+    remove_unused_nodes(program.model)
     return program
 
 
@@ -57,10 +71,7 @@ def _is_near(result: np.ndarray, expected: np.ndarray, is_int8: bool) -> bool:
 @torch.no_grad()
 def largest_difference(graph: Graph, path: Path, is_int8: bool = False) -> float:
     """Between the file's outputs and the network's in float32. One past the tolerance is an error."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it would report its use to its maker
-    import onnxruntime
-
-    session, largest = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]), 0.0
+    session, largest = onnx_runtime().InferenceSession(path, providers=["CPUExecutionProvider"]), 0.0
     for inputs in graph.others:
         results = session.run(list(graph.outputs), {name: tensor.numpy() for name, tensor in zip(graph.axes, inputs)})
         for name, result, expected in zip(graph.outputs, results, map(Tensor.numpy, graph.network(*inputs))):
