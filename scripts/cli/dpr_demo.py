@@ -18,7 +18,7 @@ QUESTIONS = (
 
 
 def demonstrate(folder: Path, pages: Path, run: RunOptions) -> None:
-    initialise("dpr", folder)
+    initialise("dpr", folder, overwrite=run.overwrite)
     print("The weights are a pretrained sentence encoder's; nothing has trained them on this text.", flush=True)
     counts = build_index(folder, pages, pages.with_name("index"), indexing=Indexing(hybrid=True))
     print(f"Indexed {counts['passages']} passages, as `triptych dpr index DIR FOLDER --out INDEX --hybrid` would.")

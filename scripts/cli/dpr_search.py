@@ -5,6 +5,7 @@ import textwrap
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from triptych.cli.flags import read_options
 from triptych.cli.terminal import one_line, print_json, printable
@@ -76,6 +77,10 @@ def _answer_standard_input(search: Search, encoding: str, as_json: bool) -> None
             print(flush=True)
 
 
+def _flags(arguments: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in names}
+
+
 def run_search(arguments: Namespace) -> None:
     if arguments.query is not None and arguments.queries is not None:
         raise UserError("give either a QUERY or --queries FILE")
@@ -85,23 +90,10 @@ def run_search(arguments: Namespace) -> None:
     if arguments.queries is not None:
         named = Sources(query_column=arguments.query_column, query_id_column=arguments.query_id_column)
         questions = read_questions(arguments.queries, files, "nothing", named).questions
-    with Index(
-        arguments.index,
-        arguments.model,
-        precision=arguments.precision,
-        backend=arguments.backend,
-        device=arguments.device,
-        rerank=arguments.rerank,
-        rerank_depth=arguments.rerank_depth,
-    ) as index:
+    loading = _flags(arguments, "precision", "backend", "device", "rerank", "rerank_depth")
+    with Index(arguments.index, arguments.model, **loading) as index:
         search = partial(
-            index.search_all,
-            k=arguments.k,
-            probes=arguments.probes,
-            hybrid=arguments.hybrid,
-            keyword_weight=arguments.keyword_weight,
-            where=where,
-            path=arguments.path,
+            index.search_all, where=where, **_flags(arguments, "k", "probes", "hybrid", "keyword_weight", "path")
         )
         if arguments.query is not None:
             _answer(search, arguments.query, arguments.json)

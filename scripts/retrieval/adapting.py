@@ -4,7 +4,8 @@ import copy
 import logging
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,25 +14,25 @@ from scipy.sparse import vstack
 from torch import Tensor, nn
 from transformers import set_seed
 
-from triptych.dpr.configuration_dpr import DPRConfig, DPRError, Side
+from triptych.dpr.configuration_dpr import DPRConfig, Side
 from triptych.dpr.inputs import Text
 from triptych.dpr.modeling_dpr import DPRModel, score_matrix
 from triptych.dpr.towers import joined
-from triptych.errors import UserError, checking
+from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub.cards import as_text, data_name
-from triptych.hub.checkpoints import Checkpoint
+from triptych.hub.kinds import Checkpoint
 from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, Placement, RunOptions
-from triptych.retrieval.collection import Collection, existing_collection, temporary_collection
-from triptych.retrieval.documents.corpus import Corpus
+from triptych.retrieval.collection import open_collection
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.evaluation import DEPTH, Figures, Judge, depth_for_rows
 from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.index.ranking import Hit, best_of_each_document
+from triptych.retrieval.index.sharing import ALONE, tokenized
 from triptych.retrieval.index.store import is_index
-from triptych.retrieval.questions.datasets import read_evaluation_set
+from triptych.retrieval.questions.datasets import Dataset, read_evaluation_set
 from triptych.retrieval.questions.made_up import made_up_questions
-from triptych.retrieval.saving import Test, save_and_measure
+from triptych.retrieval.saving import save_and_measure
 from triptych.retrieval.settings import ADAPTING_DEFAULTS, SOURCE_DEFAULTS, Adapting, Sources
 from triptych.retrieval.token_table import TableTrainer, Texts, TokenTable, bags_of, spread, token_weights
 from triptych.trainer.batch_order import world_size
@@ -48,13 +49,11 @@ logger = logging.getLogger(__name__)
 
 def _texts(checkpoint: Checkpoint[DPRModel], items: Sequence[Text], side: Side, pooled: Tensor | None = None) -> Texts:
     """Encodes the items, unless their vectors are given as `pooled`."""
-    model, tokenizer, _ = checkpoint
     vectors, bags = [], []
-    for start in range(0, max(1, len(items)), TEXTS_AT_ONCE):
-        with checking(refusal=DPRError):
-            rows = model.tokenize(items[start : start + TEXTS_AT_ONCE], tokenizer, side).rows
-            bags.append(bags_of(rows, model.config.tower_config("question").vocab_size))
-            vectors += [model.encode_tokens(rows, side)] if pooled is None else []
+    for start in range(0, len(items), TEXTS_AT_ONCE):
+        rows = tokenized(checkpoint, items[start : start + TEXTS_AT_ONCE], side).rows
+        bags.append(bags_of(rows, checkpoint.model.config.tower_config("question").vocab_size))
+        vectors += [torch.from_numpy(ALONE.encode(checkpoint, rows, side))] if pooled is None else []
     return Texts(torch.cat(vectors) if pooled is None else pooled, vstack(bags, format="csr"))
 
 
@@ -102,22 +101,14 @@ def _hits(questions: Tensor, vectors: Tensor, passages: Sequence[Passage], metri
 
 
 def _measure(
-    judge: Judge, asked: Texts, passages: Sequence[Passage], corpus: Texts, table: Tensor | None, config: DPRConfig
+    asked: Texts, passages: Sequence[Passage], corpus: Texts, table: Tensor | None, config: DPRConfig, judge: Judge
 ) -> Figures:
     """From the vectors that are known already, which spares embedding the corpus again."""
     before, after = (
         judge.judge(_hits(_vectors(asked, one, config), _vectors(corpus, one, config), passages, config.metric)).metrics
         for one in (None, table)
     )
-    return {**judge.counts(), **after, "before": before}
-
-
-def _open(
-    corpus: PathLike, eval_data: PathLike | None, sources: Sources, files: FileOptions
-) -> AbstractContextManager[Collection]:
-    if is_index(corpus):
-        return existing_collection(corpus)
-    return temporary_collection(str(corpus), Corpus(corpus, files, sources, eval_data))
+    return {**judge.counts, **after, "before": before}
 
 
 def _check_start(config: DPRConfig, model: PathLike) -> None:
@@ -152,15 +143,17 @@ def adapt(
     Returns the figures of the questions in `eval_data`, if that is given, with those from `before` adapting.
     """
     _check_flags(sources, run)
-    with Workspace(out, COMMAND, run) as workspace, _open(corpus, eval_data, sources, files) as collection:
-        judge, trained = None, read_trained_rows(Path(model)) or set()
+    index = corpus if is_index(corpus) else None
+    with Workspace(out, COMMAND, run) as workspace, ExitStack() as stack:
+        dataset, trained = Dataset(corpus, [], {}, corpus, inline=False), read_trained_rows(Path(model)) or set()
         if eval_data:
-            judge = Judge(read_evaluation_set(eval_data, sources, files, must_have_named=False), collection)
-            judge.leave_out(trained)
+            dataset = replace(read_evaluation_set(eval_data, sources, files, must_have_named=False), corpus=corpus)
+        collection = stack.enter_context(open_collection(dataset, index, sources, files))
+        judge = Judge(dataset, collection, trained=trained) if eval_data else None
         passages = list(collection.passages())
         sample = sorted(random.Random(run.seed).sample(range(len(passages)), min(len(passages), MOST_PASSAGES)))
         made_up = made_up_questions([passages[place] for place in sample], adapting.questions, run.seed)
-        checkpoint = load_for_index(model, corpus if is_index(corpus) else None, Placement(run.device))
+        checkpoint = load_for_index(model, index, Placement(run.device))
         _check_start(checkpoint.model.config, model)
 
         with closing(collection.engine(checkpoint)) as engine, engine.reading() as store:
@@ -170,7 +163,9 @@ def adapt(
         whole = _texts(checkpoint, [passage.for_model() for passage in passages], "passage", pooled)
         logger.info("Encoding %d questions, made up from %d of %d passages.", len(made_up), len(sample), len(passages))
         questions = _texts(checkpoint, list(made_up), "question")
-        asked = _texts(checkpoint, [question.text for question in judge.questions] if judge else [], "question")
+        asked = questions.take([])  # those of --eval, which are encoded while the model has no token vectors
+        if judge:
+            asked = _texts(checkpoint, [question.text for question in judge.questions], "question")
         checks = min(MOST_CHECK_QUESTIONS, len(made_up) // 5)
         check, learned = questions.take(range(checks)), questions.take(range(checks, len(made_up)))
 
@@ -193,7 +188,5 @@ def adapt(
         description = (
             f"Trained on {len(passages):,} passages of {as_text(data_name(corpus))}, with no labels; {outcome}."
         )
-        test = None
-        if eval_data and judge:
-            test = Test(eval_data, judge, partial(_measure, judge, asked, passages, whole, table, config))
-        return save_and_measure(workspace, checkpoint, corpus, description, trained, test)
+        measure = partial(_measure, asked, passages, whole, table, config)
+        return save_and_measure(workspace, checkpoint, corpus, description, trained, judge, measure)

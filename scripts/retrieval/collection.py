@@ -3,14 +3,14 @@
 import logging
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
 from triptych.files.text import PathLike
-from triptych.hub.checkpoints import Checkpoint
+from triptych.hub.kinds import Checkpoint
 from triptych.options import FileOptions
 from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.documents.passages import Document, Passage
@@ -50,35 +50,25 @@ class Collection:
         return SearchEngine(self.store.folder, checkpoint)
 
 
-def _documents(dataset: Dataset, sources: Sources, files: FileOptions) -> Iterator[Document]:
+@contextmanager
+def open_collection(
+    dataset: Dataset, index: PathLike | None, sources: Sources, files: FileOptions
+) -> Iterator[Collection]:
+    """The passages of `index`; without one, of the data set's corpus; without that, those that its questions bring."""
+    if index is not None:
+        if sources.corpus:
+            logger.info("Searching the index %s, and not %s.", index, sources.corpus)
+        with reading(index, hold_still=False) as store:
+            yield Collection(str(index), store)
+        return
+    documents: Iterable[Document] = (Document(passage.id, [passage]) for passage in dataset.passages.values())
     if dataset.corpus is not None:
-        return Corpus(dataset.corpus, files, sources, dataset.path)
-    if not dataset.passages:
+        documents = Corpus(dataset.corpus, files, sources, dataset.path)
+    elif not dataset.passages:
         raise UserError(f"the questions in {dataset.path} bring no passages; name some with --corpus or --index")
-    return (Document(passage.id, [passage]) for passage in dataset.passages.values())
-
-
-@contextmanager
-def existing_collection(index: PathLike) -> Iterator[Collection]:
-    with reading(index, hold_still=False) as store:
-        yield Collection(str(index), store)
-
-
-@contextmanager
-def temporary_collection(name: str, documents: Iterable[Document]) -> Iterator[Collection]:
+    name = str(dataset.corpus or dataset.path)
     with tempfile.TemporaryDirectory(prefix="triptych-index-") as scratch, writing(Path(scratch)) as writer:
         writer.stage(documents, remove=(), sync=False, fingerprint={})
         if not len(writer.staying()):
             raise UserError(f"{name} has no passages")
         yield Collection(name, writer)
-
-
-def open_collection(
-    dataset: Dataset, index: PathLike | None, sources: Sources, files: FileOptions
-) -> AbstractContextManager[Collection]:
-    """The passages of `index`; without one, of the data set's corpus; without that, those that its questions bring."""
-    if index is None:
-        return temporary_collection(str(dataset.corpus or dataset.path), _documents(dataset, sources, files))
-    if sources.corpus:
-        logger.info("Searching the index %s, and not %s.", index, sources.corpus)
-    return existing_collection(index)

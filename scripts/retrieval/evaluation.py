@@ -17,7 +17,7 @@ from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.files.writing import check_output_file, replacing_file
-from triptych.hub.checkpoints import Checkpoint
+from triptych.hub.kinds import Checkpoint
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.retrieval.collection import Collection, open_collection
 from triptych.retrieval.documents.passages import Passage
@@ -80,12 +80,24 @@ def bm25_hits(passages: Sequence[Passage], questions: Sequence[str], k: int) -> 
 class Judge:
     """Measures any system's hits for one set of questions over one collection, all by the same rules.
 
-    Making one checks that the judgements fit the collection, and needs no model.
+    Making one checks that the judgements fit the collection, and needs no model. The metrics leave out the questions
+    whose digests are among those that the model is `trained` on. A run has all the questions.
     """
 
-    def __init__(self, dataset: Dataset, collection: Collection, ignore_identical_ids: bool = False) -> None:
-        self.questions, self.collection, self.ignore_identical_ids = dataset.questions, collection, ignore_identical_ids
-        self.trained_on = 0  # how many questions `leave_out` has left out
+    def __init__(
+        self, dataset: Dataset, collection: Collection, ignore_identical_ids: bool = False, trained: Container[str] = ()
+    ) -> None:
+        self.data, self.collection, self.ignore_identical_ids = dataset.given, collection, ignore_identical_ids
+        self.questions = dataset.questions
+        self.seen = {question.id for question in self.questions if question.digest in trained}
+        self.counts: Figures = {"questions": len(self.questions) - len(self.seen)}
+        if self.seen:
+            self.counts["trained_on"] = len(self.seen)
+            logger.warning(
+                "The figures leave out %d of %d questions, which the model is trained on.",
+                len(self.seen),
+                len(self.questions),
+            )
         self.places = locate_positives(dataset, collection.passages)
         judged = {name for question in self.questions for name in question.positives}
         absent = sorted(judged - self.places.keys())
@@ -101,20 +113,6 @@ class Judge:
         else:
             remedy = "a positive must be a passage's text or a part of it" if dataset.inline else "the ids must agree"
             raise UserError(f"{message}; {remedy}")
-
-    def leave_out(self, trained: Container[str]) -> None:
-        """Takes out the questions whose digests are among those that a model was `trained` on."""
-        unseen = [question for question in self.questions if question.digest not in trained]
-        self.questions, self.trained_on = unseen, len(self.questions) - len(unseen)
-        if self.trained_on:
-            logger.warning(
-                "The figures leave out %d questions that the model is trained on; %d remain.",
-                self.trained_on,
-                len(unseen),
-            )
-
-    def counts(self) -> Figures:
-        return {"questions": len(self.questions), **({"trained_on": self.trained_on} if self.trained_on else {})}
 
     def _grades(self, grades: Mapping[str, int], ranked: Mapping[str, float]) -> dict[str, int]:
         """The same grades, by the collection's ids. A positive that stands in several places counts at its best one."""
@@ -134,6 +132,8 @@ class Judge:
             ignored = question.id if self.ignore_identical_ids else None
             hits = [hit for hit in found if hit.passage.ranked_id != ignored][:DEPTH]
             run[question.id] = {hit.passage.ranked_id: hit.score for hit in hits}
+            if question.id in self.seen:
+                continue
             if question.grades and self.can_rank:
                 qrels[question.id] = self._grades(question.grades, run[question.id])
             if question.answers:
@@ -155,11 +155,11 @@ class Judge:
         with closing(self.collection.engine(checkpoint, keywords=hybrid)) as engine:
             request = Request(depth, hybrid=hybrid, by_document=True, keyword_weight=keyword_weight)
             metrics, run = self.judge(engine.results(texts, request, reranker))
-            figures: Figures = {**self.counts(), **metrics}
+            figures: Figures = {**self.counts, **metrics}
             if hybrid or reranker:
                 by_vectors = request._replace(hybrid=False, keyword_weight=None)
                 figures["vectors"] = self.judge(engine.results(texts, by_vectors)).metrics
-        if bm25:
+        if bm25 and metrics:
             figures["bm25"] = self.judge(bm25_hits(list(self.collection.passages()), texts, depth)).metrics
         return figures, run
 
@@ -215,6 +215,7 @@ def evaluate(
 ) -> Figures:
     """Measures each question's best 100 passages. A row that was cut into several counts once, at its best one.
 
+    The figures leave out the questions that the model was trained on, and count them as `trained_on`.
     `hybrid` and `rerank` are as for `Index`. With either, the figures of the vectors alone are given too.
     `run_file` saves those hits as a TREC run, and `overwrite` lets it replace a file. `compare` is another system's
     TREC run, which is measured the same way.
@@ -225,12 +226,7 @@ def evaluate(
     checkpoint = load_for_index(model, index, Placement(device, precision, backend))
     reranker = None if rerank is None else Reranker(rerank, rerank_depth, device)
     with open_collection(dataset, index, sources, files) as collection:
-        judge = Judge(dataset, collection, ignore_identical_ids)
-        trained = read_trained_rows(Path(model)) or set()
-        if seen := sum(question.digest in trained for question in judge.questions):
-            logger.warning(
-                "The model was trained on %d of these %d questions, which flatters it.", seen, len(judge.questions)
-            )
+        judge = Judge(dataset, collection, ignore_identical_ids, read_trained_rows(Path(model)) or ())
         compared: Figures = {"compared": judge.measure_run_file(compare, files)} if compare else {}
         is_hybrid = collection.is_hybrid if hybrid is None else hybrid
         check_keyword_weight(keyword_weight, is_hybrid)  # before the corpus is embedded

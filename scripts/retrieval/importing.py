@@ -15,7 +15,9 @@ from triptych.files.text import PathLike, read_json
 from triptych.files.writing import check_output, replacing_folder
 from triptych.hub import checkpoints
 from triptych.hub.cards import Provenance, as_text, read_provenance
+from triptych.hub.downloads import local_folder
 from triptych.hub.encoders import encoder_fields
+from triptych.hub.kinds import Checkpoint
 from triptych.hub.repository import weight_files
 from triptych.retrieval import cerebras
 from triptych.retrieval.cerebras import Converted
@@ -103,7 +105,7 @@ def import_checkpoint(
     if Path(source).suffix == ".mdl":
         raise UserError(f"{source} is Cerebras's HDF5; load it with their tools, and save it again with torch.save")
     if Path(source).is_file():
-        vocabulary = checkpoints.local_folder(encoder or RELEASE_TOKENIZER, weights=False)
+        vocabulary = local_folder(encoder or RELEASE_TOKENIZER, weights=False)
         fields, tensors = _from_file(source, vocabulary, params)
         provenance = Provenance(licence={"license": "unknown"})
     elif context is None:
@@ -111,8 +113,8 @@ def import_checkpoint(
             f"{source} is not a file; if it is transformers' question encoder, name the other one with --context"
         )
     else:
-        questions, passages = (checkpoints.local_folder(name, torch_files=True) for name in (source, context))
-        vocabulary = checkpoints.local_folder(encoder, weights=False) if encoder else questions
+        questions, passages = (local_folder(name, torch_files=True) for name in (source, context))
+        vocabulary = local_folder(encoder, weights=False) if encoder else questions
         fields, tensors = _from_transformers(questions, passages)
         provenance = read_provenance(questions, source)
     with checking(source, DPRError):
@@ -125,5 +127,5 @@ def import_checkpoint(
         raise UserError(f"the tokenizer has more tokens than {source} has vectors for; name its own with --encoder")
     provenance = replace(provenance, description=f"Imported from {as_text(Path(source).name)}, unchanged.")
     with replacing_folder(out, COMMAND, overwrite) as draft:
-        checkpoints.save(DPR, checkpoints.Checkpoint(model, tokenizer, provenance), draft, Path(out).resolve().name)
+        checkpoints.save(DPR, Checkpoint(model, tokenizer, provenance), draft, Path(out).resolve().name)
     return Path(out)

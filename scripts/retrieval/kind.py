@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from triptych.dpr.modeling_dpr import DPRModel
-    from triptych.hub.checkpoints import Checkpoint
+    from triptych.hub.kinds import Checkpoint
     from triptych.hub.onnx_graphs import Graph
 
 

@@ -8,19 +8,19 @@ from typing import TypedDict
 
 import torch
 
-from triptych.dpr.configuration_dpr import DPRError
+from triptych.dpr.configuration_dpr import Side
+from triptych.dpr.inputs import Texts
 from triptych.dpr.modeling_dpr import DPRModel
-from triptych.errors import checking
 from triptych.files.text import PathLike
 from triptych.files.writing import check_output_file, replacing_file
-from triptych.hub.checkpoints import Checkpoint
+from triptych.hub.kinds import Checkpoint
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.retrieval.collection import Collection, open_collection
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.documents.words import holds_answer
 from triptych.retrieval.index.fingerprint import load_for_index
 from triptych.retrieval.index.ranking import Hit, Request
-from triptych.retrieval.index.sharing import Team, run_shared
+from triptych.retrieval.index.sharing import Team, run_shared, tokenized
 from triptych.retrieval.questions.datasets import Dataset, read_training_set
 from triptych.retrieval.questions.locating import locate_positives
 from triptych.retrieval.questions.records import Question
@@ -36,16 +36,15 @@ class Mined(TypedDict):
 
 
 def _best_positive_scores(checkpoint: Checkpoint[DPRModel], dataset: Dataset, team: Team) -> list[float]:
-    model, tokenizer, _ = checkpoint
+    def encode(texts: Texts, side: Side) -> torch.Tensor:
+        return torch.from_numpy(team.encode(checkpoint, tokenized(checkpoint, texts, side).rows, side))
+
     names = sorted({name for question in dataset.questions for name in question.targets})
-    with checking(refusal=DPRError):
-        positives = model.tokenize([dataset.passages[name].for_model() for name in names], tokenizer, "passage")
-        questions = model.tokenize([question.text for question in dataset.questions], tokenizer, "question")
-    passages = torch.from_numpy(team.encode(checkpoint, positives.rows, "passage"))
-    asked = torch.from_numpy(team.encode(checkpoint, questions.rows, "question"))
+    passages = encode([dataset.passages[name].for_model() for name in names], "passage")
+    asked = encode([question.text for question in dataset.questions], "question")
     row_of = {name: row for row, name in enumerate(names)}
     return [
-        float(model.similarity(vector[None], passages[[row_of[name] for name in question.targets]]).max())
+        float(checkpoint.model.similarity(vector[None], passages[[row_of[name] for name in question.targets]]).max())
         for question, vector in zip(dataset.questions, asked)
     ]
 

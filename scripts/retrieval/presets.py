@@ -9,9 +9,9 @@ from triptych.dpr.configuration_dpr import DPRConfig, DPRError
 from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import checking
 from triptych.hub.cards import Provenance
-from triptych.hub.checkpoints import Checkpoint
 from triptych.hub.encoders import encoder_fields, load_encoder, offline_tokenizer, published_tokenizer
-from triptych.retrieval.sentence_folders import TEMPERATURE_FOR_UNIT_VECTORS, Fields, stated_fields
+from triptych.hub.kinds import Checkpoint
+from triptych.retrieval.sentence_folders import SETTINGS_FILES, TEMPERATURE_FOR_UNIT_VECTORS, Fields, stated_fields
 
 SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 RELEASE_TOKENIZER = "google-bert/bert-base-uncased"
@@ -49,7 +49,7 @@ def _random(preset: str, overrides: Fields) -> Checkpoint[DPRModel]:
 
 
 def _pretrained(name: str, overrides: Fields) -> Checkpoint[DPRModel]:
-    (source, tokenizer, provenance), folder = load_encoder(name)
+    (source, tokenizer, provenance), folder = load_encoder(name, needed=SETTINGS_FILES)
     stated = stated_fields(folder, name, tokenizer, source.config.hidden_size)
     model = _new_model({"encoder": encoder_fields(source.config), **stated, **overrides})
     wanted = model.question_encoder.state_dict().keys()

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 from triptych.dpr.configuration_dpr import DPRConfig, Side
 from triptych.dpr.modeling_dpr import DPRModel
 from triptych.files.text import PathLike
 from triptych.hub.cards import Purpose, as_code, as_text, data_name
-from triptych.hub.checkpoints import Checkpoint
+from triptych.hub.kinds import Checkpoint
 from triptych.retrieval.evaluation import Figures, Judge
 from triptych.retrieval.kind import DPR
 from triptych.trainer.ending import Measurement, finish_run
@@ -42,34 +41,25 @@ def _purpose(config: DPRConfig, data: str) -> Purpose:
     return Purpose(f"DPR for {as_text(data)}", summary, swaps=EXAMPLE_SWAPS)
 
 
-class Test(NamedTuple):
-    """The questions of `--eval`."""
-
-    data: PathLike
-    judge: Judge
-    measure: Callable[[], Figures]
-
-
 def save_and_measure(
     workspace: Workspace,
     checkpoint: Checkpoint[DPRModel],
     data: PathLike,
     description: str,
     trained: set[str],
-    test: Test | None,
+    judge: Judge | None,
+    measure: Callable[[Judge], Figures],
 ) -> Figures:
     """`trained` has the digests of all the questions that the weights were trained on, in any run."""
 
-    def measurement(test: Test) -> Measurement[Figures]:
-        figures = test.measure()
-        return Measurement(figures, figures, data_name(test.data))
+    def measurement(judge: Judge) -> Measurement[Figures]:
+        figures = measure(judge)
+        return Measurement(figures, figures, data_name(judge.data))
 
-    if test and (seen := test.judge.trained_on):
-        description += (
-            f"\n\nThe figures leave out {seen:,} questions of {as_text(data_name(test.data))} that it was trained on."
-        )
-    measure = partial(measurement, test) if test and test.judge.questions else None
+    if judge and judge.seen:
+        description += f"\n\nThe figures leave out {len(judge.seen):,} questions that it was trained on."
+    measuring = partial(measurement, judge) if judge and judge.counts["questions"] else None
     add_digests = partial(write_trained_rows, digests=trained) if trained else None
     purpose = partial(_purpose, checkpoint.model.config, data_name(data))
-    figures = finish_run(workspace, DPR, checkpoint, description, measure, add_digests, purpose=purpose)
-    return figures or (test.judge.counts() if test else {})
+    figures = finish_run(workspace, DPR, checkpoint, description, measuring, add_digests, purpose=purpose)
+    return figures or (judge.counts if judge else {})

@@ -11,7 +11,7 @@ from triptych.dpr.inputs import Texts
 from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
 from triptych.files.text import PathLike
-from triptych.hub.checkpoints import Checkpoint
+from triptych.hub.kinds import Checkpoint
 from triptych.options import Placement
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.documents.rows import given_documents

@@ -10,6 +10,13 @@ from triptych.errors import UserError
 from triptych.files.text import Json, read_json
 
 TEMPERATURE_FOR_UNIT_VECTORS = 0.05  # their scores, from -1 to 1, are too close for a softmax to learn from
+# A cached copy must have those of these that its repository has, or the model would pool or score in another way.
+SETTINGS_FILES = (
+    "modules.json",
+    "*Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
 POOLING_FLAGS = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean"}
 # The E5 family needs prefixes, but names them only in its cards' prose.
 E5_NAME = re.compile(r"(^|/)(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?/?$")

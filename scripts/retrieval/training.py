@@ -6,6 +6,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import set_seed
@@ -16,7 +17,7 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
-from triptych.hub.checkpoints import Checkpoint
+from triptych.hub.kinds import Checkpoint
 from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOptions
 from triptych.retrieval.collection import open_collection
 from triptych.retrieval.contrastive import Triple, backpropagate, make_batch
@@ -25,7 +26,7 @@ from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import build
 from triptych.retrieval.questions.datasets import Dataset, read_evaluation_set, read_training_set
 from triptych.retrieval.questions.records import Question
-from triptych.retrieval.saving import Test, save_and_measure
+from triptych.retrieval.saving import save_and_measure
 from triptych.retrieval.settings import RECIPE_DEFAULTS, SOURCE_DEFAULTS, Recipe, Sources
 from triptych.trainer.batch_order import planned_steps, rank, step_indices, world_size
 from triptych.trainer.clocked_trainer import ClockedTrainer, adamw
@@ -146,6 +147,16 @@ def _starting_point(encoder: str | None, start: PathLike | None, recipe: Recipe)
     return checkpoint
 
 
+def _as_begun(
+    checkpoint: Checkpoint[DPRModel], begun: dict[str, Any], recipe: Recipe, workspace: Workspace
+) -> Checkpoint[DPRModel]:
+    """The model of an unfinished run, whose weights the trainer loads. Only the tokenizer is the starting point's."""
+    config = DPRConfig.from_dict(begun | _config_overrides(recipe))
+    if config.tower_config("question").vocab_size != checkpoint.model.config.tower_config("question").vocab_size:
+        raise UserError(f"{workspace.path} began with another encoder; name that, or pass --overwrite to start again")
+    return checkpoint._replace(model=DPRModel(config))
+
+
 def _fit(trainer: RetrievalTrainer) -> None:
     model, attention = trainer.model, trainer.model.config._attn_implementation
     for module in model.modules():
@@ -178,24 +189,26 @@ def train(
     the model was not trained on. Under torchrun, only the first process gets them.
     """
     with Workspace(out, COMMAND, run, source=start) as workspace, ExitStack() as stack:
-        dataset, test = read_training_set(data, sources, files), None
+        dataset, judge = read_training_set(data, sources, files), None
         earlier = read_trained_rows(Path(start)) if start else None
         trained = {question.digest for question in dataset.questions} | (earlier or set())
         if eval_data:
             eval_sources = replace(sources, split=None, qrels=None)  # those two belong to the training data
             eval_set = read_evaluation_set(eval_data, eval_sources, files, must_have_named=False)
-            judge = Judge(eval_set, stack.enter_context(open_collection(eval_set, None, sources, files)))
-            judge.leave_out(trained)
-            test = Test(eval_data, judge, lambda: judge.measure(checkpoint)[0])
+            judge = Judge(
+                eval_set, stack.enter_context(open_collection(eval_set, None, sources, files)), trained=trained
+            )
         elif sources.corpus and dataset.inline:
             logger.warning("--corpus is not used: %s brings its own passages, and there is no --eval.", data)
         set_seed(run.seed)
         checkpoint = _starting_point(encoder, start, recipe)
-        if begun := workspace.begun_config():  # the trainer loads its weights
-            checkpoint = checkpoint._replace(model=DPRModel(DPRConfig.from_dict(begun)))
+        if begun := workspace.begun_config():
+            checkpoint = _as_begun(checkpoint, begun, recipe, workspace)
         trainer = RetrievalTrainer(checkpoint, dataset, recipe, run, workspace, encoder)
         _fit(trainer)
         if rank() > 0:
             return {}
         description = f"Trained on {len(trainer.triples):,} pairs of {as_text(data_name(data))}: {trainer.summary()}."
-        return save_and_measure(workspace, checkpoint, data, description, trained, test)
+        return save_and_measure(
+            workspace, checkpoint, data, description, trained, judge, lambda judge: judge.measure(checkpoint)[0]
+        )

@@ -90,6 +90,15 @@ def test_token_vectors_that_do_not_help_are_left_out(tiny, library, tmp_path, ca
     close(*(load_file(folder / "model.safetensors") for folder in (tmp_path / "out", tiny["dpr"])), 0)
 
 
+@pytest.mark.slow
+def test_questions_that_the_model_was_trained_on_are_not_measured(tiny, library, cli, tmp_path):
+    flags = ("--split", "test", "--from", tiny["dpr"], "--out", tmp_path / "tuned", "--max-steps", 1)
+    assert cli("dpr", "train", library, *flags)[0] == 0
+    figures = adapt(tmp_path / "tuned", library, tmp_path / "out", eval_data=library, **QUICK)
+    assert figures == {"questions": 0, "trained_on": 30}
+    assert read_json(tmp_path / "out/trained_rows.json") == read_json(tmp_path / "tuned/trained_rows.json")
+
+
 def test_what_it_cannot_use_is_refused(tiny, library, adapted, beir, tmp_path):
     build_index(initialise("dpr", tmp_path / "other", preset="tiny", seed=1), library, tmp_path / "index")
     for model, corpus, cause in (

@@ -20,13 +20,12 @@ def test_every_command_passes_its_device_on(tiny, beir, cli, tmp_path):
         assert cli("dpr", *command, "--device", "cpu")[0] == 0
 
 
-@pytest.fixture(params=["cpu", pytest.param("accelerator", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
+@pytest.fixture
+def device(each_device, monkeypatch):
     """The default device. The CPU is that on a machine with no accelerator."""
-    if request.param == "cpu":
-        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
-        return "cpu"
-    return torch.accelerator.current_accelerator().type
+    if each_device == "cpu":
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
+    return each_device
 
 
 @pytest.mark.slow
@@ -40,6 +39,7 @@ def test_the_default_device_gives_the_cpus_results_and_learns(device, tiny, beir
     assert cli("dpr", "mine", tiny["dpr"], beir, "--out", mined, "--margin", -1)[0] == 0
     flags = ("--towers", 2, "--max-steps", 60, "--learning-rate", 3e-3, "--negatives", 12, "--gradient-caching")
     assert cli("dpr", "train", mined, "--from", tiny["dpr"], "--out", out, *flags)[0] == 0
+    (out / "trained_rows.json").unlink()  # to see whether it has learnt these very questions
     assert json.loads(cli("dpr", "eval", out, beir, "--json")[1])["nDCG@10"] > 0.9
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -170,3 +171,15 @@ def test_long_metadata_is_not_copied_to_every_passage(tmp_path, caplog):
     assert set(read(tmp_path)[0][0].metadata) == {"html", "k"}
     assert read(tmp_path, cut_rows=True, passage_characters=50)[0][0].metadata == {"k": 1}
     assert "kept without html" in caplog.text
+
+
+def test_a_workbook_or_word_file_past_the_limit_is_left_out_and_the_rest_is_indexed(tiny, cli, tmp_path):
+    docs = fill(tmp_path / "docs", {"notes.txt": "Bees make honey."})
+    for name in ("bomb.xlsx", "bomb.docx"):
+        with zipfile.ZipFile(docs / name, "w") as archive:
+            archive.writestr("part.xml", "<a/>")
+            archive.infolist()[0].file_size = 2**31 - 1  # which the archive then declares
+    status, out, _ = cli("dpr", "index", tiny["dpr"], docs, "--out", tmp_path / "index", "--json")
+    change = json.loads(out)
+    assert (status, change["passages"]) == (0, 1)
+    assert [item["file"] for item in change["left_out"] if "limit" in item["reason"]] == ["bomb.docx", "bomb.xlsx"]

@@ -2,7 +2,6 @@ import json
 import math
 import random
 import sqlite3
-import tarfile
 from collections import Counter
 from contextlib import closing
 
@@ -10,7 +9,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, write_lines
+from release.examples import unpack
+from support import write_lines
 
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.evaluation import bm25_hits, evaluate
@@ -200,8 +200,7 @@ def test_an_index_records_its_default_and_a_search_overrides_it(tiny, cli, tmp_p
 
 @pytest.mark.parametrize("kind", INDEX_KINDS)
 def test_a_version_1_index_gains_keywords_without_embedding(kind, cli, tmp_path):
-    with tarfile.open(ROOT / "tests" / "release" / "fixtures.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack("0.1.0", tmp_path)
     folder, model = tmp_path / "indexes" / kind, tmp_path / "released-dpr"
     with Index(folder, model) as index:
         before, wanted = index.search("bees"), index.passages()[3]

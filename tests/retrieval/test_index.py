@@ -3,13 +3,13 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
 import pytest
-from support import ROOT, edit_json, edit_weights, write_lines
+from release.examples import unpack
+from support import edit_json, edit_weights, write_lines
 
 from triptych.initialising import initialise
 from triptych.retrieval.documents.passages import Passage
@@ -190,8 +190,7 @@ assert "faiss" not in sys.modules
 
 
 def test_a_version_1_exact_index_opens_and_is_upgraded_without_faiss(tmp_path, monkeypatch):
-    with tarfile.open(ROOT / "tests" / "release" / "fixtures.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpack("0.1.0", tmp_path)
     monkeypatch.setitem(sys.modules, "faiss", None)
     monkeypatch.delitem(sys.modules, "triptych.retrieval.index.inverted_lists")
     folder, model = tmp_path / "indexes" / "exact", tmp_path / "released-dpr"

@@ -67,6 +67,7 @@ def test_mine_train_and_eval(tiny, beir, cli, tmp_path):
     flags = ("--towers", 2, "--max-steps", 60, "--learning-rate", 3e-3, "--negatives", 12, "--eval", beir)
     status, _, err = cli("dpr", "train", mined, "--from", tiny["dpr"], "--out", out, *flags)
     assert status == 0 and "12 of 12 pairs have fewer than 12 hard negatives" in err
+    (out / "trained_rows.json").unlink()  # to see whether it has learnt these very questions
     before, after = (json.loads(cli("dpr", "eval", model, beir, "--json")[1]) for model in (tiny["dpr"], out))
     assert before["nDCG@10"] < 0.6 and after["nDCG@10"] > 0.95 and after["questions"] == 12
     assert after["bm25"]["nDCG@10"] == 0
@@ -220,4 +221,6 @@ def test_figures_leave_out_the_questions_of_this_run_and_of_earlier_ones(tiny, c
     assert {result.metric_type: result.metric_value for result in card.data.eval_results}["MRR"] == round(
         figures["MRR"], 4
     )
-    assert "trained on 2 of these 3 questions" in cli("dpr", "eval", second, asked)[2]
+    assert json.loads(cli("dpr", "eval", second, asked, "--json", "--run", tmp_path / "run")[1]) == figures
+    assert {line.split()[0] for line in (tmp_path / "run").read_text().splitlines()} == {"1", "2", "3"}
+    assert json.loads(cli("dpr", "eval", second, bees, "--json")[1]) == {"questions": 0, "trained_on": 1}

@@ -13,7 +13,7 @@ from triptych.dpr.inputs import Texts, each_text, titled_text
 from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
-from triptych.hub.checkpoints import Checkpoint
+from triptych.hub.kinds import Checkpoint
 from triptych.retrieval.index.fingerprint import fingerprint, require_same_model
 from triptych.retrieval.index.ranking import Hit, Ranker, Request, best_of_each_document
 from triptych.retrieval.index.reranking import Reranker

@@ -8,8 +8,8 @@ from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints
-from triptych.hub.checkpoints import Checkpoint
 from triptych.hub.devices import place_model
+from triptych.hub.kinds import Checkpoint
 from triptych.mimir.fingerprint import weights_digest
 from triptych.options import OPEN_PLACEMENT, TORCH, Placement
 from triptych.retrieval.index.store import Fingerprint, IndexSettings, reading

@@ -12,8 +12,9 @@ from triptych.dpr.tokenizing import AMPLE_TOKEN
 from triptych.dpr.towers import position_limit
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
-from triptych.hub.checkpoints import load_tokenizer, local_folder
+from triptych.hub.checkpoints import load_tokenizer
 from triptych.hub.devices import find_device
+from triptych.hub.downloads import local_folder
 from triptych.hub.repository import stated_model_type
 from triptych.retrieval.index.ranking import Hit
 

@@ -15,10 +15,12 @@ import torch
 from torch import distributed
 
 from triptych.dpr.configuration_dpr import DPRError, Side
+from triptych.dpr.inputs import Texts
 from triptych.dpr.modeling_dpr import DPRModel
+from triptych.dpr.tokenizing import Tokenized
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
-from triptych.hub.checkpoints import Checkpoint
+from triptych.hub.kinds import Checkpoint
 from triptych.options import Placement
 from triptych.retrieval.index.fingerprint import fingerprint, load_for_index
 from triptych.retrieval.index.store import Fingerprint
@@ -28,6 +30,11 @@ PATIENCE = timedelta(days=7)  # the others wait while the first reads a corpus. 
 
 Rows = Sequence[Sequence[int]]
 ResultT = TypeVar("ResultT")
+
+
+def tokenized(checkpoint: Checkpoint[DPRModel], texts: Texts, side: Side) -> Tokenized:
+    with checking(refusal=DPRError):
+        return checkpoint.model.tokenize(texts, checkpoint.tokenizer, side)
 
 
 class Team:

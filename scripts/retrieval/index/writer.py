@@ -6,17 +6,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypedDict
 
-from triptych.dpr.configuration_dpr import DPRError
 from triptych.dpr.modeling_dpr import DPRModel
-from triptych.errors import UserError, checking
+from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.files.writing import check_output
-from triptych.hub.checkpoints import Checkpoint
+from triptych.hub.kinds import Checkpoint
 from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.documents.passages import Document
 from triptych.retrieval.index.fingerprint import fingerprint, require_same_model
 from triptych.retrieval.index.kinds import remove_unused_lists, require_possible, write_lists
-from triptych.retrieval.index.sharing import ALONE, Team
+from triptych.retrieval.index.sharing import ALONE, Team, tokenized
 from triptych.retrieval.index.staging import StoreWriter, writing
 from triptych.retrieval.index.store import Fingerprint, IndexSettings, is_index
 from triptych.retrieval.index.terms import TERMS_VERSION
@@ -49,22 +48,21 @@ def check_index_output(folder: PathLike, overwrite: bool) -> None:
 
 def _embed(store: StoreWriter, checkpoint: Checkpoint[DPRModel], team: Team) -> tuple[int, int]:
     """Gives a vector to each passage that has none. Returns how many those were, and how many of them were cut."""
-    model, tokenizer, _ = checkpoint
     waiting, cut, step = store.unembedded(), 0, PASSAGES_AT_ONCE * team.size
     started = logged = time.monotonic()
     for start in range(0, len(waiting), step):
         rows = waiting[start : start + step]
         passages = (store.passage(row).for_model() for row in rows.tolist())  # lazily, since one may be huge
-        with checking(refusal=DPRError):
-            tokenized = model.tokenize(passages, tokenizer, "passage")
-        store.put_vectors(rows, team.encode(checkpoint, tokenized.rows, "passage"))
-        cut, done = cut + tokenized.cut, start + len(rows)
+        tokens = tokenized(checkpoint, passages, "passage")
+        store.put_vectors(rows, team.encode(checkpoint, tokens.rows, "passage"))
+        cut, done = cut + tokens.cut, start + len(rows)
         if time.monotonic() - logged > LOG_SECONDS:
             logged = time.monotonic()
             left = round((logged - started) * (len(waiting) / done - 1))
             logger.info("%d of %d passages  %d:%02d left", done, len(waiting), *divmod(left, 60))
     if cut:
-        logger.warning("%d of %d passages were cut to %d tokens.", cut, len(waiting), model.length_limit("passage"))
+        limit = checkpoint.model.length_limit("passage")
+        logger.warning("%d of %d passages were cut to %d tokens.", cut, len(waiting), limit)
     return len(waiting), cut
 
 

@@ -23,6 +23,7 @@ class Dataset:
     passages: dict[str, Passage]  # those that the questions name, as far as they have been read
     corpus: PathLike | None
     inline: bool  # true if the questions brought their passages' texts; false if judgements name them by id
+    given: PathLike = ""  # as the user named it, which for a BEIR folder is not `path`
 
 
 def _with_judgements(questions: list[Question], path: PathLike, files: FileOptions) -> list[Question]:
@@ -63,9 +64,9 @@ def read_dataset(
         require_corpus(sources.corpus)
     if qrels is None:
         questions, passages = read_questions(path, files, "answers and passages", sources, must_have_named)
-        return Dataset(path, questions, passages, corpus, inline=bool(passages))
+        return Dataset(path, questions, passages, corpus, inline=bool(passages), given=data)
     questions = read_questions(path, files, "answers", sources, must_have_named).questions
-    return Dataset(path, _with_judgements(questions, qrels, files), {}, corpus, inline=False)
+    return Dataset(path, _with_judgements(questions, qrels, files), {}, corpus, inline=False, given=data)
 
 
 def read_evaluation_set(data: PathLike, sources: Sources, files: FileOptions, must_have_named: bool = True) -> Dataset:
