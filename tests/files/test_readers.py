@@ -77,7 +77,7 @@ def test_numbers_come_back_in_either_convention(cents):
 )
 def test_a_column_settles_its_own_spelling(column, flags, values):
     options = FileOptions(**flags)
-    assert read_column(column, column_kind(column, options), "here", ",", options) == values
+    assert read_column(column, column_kind(column), "here", ",", options).values == values
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def values(path, name, **flags):
     options = FileOptions(**flags)
     table = Table(path, [name], options)
     cells = [row[name] for _, row in table.rows()]
-    return read_column(cells, column_kind(cells, options), name, table.delimiter, options)
+    return read_column(cells, column_kind(cells), name, table.delimiter, options).values
 
 
 def test_cells_are_text_and_whole_numbers_have_no_point(saved, caplog):
@@ -217,3 +217,9 @@ def test_the_index_that_pandas_saves_is_no_field(tmp_path, caplog):
 def test_naming_a_parquet_files_columns_loses_no_row_and_adds_none(tmp_path):
     path = parquet(tmp_path / "t.parquet", {"a": [f"q{n}" for n in range(2500)]})
     assert values(path, "query", columns=("query",)) == [f"q{n}" for n in range(2500)]
+
+
+def test_a_percentage_reads_the_same_from_a_workbook_and_from_its_csv(tmp_path):
+    (tmp_path / "t.csv").write_text("share\n5%\n#DIV/0!\n1.1%\n")
+    path = workbook(tmp_path / "t.xlsx", data=[["share"], [0.05], ["#DIV/0!"], [0.011]])
+    assert values(path, "share") == values(tmp_path / "t.csv", "share") == [0.05, 0.011]

@@ -123,7 +123,6 @@ def test_a_calibration_is_honoured(stored, recorded):
     assert_same(seen.table_figures(stored), without(recorded["table_figures"], "set_coverage"))
 
 
-@pytest.mark.xfail(reason="such a calibration still decides")
 @only("0.1.0")
 def test_a_calibration_whose_bound_can_be_false_decides_nothing_until_it_is_made_again(scratch, recorded):
     assert "decided" in {result["status"] for result in recorded["table_decisions"]}
