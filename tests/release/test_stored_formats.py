@@ -198,6 +198,9 @@ def test_an_unfinished_run_goes_on_from_its_weights_and_step(release, scratch, c
     start = matrices(runs / f"{name}-start")
     stopped = matrices(runs / f"{name}.unfinished" / f"checkpoint-{seen.STOPPED_AT}")
     status, _, errors = cli(*seen.training_command(release, scratch, name))
+    if (release, name) == ("0.1.0", "mimir"):  # its table has two-digit years, whose century that release guessed
+        assert status == 1 and "--first-year" in errors
+        status, _, errors = cli(*seen.training_command(release, scratch, name), "--first-year", 1930)
     assert status == 0, errors
     assert f"step {seen.STOPPED_AT}" in errors
     assert not (runs / f"{name}.unfinished").exists()
