@@ -1,5 +1,7 @@
 """What the three trainers share, on top of transformers' Trainer: the clock, the schedule and resuming."""
 
+import atexit
+import gc
 import logging
 import math
 import time
@@ -56,6 +58,17 @@ def _trains_on_cpu(name: str | None) -> bool:
             f"Trainer takes the first GPU that it sees; in place of --device {name}, set CUDA_VISIBLE_DEVICES"
         )
     return device.type == "cpu"
+
+
+@atexit.register
+def _leave_process_group() -> None:
+    """Ends gloo's threads while Python is still whole. One that frees a tensor any later aborts the process.
+
+    They end only with the last reference to the group, and a finished Trainer holds one until it is collected.
+    """
+    if dist.is_initialized() and dist.get_backend() == "gloo":
+        gc.collect()
+        dist.destroy_process_group()
 
 
 class _Steps(IterableDataset):

@@ -29,6 +29,12 @@ TORCHRUN = [
     "--local-addr=127.0.0.1",
     "--nproc-per-node=2",
 ]
+LISTING_THREADS_AT_EXIT = """
+import atexit, pathlib, runpy
+tasks = pathlib.Path("/proc/self/task")
+atexit.register(lambda: print("threads:", [path.read_text() for path in tasks.glob("*/comm")]))
+runpy.run_module("triptych", run_name="__main__")
+"""
 
 
 @pytest.fixture
@@ -114,9 +120,11 @@ def test_two_processes(model, command, cli, tmp_path):
     by_clock = model == "byte-mamba"
     flags = ("--max-minutes", 0.02) if by_clock else ("--max-steps", 5, "--learning-rate", 1e-3)
     size = 2 if model == "dpr" else 1
-    words = [*TORCHRUN, "-m", "triptych", *command(model, "two", *flags, "--batch-size", size)]
+    (tmp_path / "main.py").write_text(LISTING_THREADS_AT_EXIT)
+    words = [*TORCHRUN, tmp_path / "main.py", *command(model, "two", *flags, "--batch-size", size)]
     done = subprocess.run(words, capture_output=True, text=True, timeout=180)
     assert done.returncode == 0, done.stderr
+    assert done.stdout.count("threads:") == 2 and "gloo" not in done.stdout  # or a process may abort as it ends
     assert weights(tmp_path / "two").isfinite().all() and done.stderr.count("0:00 left") == 1
     if not by_clock:
         _, _, err = cli(*command(model, "one", *flags, "--batch-size", 2 * size))
