@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from triptych.errors import UserError
 
 TOLERANCE = 1e-3  # of an output's largest value, or of 1 if that is more
-INT8_TOLERANCE = 0.2  # of its length as a vector, or of 1. Rounding stays well under this, and a broken graph does not
+INT8_TOLERANCE = 0.35  # of its length as a vector, or of 1. Rounding moves MiniLM's vector of an empty text by 0.21
 
 
 class Graph(NamedTuple):
