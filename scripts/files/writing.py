@@ -73,7 +73,7 @@ def _stream(path: Path) -> int | Path | None:
     return path if path.exists() and not path.is_file() else None
 
 
-def check_output_file(path: PathLike, overwrite: bool = True) -> None:
+def check_output_file(path: PathLike, overwrite: bool) -> None:
     """Refuses a file that holds something, or that could not be written afterwards."""
     path = Path(path)
     if path.is_dir():
@@ -91,10 +91,8 @@ def needs_overwrite(folder: PathLike, source: PathLike | None = None) -> bool:
     return target.is_dir() and any(target.iterdir()) and not in_place
 
 
-def check_output(folder: PathLike, overwrite: bool | str, source: PathLike | bool | None = None) -> None:
+def check_output(folder: PathLike, overwrite: bool, source: PathLike | None = None) -> None:
     """Refuses a folder that `needs_overwrite`, or that could not be written afterwards."""
-    if isinstance(overwrite, str) or isinstance(source, bool):
-        overwrite, source = bool(source), None
     target = _target(folder)
     if target.exists() and not target.is_dir():
         raise UserError(f"{folder} is a file, but the output is a folder")

@@ -1,7 +1,6 @@
 """Where a loaded model computes, in which number format, and with which library."""
 
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -29,14 +28,12 @@ def find_device(name: str | None) -> torch.device:
     raise UserError(f"--device {name} is not on this machine, which has {', '.join(present)}")
 
 
-def place_model(model: PreTrainedModel, wanted: Any, made: Any = OPEN_PLACEMENT, old: Any = None) -> Placement:
+def place_model(model: PreTrainedModel, wanted: Placement, made: Placement = OPEN_PLACEMENT) -> Placement:
     """Moves the model to its device and sets its number format. Returns what was chosen, with nothing left open.
 
     `made` is what computed an index or a calibration. Its precision and backend are used unless `wanted` names others;
     `auto` names none. The backend is only checked here: the model's own package attaches it.
     """
-    if not isinstance(wanted, Placement):
-        wanted, made = Placement(wanted, made if isinstance(made, str) else None), Placement(precision=old)
     precision = made.precision if made.precision and wanted.precision in (None, "auto") else wanted.precision
     backend = wanted.backend or made.backend or TORCH
     backend_cause = (

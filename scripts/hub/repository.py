@@ -83,7 +83,6 @@ def code_files(folder: Path, modeling_file: str) -> list[Path]:
             raise UserError(f"{folder / name} is missing, and the model's code needs it")
         return (folder / name).read_text("utf-8", errors="replace")
 
-    modeling_file = getattr(modeling_file, "modeling_file", modeling_file)
     return sorted(folder / name for name in with_imports(modeling_file, read))
 
 

@@ -161,9 +161,6 @@ class Workspace:
             if is_weights and not path.exists():
                 raise UserError(f"{path} is missing; restore it")
 
-    def holds(self, identity: object) -> bool:
-        return False
-
     def _read_clock(self, checkpoint: Path) -> dict[str, Any]:
         clock = read_json(checkpoint / CLOCK_FILE)
         if not isinstance(clock, dict) or not isinstance(clock.get("elapsed"), int | float):
