@@ -152,7 +152,7 @@ def _new_model(preset: str, workspace: Workspace) -> Checkpoint[ByteMambaForCaus
     begun = workspace.begun_config()
     if begun == {} and preset == "small":
         begun = SMALL_OF_0_1
-    return build("release" if begun else preset, **(begun or {}) | {"dtype": torch.float32})
+    return build("release" if begun else preset, None, **(begun or {}) | {"dtype": torch.float32})
 
 
 def _test_bytes(path: PathLike, trained: np.ndarray) -> tuple[bytes, int]:

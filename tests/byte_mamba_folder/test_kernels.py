@@ -1,6 +1,6 @@
 """Our calls to mamba-ssm's real kernels: on a GPU if there is one, and else under Triton's interpreter.
 
-docs/byte-mamba.md says how to install the packages without a GPU. With TRITON_INTERPRET=1 nothing here is skipped.
+.ci/run shows how to install the packages without a GPU. With TRITON_INTERPRET=1 nothing here is skipped.
 """
 
 import copy
