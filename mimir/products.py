@@ -27,14 +27,9 @@ POINTWISE = ([1, 1], [0, 0], [1, 1], 1)  # a convolution's stride, padding, dila
 AS_FLOAT32: tuple[object, ...] = (1.0, 0, torch.float32, "none", [], "")  # oneDNN is only to convert a result
 
 
-@cache
 def cpu_features() -> dict[str, object]:
-    """The CPU's name and instruction sets. A feature that torch cannot tell about counts as absent."""
-    if hasattr(torch.cpu, "get_capabilities"):
-        return dict(torch.cpu.get_capabilities())
-    # Older releases of torch have no such list, but answer some questions through private functions.
-    questions = {"avx512_vnni": "vnni", "avx512_bf16": "avx512_bf16", "amx_tile": "amx_tile"}
-    return {feature: getattr(torch.cpu, f"_is_{name}_supported", bool)() for feature, name in questions.items()}
+    """The CPU's name and instruction sets. A folder may meet a torch that is too old to tell, and then uses none."""
+    return getattr(torch.cpu, "get_capabilities", dict)()
 
 
 def cpu_has(feature: str) -> bool:

@@ -192,7 +192,7 @@ def unchecked():
 @pytest.mark.parametrize("fault", ["missing", "wrong"])
 @pytest.mark.parametrize("name", ["int8", "float32"])
 def test_without_its_private_function_a_format_warns_once_and_gives_the_same(name, fault, unchecked, monkeypatch):
-    monkeypatch.setitem(products.cpu_features(), "cpu_name", "AMD")
+    monkeypatch.setattr(products, "cpu_features", partial(dict, products.cpu_features(), cpu_name="AMD"))
     unchecked()
     monkeypatch.setattr(products, "_fastest_first", lambda first=products._fastest_first()[0]: [first])  # noqa: B008
     torch.manual_seed(0)
@@ -229,9 +229,8 @@ def test_a_compiled_model_keeps_its_format(name):
 
 
 def test_a_torch_that_knows_no_features_counts_them_as_absent(monkeypatch):
-    for name in ("get_capabilities", "_is_vnni_supported", "_is_avx512_bf16_supported", "_is_amx_tile_supported"):
-        monkeypatch.delattr(torch.cpu, name, raising=False)
-    assert not any(products.cpu_features.__wrapped__().values())
+    monkeypatch.delattr(torch.cpu, "get_capabilities")
+    assert not products.has_bfloat16(products.CPU) and not products.cpu_has("avx2")
 
 
 def test_a_swapped_model_trains_as_before_and_keeps_its_hooks(tiny):

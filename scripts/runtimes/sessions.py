@@ -10,15 +10,14 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import torch
 
+from triptych.hub.onnx_graphs import onnx_runtime
 from triptych.mimir.products import has_bfloat16
 
 Session = Callable[[Mapping[str, np.ndarray]], np.ndarray]  # from the graph's inputs to its one output
 
 
 def onnx_session(graph: bytes, precision: str, streams: int, threads: int) -> Session:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it would report its use to its maker
-    import onnxruntime
-
+    onnxruntime = onnx_runtime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads // streams
     options.enable_mem_pattern = False  # it plans memory for each new shape, and nearly every batch has one

@@ -158,11 +158,14 @@ def test_each_command_obeys_device(tiny, cli, text):
         assert "--device cuda:99 is not on this machine" in cli(*words, "--device", "cuda:99")[2]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
-def test_each_command_runs_on_each_device(tiny, cli, text, tmp_path, device):
-    out, flags = tmp_path / "out", ("--from", tiny["byte-mamba"], "--max-steps", 2, "--batch-size", 1)
+def test_each_command_runs_on_each_device(tiny, cli, text, tmp_path, each_device):
+    device, out, flags = (
+        each_device,
+        tmp_path / "out",
+        ("--from", tiny["byte-mamba"], "--max-steps", 2, "--batch-size", 1),
+    )
     assert cli("byte-mamba", "train", text, "--out", out, *flags, "--device", device)[0] == 0
-    assert (load_model(out, Placement(device)).device.type == "cpu") == (device == "cpu")
+    assert load_model(out, Placement(device)).device.type == device
     assert [cli(*words)[0] for words in each_command(out, text, "--device", device)] == [0, 0, 0]
     there, on_cpu = (score(out, text, device=name)["bits_per_byte"] for name in (device, "cpu"))
     assert there == pytest.approx(on_cpu, abs=0.05)

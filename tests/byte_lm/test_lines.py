@@ -269,6 +269,7 @@ def test_the_page_shades_by_surprise_and_says_what_it_lacks(tmp_path, monkeypatc
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_a_model_trained_on_a_crlf_log_finds_planted_lines_in_an_lf_one(tmp_path):
     normal = [f"job {number} ended well on node {number % 7}" for number in range(100, 520)]
     (tmp_path / "log").write_bytes("".join(f"{line}\r\n" for line in normal[:400]).encode())

@@ -1,11 +1,12 @@
 import gzip
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
 from support import close
 
 from triptych.byte_lm.presets import SIZES
-from triptych.byte_lm.training import ByteTrainer
+from triptych.byte_lm.training import ByteTrainer, _new_model
 
 TEXT = b"The tide was out, and the boats lay on their sides.\n" * 20
 
@@ -31,6 +32,7 @@ def interrupt(cli, *words):
         assert cli(*words)[0] == 130
 
 
+@pytest.mark.slow
 def test_a_run_resumes_without_running_the_model_before_trainer_has_placed_it(cli, words, tmp_path, monkeypatch):
     """Its output is inside the training folder, where the checkpoints must not be taken for more data."""
     assert cli(*words, tmp_path / "whole", "--device", "cpu")[0] == 0
@@ -66,3 +68,9 @@ def test_a_run_keeps_its_design_when_the_preset_has_changed(cli, words, tmp_path
         interrupt(cli, *new_small(words), tmp_path / "out")
     status, _, errors = cli(*new_small(words), tmp_path / "out")
     assert status == 0 and "Resuming at step 2" in errors and "0.9M parameters" in errors
+
+
+@pytest.mark.parametrize(("preset", "width"), [("small", 192), ("tiny", 64)])
+def test_a_sharded_run_that_saved_no_config_gets_the_design_of_its_day(preset, width):
+    config = _new_model(preset, SimpleNamespace(begun_config=dict)).model.config
+    assert config.hidden_size == width and not config.light_decoder

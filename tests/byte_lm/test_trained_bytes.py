@@ -13,7 +13,7 @@ from triptych.byte_lm.training import train
 from triptych.options import RunOptions
 
 TRAINED, NEW, SHORT = (random.Random(size).randbytes(size) for size in (9000, 1500, 50))
-RUN = RunOptions(max_steps=1, batch_size=1)
+RUN = RunOptions(max_steps=1, batch_size=1, mixed_precision=False)
 
 
 @pytest.fixture

@@ -227,11 +227,10 @@ def test_threads_can_share_a_model(precision, ids):
         assert list(pool.map(write, prompts)) == list(map(write, prompts))
 
 
-@pytest.mark.parametrize("is_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_each_device_gives_the_cpus_logits_and_gradients(model, ids, is_gpu):
+def test_each_device_gives_the_cpus_logits_and_gradients(model, ids, each_device):
     model, results = model.float(), []
     closes = model(ids).closes  # fixed, because rounding could flip a decision
-    for device in ("cpu", torch.accelerator.current_accelerator() if is_gpu else "cpu"):
+    for device in ("cpu", each_device):
         moved, own_ids = copy.deepcopy(model).to(device).train(), ids.to(device)
         output = moved(own_ids, torch.ones_like(own_ids), labels=own_ids, closes=closes.to(device))
         output.lm_loss.backward()

@@ -107,7 +107,7 @@ def test_a_calibration_keeps_its_backend(tiny, cli, tmp_path):
 
     def uncalibrated(*flags):
         _, out, err = cli("mimir", "eval", model, data, "--json", *flags)
-        return json.loads(out)["uncalibrated_rows"], "was calibrated with onnx" in err
+        return json.loads(out)["uncalibrated_rows"], "was calibrated in int8 on onnx" in err
 
     assert cli("mimir", "calibrate", model, data)[0] == 0
     assert uncalibrated("--backend", "onnx") == (0, False)
