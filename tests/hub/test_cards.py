@@ -89,9 +89,10 @@ def run_examples(folder):
 
 
 def test_a_retrievers_card_fits_its_training_data(tiny, cli, tmp_path):
-    rows = [{"query": f"secret {n}", "positive": f"private {n}"} for n in range(4)]
-    data, out = write_lines(tmp_path / "faq.jsonl", rows), tmp_path / "out"
-    status, _, err = cli("dpr", "train", data, "--from", tiny["dpr"], "--eval", data, "--max-steps", 1, "--out", out)
+    rows = [{"query": f"secret {n}", "positive": f"private {n}"} for n in range(8)]
+    data, unseen = write_lines(tmp_path / "faq.jsonl", rows[:4]), write_lines(tmp_path / "test.jsonl", rows[4:])
+    out = tmp_path / "out"
+    status, _, err = cli("dpr", "train", data, "--from", tiny["dpr"], "--eval", unseen, "--max-steps", 1, "--out", out)
     assert status == 0, err
     card = run_examples(out)
     assert "# DPR for faq.jsonl" in card and "(4 questions)" in card

@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard, constants, utils
 from loopback_hub import Repository
 from safetensors.torch import load_file, save_file
 from support import ROOT, edit_json, read_json
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer, ModernBertConfig
 
 from triptych import UserError
 from triptych.catalog import KINDS
@@ -18,11 +18,12 @@ from triptych.hub.repository import repository_files
 
 
 @pytest.fixture
-def encoder(tmp_path, tiny):
+def encoder(tmp_path):
     """A ModernBERT in sentence-transformers' layout, with a licence of its own."""
     folder = tmp_path / "encoder"
-    AutoModel.from_pretrained(tiny["mimir"], trust_remote_code=True).encoder.save_pretrained(folder)
-    edit_json(folder / "config.json", model_type="modernbert", auto_map={}, custom_pipelines={})
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tokens = {"pad_token_id": 0, "bos_token_id": 2, "cls_token_id": 2, "eos_token_id": 3, "sep_token_id": 3}
+    AutoModel.from_config(ModernBertConfig(vocab_size=260, **sizes, **tokens)).save_pretrained(folder)
     offline_tokenizer().save_pretrained(folder)
     modules = [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")]
     (folder / "1_Pooling").mkdir()
@@ -215,8 +216,7 @@ def test_offline_a_cached_encoder_needs_only_the_files_that_matter(on_the_hub, c
     assert init_without("dpr", "README.md", "LICENSE")[0] == 0
     assert read_json(tmp_path / "out/config.json")["pooler_type"] == "mean"
     assert init_without("mimir", "modules.json")[0] == 0
-    with pytest.raises(UserError, match=r"modules\.json"):
-        downloads.local_folder(on_the_hub, needed=["modules.json"])
+    assert "modules.json" in init_without("dpr")[2]  # without it, DPR would pool in another way
     status, _, err = init_without("mimir", "model.safetensors")
     assert status == 1 and "model.safetensors" in err
 
