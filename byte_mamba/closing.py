@@ -30,6 +30,7 @@ class CloseRule:
         # For each length, the probability that closes a pool. It is rounded as the heads' probabilities are.
         self.needed: list[float] = needed.astype(np.float32).tolist()
 
+    @torch.compiler.disable
     def decide(self, logits: Tensor, counts: Tensor, open_lengths: Tensor, history: Tensor) -> Tensor:
         """B x T, true after each item that closes a pool.
 

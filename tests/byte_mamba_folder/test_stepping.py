@@ -48,3 +48,11 @@ def test_generate_bytes_runs_a_compiled_model_as_compiled(light):
     plain = list(generate_bytes(light, b"abc", sampling))
     light._compiled_call_impl = lambda *args, **kwargs: calls.append(None) or light._call_impl(*args, **kwargs)
     assert list(generate_bytes(light, b"abc", sampling)) == plain and len(calls) == 4
+
+
+@pytest.mark.slow
+@torch.inference_mode()
+def test_the_compiler_leaves_the_closing_rules_to_python(light, ids):
+    level, state = light.levels[0], light(ids).cache.state.levels[0]
+    given = (level.score(light.context.bytes(ids), torch.tensor([70, 70])), torch.zeros(2, 70), state)
+    assert torch.equal(torch.compile(level.decide, backend="eager")(*given), level.decide(*given))
