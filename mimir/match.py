@@ -257,7 +257,7 @@ class MatchPath(nn.Module):
         shared = (rows > 0).long().sum(1)
         fits = (shared > 0) | ~(self.option_tasks[:, None] == task_rows).any(0)
         asked, any_question = (key[:, None] == self.task_keys for key in task_keys(inputs))
-        merit = fits * (asked | any_question) * (1 + shared + asked * (1 + rows.shape[1]))
+        merit = fits * (asked | any_question) * (1 + shared + asked.long() * (1 + rows.shape[1]))
         tasks = merit.argmax(1)
         return Found(tasks, (rows * (tasks[:, None, None] == task_rows)).sum(-1))
 
