@@ -1,4 +1,4 @@
-"""MIMIR with no labels, a few and all, beside logistic regression on the same encoder.
+"""MIMIR with a few labels and with all, beside logistic regression on the same encoder.
 
 It also measures which messages a router declines, and what adding classes to it costs.
 """
@@ -17,12 +17,10 @@ from common import RUNS, arguments, record
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
 
-from triptych.decisions.kind import MIMIR
-from triptych.decisions.presets import SMALL_ENCODER, build
+from triptych.decisions.presets import SMALL_ENCODER
 from triptych.decisions.serving import decide
 from triptych.decisions.settings import Recipe, TableTask
 from triptych.decisions.training import train
-from triptych.hub import checkpoints
 from triptych.options import RunOptions
 
 Rows = list[tuple[str, str]]  # each a text and its label
@@ -85,21 +83,6 @@ def measured(folder: Path, rows: Rows, **asking: Any) -> Figures:
 
 def declined(folder: Path, rows: Rows) -> float:
     return float(np.mean([result["out_of_scope"] for result in answers(folder, rows)]))
-
-
-def no_labels(name: str, data: Path) -> Figures:
-    folder, test = RUNS / "untrained", rows_of(data, name, "test")
-    if not folder.exists():
-        folder.mkdir()
-        checkpoints.save(MIMIR, build("small"), folder, folder.name)
-    return measured(folder, test, options=labels_of(test))
-
-
-def unlabelled(name: str, data: Path) -> Figures:
-    rows = rows_of(data, name, "train")
-    texts = as_table(f"{name}-texts", [[text] for text, _ in rows], ["text"])
-    folder, times = trained(f"{name}-unlabelled", texts, table=TableTask(options=tuple(labels_of(rows))))
-    return times | measured(folder, rows_of(data, name, "test"))
 
 
 def labelled(name: str, split: str, quick: bool, data: Path) -> Figures:
@@ -177,15 +160,11 @@ def linear(name: str, splits: Sequence[str], data: Path) -> Figures:
 
 def parts() -> dict[str, Callable[[Path], Figures]]:
     found: dict[str, Callable[[Path], Figures]] = {}
-    for name in ("sib200", "hwu64", "banking77"):
-        found[f"{name}-none"] = partial(no_labels, name)
-        found[f"{name}-linear"] = partial(linear, name, [] if name == "sib200" else ["train_5"])
-        if name != "sib200":
-            found[f"{name}-linear-more"] = partial(linear, name, ["train_10", "train"])
-            found[f"{name}-unlabelled"] = partial(unlabelled, name)
-            found[f"{name}-quick"] = partial(labelled, name, "train_5", True)
-            for size, split in (("5", "train_5"), ("10", "train_10"), ("all", "train")):
-                found[f"{name}-{size}"] = partial(labelled, name, split, False)
+    for name in ("hwu64", "banking77"):
+        found[f"{name}-linear"] = partial(linear, name, ["train_5", "train_10", "train"])
+        found[f"{name}-quick"] = partial(labelled, name, "train_5", True)
+        for size, split in (("5", "train_5"), ("10", "train_10"), ("all", "train")):
+            found[f"{name}-{size}"] = partial(labelled, name, split, False)
     return found | {"unseen-intents": unseen_intents, "growing": growing}
 
 

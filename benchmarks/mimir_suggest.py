@@ -15,18 +15,20 @@ import torch
 from common import RUNS, arguments, record
 from safetensors.torch import load_file, save_file
 
-from triptych.decisions.data.new_tasks import task_of_options
+from triptych.decisions.data.new_tasks import task_of_question
 from triptych.decisions.data.rows import Row
 from triptych.decisions.fitting.encoded_rows import Observed, observe, path_of, register
 from triptych.decisions.fitting.linear_fit import fit_weights
 from triptych.decisions.measuring import varied_rows
 from triptych.decisions.presets import build
+from triptych.decisions.settings import Question
 from triptych.files.tables import Table
 from triptych.mimir.answers import Result
 from triptych.mimir.decisions import Decision
 from triptych.mimir.match import MatchPath
 from triptych.mimir.processing_mimir import MimirProcessor
 from triptych.mimir.products import has_bfloat16
+from triptych.mimir.similarity import MATCH_QUESTION
 from triptych.options import FILE_DEFAULTS
 
 POOL_ROWS, VALIDATION_ROWS = 4000, 1000
@@ -61,7 +63,11 @@ def read_splits(data: Path, name: str) -> dict[str, Labelled]:
 
 def encode(data: Path, name: str, split: str) -> Encoded:
     splits = read_splits(data, name)
-    task = task_of_options(sorted({label for rows in splits.values() for _, label in rows}), None, "choice")
+    task = task_of_question(
+        Question(options=sorted({label for rows in splits.values() for _, label in rows})),
+        MATCH_QUESTION,
+        FILE_DEFAULTS,
+    )
     model, tokenizer, _ = build("small")
     model.config.tasks = {name: task}
     processor, decision = MimirProcessor(tokenizer, model.config), task["decision"]

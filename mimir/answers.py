@@ -12,6 +12,8 @@ from .records import Record
 from .tasks import Calibration
 
 READOUTS = ("utilities", "thresholds", "abstain", "ordinal_score", "histogram_logits", "evidence")
+MANY_OPTIONS = 4096  # more are never learned, and a result has the probabilities of only the likeliest
+LISTED_OF_MANY = 100
 
 Answer = str | bool | float | list[str] | None  # which of these depends on the request's type
 
@@ -19,7 +21,7 @@ Answer = str | bool | float | list[str] | None  # which of these depends on the 
 class Evidence(TypedDict):
     source: str  # where in the context the segment lies, such as tables[0].rows[3]
     text: str
-    relevance: float  # the share of the head's attention that it got
+    relevance: float  # the share of the head's attention that it got, or of the similarity to the question
 
 
 class Result(TypedDict):
@@ -147,6 +149,13 @@ def _evidence(record: Record, weights: Tensor, most: int | None) -> list[Evidenc
     ]
 
 
+def _by_option(decision: Decision, probabilities: np.ndarray) -> dict[str, float]:
+    if len(decision.ids) <= MANY_OPTIONS:
+        return dict(zip(decision.ids, probabilities.tolist()))
+    likeliest = np.argsort(-probabilities[: len(decision.ids)], kind="stable")[:LISTED_OF_MANY]
+    return {decision.ids[index]: float(probabilities[index]) for index in likeliest}
+
+
 def answer(record: Record, scores: Scores, calibration: Calibration | None, max_evidence: int | None = None) -> Result:
     decision = record.decision
     temperature, bias = (calibration["temperature"], calibration["bias"]) if calibration else (1.0, 0.0)
@@ -154,7 +163,7 @@ def answer(record: Record, scores: Scores, calibration: Calibration | None, max_
     sure = confidence(decision, probabilities, calibration["tolerance"] if calibration else None)
     result: Result = {
         "answer": best_answer(decision, probabilities),
-        "probabilities": dict(zip(decision.ids, probabilities.tolist())),
+        "probabilities": _by_option(decision, probabilities),
         "confidence": sure,
         "status": "uncalibrated",
         "evidence": _evidence(record, scores.evidence, max_evidence),

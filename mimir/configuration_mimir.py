@@ -73,6 +73,10 @@ class MimirConfig(ModernBertConfig):
     # None without the match path. With it, the rows of match.py's tables ("tasks", "options" and "columns"), and the
     # token id of a "line_feed".
     match: dict[str, int] | None = None
+    # None without a reader. With one: its "name" and "licence", its "network" as fields of a T5Config, the
+    # "output_scale" of its decoder, its tokenizer's "unknown_id" and "tokenizer_bytes", and the "blends" of
+    # blending.py, by the row of each learned task that uses it.
+    reader: dict[str, Any] | None = None
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -122,6 +126,8 @@ class MimirConfig(ModernBertConfig):
             raise ValueError(f"serving_step must be from 0 to {self.iterations - 1}, not {self.serving_step}")
         if self.match is not None and self.match.keys() != {"tasks", "options", "columns", "line_feed"}:
             raise ValueError(f"match must hold tasks, options, columns and line_feed, not {self.match!r}")
+        if self.reader and not self.match:
+            raise ValueError("a reader needs the match path, but match is not set")
         if len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"layer_types must have num_hidden_layers ({self.num_hidden_layers}) entries")
 

@@ -24,6 +24,7 @@ from .losses import alignment_loss, checked_labels, distance_loss, negative_log_
 from .match import MatchPath, level_thresholds
 from .pipeline_mimir import DecisionPipeline
 from .precision import PrecisionMixin
+from .reader import Reader
 from .typed_values import TypedValues
 from .zero_shot import ZeroShotPipeline
 
@@ -66,7 +67,7 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _exact_layers = ("head.typed_values.",)
-    _no_split_modules = ["ModernBertEncoderLayer", "DecisionHead"]
+    _no_split_modules = ["ModernBertEncoderLayer", "DecisionHead", "Reader"]
     # The match path's tables of whole numbers must not be listed, since transformers would make floats of them.
     _keep_in_fp32_modules_strict = [
         "number_edges", "day_edges", "task_centres", "task_gains", "task_weights", "task_scales", "option_names",
@@ -80,6 +81,8 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         self.encoder = ModernBertModel(config)
         self.head = DecisionHead(config)
         self.match = MatchPath(config) if config.match else None
+        # Only the pipelines call the reader, since it takes texts. `forward` does not.
+        self.reader = Reader(config.reader) if config.reader else None
         self.runtime: nn.Module | None = None  # `--backend` puts one here, and `encode` then computes with it
         self.post_init()
 
@@ -87,8 +90,8 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         if isinstance(module, ZeroLinear):
             for parameter in module.parameters():
                 init.zeros_(parameter)
-        elif isinstance(module, MatchPath):
-            for table in module.buffers():
+        elif isinstance(module, MatchPath | Reader):
+            for table in module.buffers(recurse=False):
                 init.zeros_(table)
         elif isinstance(module, nn.Linear):
             init.uniform_(module.weight, -(module.in_features**-0.5), module.in_features**-0.5)
@@ -120,6 +123,10 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         if unexpected := sorted(info["unexpected_keys"]):
             raise ValueError(f"the config has no place for {len(unexpected)} tensors: {', '.join(unexpected[:5])}")
         return (model, info) if output_loading_info else model
+
+    def set_reader(self, reader: Reader | None) -> None:
+        self.reader = reader and reader.to(self.device).eval()
+        self.config.reader = reader and reader.settings
 
     def freeze_lower_layers(self) -> None:
         """Leaves the head, the final norm and the top `trained_layers` to be trained."""

@@ -11,10 +11,12 @@ from torch import Tensor
 from transformers import Pipeline, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import ModelOutput, logging
 
-from .answers import READOUTS, Failure, Result, Scores, answer
+from .answers import MANY_OPTIONS, READOUTS, Failure, Result, Scores, answer
 from .batching import batches_by_length
+from .blending import blended_scores, unlearned_scores
 from .fingerprint import weights_digest, weights_stamp
 from .inputs import Inputs
+from .open_questions import OpenQuestions
 from .processing_mimir import MimirProcessor
 from .records import Candidate, Record, distinct_candidates
 from .resolving import many_requests, resolve_request, series_as_row
@@ -28,10 +30,11 @@ GPU_BATCH_TOKENS = 32_768
 REQUESTS_AT_ONCE = 256
 BLANK_CONTEXT = "the context is empty, so there is nothing to decide from"
 NOT_FINITE = "the model's outputs are not finite; its weights are damaged, or too large for their number format"
-NAMELESS_TYPES = ("yes_no", "verify", "estimate")  # their options' names, if any, say nothing about a context
+BY_SIMILARITY = ("choice", "rank")  # it can tell which option is nearest, but not whether one applies, or how much
 NEEDS_TRAINING = (
     "this {} decision needs training, since similarity cannot answer it; run `triptych mimir train` on labelled rows"
 )
+OR_A_READER = ", or ask a model that has a reader, such as a new one from `triptych init mimir`"
 CALIBRATE_AGAIN = "Run `triptych mimir calibrate` again."
 # Callers pass these to any text pipeline. Here they change nothing, since a text is read whole, in chunks.
 TOKENIZER_KEYWORDS = frozenset({"truncation", "padding", "max_length", "add_special_tokens"})
@@ -55,7 +58,7 @@ class DecisionPipeline(Pipeline):
     iterable is answered lazily. Several threads may call it at once.
 
     A malformed request raises a ValueError. A request for a saved task with an empty context gives `{"error": ...}`
-    in place of its result, and so does one whose scores are not finite, or whose type needs training first.
+    in place of its result, and so does one whose scores are not finite, or whose type this model cannot answer.
 
     task_name: the saved task of requests that name none.
     max_evidence: how many segments of the context to report; all by default.
@@ -79,10 +82,11 @@ class DecisionPipeline(Pipeline):
         self._stamp: tuple[object, ...] = ()
         self._digest: str | None = None
         self._option_vectors: OrderedDict[Candidate, Tensor] = OrderedDict()
+        self.open_questions = OpenQuestions(self.model, self.layout)
 
     def __getstate__(self) -> dict[str, object]:
         """A copy gets a lock of its own, and empty caches."""
-        return vars(self) | {"_lock": None, "_option_vectors": None}
+        return vars(self) | {"_lock": None, "_option_vectors": None, "open_questions": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state)
@@ -144,27 +148,30 @@ class DecisionPipeline(Pipeline):
         for item, scores in scored:
             if item.is_blank(self.tasks):
                 results.append(Failure(error=BLANK_CONTEXT))
-            elif self._needs_training(item, scores):
-                results.append(Failure(error=NEEDS_TRAINING.format(item.record.decision.type)))
+            elif refusal := self._refusal(item, scores):
+                results.append(Failure(error=refusal))
             elif not scores.are_finite():
                 results.append(Failure(error=NOT_FINITE))
             else:
                 results.append(answer(item.record, scores, calibrations[item.task], max_evidence))
         return results
 
-    def _needs_training(self, item: Prepared, scores: Scores) -> bool:
-        decision = item.record.decision
-        if decision.type == "estimate" and scores.vector is not None and item.task is None:
+    def _refusal(self, item: Prepared, scores: Scores) -> str | None:
+        """Why the scores would be no answer to this request."""
+        decision, is_unlearned = item.record.decision, scores.is_unlearned
+        if decision.type == "estimate" and scores.vector is not None and item.task is None and self.tasks:
             # The match path gives a place in the range that it learned, and is not told the request's own.
             asked = {"type": "estimate", "question": decision.question, "low": decision.low, "high": decision.high}
-            if self.tasks and not any(fits_task(asked, task) for task in self.tasks.values()):
-                return True
-        return scores.is_unlearned and decision.type in NAMELESS_TYPES
+            is_unlearned |= not any(fits_task(asked, task) for task in self.tasks.values())
+        if not is_unlearned or decision.type in BY_SIMILARITY:
+            return None
+        return NEEDS_TRAINING.format(decision.type) + ("" if decision.type == "estimate" else OR_A_READER)
 
     def _notice_changes(self) -> None:
         if (stamp := weights_stamp(self.model)) != self._stamp:
             self._stamp, self._digest = stamp, None
             self._option_vectors.clear()
+            self.open_questions.forget()
 
     def conditions(self) -> Conditions:
         """The conditions under which the last scores were computed."""
@@ -216,17 +223,54 @@ class DecisionPipeline(Pipeline):
         return None if doubt and self._changed(task) else self.tasks[task]["calibration"]
 
     def score(self, records: Sequence[Record]) -> list[Scores]:
-        """The network's outputs for each record. Records of like size share a batch."""
+        """Each record's scores: the network's, the reader's with similarity, or a blend of network and reader."""
+        with self._lock, torch.inference_mode():
+            self._notice_changes()
+            reader = self.model.reader
+            rows: list[int | None] = [None] * len(records)
+            if reader is not None or any(len(record.candidates) > MANY_OPTIONS for record in records):
+                rows = [self.learned_row(record) for record in records]
+            blends = [reader.settings["blends"].get(str(row)) if reader else None for row in rows]
+            is_open = [row == 0 and self._can_be_open(record) for row, record in zip(rows, records)]
+            scores = self._network_scores({n: record for n, record in enumerate(records) if not is_open[n]})
+            to_read = [n for n in range(len(records)) if is_open[n] or blends[n]]
+            preferences = [scores[n].utilities if blends[n] else None for n in to_read]
+            for n, reading in zip(to_read, self.open_questions.read([records[n] for n in to_read], preferences)):
+                if blend := blends[n]:
+                    scores[n] = blended_scores(records[n].decision, scores[n], reading, blend)
+                else:
+                    scores[n] = unlearned_scores(records[n].decision, reading)._replace(is_unlearned=reader is None)
+        return [scores[n] for n in range(len(records))]
+
+    def _can_be_open(self, record: Record) -> bool:
+        return bool(record.candidates) and (self.model.reader is not None or len(record.candidates) > MANY_OPTIONS)
+
+    def learned_row(self, record: Record) -> int | None:
+        """The row of the record's task in the match path, or 0 if it was not learned. None if only a head can tell."""
+        if self.model.match is None or self._has_only_a_head():
+            return None
+        if len(self.model.match.task_keys) == 1 or len(record.candidates) > MANY_OPTIONS:
+            return 0
+        return self._learned_rows([record], self.layout.collate([record]).to(self.model.device))[0]
+
+    def _has_only_a_head(self) -> bool:
+        """A head that was trained outside `triptych mimir train` has no rows in the tables, and may know any task."""
+        return len(self.model.match.task_keys) == 1 and not self.model.head.readout.is_silent()
+
+    def _learned_rows(self, records: Sequence[Record], inputs: Inputs) -> list[int]:
+        found = self.model.match.find(inputs)
+        # The network takes yes_no and verify for choices. A task that lacks their options is not theirs.
+        facts = zip(records, found.tasks.tolist(), found.options.any(1).tolist())
+        return [row if has or record.decision.type not in ("yes_no", "verify") else 0 for record, row, has in facts]
+
+    def _network_scores(self, records: dict[int, Record]) -> dict[int, Scores]:
+        """Records of like size share a batch."""
         budget = BATCH_TOKENS if self.model.device.type == "cpu" else GPU_BATCH_TOKENS
         budget = getattr(self.model.runtime, "batch_tokens", budget)  # a runtime cuts a batch up again, for its threads
         # A quarter of a token for each option stands for the head's work on it.
-        batches = batches_by_length([record.own_tokens + len(record.candidates) // 4 for record in records], budget)
-        scores: dict[int, Scores] = {}
-        with self._lock, torch.inference_mode():
-            self._notice_changes()
-            for batch in batches:
-                scores.update(zip(batch, self._score_batch([records[index] for index in batch])))
-        return [scores[index] for index in range(len(records))]
+        costs, numbers = [record.own_tokens + len(record.candidates) // 4 for record in records.values()], list(records)
+        batches = ([numbers[index] for index in batch] for batch in batches_by_length(costs, budget))
+        return {n: own for batch in batches for n, own in zip(batch, self._score_batch([records[n] for n in batch]))}
 
     def _outputs(self, records: list[Record], inputs: Inputs, with_head: bool) -> ModelOutput:
         """Uncrossed options do not depend on the context, so their vectors are kept for later requests."""
@@ -264,12 +308,11 @@ class DecisionPipeline(Pipeline):
         ]
         if match is None:
             return scores
-        found = match.find(inputs)
-        is_learned = torch.where(inputs.candidate_present.any(1), found.options.any(1), found.tasks > 0)
-        # A head that was trained outside `triptych mimir train` has no rows in the tables, and may know any task.
-        is_learned |= with_head and len(match.task_keys) == 1
-        facts = zip(output.match_vector.cpu(), output.scope_margin.tolist(), is_learned.tolist())
+        knows_any = with_head and self._has_only_a_head()
+        facts = zip(output.match_vector.cpu(), output.scope_margin.tolist(), self._learned_rows(records, inputs))
         return [
-            own._replace(vector=vector, out_of_scope=margin < 0 if margin else None, is_unlearned=not learned)
-            for own, (vector, margin, learned) in zip(scores, facts)
+            own._replace(
+                vector=vector, out_of_scope=margin < 0 if margin else None, is_unlearned=not (row or knows_any)
+            )
+            for own, (vector, margin, row) in zip(scores, facts)
         ]

@@ -1,6 +1,7 @@
 """From requests to the network's 21 tensors, in the text layout that the weights were trained on."""
 
 import copy
+import math
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -23,6 +24,7 @@ from .segments import Segment, read_segments
 
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 CHARACTERS_PER_TOKEN_BOUND = 32  # a text with more characters than this for each allowed token is refused unread
+OPTIONS_A_LIMIT = 8192  # each so many options may together be as long as a context
 COUNTED_CHARACTERS = 2**16  # a long text's tokens are counted in pieces of this size
 
 
@@ -111,7 +113,7 @@ class MimirProcessor(PushToHubMixin):
         if _has_longer_list(context, limit := self.config.max_context_tokens):
             raise RequestError(f"the context has more items than max_context_tokens ({limit:,} tokens)")
         to_tokenize, to_keep = tee(read_segments(context))  # nothing past the limit is ever read
-        encodings = self._tokenize_within((segment.text for segment in to_tokenize), "the context")
+        encodings = self._tokenize_within((segment.text for segment in to_tokenize), "the context", limit)
         segments = list(to_keep)
         ids = [encoding.ids for encoding in encodings]
         layout = fill_chunks([len(tokens) for tokens in ids], [segment.head for segment in segments], room)
@@ -133,10 +135,12 @@ class MimirProcessor(PushToHubMixin):
 
         # Crossing puts the whole first chunk before each option, in place of the question alone.
         first = chunks[0]
-        crossed_tokens = sum(len(row.tokens) + len(first) - len(prefix) for row in uncrossed)
-        # The match path compares a context with each option by itself, so it crosses nothing.
         is_few = self.config.crossing_options is None or len(uncrossed) <= self.config.crossing_options
-        crossed = not self.config.match and is_few and sum(map(len, chunks)) + crossed_tokens <= self.crossing_tokens
+        crossed_tokens = (len(row.tokens) + len(first) - len(prefix) for row in uncrossed)
+        # The match path compares a context with each option by itself, so it crosses nothing.
+        crossed = (
+            not self.config.match and is_few and sum(map(len, chunks)) + sum(crossed_tokens) <= self.crossing_tokens
+        )
         rows = [Candidate(first + row.tokens[len(prefix) :], len(first)) for row in uncrossed] if crossed else uncrossed
         values = _place_values(segments, encodings, layout, len(prefix)) if self.config.use_typed_values else []
         return Record(parsed, segments, chunks, question_length, cut, key_segments, values, rows, crossed)
@@ -165,8 +169,7 @@ class MimirProcessor(PushToHubMixin):
                         return True
         return False
 
-    def _tokenize_within(self, texts: Iterable[str], what: str) -> list[Encoding]:
-        limit = self.config.max_context_tokens
+    def _tokenize_within(self, texts: Iterable[str], what: str, limit: int) -> list[Encoding]:
         to_count, to_tokenize = tee(texts)
         if not self._is_far_past(to_count, limit):
             encodings = self._tokenize(list(to_tokenize))
@@ -182,7 +185,8 @@ class MimirProcessor(PushToHubMixin):
         if len(decision.texts) > limit:
             raise RequestError(f"{len(decision.texts):,} options are more than {limit_field} ({limit:,})")
         texts = [decision.question, *decision.texts]
-        question, *options = self._tokenize_within(texts, "the question with its options")
+        tokens = self.config.max_context_tokens * math.ceil(len(texts) / OPTIONS_A_LIMIT)
+        question, *options = self._tokenize_within(texts, "the question with its options", tokens)
         prefix = (self._cls, *question.ids[: self.question_cap], self._sep)
         rows = [Candidate((*prefix, *option.ids, self._sep), len(prefix)) for option in options]
         if any(len(row.tokens) > self.config.max_position_embeddings for row in rows):

@@ -42,6 +42,7 @@ class Calibration(TypedDict):
     threshold_rows: int  # how many other rows tested the threshold
     decided_rows: int  # how many of those reached it
     decided_wrong_rows: int  # and how many of those were wrong
+    advice: NotRequired[str]  # what would pass, if no threshold did
     withdrawn: NotRequired[str]  # why a stored threshold is not used; see migration.py
 
 

@@ -5,16 +5,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from .answers import Scores, distribution
+from .configuration_mimir import MimirConfig
 from .decisions import parse_decision
 from .errors import RequestError
 from .pipeline_mimir import NOT_FINITE, DecisionPipeline, Parameters, Prepared
 from .resolving import many_requests
 from .segments import DataFrame
+from .similarity import MATCH_QUESTION
 from .tasks import DecisionFields
 
 QUESTION = "What is this about?"
-MATCH_QUESTION = "category?"  # the question is part of every vector that the match path compares, so it is kept short
 OTHER = "something else"
+
+
+def default_question(config: MimirConfig) -> str:
+    """What to ask where the caller gives only options."""
+    return MATCH_QUESTION if config.match and not config.reader else QUESTION
 
 
 class Classification(TypedDict):
@@ -57,10 +63,7 @@ class ZeroShotPipeline(DecisionPipeline):
         each_alone = bool(settings.get("multi_label")) or len(labels) == 1
         template = settings.get("hypothesis_template")
         saved = self._saved_task(labels) if template is None else None
-        question = QUESTION if self.model.match is None else MATCH_QUESTION
-        asking = saved or _new_decision(labels, each_alone, "{}" if template is None else template, question)
-        if not saved and len(labels) == 1 and self.model.match is not None:
-            asking = _against_anything_else(labels[0], template or "{}")
+        asking = saved or self._new_decision(labels, each_alone, "{}" if template is None else template)
 
         def classify(given: Iterable[object]) -> Iterator[Classification]:
             for group in self._groups(given, batch_size):
@@ -90,9 +93,19 @@ class ZeroShotPipeline(DecisionPipeline):
                     return Asking(task["decision"], name, {label: places[label] for label in labels})
         return None
 
+    def _new_decision(self, labels: list[str], each_alone: bool, template: str) -> Asking:
+        if template.format(labels[0]) == template:
+            raise RequestError("hypothesis_template needs a {} where the label goes")
+        texts = [template.format(label) for label in labels]
+        if len(texts) == 1:  # a decision needs two options, and this one does not bear on the first's score
+            texts.append(OTHER if texts[0] != OTHER else "this")
+        question = default_question(self.model.config)
+        decision = {"type": "multi_choice" if each_alone else "choice", "question": question, "options": texts}
+        return Asking(decision, None, {label: place for place, label in enumerate(labels)})
+
     def _chances(self, item: Prepared, scores: Scores, places: dict[str, int]) -> dict[str, float]:
-        if not scores.are_finite():
-            raise ValueError(NOT_FINITE)
+        if refusal := self._refusal(item, scores) or (None if scores.are_finite() else NOT_FINITE):
+            raise ValueError(refusal)
         calibration = self.calibration(item.task)
         temperature, bias = (calibration["temperature"], calibration["bias"]) if calibration else (1.0, 0.0)
         probabilities = distribution(item.record.decision, scores, temperature, bias)
@@ -115,20 +128,3 @@ def _labels(given: str | Iterable[str] | None) -> list[str]:
     if len(set(labels)) < len(labels):
         raise RequestError("candidate_labels names a label twice")
     return labels
-
-
-def _against_anything_else(label: str, template: str) -> Asking:
-    """Similarity cannot answer yes or no, so a lone label gets a rival."""
-    text = template.format(label)
-    options = [text, OTHER if text != OTHER else "this"]
-    return Asking({"type": "choice", "question": MATCH_QUESTION, "options": options}, None, {label: 0})
-
-
-def _new_decision(labels: list[str], each_alone: bool, template: str, question: str) -> Asking:
-    if template.format(labels[0]) == template:
-        raise RequestError("hypothesis_template needs a {} where the label goes")
-    texts = [template.format(label) for label in labels]
-    if len(labels) == 1:  # a choice needs two options
-        return Asking({"type": "yes_no", "question": f"Does this apply: {texts[0]}"}, None, {labels[0]: 1})
-    decision = {"type": "multi_choice" if each_alone else "choice", "question": question, "options": texts}
-    return Asking(decision, None, {label: place for place, label in enumerate(labels)})

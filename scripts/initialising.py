@@ -6,13 +6,14 @@ from pathlib import Path
 
 from transformers import set_seed
 
-from triptych.catalog import KINDS
+from triptych.catalog import KINDS, MIMIR
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.files.writing import adding_files, check_output, replacing_folder
 from triptych.hub import checkpoints
 from triptych.hub.cards import Provenance, as_text
 from triptych.hub.checkpoints import SHARD_SIZE
+from triptych.hub.encoders import chosen_encoder
 from triptych.hub.kinds import Checkpoint, ModelKind, ModelT
 from triptych.hub.repository import is_generated
 
@@ -72,6 +73,8 @@ def initialise(
     *,
     preset: str | None = None,
     encoder: str | None = None,
+    multilingual: bool = False,
+    reader: str | None = None,
     weights: PathLike | None = None,
     seed: int = 0,
     overwrite: bool = False,
@@ -86,6 +89,9 @@ def initialise(
         raise UserError(f"the preset for {model} must be one of {', '.join(KINDS[model].presets)}")
     if not 0 <= seed < 2**32:
         raise UserError(f"--seed must be from 0 to {2**32 - 1}, not {seed}")
+    if reader is not None and (model != MIMIR.name or out is None):
+        raise UserError("--reader is for `init mimir OUT`")
+    encoder = chosen_encoder(encoder, multilingual)
     set_seed(seed)
     if out is None:
         if preset not in (None, "release"):
@@ -93,7 +99,10 @@ def initialise(
         return _fill_source(KINDS[model], encoder, weights, overwrite)
     check_output(out, overwrite)
     preset = preset or ("release" if weights is not None and encoder is None else "small")
-    checkpoint = KINDS[model].build(preset, encoder)
+    if model == MIMIR.name:  # a file of weights has no reader, unless the user says so
+        checkpoint = MIMIR.build(preset, encoder, reader or (None if weights is None else "none"))
+    else:
+        checkpoint = KINDS[model].build(preset, encoder)
     if weights is not None:
         checkpoint.model.config.update(dict.fromkeys(KINDS[model].only_for_new_weights))
         checkpoint = _with_weights(checkpoint, weights)

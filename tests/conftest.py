@@ -1,4 +1,5 @@
 import os
+import re
 import tempfile
 
 # Before transformers is imported: remote code must not come from, or linger in, the user's cache.
@@ -47,6 +48,50 @@ def tiny_match(tmp_path_factory):
     folder = tmp_path_factory.mktemp("match")
     checkpoints.save(MIMIR, build("tiny", match_path=True), folder, "match")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_t5(tmp_path_factory):
+    """A random T5 checkpoint that reads bytes, to serve as a reader."""
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    from triptych.hub.encoders import offline_tokenizer
+
+    torch.manual_seed(0)
+    folder, tokenizer = tmp_path_factory.mktemp("t5"), offline_tokenizer()
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0}
+    T5ForConditionalGeneration(T5Config(vocab_size=len(tokenizer), **sizes)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_reading(tiny_t5, tmp_path_factory):
+    """A tiny MIMIR with the match path and a reader."""
+    return initialise("mimir", tmp_path_factory.mktemp("reading") / "model", preset="tiny", reader=str(tiny_t5))
+
+
+@pytest.fixture
+def keyword_reader(monkeypatch):
+    """Gives the reader a mind: it likes the options that its context holds, and says yes to a quoted word in there.
+
+    The fixture is the list of prompts that it has read.
+    """
+    seen = []
+
+    def scores(prompt):
+        context, _, asked = prompt.text.partition("\nHypothesis:" if "Hypothesis:" in prompt.text else "\n\n")
+        if "yes" not in prompt.answers:
+            return [100.0 * (answer in context) for answer in prompt.answers]
+        holds = "".join(re.findall('"(.+?)"', asked)[-1:]) in context
+        return [0.0 if "N/A" in context else 10.0 * (answer == ("yes" if holds else "no")) for answer in prompt.answers]
+
+    def forward(_, prompts):
+        seen.extend(prompts)
+        return [torch.tensor(scores(prompt)) for prompt in prompts]
+
+    monkeypatch.setattr("triptych.mimir.reader.Reader.forward", forward)
+    return seen
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """The `triptych mimir` commands."""
 
 import logging
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections import Counter
 from typing import Any
 
@@ -9,11 +9,10 @@ from triptych.cli.flags import Commands, add_backend, add_command, add_device_an
 from triptych.cli.mimir_figures import print_report
 from triptych.cli.start_up import importing
 from triptych.cli.terminal import one_line, print_figures, print_json
-from triptych.decisions.settings import Guarantee, Recipe, TableTask
+from triptych.decisions.settings import Guarantee, Question, Recipe, TableTask
 from triptych.options import FileOptions, Placement, RunOptions
 
 SUMMARY = "train, calibrate and use the decision model"
-ASKING = ("options", "question", "type", "text")
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +73,7 @@ def _decide(arguments: Namespace) -> int:
         arguments.model,
         arguments.input,
         task=arguments.task,
-        **_given(arguments, *ASKING),
+        **vars(read_options(arguments, Question)),
         max_evidence=arguments.evidence,
         **_given(arguments, *Placement._fields),
         files=files,
@@ -98,7 +97,7 @@ def _evaluate(arguments: Namespace) -> None:
         arguments.data,
         task=arguments.task,
         label=arguments.label,
-        **_given(arguments, *ASKING),
+        **vars(read_options(arguments, Question)),
         plots=arguments.plots,
         errors=arguments.errors,
         overwrite=arguments.overwrite,
@@ -122,7 +121,7 @@ def _suggest(arguments: Namespace) -> None:
         out=arguments.out,
         overwrite=arguments.overwrite,
         task=arguments.task,
-        **_given(arguments, *ASKING),
+        **vars(read_options(arguments, Question)),
         **_given(arguments, *Placement._fields),
         files=files,
     )
@@ -140,28 +139,9 @@ def _import(arguments: Namespace) -> None:
     print(f"Wrote {one_line(arguments.out)}")
 
 
-def _add_asking(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("asking with no saved task")
-    group.add_argument(
-        "--options",
-        action="extend",
-        nargs="+",
-        default=[],
-        metavar="ID",
-        help="the options, or a rating's levels from the lowest up",
-    )
-    group.add_argument(
-        "--text", action="extend", nargs="+", default=[], metavar="COLUMN", help="a table's columns to read"
-    )
-    group.add_argument("--question", help="what to ask of every row")
-    group.add_argument(
-        "--type", choices=("choice", "multi_choice", "rank", "rate"), help="what to decide (default: choice)"
-    )
-
-
 def add_commands(commands: Commands) -> None:
     groups = (TableTask, Recipe, Guarantee, RunOptions, FileOptions)
-    train = add_command(commands, "train", "train on labelled JSON Lines, or on a table", _train, *groups)
+    train = add_command(commands, "train", "train on a table or JSON Lines, with labels or without", _train, *groups)
     train.add_argument("data", metavar="DATA")
     train.add_argument("--out", required=True, metavar="DIR")
     start = train.add_mutually_exclusive_group()
@@ -172,17 +152,17 @@ def add_commands(commands: Commands) -> None:
     calibrate = add_command(
         commands, "calibrate", "fit when to decide and when to defer", _calibrate, Guarantee, FileOptions
     )
-    decide = add_command(commands, "decide", "answer requests, as JSON Lines", _decide, FileOptions)
-    evaluate = add_command(commands, "eval", "measure a model on labelled rows", _evaluate, FileOptions)
-    suggest = add_command(commands, "suggest", "pick the rows most worth labelling next", _suggest, FileOptions)
+    decide = add_command(commands, "decide", "answer requests, as JSON Lines", _decide, Question, FileOptions)
+    evaluate = add_command(commands, "eval", "measure a model on labelled rows", _evaluate, Question, FileOptions)
+    suggest = add_command(
+        commands, "suggest", "pick the rows most worth labelling next", _suggest, Question, FileOptions
+    )
     for parser in (calibrate, decide, evaluate, suggest):
         parser.add_argument("model", metavar="DIR")
         add_device_and_precision(parser, "the calibration's, or float32")
         add_backend(parser, "the calibration's, or torch")
     for parser in (train, calibrate, decide, evaluate, suggest):
         parser.add_argument("--task", metavar="NAME", help="the task of rows that name none")
-    for parser in (decide, evaluate, suggest):
-        _add_asking(parser)
     for parser in (calibrate, evaluate):
         parser.add_argument("data", metavar="DATA")
         parser.add_argument("--label", metavar="COLUMN", help="a table's label column, if not the saved one")

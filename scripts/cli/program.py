@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from triptych.catalog import BYTE_MAMBA, DPR, MIMIR
-from triptych.cli import byte_commands, dpr_commands, mimir_commands, repository_commands
+from triptych.cli import ask_command, byte_commands, dpr_commands, mimir_commands, repository_commands
 from triptych.cli.messages import explain
 from triptych.cli.terminal import one_line, printable
 from triptych.options import DOWNLOAD_BARS
@@ -29,6 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="triptych", description="Build, train, check and publish three models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
+    ask_command.add_commands(commands)
     repository_commands.add_commands(commands)
     for name, summary, add_commands in MODEL_COMMANDS:
         group = commands.add_parser(name, help=summary, description=summary)

@@ -17,6 +17,8 @@ def _init(arguments: argparse.Namespace) -> None:
         arguments.out,
         preset=arguments.preset,
         encoder=arguments.encoder,
+        multilingual=arguments.multilingual,
+        reader=arguments.reader,
         weights=arguments.weights,
         seed=arguments.seed,
         overwrite=arguments.overwrite,
@@ -79,6 +81,8 @@ def add_commands(commands: Commands) -> None:
         help="the sizes; only byte-mamba has base (default: small; release with --weights alone)",
     )
     init.add_argument("--encoder", metavar="REPO_OR_DIR", help="a pretrained encoder for MIMIR or DPR")
+    init.add_argument("--multilingual", action="store_true", help="start from an encoder that reads many languages")
+    init.add_argument("--reader", metavar="REPO_OR_DIR", help="MIMIR's reader: a T5 checkpoint, or 'none'")
     init.add_argument("--weights", metavar="FILE", help="a state dict to load strictly")
     init.add_argument("--seed", type=int, default=0)
     init.add_argument("--overwrite", action="store_true", help="replace what the output holds")

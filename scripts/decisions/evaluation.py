@@ -4,13 +4,14 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from triptych.decisions.data.reading import Roles, read_labelled
+from triptych.decisions.data.reading import read_labelled
 from triptych.decisions.data.review_files import TABLE_SUFFIXES, check_review_file, write_review_file
 from triptych.decisions.measuring import mistakes
 from triptych.decisions.measuring.judging import judge
 from triptych.decisions.measuring.metrics import Metrics, report_on_new
 from triptych.decisions.measuring.plots import PLOTS, save_plots
-from triptych.decisions.serving import load_pipeline, task_asked
+from triptych.decisions.serving import load_pipeline, roles_asked
+from triptych.decisions.settings import Question
 from triptych.files.text import PathLike, format_suffix
 from triptych.files.writing import check_output_file
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
@@ -26,6 +27,8 @@ def evaluate(
     task: str | None = None,
     label: str | None = None,
     options: Sequence[str] = (),
+    options_file: PathLike | None = None,
+    levels: Sequence[str] = (),
     question: str | None = None,
     type: str | None = None,
     text: Sequence[str] = (),
@@ -40,14 +43,15 @@ def evaluate(
     """Returns the metrics of the rows that the model was not trained on. With `plots`, it draws two charts there.
 
     With `errors`, it writes all wrong rows to that .csv, .xlsx or .jsonl file, the likeliest label mistakes first.
-    `options`, `question`, `type` and `text` ask something other than a saved task, as in `decide`.
+    `question`, `options` and the like ask something other than a saved task, as in `decide`.
     """
     if errors is not None:
         check_review_file(errors, data, overwrite)
     for name in () if plots is None else PLOTS:
         check_output_file(Path(str(plots), name), overwrite)
     pipeline = load_pipeline(model, Placement(device, precision, backend))
-    roles = Roles(task_asked(pipeline, task, options, question, type), text, label)
+    asked = Question(question=question, options=options, options_file=options_file, levels=levels, type=type, text=text)
+    roles = roles_asked(pipeline, task, asked, files)._replace(label=label)
     judged = judge(pipeline, read_labelled(data, pipeline.layout, roles, files))
     trained = read_trained_rows(Path(model)) or set()
     if errors is not None:

@@ -28,10 +28,10 @@ class MimirKind(ModelKind["MimirModel"]):
 
         return MimirModel
 
-    def build(self, preset: str, encoder: str | None) -> Checkpoint[MimirModel]:
-        from triptych.decisions.presets import build
+    def build(self, preset: str, encoder: str | None, reader: str | None = None) -> Checkpoint[MimirModel]:
+        from triptych.decisions.presets import build_for_asking
 
-        return build(preset, encoder)
+        return build_for_asking(preset, encoder, reader)
 
     def release_tokenizer(self) -> PreTrainedTokenizerBase:
         from triptych.decisions.presets import release_tokenizer

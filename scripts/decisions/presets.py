@@ -5,14 +5,24 @@ from dataclasses import replace
 
 from transformers import PreTrainedTokenizerBase
 
+from triptych.decisions.folder.readers import add_reader, credit
 from triptych.errors import UserError, checking
 from triptych.hub.cards import Provenance
 from triptych.hub.checkpoints import Checkpoint
-from triptych.hub.encoders import encoder_fields, load_encoder, offline_tokenizer, published_tokenizer
+from triptych.hub.encoders import (
+    MULTILINGUAL_ENCODER,
+    encoder_fields,
+    load_encoder,
+    offline_tokenizer,
+    published_tokenizer,
+)
 from triptych.mimir.configuration_mimir import MimirConfig
 from triptych.mimir.modeling_mimir import MimirModel
 
 SMALL_ENCODER = "ibm-granite/granite-embedding-small-english-r2"
+ASKING_ENCODER = MULTILINGUAL_ENCODER  # with no labels it is as good in English; with labels it can cost 0.02
+READER = "google/flan-t5-base"
+NO_READER = "none"
 FEWEST_TRAINED_LAYERS = 12  # with only the top six, the small encoder compares two texts poorly
 RELEASE_TOKENIZER = "answerdotai/ModernBERT-base"
 HEADS: dict[str, dict[str, int]] = {
@@ -22,16 +32,14 @@ HEADS: dict[str, dict[str, int]] = {
     },
     "small": {
         "width": 192, "head_size": 64, "feedforward_hidden": 384, "latents": 8, "slots": 4, "iterations": 2,
-        "crossing_tokens": 0,
+        "crossing_tokens": 0, "max_options": 100_000,
     },
     "release": {"crossing_options": 8},  # more options are encoded once, and not again with every short message
 }  # fmt: skip
 TINY_ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 UNTRAINED = "**These weights are untrained**: {}, so its answers mean nothing until `triptych mimir train` has run."
-BY_NAMES = (
-    "This model has learned no task. It answers `choice`, `multi_choice`, `rank` and `rate` by how similar the context "
-    "is to each option's text. The other types need `triptych mimir train`."
-)
+BY_NAMES = "This model has learned no task. It answers `choice` and `rank` by the context's similarity to each option."
+BY_READING = "This model has learned no task. It reads the question, and answers every type but `estimate`."
 
 
 def release_tokenizer() -> PreTrainedTokenizerBase:
@@ -67,6 +75,21 @@ def build(
         return Checkpoint(model.eval(), tokenizer, replace(provenance, description=BY_NAMES, untrained=False))
     description = UNTRAINED.format("the encoder is pretrained, but the decision head is new")
     return Checkpoint(model.eval(), tokenizer, replace(provenance, description=description, untrained=True))
+
+
+def build_for_asking(preset: str, encoder: str | None, reader: str | None) -> Checkpoint[MimirModel]:
+    """What `init` makes. By default only `small` has a reader, and naming one gives any preset the match path."""
+    if preset == "small":
+        encoder, reader = encoder or ASKING_ENCODER, reader or READER
+    if reader in (None, NO_READER):
+        return build(preset, encoder)
+    checkpoint = build(preset, encoder, match_path=True)
+    add_reader(checkpoint.model, str(reader))
+    if checkpoint.provenance.untrained:
+        return checkpoint
+    return checkpoint._replace(
+        provenance=replace(checkpoint.provenance, description=BY_READING + credit(checkpoint.model))
+    )
 
 
 def _on_random_encoder(preset: str, match_path: bool, overrides: Mapping[str, int | None]) -> Checkpoint[MimirModel]:

@@ -3,16 +3,19 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from statistics import mode
 from typing import TypedDict, cast
 
 import torch
 
-from triptych.decisions.data.new_tasks import task_of_options
+from triptych.decisions.data.new_tasks import task_of_question
 from triptych.decisions.data.reading import Roles, read_rows
 from triptych.decisions.data.rows import BadRow, Row
+from triptych.decisions.folder.cache import kept_on_disk
 from triptych.decisions.kind import MIMIR
+from triptych.decisions.settings import Question
 from triptych.errors import UserError, checking
 from triptych.files.text import STANDARD_INPUT, PathLike, read_json
 from triptych.hub import checkpoints
@@ -22,9 +25,12 @@ from triptych.hub.repository import stated_model_type
 from triptych.mimir.answers import Failure, Result
 from triptych.mimir.migration import upgraded_tasks
 from triptych.mimir.pipeline_mimir import REQUESTS_AT_ONCE, DecisionPipeline
+from triptych.mimir.tasks import matching_task
+from triptych.mimir.zero_shot import default_question
 from triptych.options import FILE_DEFAULTS, OPEN_PLACEMENT, TORCH, FileOptions, Placement
 
-ASKED = "--options"  # the name of the task that `task_asked` makes
+ASKED = "the question"  # the name of the task that `roles_asked` makes
+READ_AT_ONCE = 64  # the reader is slow enough that a person would otherwise wait long for the first answers
 NARROW_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 logger = logging.getLogger(__name__)
@@ -81,6 +87,8 @@ def load_pipeline(
 
         model.runtime = EncoderRuntime(model, str(placed.backend)).eval()
     pipeline = DecisionPipeline(model, tokenizer, device=model.device)
+    vectors = pipeline.open_questions.vectors
+    vectors.encode_options = partial(kept_on_disk, vectors)
     for task in () if to_calibrate else tasks:
         with checking():
             if doubt := pipeline.calibration_doubt(task):
@@ -88,20 +96,18 @@ def load_pipeline(
     return pipeline
 
 
-def task_asked(
-    pipeline: DecisionPipeline, task: str | None, options: Sequence[str], question: str | None, type: str | None
-) -> str | None:
-    """The name of the task that the flags mean. With `options`, the pipeline gets a new one, in memory only."""
+def roles_asked(pipeline: DecisionPipeline, task: str | None, asked: Question, files: FileOptions) -> Roles:
+    """What the flags say about a file's rows. A question that is no saved task becomes one, in memory only."""
     if task is not None and task not in pipeline.tasks:
         raise UserError(f"this model has no task {task!r}; it has {', '.join(pipeline.tasks) or 'none'}")
-    if not options:
-        if question or type:
-            raise UserError("--question and --type describe the task that --options makes, so they need --options")
-        return task
-    if task is not None:
-        raise UserError("--task names a saved task, and --options makes a new one; give one of them")
-    pipeline.model.config.tasks = pipeline.tasks | {ASKED: task_of_options(options, question, type)}
-    return ASKED
+    if task is not None and asked.is_asked:
+        raise UserError("--task names a saved task, and --question or --options makes a new one; give one of them")
+    if asked.is_asked:
+        new = task_of_question(asked, default_question(pipeline.model.config), files)
+        task = matching_task(new["decision"], pipeline.tasks, None)
+        if task is None or pipeline.tasks[task]["varying"]:
+            task, pipeline.model.config.tasks = ASKED, pipeline.tasks | {ASKED: new}
+    return Roles(task, asked.text)
 
 
 def _origin(row: Row | BadRow) -> Origin:
@@ -112,12 +118,38 @@ def _origin(row: Row | BadRow) -> Origin:
     return Origin(id=row.given.get("id"), line=row.line)
 
 
+def answered_rows(
+    model: PathLike,
+    path: PathLike,
+    task: str | None,
+    asked: Question,
+    max_evidence: int | None,
+    placement: Placement,
+    files: FileOptions,
+) -> Iterator[tuple[Row | BadRow, AnsweredRow | FailedRow]]:
+    if max_evidence is not None and max_evidence < 0:
+        raise UserError(f"--evidence must be zero or more, not {max_evidence}")
+    pipeline = load_pipeline(model, placement)
+    rows = read_rows(path, pipeline.layout, roles_asked(pipeline, task, asked, files), files, labelled=False)
+    # A program on the other end of a pipe may wait for each answer before it asks again.
+    at_once = 1 if path == STANDARD_INPUT else REQUESTS_AT_ONCE if pipeline.model.reader is None else READ_AT_ONCE
+    while group := list(islice(rows, at_once)):
+        answers = iter(pipeline.answer([row.prepared for row in group if isinstance(row, Row)], max_evidence))
+        for row in group:
+            result = next(answers) if isinstance(row, Row) else Failure(error=row.error)
+            if isinstance(row, Row) and "error" in result:
+                result = Failure(error=f"{row.where}: {result.get('error')}")
+            yield row, cast(AnsweredRow | FailedRow, {**_origin(row), **result})
+
+
 def decide(
     model: PathLike,
     requests: PathLike,
     *,
     task: str | None = None,
     options: Sequence[str] = (),
+    options_file: PathLike | None = None,
+    levels: Sequence[str] = (),
     question: str | None = None,
     type: str | None = None,
     text: Sequence[str] = (),
@@ -128,16 +160,6 @@ def decide(
     files: FileOptions = FILE_DEFAULTS,
 ) -> Iterator[AnsweredRow | FailedRow]:
     """One result a request, in order. A bad row gives `{"id", "line", "error"}`, and the rest go on."""
-    if max_evidence is not None and max_evidence < 0:
-        raise UserError(f"--evidence must be zero or more, not {max_evidence}")
-    pipeline = load_pipeline(model, Placement(device, precision, backend))
-    roles = Roles(task_asked(pipeline, task, options, question, type), text)
-    rows = read_rows(requests, pipeline.layout, roles, files, labelled=False)
-    # A program on the other end of a pipe may wait for each answer before it asks again.
-    while group := list(islice(rows, 1 if requests == STANDARD_INPUT else REQUESTS_AT_ONCE)):
-        answers = iter(pipeline.answer([row.prepared for row in group if isinstance(row, Row)], max_evidence))
-        for row in group:
-            result = next(answers) if isinstance(row, Row) else Failure(error=row.error)
-            if isinstance(row, Row) and "error" in result:
-                result = Failure(error=f"{row.where}: {result.get('error')}")
-            yield cast(AnsweredRow | FailedRow, {**_origin(row), **result})
+    asked = Question(question=question, options=options, options_file=options_file, levels=levels, type=type, text=text)
+    placement = Placement(device, precision, backend)
+    return (result for _, result in answered_rows(model, requests, task, asked, max_evidence, placement, files))

@@ -1,6 +1,8 @@
 """The settings of MIMIR's commands."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from triptych.options import Options, option
 
@@ -8,11 +10,34 @@ REQUEST_TYPES = ("choice", "multi_choice", "yes_no", "verify", "rank", "rate", "
 
 
 @dataclass(frozen=True, kw_only=True)
-class TableTask(Options):
+class Answers(Options):
+    """The answers that a question may have."""
+
+    options: Sequence[str] = option((), "the options to choose from, each an ID or ID=DESCRIPTION", metavar="ID")
+    options_file: str | Path | None = option(  # noqa: RUF009
+        None, "a file with an option on each line, and after a tab its description, if any", metavar="FILE"
+    )
+    levels: Sequence[str] = option((), "a rating's levels, from the lowest up", metavar="ID")
+    type: str | None = option(None, "what to decide, where the other flags do not say", choices=REQUEST_TYPES)
+    text: Sequence[str] = option((), "a table's columns to read as running text", metavar="COLUMN")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question(Answers):
+    """Asking with no saved task."""
+
+    question: str | None = option(None, "what to ask of every row; with no options, the answer is yes or no")
+
+    @property
+    def is_asked(self) -> bool:
+        return bool(self.question or self.options or self.options_file or self.levels or self.type)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableTask(Question):
     """The task of a table."""
 
-    label: str | None = option(None, "the column to predict", metavar="COLUMN")
-    text: tuple[str, ...] = option((), "columns to read as passages", metavar="COLUMN")
+    label: str | None = option(None, "the column to predict; without it, the model labels the rows", metavar="COLUMN")
     ignore: tuple[str, ...] = option(
         (), "columns to leave out; all others become `name: value` fields", metavar="COLUMN"
     )
@@ -20,17 +45,7 @@ class TableTask(Options):
     as_text: tuple[str, ...] = option(
         (), "columns to keep as text, even if they look like numbers or dates", metavar="COLUMN"
     )
-    type: str | None = option(
-        None, "what to decide; if left out, choice for names and estimate for measurements", choices=REQUEST_TYPES
-    )
-    question: str | None = option(None, "what to ask of every row")
     question_column: str | None = option(None, "the column with each row's question, or claim", metavar="COLUMN")
-    options: tuple[str, ...] = option(
-        (),
-        "the options, or a rating's levels from the lowest up; if left out, the labels in the file. Without --label, "
-        "the rows are taken as unlabelled",
-        metavar="ID",
-    )
     label_separators: str = option("|;,", "the characters between several labels in a cell")
     low: float | None = option(None, "an estimate's lower bound; if left out, a little below the labels", type=float)
     high: float | None = option(None, "an estimate's upper bound; if left out, a little above the labels", type=float)
@@ -42,6 +57,8 @@ class Recipe(Options):
 
     preset: str | None = option(None, "the head's sizes; small if left out", choices=("tiny", "small", "release"))
     quick: bool = option(False, "fit only the match path, on the encoder as it is; no tuning")
+    multilingual: bool = option(False, "start from an encoder that reads many languages")
+    reader: str | None = option(None, "a T5 checkpoint to try as the reader, or 'none'", metavar="ID")
     allow_forgetting: bool = option(False, "tune even if that may harm the model's tasks that have no rows here")
     trained_layers: int | None = option(None, "how many top encoder layers to tune", type=int, above=0)
     encoder_learning_rate: float = option(2e-4, "the encoder's peak rate; --learning-rate is the head's", above=0)

@@ -12,10 +12,11 @@ import torch
 
 from triptych.decisions.data import review_files
 from triptych.decisions.data.labels import is_blank
-from triptych.decisions.data.reading import Roles, label_column, read_rows, written_label
+from triptych.decisions.data.reading import label_column, read_rows, written_label
 from triptych.decisions.data.rows import BadRow, Row
 from triptych.decisions.measuring import varied_rows
-from triptych.decisions.serving import load_pipeline, task_asked
+from triptych.decisions.serving import load_pipeline, roles_asked
+from triptych.decisions.settings import Question
 from triptych.errors import UserError
 from triptych.files.tables import is_table
 from triptych.files.text import PathLike, format_suffix
@@ -156,6 +157,8 @@ def suggest(
     overwrite: bool = False,
     task: str | None = None,
     options: Sequence[str] = (),
+    options_file: PathLike | None = None,
+    levels: Sequence[str] = (),
     question: str | None = None,
     type: str | None = None,
     text: Sequence[str] = (),
@@ -167,8 +170,8 @@ def suggest(
     """The `count` rows of `data` whose labels would teach the model most, the most useful first.
 
     Rows that have a label, or that the model was trained on, are left out. With `out`, the chosen rows are also
-    written to that .csv, .xlsx or .jsonl file, ready to be labelled and trained on. `options`, `question`,
-    `type` and `text` ask something other than a saved task, as in `decide`.
+    written to that .csv, .xlsx or .jsonl file, ready to be labelled and trained on. `question`, `options`
+    and the like ask something other than a saved task, as in `decide`.
     """
     if count < 1:
         raise UserError(f"--count must be one or more, not {count}")
@@ -178,7 +181,8 @@ def suggest(
     trained = read_trained_rows(Path(model))
     if trained is None and pipeline.tasks:
         logger.warning("%s has no record of its training rows, so some of them may be suggested.", model)
-    roles, pool = Roles(task_asked(pipeline, task, options, question, type), text), Pool(pipeline, trained or set())
+    asked = Question(question=question, options=options, options_file=options_file, levels=levels, type=type, text=text)
+    roles, pool = roles_asked(pipeline, task, asked, files), Pool(pipeline, trained or set())
     pool.add(read_rows(data, pipeline.layout, roles, files, labelled=False))
     if pool.labelled and not pool.copies and not pool.trained_rows:
         logger.warning("Every row of %s has a label already, so the choice is among all of them.", data)

@@ -11,14 +11,16 @@ from triptych.decisions.data import holdout, reading, training_rows
 from triptych.decisions.data.rows import Row
 from triptych.decisions.fitting.other_tasks import keeping_unchanged_calibrations
 from triptych.decisions.fitting.stages import Stages
+from triptych.decisions.fitting.teaching import AGREEMENT_ROWS, labelled_by_model, report_agreement
+from triptych.decisions.folder.readers import add_reader, credit
 from triptych.decisions.folder.task_card import purpose_of
 from triptych.decisions.folder.updates import store_calibrations
 from triptych.decisions.kind import MIMIR
-from triptych.decisions.measuring.guarantees import rows_needed
+from triptych.decisions.measuring.guarantees import rows_wanted
 from triptych.decisions.measuring.judging import judge
 from triptych.decisions.measuring.metrics import Metrics, report_on_new
 from triptych.decisions.measuring.task_calibration import calibrate_tasks, describe
-from triptych.decisions.presets import build
+from triptych.decisions.presets import NO_READER, READER, build
 from triptych.decisions.settings import (
     GUARANTEE_DEFAULTS,
     RECIPE_DEFAULTS,
@@ -33,6 +35,7 @@ from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
 from triptych.hub.checkpoints import Checkpoint
 from triptych.hub.devices import find_device
+from triptych.hub.encoders import chosen_encoder
 from triptych.mimir.modeling_mimir import MimirModel
 from triptych.mimir.pipeline_mimir import DecisionPipeline
 from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOptions
@@ -51,22 +54,33 @@ logger = logging.getLogger(__name__)
 def _starting_point(
     encoder: str | None, start: PathLike | None, recipe: Recipe, workspace: Workspace
 ) -> Checkpoint[MimirModel]:
+    encoder = chosen_encoder(encoder, recipe.multilingual)
     overrides: dict[str, int | None] = {} if recipe.typed_values else {"use_typed_values": False}
     if recipe.trained_layers:
         overrides["trained_layers"] = recipe.trained_layers
     if start is not None:
         if encoder is not None or recipe.preset is not None:
-            raise UserError("--from continues a model as it is, so it goes with neither --encoder nor --preset")
+            raise UserError(
+                "--from continues a model as it is, so it goes with none of --encoder, --multilingual and --preset"
+            )
         return checkpoints.load(MIMIR, start, to_train=True, **overrides)
     if begun := workspace.begun_config():  # the model must have the shape of the weights that it is about to be given
         overrides["crossing_options"] = begun.get("crossing_options")
     return build(recipe.preset or "small", encoder, match_path=bool(begun.get("match")) if begun else None, **overrides)
 
 
-def _calibrate(
-    pipeline: DecisionPipeline, rows: Sequence[Row], guarantee: Guarantee, trained: Set[str], out: Path
-) -> None:
-    fitted, refusals = calibrate_tasks(pipeline, rows, guarantee, trained)
+def _reader_to_try(model: MimirModel, recipe: Recipe, is_new: bool) -> str | None:
+    """The reader to fetch if one is needed. A saved model has its own, or none, unless the user names one."""
+    if recipe.reader in (None, NO_READER):
+        return READER if is_new and recipe.reader is None and recipe.preset in (None, "small") else None
+    if model.match is None or model.reader is not None:
+        raise UserError("--reader is for a model that has the match path, and no reader yet")
+    return recipe.reader
+
+
+def _calibrate(stages: Stages, rows: Sequence[Row], guarantee: Guarantee, trained: Set[str], out: Path) -> None:
+    pipeline = stages.pipeline
+    fitted, refusals = calibrate_tasks(pipeline, rows, guarantee, trained, stages.temperatures)
     for task, calibration in fitted.items():
         logger.info("%s", describe(task, calibration))
     for refusal in refusals:
@@ -96,27 +110,30 @@ def train(
         with checking(start or encoder):
             pipeline = DecisionPipeline(model.to(device).set_precision("float32"), tokenizer, device=device)
         saved_tasks, trained_before = pipeline.tasks, (read_trained_rows(Path(start)) if start else None) or set()
-        has_labels = bool(table.label or not table.options or (model.match is None and saved_tasks))
+        has_labels = bool(table.label or not table.is_asked or (model.match is None and saved_tasks))
         if model.match is None and (recipe.quick or not has_labels):
             what = "--quick" if recipe.quick else "training without --label"
             raise UserError(f"{what} needs a model with the match path, such as a new one of the preset `small`")
+        reader = _reader_to_try(model, recipe, is_new=start is None)
 
-        # Read, check and split.
+        # Read, check and split. Rows with no labels get the model's own, and those kept back show how well it learns.
         if has_labels:
             rows = training_rows.read_labelled(data, pipeline.layout, task, table, recipe, files)
-            training_rows.check_labels(rows, pipeline.tasks, saved_tasks if model.match else {})
-            split = holdout.split_sparing_rare_classes if model.match else holdout.split
-            needed = rows_needed(guarantee.risk, guarantee.coverage)
-            training, held_out = split(rows, recipe.holdout, needed, run.seed, trained_before)
         else:
-            training, held_out = (
-                training_rows.read_unlabelled(data, pipeline.layout, task or "choice", table, files),
-                [],
-            )
-        is_one_task = len({row.task for row in training}) == 1
-        roles = reading.Roles(training[0].task if is_one_task else task)
+            if reader and model.reader is None:
+                add_reader(model, reader)
+            rows = training_rows.read_unlabelled(data, pipeline.layout, task, table, files)
+        is_one_task = len({row.task for row in rows}) == 1
+        roles = reading.Roles(rows[0].task if is_one_task else task)
         eval_rows = reading.read_labelled(eval_data, pipeline.layout, roles, files) if eval_data else []
-        logger.info("Training on %d rows, with %d kept back for calibration.", len(training), len(held_out))
+        rows = rows if has_labels else labelled_by_model(pipeline, rows, run.seed)
+        training_rows.check_labels(rows, pipeline.tasks, saved_tasks if model.match else {})
+        split = holdout.split_sparing_rare_classes if model.match and has_labels else holdout.split
+        share = recipe.holdout if has_labels or recipe.holdout is not None else min(0.1, AGREEMENT_ROWS / len(rows))
+        training, held_out = split(
+            rows, share, rows_wanted(guarantee.risk, guarantee.coverage), run.seed, trained_before
+        )
+        logger.info("Training on %d rows, with %d kept back.", len(training), len(held_out))
 
         # Fit.
         identity = [recipe, encoder, [(row.digest, row.label) for row in training]]
@@ -124,9 +141,12 @@ def train(
         if rank() == 0:
             workspace.open(identity)
         with keeping_unchanged_calibrations(pipeline, training):
-            summary = stages.learn() if has_labels else stages.learn_without_labels()
+            summary = stages.learn(reader, tries_reader=has_labels and recipe.reader != NO_READER)
         if rank() > 0:
             return Metrics()
+        if not has_labels:
+            report_agreement(pipeline, held_out)
+            summary, held_out = f"{summary}, on labels that the model gave them", []
         if workspace.is_inherited and held_out:
             logger.warning("The run may have learned the rows kept back, so calibrate the model on new ones.")
             training, held_out = training + held_out, []
@@ -138,12 +158,12 @@ def train(
             metrics = (
                 report_on_new(judge(pipeline, held_out), trained_before) if held_out and not eval_rows else Metrics()
             )
-            _calibrate(pipeline, held_out, guarantee, trained_before, workspace.out)
+            _calibrate(stages, held_out, guarantee, trained_before, workspace.out)
             if eval_rows:
                 metrics = report_on_new(judge(pipeline, eval_rows), trained)
             measured_on = data_name(eval_data) if eval_data else f"held-out rows of {data_name(data)}"
             return Measurement(metrics, {name: metrics.get(name) for name in CARD_METRICS}, measured_on)
 
-        description = f"Trained on {len(training):,} rows of {as_text(data_name(data))}: {summary}."
+        description = f"Trained on {len(training):,} rows of {as_text(data_name(data))}: {summary}.{credit(model)}"
         add_files, purpose = partial(write_trained_rows, digests=trained), partial(purpose_of, model.config)
         return finish_run(workspace, MIMIR, checkpoint, description, measure, add_files, purpose=purpose) or Metrics()

@@ -18,6 +18,14 @@ from triptych.hub.downloads import local_folder
 from triptych.hub.kinds import Checkpoint
 from triptych.hub.repository import stated_model_type
 
+MULTILINGUAL_ENCODER = "ibm-granite/granite-embedding-97m-multilingual-r2"
+
+
+def chosen_encoder(encoder: str | None, multilingual: bool) -> str | None:
+    if encoder is not None and multilingual:
+        raise UserError("--multilingual chooses the encoder, so it does not go with --encoder")
+    return MULTILINGUAL_ENCODER if multilingual else encoder
+
 
 def load_encoder(name: PathLike, needed: Sequence[str] = ()) -> tuple[Checkpoint[PreTrainedModel], Path]:
     """A built-in transformers encoder with all of its weights, and the folder that it lies in.

@@ -101,9 +101,9 @@ def test_too_few_or_already_seen_rows_are_said_plainly(router, tickets, cli, tmp
     folder = shutil.copytree(router, tmp_path / "model")
     (tmp_path / "few.csv").write_text("\n".join(tickets["new"].read_text().splitlines()[:31]))
     status, _, err = cli("mimir", "calibrate", folder, tmp_path / "few.csv")
-    assert status == 1 and "it has 30 usable rows" in err and "at least 85" in err
+    assert status == 1 and "it has 30 usable rows" in err and "at least 59" in err
     assert (folder / "config.json").read_bytes() == (router / "config.json").read_bytes()
-    assert "Left out 315 rows that the model was trained on" in cli("mimir", "calibrate", folder, tickets["train"])[2]
+    assert "Left out 276 rows that the model was trained on" in cli("mimir", "calibrate", folder, tickets["train"])[2]
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_calibrate_takes_one_row_of_each_group_and_remembers_trainings(router, t
         "--overwrite",
     )
     assert cli("mimir", "train", data, *flags)[0] == 0
-    assert read_json(folder / "config.json")["tasks"]["team"]["calibration"]["threshold_rows"] == 70  # of 99 groups
+    assert read_json(folder / "config.json")["tasks"]["team"]["calibration"]["threshold_rows"] == 99
     assert rows_counted() <= 100
     assert "which these rows lack" in cli("mimir", "calibrate", folder, tickets["new"])[2]
 

@@ -10,6 +10,7 @@ import torch
 
 from triptych.decisions.evaluation import evaluate
 from triptych.decisions.fitting.stages import Stages
+from triptych.decisions.measuring.temperature import Temperature
 from triptych.decisions.serving import decide, load_pipeline
 from triptych.decisions.settings import Recipe, TableTask
 from triptych.decisions.training import train
@@ -38,8 +39,7 @@ def messages(teams, each, seed):
 def three_teams(tiny_match, tmp_path_factory):
     folder = tmp_path_factory.mktemp("three")
     data = write(folder / "rows.csv", messages(list(LETTERS)[:3], 130, 0))
-    recipe = Recipe(quick=True, holdout=0.35)  # the default leaves no room for rows that are out of scope
-    train(data, folder / "model", start=tiny_match, table=TEAMS, recipe=recipe, run=RUN)
+    train(data, folder / "model", start=tiny_match, table=TEAMS, recipe=QUICK, run=RUN)
     return folder / "model"
 
 
@@ -57,18 +57,15 @@ def test_a_description_is_read_in_place_of_the_id(tiny_match, all_teams):
     assert next(decide(tiny_match, all_teams, options=["one=xxxxxx", "two=aaaaaa"]))["answer"] == "two"
 
 
-@pytest.mark.parametrize(("kind", "field"), [("multi_choice", "options"), ("rank", "candidates"), ("rate", "levels")])
-def test_names_answer_the_other_types_with_options(tiny_match, kind, field):
-    result = load_pipeline(tiny_match)(
-        {"context": "m" * 20, "decision": {"type": kind, "question": "?", field: [*LETTERS]}}
-    )
-    assert result["answer"] == "mmmmmm" or result["answer"][0] == "mmmmmm"
-    assert result["out_of_scope"] is None
-
-
-def test_yes_or_no_says_that_it_needs_training(tiny_match):
-    result = load_pipeline(tiny_match)({"context": "aaa", "decision": {"type": "yes_no", "question": "Late?"}})
-    assert "needs training" in result["error"]
+def test_similarity_ranks_and_refuses_what_it_cannot_answer(tiny_match):
+    decide = load_pipeline(tiny_match)
+    result = decide({"context": "m" * 20, "decision": {"type": "rank", "question": "?", "candidates": [*LETTERS]}})
+    assert (result["answer"][0], result["out_of_scope"]) == ("mmmmmm", None)
+    for kind, fields in {"yes_no": {}, "multi_choice": {"options": [*LETTERS]}, "rate": {"levels": [*LETTERS]}}.items():
+        assert (
+            "needs training"
+            in decide({"context": "aaa", "decision": {"type": kind, "question": "?"} | fields})["error"]
+        )
 
 
 def test_a_stranger_is_out_of_scope_and_never_decided(three_teams):
@@ -112,7 +109,7 @@ def test_unlabelled_rows_teach_a_task(tiny_match, all_teams, tmp_path):
 @pytest.mark.parametrize(("losses", "is_kept"), [((1.0, 0.9), True), ((1.0, 1.1), False)])
 def test_tuning_is_kept_only_if_the_check_rows_prefer_it(tiny_match, all_teams, tmp_path, monkeypatch, losses, is_kept):
     remaining = iter(losses)
-    monkeypatch.setattr(Stages, "_loss_on", lambda *_: next(remaining))
+    monkeypatch.setattr(Stages, "_checked", lambda *_: {"team": Temperature(1, 0, next(remaining))})
     train(all_teams, tmp_path / "quick", start=tiny_match, table=TEAMS, recipe=QUICK, run=RUN)
     train(all_teams, tmp_path / "tuned", start=tiny_match, table=TEAMS, run=replace(RUN, max_steps=3))
     quick, tuned = (load_pipeline(tmp_path / name).model.state_dict() for name in ("quick", "tuned"))

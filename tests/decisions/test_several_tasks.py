@@ -48,8 +48,7 @@ def test_a_calibration_goes_if_its_answers_may_have_changed(first, tmp_path):
     recipe, run = Recipe(holdout=0, allow_forgetting=True), RunOptions(max_steps=2, mixed_precision=False)
     data = rows(tmp_path / "rows.jsonl", VERIFY, ["supported", "contradicted"], 100)
     with pytest.MonkeyPatch.context() as patch:
-        losses = iter([1.0, 0.5])  # so that the tuning is kept
-        patch.setattr("triptych.decisions.fitting.stages.Stages._loss_on", lambda *_: next(losses))
+        patch.setattr("triptych.decisions.fitting.stages.Stages._tuning_helped", lambda *_: True)
         train(data, tmp_path / "out", start=first, recipe=recipe, run=run)
     assert load_pipeline(tmp_path / "out")(TEXTS[0], task_name="first")["status"] == "uncalibrated"
 

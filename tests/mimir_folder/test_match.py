@@ -94,7 +94,8 @@ def test_zero_shot_scores_labels_by_their_names(fitted):
     model, processor = fitted
     classify = ZeroShotPipeline(model, processor.tokenizer)
     assert classify("x" * 20, candidate_labels=["aaaaaa", "xxxxxx"])["labels"][0] == "xxxxxx"
-    assert classify("x" * 20, "xxxxxx")["scores"][0] > classify("something", "xxxxxx")["scores"][0]
+    with pytest.raises(ValueError, match="similarity cannot answer it"):
+        classify("x" * 20, ["aaaaaa", "xxxxxx"], multi_label=True)
 
 
 @pytest.mark.slow

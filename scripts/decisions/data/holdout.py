@@ -22,7 +22,8 @@ from triptych.decisions.data.rows import Row
 from triptych.errors import UserError
 
 DEFAULT_SHARE = 0.1
-LARGEST_DEFAULT_SHARE = 0.25
+LARGEST_DEFAULT_SHARE = 1 / 3
+LEAST_OF_WANTED = 0.6
 FEW_ROWS_AN_OPTION = 15
 FREQUENT_COPIES = 10  # from here on, a tenth of the file is expected to hold a copy of the text
 
@@ -34,10 +35,16 @@ class Split(NamedTuple):
     held_out: list[Row]
 
 
-def _wanted_rows(count: int, share: float | None, needed: int) -> int:
+def _default_draws(available: int, wanted: int) -> int:
+    """As many as calibration wants, within a third of the file. None if that leaves it too few to pass."""
+    draws = min(wanted, int(LARGEST_DEFAULT_SHARE * available))
+    return draws if draws >= LEAST_OF_WANTED * wanted else 0
+
+
+def _wanted_rows(count: int, share: float | None, wanted: int) -> int:
     if share is not None:
         return round(share * count)
-    return 0 if needed > LARGEST_DEFAULT_SHARE * count else max(needed, round(DEFAULT_SHARE * count))
+    return (draws := _default_draws(count, wanted)) and max(draws, round(DEFAULT_SHARE * count))
 
 
 def _in_drawing_order(units: dict[tuple[object, ...], list[Row]], seed: int) -> list[list[Row]]:
@@ -68,12 +75,12 @@ def _remaining(rows: Sequence[Row], removed: set[int]) -> list[Row]:
 def split(
     rows: Sequence[Row],
     share: float | None,
-    needed: int,
+    wanted: int,
     seed: int,
     already_trained: set[str],
     quiet: bool = False,
 ) -> Split:
-    """Holds out `share` of each task's rows. With None, that is a tenth, or more to get the `needed` draws.
+    """Holds out `share` of each task's rows. With None, that is a tenth, or more to get the `wanted` draws.
 
     `already_trained` are the digests of the rows that the starting model was trained on.
     """
@@ -83,19 +90,17 @@ def split(
     frequent = {digest for digest, alike in copies.items() if len(alike) >= FREQUENT_COPIES}
 
     sizes = Counter(row.task for row in rows)
-    rows_lacking = {task: _wanted_rows(count, share, needed) for task, count in sizes.items()}
+    rows_lacking = {task: _wanted_rows(count, share, wanted) for task, count in sizes.items()}
     # How many draws would use up a task's rows: one for each group, each rare text, and each copy of a frequent text.
     separate = {(e.task, e.group or (id(e) if e.digest in frequent else e.digest)) for e in rows}
     possible = Counter(task for task, _ in separate)
-    draws_lacking = {
-        task: needed if share is None and needed <= LARGEST_DEFAULT_SHARE * possible[task] else 0 for task in sizes
-    }
+    draws_lacking = {task: _default_draws(possible[task], wanted) if share is None else 0 for task in sizes}
     for task in sizes:
         if share is None and not rows_lacking[task]:
             logger.warning(
-                "The task %r stays uncalibrated: calibration needs %d held-out rows, which by default takes a file of "
-                "%d, and it has %d. Pass --holdout, or run `triptych mimir calibrate` on new rows.",
-                task, needed, math.ceil(needed / LARGEST_DEFAULT_SHARE), sizes[task],
+                "The task %r stays uncalibrated: by default, rows are kept back for that from a file of %d, and it has "
+                "%d. Pass --holdout, or run `triptych mimir calibrate` on new rows.",
+                task, math.ceil(LEAST_OF_WANTED * wanted) / LARGEST_DEFAULT_SHARE, sizes[task],
             )  # fmt: skip
 
     held_out: list[Row] = []
@@ -133,7 +138,7 @@ def split(
 
 
 def split_sparing_rare_classes(
-    rows: Sequence[Row], share: float | None, needed: int, seed: int, already_trained: set[str]
+    rows: Sequence[Row], share: float | None, wanted: int, seed: int, already_trained: set[str]
 ) -> Split:
     """As `split`, but by default a choice with only a few rows for each option keeps them all to learn from.
 
@@ -146,12 +151,12 @@ def split_sparing_rare_classes(
         if row.decision["type"] == "choice" and sizes[row.task] < FEW_ROWS_AN_OPTION * len(row.record.candidates)
     }
     if share is not None or not scarce:
-        return split(rows, share, needed, seed, already_trained)
+        return split(rows, share, wanted, seed, already_trained)
     for task in sorted(map(str, scarce)):
         logger.warning(
             "The task %r stays uncalibrated: with under %d rows an option, all are needed to learn from. Pass "
             "--holdout, or run `triptych mimir calibrate` on new rows.", task, FEW_ROWS_AN_OPTION,
         )  # fmt: skip
     others = [row for row in rows if row.task not in scarce]
-    parts = split(others, share, needed, seed, already_trained) if others else Split([], [])
+    parts = split(others, share, wanted, seed, already_trained) if others else Split([], [])
     return parts._replace(training=parts.training + [row for row in rows if row.task in scarce])

@@ -1,20 +1,21 @@
 """Tasks that come from --options or from JSON Lines, and how a new task or option joins those of a model."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 
 from triptych.decisions.data.labels import new_options
 from triptych.decisions.data.rows import Row
+from triptych.decisions.settings import Question
 from triptych.errors import UserError, checking
+from triptych.files.text import read_lines
 from triptych.mimir.decisions import FIELDS, NETWORK_TYPES, VERDICTS, Decision, parse_decision
 from triptych.mimir.errors import RequestError
 from triptych.mimir.resolving import resolve_request
 from triptych.mimir.tasks import DecisionFields, Task, Tasks, fits_task, fixed_options, same_field
-from triptych.mimir.zero_shot import MATCH_QUESTION
+from triptych.options import FileOptions
 
-NAMED_TYPES = ("choice", "multi_choice", "rank", "rate")
 ROWS_OF_A_FIXED_TASK = 10  # decisions with fewer rows than this each, on average, are one task whose wording varies
 
 logger = logging.getLogger(__name__)
@@ -25,18 +26,37 @@ def option_texts(ids: Sequence[str]) -> dict[str, str]:
     return dict(zip(ids, texts if len(set(texts)) == len(ids) and all(map(str.strip, texts)) else ids))
 
 
-def task_of_options(options: Sequence[str], question: str | None, kind: str | None) -> Task:
-    """An option is its id, or `id=description`."""
-    kind = kind or "choice"
-    if kind not in NAMED_TYPES:
-        raise UserError(f"--options goes with the types {', '.join(NAMED_TYPES)}; {kind} needs training on labels")
-    parts = [option.partition("=") for option in options]
+def options_given(asked: Question, files: FileOptions) -> dict[str, str]:
+    """Each option's text by its id, from whichever of the three flags has them."""
+    if sum(map(bool, (asked.options, asked.options_file, asked.levels))) > 1:
+        raise UserError("--options, --options-file and --levels each list the answers; give one of them")
+    parts = [option.partition("=") for option in asked.options or asked.levels]
+    if asked.options_file:
+        lines = [line.strip() for line in read_lines(asked.options_file, files.encoding) if line.strip()]
+        parts = [line.partition("\t") for line in dict.fromkeys(lines)]
+        if len(parts) < len(lines):
+            logger.info("%d lines of %s repeat an earlier one.", len(lines) - len(parts), asked.options_file)
+        if not parts:
+            raise UserError(f"{asked.options_file} lists no options")
     texts = option_texts([name for name, _, _ in parts])
-    if len(texts) < len(options):
-        raise UserError("--options names an option twice")
-    texts |= {name: description for name, _, description in parts if description}
-    decision = {"type": kind, "question": question or MATCH_QUESTION, FIELDS[kind][1]: texts}
-    with checking("--options", RequestError):
+    if len(texts) < len(parts):
+        raise UserError(f"the option {Counter(name for name, _, _ in parts).most_common(1)[0][0]!r} is named twice")
+    return texts | {name: description.strip() for name, _, description in parts if description.strip()}
+
+
+def task_of_question(asked: Question, default_question: str, files: FileOptions) -> Task:
+    """With no options it is a yes_no, with options a choice, and with levels a rating, unless the type is given."""
+    options = options_given(asked, files)
+    kind = asked.type or ("rate" if asked.levels else "choice" if options else "yes_no")
+    wording, *others = FIELDS[kind]
+    if kind == "estimate":
+        raise UserError("an estimate needs training on labels; to ask without any, give it --levels")
+    if bool(options) != bool(others):
+        raise UserError(f"the type {kind} needs --options" if others else f"the type {kind} takes no options")
+    if not options and not asked.question:
+        raise UserError(f"the type {kind} needs --question")
+    decision = {"type": kind, wording: asked.question or default_question} | dict.fromkeys(others, options)
+    with checking(refusal=RequestError):
         parse_decision(decision)
     return Task(decision=decision, varying=[])
 

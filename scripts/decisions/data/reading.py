@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from triptych.decisions.data.identifiers import identifies_rows
 from triptych.decisions.data.labels import NONE_APPLIES, label_key, read_label
 from triptych.decisions.data.rows import NO_LABEL, BadRow, Row
 from triptych.decisions.data.table_columns import TableColumns, new_spelling
@@ -21,6 +22,7 @@ from triptych.mimir.tasks import TableLayout, Task, Tasks, needed_columns
 from triptych.options import FileOptions
 
 TEXT_COLUMNS = ("text", "context")  # where a table has its texts, for a task that was not learned from a table
+RUNNING_TEXT = 20  # characters, on average
 NAMED_UNREAD_KEYS = 20
 
 logger = logging.getLogger(__name__)
@@ -59,6 +61,18 @@ def _table_task(tasks: Tasks, name: str | None) -> str:
     return name or next(iter(tasks))
 
 
+def _text_columns(table: TableColumns, label: str | None) -> list[str]:
+    """The column called text, or else those that hold running text, or else the only one that holds any."""
+    if named := [column for column in TEXT_COLUMNS if column in table.names]:
+        return named[:1]
+    cells = {name: list(filter(None, table.cells(name))) for name in table.names if name not in (label, "id")}
+    texts = [name for name in cells if table.kind(name) == "text" and not identifies_rows(name, "text", cells[name])]
+    running = [name for name in texts if sum(map(len, cells[name])) >= RUNNING_TEXT * max(1, len(cells[name]))]
+    if not running and len(texts) != 1:
+        raise UserError(f"it is not clear which columns of {table.path} to read; name them with --text")
+    return running or texts
+
+
 def open_for_task(
     path: PathLike, tasks: Tasks, roles: Roles, files: FileOptions, *, labelled: bool
 ) -> tuple[TableColumns | Objects, Tasks]:
@@ -78,10 +92,8 @@ def open_for_task(
     layout["text"] = list(map(column_key, roles.text)) or layout["text"]
     layout["label"] = column_key(roles.label or layout["label"])
     table = open_file(path, files, [*needed_columns(layout), *([layout["label"]] if labelled else [])])
-    if isinstance(table, TableColumns) and not needed_columns(layout):
-        layout["text"] = [column for column in TEXT_COLUMNS if column in table.names][:1]
-    if not needed_columns(layout):
-        raise UserError(f"{path} has no column called text; name the column to read with --text")
+    if isinstance(table, TableColumns) and not layout["text"] and not layout["fields"] and "columns" not in tasks[name]:
+        layout["text"] = _text_columns(table, layout["label"] if labelled else None)
     if task["varying"] and "wording" not in layout:
         raise UserError(f"each row of the task {name!r} has its own {task['varying'][0]}, so give it JSON Lines")
     return table, {name: task}

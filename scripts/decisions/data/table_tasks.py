@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from triptych.decisions.data.identifiers import identifies_rows
 from triptych.decisions.data.labels import new_options, split_labels, without_missing
-from triptych.decisions.data.new_tasks import option_texts
+from triptych.decisions.data.new_tasks import option_texts, options_given
 from triptych.decisions.data.table_columns import TableColumns, new_spelling
 from triptych.decisions.settings import TableTask
 from triptych.errors import UserError, checking
@@ -65,17 +65,17 @@ def options_named(table: TableColumns, label: str, separators: str, known: Seque
 
 
 def _options(table: TableColumns, label: str, kind: str, spec: TableTask) -> dict[str, str]:
-    ids = list(spec.options)
-    if not ids:
-        ids = options_named(table, label, spec.label_separators if kind in ("multi_choice", "rank") else "")
-        if kind == "rate":
-            if table.kind(label) != "number":
-                raise UserError("the order of the levels is not known; list them from lowest with --options")
-            numbers = zip(table.cells(label), table.read_strictly(label, "number").values)
-            number_of = {cell: number for cell, number in numbers if isinstance(number, float)}
-            if strangers := [name for name in ids if name not in number_of]:
-                raise UserError(f"{table.path}, column {label!r}: {strangers[0]!r} is not a level")
-            ids.sort(key=number_of.__getitem__)
+    if given := options_given(spec, table.files):
+        return given
+    ids = options_named(table, label, spec.label_separators if kind in ("multi_choice", "rank") else "")
+    if kind == "rate":
+        if table.kind(label) != "number":
+            raise UserError("the order of the levels is not known; list them from the lowest up with --levels")
+        numbers = zip(table.cells(label), table.read_strictly(label, "number").values)
+        number_of = {cell: number for cell, number in numbers if isinstance(number, float)}
+        if strangers := [name for name in ids if name not in number_of]:
+            raise UserError(f"{table.path}, column {label!r}: {strangers[0]!r} is not a level")
+        ids.sort(key=number_of.__getitem__)
     if len(ids) < 2:
         raise UserError(f"{table.path}, column {label!r}: a choice needs two different labels, but it has {len(ids)}")
     return option_texts(ids)
@@ -85,7 +85,9 @@ def decision_of_table(table: TableColumns, spec: TableTask) -> DecisionFields:
     label = column_key(spec.label or "")
     table.refuse_totals()
     table.read_strictly(label, "text")  # a broken row is named before anything is concluded from the rest
-    kind = spec.type or ("choice" if spec.options else _guess_type(table, label))
+    kind = spec.type or (
+        "rate" if spec.levels else "choice" if spec.options or spec.options_file else _guess_type(table, label)
+    )
     wording, *others = FIELDS[kind]
     if kind == "verify" and not spec.question_column and not spec.question:
         raise UserError("verify needs the claims: name their column with --question-column")

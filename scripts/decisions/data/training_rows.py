@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields
 from datetime import datetime
 
 from triptych.decisions.data import reading
@@ -13,21 +13,23 @@ from triptych.decisions.data.new_tasks import (
     grown,
     grown_by_objects,
     option_texts,
-    task_of_options,
+    task_of_question,
     told_apart,
 )
 from triptych.decisions.data.reading import Objects, Roles
 from triptych.decisions.data.rows import Row, by_task
-from triptych.decisions.data.table_columns import TableColumns, new_spelling
+from triptych.decisions.data.table_columns import TableColumns
 from triptych.decisions.data.table_tasks import decision_of_table, options_named, task_of_table
-from triptych.decisions.settings import TABLE_DEFAULTS, Recipe, TableTask
+from triptych.decisions.settings import TABLE_DEFAULTS, Question, Recipe, TableTask
 from triptych.errors import UserError, checking
 from triptych.files.column_values import read_column
 from triptych.files.tables import column_key, is_table
 from triptych.files.text import PathLike, place
+from triptych.mimir.answers import MANY_OPTIONS
 from triptych.mimir.errors import RequestError
 from triptych.mimir.processing_mimir import MimirProcessor
-from triptych.mimir.tasks import DecisionFields, TableLayout, Task, Tasks, fixed_options
+from triptych.mimir.tasks import DecisionFields, Task, Tasks, fixed_options
+from triptych.mimir.zero_shot import default_question
 from triptych.options import FileOptions
 
 logger = logging.getLogger(__name__)
@@ -42,7 +44,7 @@ def _described_task(table: TableColumns, name: str, saved: Task | None, spec: Ta
     """The task that --label and the like describe. It keeps the options of the `saved` one, if it asks the same."""
     asked = saved["decision"] if saved else {}
     asks_the_same = spec.type in (None, asked.get("type")) and spec.question in (None, asked.get("question"))
-    if saved is None or not asks_the_same or spec.options or spec.question_column:
+    if saved is None or not asks_the_same or spec.options or spec.options_file or spec.levels or spec.question_column:
         return task_of_table(table, spec, decision_of_table(table, spec), group)
     decision = _with_new_labels(table, name, saved, str(spec.label), spec.label_separators)
     task = task_of_table(table, spec, decision, group)
@@ -131,27 +133,24 @@ def read_labelled(
 
 
 def read_unlabelled(
-    path: PathLike, processor: MimirProcessor, name: str, spec: TableTask, files: FileOptions
+    path: PathLike, processor: MimirProcessor, name: str | None, spec: TableTask, files: FileOptions
 ) -> list[Row]:
-    """Rows to be sorted into `spec.options`. Adds that task to the processor's config."""
-    if replace(spec, options=(), text=(), question=None) not in (TABLE_DEFAULTS, TableTask(type="choice")):
-        raise UserError("without --label, only a choice is learned, and only --options, --text and --question apply")
-    task, roles = task_of_options(spec.options, spec.question, "choice"), Roles(name, spec.text)
-    if spec.text:
-        text, spelling = list(map(column_key, spec.text)), new_spelling(files)
-        task["columns"] = TableLayout(text=text, fields={}, label="label", label_separators="|;,", spelling=spelling)
+    """Rows that are asked the question in `spec`. Adds that task to the processor's config."""
+    asked = Question(**{item.name: getattr(spec, item.name) for item in fields(Question)})
+    if spec != TableTask(**vars(asked)):
+        raise UserError("without --label, only --question, --options, --levels, --type and --text describe the task")
+    task = task_of_question(asked, default_question(processor.config), files)
+    name = name or task["decision"]["type"]
+    roles = Roles(name, spec.text)
     file, tasks = reading.open_for_task(path, {name: task}, roles, files, labelled=False)
     rows = reading.checked(reading.rows_of(file, processor, tasks, roles, labelled=False))
     if other := next((row for row in rows if row.task != name or row.decision != task["decision"]), None):
-        raise UserError(f"{other.where}: the row has a decision or task of its own, so --options cannot apply to it")
-    _add_tasks(processor, {name: task}, rows)
-    rows = reading.answerable(rows, tasks, path)
-    if len(rows) < len(spec.options):
-        raise UserError(f"{path} has {len(rows)} rows, fewer than the options; `decide --options` needs none")
+        raise UserError(f"{other.where}: the row has a decision or task of its own, so the question cannot apply to it")
+    rows = reading.answerable(rows, _add_tasks(processor, tasks, rows), path)
+    if len(rows) < len(rows[0].record.candidates):
+        raise UserError(f"{path} has {len(rows)} rows, fewer than the options; `triptych ask` needs no training")
     if any("label" in row.given for row in rows):
-        logger.warning("With --options and no --label, the rows' labels are not used.")
-    for row in rows:
-        row.label = None
+        logger.warning("With a question and no --label, the rows' labels are not used.")
     return rows
 
 
@@ -161,6 +160,8 @@ def check_labels(rows: Sequence[Row], tasks: Tasks, saved: Tasks) -> None:
     `saved` are the tasks of earlier runs, whose options need no rows here.
     """
     for row in rows:
+        if len(row.record.candidates) > MANY_OPTIONS:
+            raise UserError(f"{row.where}: at most {MANY_OPTIONS:,} options can be learned; `triptych ask` takes more")
         if row.decision["type"] == "estimate":
             with checking(row.where, RequestError):
                 row.record.decision.label_position(row.label)

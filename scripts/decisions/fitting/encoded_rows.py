@@ -22,6 +22,7 @@ from triptych.mimir.processing_mimir import MimirProcessor
 from triptych.mimir.records import Record, collate_labels
 from triptych.mimir.tasks import OPTION_FIELDS
 
+BY_OPTION = ("options", "present", "cosines", "head_utilities")
 MOST_COLUMNS = 256  # that one file may add; the commonest are taken
 
 
@@ -42,6 +43,11 @@ class Observed(NamedTuple):
 
     def take(self, index: Tensor) -> "Observed":
         return Observed(*(tensor[index] for tensor in self))
+
+    def narrowed(self) -> "Observed":
+        """Without the places of options that none of these rows has."""
+        count = int(self.present.sum(1).max())
+        return self._replace(**{name: getattr(self, name)[:, :count] for name in (*BY_OPTION, "chosen")})
 
     def by_task(self) -> Iterator[tuple[int, "Observed"]]:
         return ((task, self.take(self.tasks == task)) for task in self.tasks.unique().tolist())
@@ -143,8 +149,7 @@ def observe(model: MimirModel, processor: MimirProcessor, rows: Sequence[Row]) -
         inputs = processor.collate([records[index] for index in batch]).to(model.device)
         lacking = labels["option_labels"].shape[1] - inputs.candidate_present.shape[1]
         for name, tensor in _observe_batch(model, inputs).items():
-            is_by_option = name in ("options", "present", "cosines", "head_utilities")
-            parts[name].append(F.pad(tensor, (0, lacking)) if is_by_option else tensor)
+            parts[name].append(F.pad(tensor, (0, lacking)) if name in BY_OPTION else tensor)
     order = torch.tensor([index for batch in batches for index in batch]).argsort()
     whole = {name: torch.cat(tensors)[order] for name, tensors in parts.items()}
     if not whole["vectors"].isfinite().all():

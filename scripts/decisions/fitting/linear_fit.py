@@ -12,6 +12,7 @@ from torch import Tensor
 
 from triptych.decisions.fitting import summaries
 from triptych.decisions.fitting.encoded_rows import Observed
+from triptych.mimir.blending import option_logits
 from triptych.mimir.configuration_mimir import DECISION_TYPES
 from triptych.mimir.losses import option_loss
 from triptych.mimir.match import NAME_SCALE, NONE_APPLIES, WAVES, MatchPath, TaskWeights, level_thresholds
@@ -68,17 +69,31 @@ class Problem:
     def features(self, setting: Setting) -> Tensor:
         return self.match.features(self.rows.vectors, self.rows.columns, self.centre, torch.tensor(setting.gains))
 
+    def _outputs(self, weights: TaskWeights, features: Tensor, rows: Observed) -> dict[str, Tensor]:
+        """This scores as MatchPath.forward does."""
+        score, learned = (
+            features @ weights.task + rows.head_scores,
+            (features @ weights.options.T).gather(1, rows.options),
+        )
+        utilities = torch.where(rows.options > 0, learned, weights.scale * rows.cosines) + rows.head_utilities
+        thresholds = level_thresholds(utilities, rows.present) if self.kind == "ordinal" else utilities[:, 1:]
+        return {"utilities": utilities, "abstain": score, "thresholds": thresholds, "ordinal_score": score}
+
     def losses(self, weights: TaskWeights, features: Tensor, rows: Observed) -> Tensor:
-        """Of each row. This scores as MatchPath.forward does."""
-        score = features @ weights.task + rows.head_scores
+        """Of each row."""
         if self.kind == "continuous":
             return (features @ weights.task - rows.values).square()
-        learned = (features @ weights.options.T).gather(1, rows.options)
-        utilities = torch.where(rows.options > 0, learned, weights.scale * rows.cosines) + rows.head_utilities
-        output = {"utilities": utilities, "abstain": score, "ordinal_score": score}
-        if self.kind == "ordinal":
-            output["thresholds"] = level_thresholds(utilities, rows.present)
-        return option_loss(self.kind, output, rows.present, rows.chosen)
+        return option_loss(self.kind, self._outputs(weights, features, rows), rows.present, rows.chosen)
+
+    def left_out_logits(self, tried: Tensor) -> Tensor:
+        """len(tried) x K: the logits of these rows, each from a fit that leaves it out."""
+        setting, _ = self.best_setting()
+        features, logits = self.features(setting), torch.zeros(self.rows.present.shape)
+        for left_out in tried.tensor_split(1 if FOLDS * len(tried) <= len(features) else FOLDS):
+            fit = ~torch.isin(torch.arange(len(features)), left_out)
+            weights, rows = self.solve(features[fit], self.rows.take(fit), setting.penalty), self.rows.take(left_out)
+            logits[left_out] = option_logits(self.kind, self._outputs(weights, features[left_out], rows), rows.present)
+        return logits[tried]
 
     def solve(self, features: Tensor, rows: Observed, penalty: float) -> TaskWeights:
         used = features.any(0)  # most tasks have no columns, and need not pay for their features

@@ -13,15 +13,16 @@ from triptych.decisions.data.rows import Row, by_task
 from triptych.decisions.fitting import summaries
 from triptych.decisions.fitting.encoded_rows import Observed, observe, path_of, register
 from triptych.decisions.fitting.linear_fit import TUNING_LENGTH, fit_weights
-from triptych.decisions.fitting.self_labelling import fit_unlabelled
+from triptych.decisions.fitting.reader_trial import Trial, try_reader
 from triptych.decisions.fitting.tuning import DecisionTrainer
-from triptych.decisions.measuring.temperature import fit_temperature
+from triptych.decisions.folder.readers import add_reader
+from triptych.decisions.measuring.temperature import Temperature, fit_temperature
 from triptych.decisions.settings import Recipe
 from triptych.errors import UserError
 from triptych.mimir.match import MatchPath
 from triptych.mimir.pipeline_mimir import DecisionPipeline
 from triptych.mimir.products import has_bfloat16
-from triptych.mimir.records import typed_columns
+from triptych.mimir.records import Record, typed_columns
 from triptych.mimir.typed_values import DATE, days_since_1970
 from triptych.options import RunOptions
 from triptych.trainer.batch_order import rank
@@ -30,6 +31,7 @@ from triptych.trainer.workspace import Workspace
 CHECK_SHARE = 0.1  # of the training rows are *check rows*: not tuned on, so that they can judge the tuning
 MOST_CHECK_ROWS = 400
 FEWEST_CHECK_ROWS = 8
+DECISIVE_GAIN, ROWS_TO_MATCH_READER = 0.85, 1000
 FITTED = "the match path alone, fitted to the frozen encoder"
 
 logger = logging.getLogger(__name__)
@@ -41,7 +43,7 @@ def _copied_state(module: nn.Module) -> dict[str, Tensor]:
 
 @dataclass
 class Stages:
-    """Teaches the pipeline's model these rows. Each public method returns what was done, in words for the card."""
+    """Teaches the pipeline's model these rows."""
 
     pipeline: DecisionPipeline
     rows: Sequence[Row]
@@ -53,6 +55,9 @@ class Stages:
     def __post_init__(self) -> None:
         self.model, self.processor = self.pipeline.model, self.pipeline.layout
         others = [name for name in self.pipeline.tasks if name not in by_task(self.rows)]
+        self.reader_is_needed = bool(others) and self.model.reader is not None  # it would be gone if none used it
+        self.trials: dict[str, tuple[int, Trial]] = {}  # of each task that gains from the reader, with its row
+        self.temperatures: dict[str, Temperature] = {}  # that suit the check rows of a tuned head, which is too sure
         self.task_to_spare = None if self.recipe.allow_forgetting else next(iter(others), None)
         if self.task_to_spare and self.model.match is None:
             raise UserError(
@@ -60,25 +65,52 @@ class Stages:
                 "train on both together, or pass --allow-forgetting"
             )
 
-    def learn(self) -> str:
+    def learn(self, reader_name: str | None, tries_reader: bool) -> str:
+        """Returns what was done, in words for the card. A model with no reader gets the named one, if it would help."""
         self._fit_edges()
         if self.model.match is None:
             return self._tune(self.rows, with_head=True)
         observed, check_rows = self._observe(), self._check_rows()
+        if tries_reader and (self.model.reader is not None or reader_name):
+            self._try_reader(observed, reader_name)
+        reader = self.model.reader
+        self.model.set_reader(None)  # it is never tuned, and would only swell each checkpoint
         if self.recipe.quick:
-            return self._fit(observed)
-        if reason := self._why_not_tune(observed, check_rows):
+            summary = self._fit(observed)
+        elif reason := self._why_not_tune(observed, check_rows):
             logger.info("The encoder is not tuned: %s.", reason)
-            return self._fit(observed)
-        return self._fit_and_tune(observed, check_rows)
+            summary = self._fit(observed)
+        else:
+            summary = self._fit_and_tune(observed, check_rows)
+        if reader is None or not (self.trials or self.reader_is_needed):
+            return summary
+        blends = {row: blend for row, blend in reader.settings["blends"].items() if int(row) not in observed.tasks}
+        reader.settings["blends"] = blends | {str(row): trial.blend for row, trial in self.trials.values()}
+        self.model.set_reader(reader)
+        for name in self.trials:
+            logger.info(
+                "The task %r does better with the reader, so the model keeps it, and is larger and slower.", name
+            )
+        return f"{summary}, blended with the reader" if self.trials else summary
 
-    def learn_without_labels(self) -> str:
-        observed = self._observe()
-        with self._tables() as match:
-            if match.has_learned(int(observed.tasks[0])):
-                raise UserError("the model has learned this question already, and rows without labels would undo that")
-            fit_unlabelled(match, observed)
-        return f"{FITTED}, without labels"
+    def _try_reader(self, observed: Observed, name: str | None) -> None:
+        def attach() -> None:
+            if self.model.reader is None:
+                add_reader(self.model, str(name))
+
+        def read(records: Sequence[Record], preferences: Sequence[Tensor]) -> list[Tensor]:
+            attach()
+            with torch.inference_mode():
+                readings = self.pipeline.open_questions.read(records, preferences)
+            return [reading.read.clone() for reading in readings]
+
+        for task, rows in observed.by_task():
+            members = [row for row, own in zip(self.rows, observed.tasks.tolist()) if own == task]
+            with self._tables() as match:
+                trial = try_reader(match, task, rows, members, read)
+            if trial is not None:
+                attach()
+                self.trials[str(members[0].task)] = task, trial
 
     def _fit_edges(self) -> None:
         typed_values = self.model.head.typed_values
@@ -138,17 +170,30 @@ class Stages:
             return [row for row in self.rows if id(row) not in kept]
         return []
 
-    def _loss_on(self, rows: Sequence[Row]) -> float:
-        """At each task's best temperature, so that mere confidence wins nothing. It is less noisy than accuracy."""
-        losses = (
-            len(members) * fit_temperature(members, self.pipeline.score([row.record for row in members])).loss
-            for members in by_task(rows).values()
+    def _checked(self, rows: Sequence[Row]) -> dict[str, Temperature]:
+        """Each task's loss at its best temperature, so that mere confidence wins nothing. Accuracy would be noisier."""
+        return {
+            name: fit_temperature(members, self.pipeline.score([row.record for row in members]))
+            for name, members in by_task(rows).items()
+        }
+
+    def _tuning_helped(
+        self, rows: Sequence[Row], fitted: dict[str, Temperature], tuned: dict[str, Temperature]
+    ) -> bool:
+        """Tuning takes the reader's place, so it must gain as much as the reader did for any task that has it."""
+        before, after = (sum(losses[str(row.task)].loss for row in rows) / len(rows) for losses in (fitted, tuned))
+        logger.info("Loss on %d check rows: %.3f before tuning, %.3f after.", len(rows), before, after)
+        gains = {name: trial.gain for name, (_, trial) in self.trials.items()}
+        return after <= before and all(
+            name in tuned and tuned[name].loss <= gains[name] * fitted[name].loss for name in gains
         )
-        return sum(losses) / len(rows)
 
     def _why_not_tune(self, observed: Observed, check_rows: Sequence[Row]) -> str | None:
         if self.task_to_spare:
             return f"it could harm the task {self.task_to_spare!r}, which has no rows here. --allow-forgetting tunes it"
+        is_decisive = any(trial.gain < DECISIVE_GAIN for _, trial in self.trials.values())
+        if is_decisive and len(self.rows) < ROWS_TO_MATCH_READER and not (self.run.epochs or self.run.max_steps):
+            return "so few rows could not teach it what the reader knows. --epochs tunes it anyway"
         with self._tables() as match:
             if kept := sum(len(summaries.without_new_rows(match, *task)) for task in observed.by_task()):
                 return f"{kept} options that the model has learned have no rows here, and tuning would forget them"
@@ -170,7 +215,7 @@ class Stages:
             self.model.load_state_dict(untuned)
             return self._fit(observed)
 
-        fitted_loss, is_plain = self._loss_on(check_rows), self._is_plain()
+        before, is_plain = self._checked(check_rows), self._is_plain()
         rows = [row for row in self.rows if id(row) not in checked]
         for task in observed.tasks.unique().tolist() if is_plain else ():
             path_of(self.model).shorten_weights(task, TUNING_LENGTH)
@@ -184,12 +229,11 @@ class Stages:
             as_tuned = _copied_state(match)
             if is_plain:
                 fit_weights(match, tuned.take(~is_check), recentre=True)
-        tuned_loss = self._loss_on(check_rows)
-        logger.info("Loss on %d check rows: %.3f before tuning, %.3f after.", len(checked), fitted_loss, tuned_loss)
-        if not tuned_loss <= fitted_loss:
+        if not self._tuning_helped(check_rows, before, after := self._checked(check_rows)):
             logger.info("Tuning did not help, so it is undone.")
             self.model.load_state_dict(untuned)
             return f"{self._fit(observed)}, since tuning did no better"
+        self.trials, self.temperatures = {}, after if not is_plain else {}
         with self._tables() as match:
             if is_plain:  # the check rows have done their job, and can be learned too
                 match.load_state_dict(as_tuned)

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
+from triptych.errors import UserError
 from triptych.hub.onnx_graphs import Graph
 from triptych.mimir.answers import READOUTS
 from triptych.mimir.inputs import AXES
@@ -33,6 +34,13 @@ class Network(nn.Module):
 
 
 def graphs(model: MimirModel, tokenizer: PreTrainedTokenizerBase) -> list[Graph]:
+    if model.reader is not None:
+        if not model.config.tasks or model.reader.settings["blends"]:
+            raise UserError(
+                "this model answers with its reader, which has no ONNX form; export one that was trained or made "
+                "with --reader none"
+            )
+        model.set_reader(None)
     processor = MimirProcessor(tokenizer, model.config)
     traced, *others = (processor.collate([processor.record(*pair) for pair in batch]) for batch in [TRACED, *OTHERS])
     outputs = [*READOUTS, "workspace", *(["match_vector", "scope_margin"] if model.match else [])]

@@ -21,7 +21,7 @@ def doubt(item: Judged) -> float:
     if decision.type == "estimate":
         beyond_label = max(0.0, plausibility(decision, np.array(result["histogram"]), label))
         return 1 - 2 * beyond_label
-    chances = list(result["probabilities"].values())
+    chances = [result["probabilities"].get(option, 0.0) for option in decision.ids]
     if decision.type == "multi_choice":  # each option is a yes or no of its own, and the worst one counts
         right = decision.label_indices(label)
         return max(1 - 2 * chance if index in right else 2 * chance - 1 for index, chance in enumerate(chances))

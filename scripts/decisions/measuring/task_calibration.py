@@ -3,19 +3,21 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
 from triptych.decisions.data.rows import Row, by_task
 from triptych.decisions.measuring import guarantees
 from triptych.decisions.measuring.judging import WRONG_MEANS, as_number, default_tolerance, is_wrong, plausibility
-from triptych.decisions.measuring.temperature import fit_temperature, label_in_range
+from triptych.decisions.measuring.temperature import Temperature, fit_temperature, label_in_range
 from triptych.decisions.settings import Guarantee
 from triptych.errors import UserError
 from triptych.mimir.answers import Scores, best_answer, confidence, distribution
 from triptych.mimir.pipeline_mimir import CALIBRATION_VERSION, NOT_FINITE, DecisionPipeline
 from triptych.mimir.tasks import Calibration
+
+AS_IT_IS = Temperature(1.0, 0.0, math.nan)
 
 
 def _as_intervals_see(row: Row, score: Scores) -> object:
@@ -45,9 +47,10 @@ def _one_of_each_group(rows: Sequence[Row]) -> list[Row]:
 
 
 def calibrate_task(
-    pipeline: DecisionPipeline, rows: Sequence[Row], guarantee: Guarantee, trained: Set[str]
+    pipeline: DecisionPipeline, rows: Sequence[Row], guarantee: Guarantee, trained: Set[str], prior: Temperature
 ) -> Calibration:
-    """`trained` holds the digests of the texts that the model was trained on.
+    """`trained` holds the digests of the texts that the model was trained on. A small sample fits no
+    temperature, and takes the `prior`.
 
     A row with such a text may be a leftover of the training file, which flatters the model. Or it may be a new
     occurrence of a frequent text, without which the sample would be unlike future rows. Nothing tells the two apart,
@@ -62,15 +65,15 @@ def calibrate_task(
             f"it has {is_new.sum()} usable {unit}, and risk {guarantee.risk:g} with coverage "
             f"{guarantee.coverage:g} needs at least {needed}, more if the model makes mistakes"
         )
-    is_test = np.ones(len(sample), dtype=bool)
+    is_test, fit_share = np.ones(len(sample), dtype=bool), guarantees.fit_share(is_new.sum(), guarantee.risk)
     for part in map(np.flatnonzero, (is_new, ~is_new)):
-        is_test[part[: guarantees.fit_rows(len(part))]] = False
+        is_test[part[: int(fit_share * len(part))]] = False
 
     scores = pipeline.score([row.record for row in sample])
     if not all(score.are_finite() for score in scores):
         raise UserError(NOT_FINITE)
     fit = np.flatnonzero(is_new & ~is_test)
-    temperature, bias, _ = fit_temperature([sample[index] for index in fit], [scores[index] for index in fit])
+    temperature, bias, _ = fit_temperature([sample[i] for i in fit], [scores[i] for i in fit]) if len(fit) else prior
     first = sample[0].record.decision
     tolerance = (guarantee.tolerance or default_tolerance(first)) if first.type == "estimate" else None
 
@@ -93,7 +96,7 @@ def calibrate_task(
         outside = (label_plausibility < 0).sum()
         raise UserError(f"{outside} labels lie outside the task's range, too many for any interval to cover")
     decided = is_new & is_test & (sure >= (math.inf if threshold is None else threshold))
-    return Calibration(
+    fitted = Calibration(
         version=CALIBRATION_VERSION,
         fitted_on=pipeline.conditions(),
         temperature=temperature,
@@ -109,6 +112,20 @@ def calibrate_task(
         decided_rows=int(decided.sum()),
         decided_wrong_rows=int(wrong[decided].sum()),
     )
+    if threshold is None:
+        fitted["advice"] = _advice(samples, guarantee.risk)
+    return fitted
+
+
+def _advice(samples: Sequence[guarantees.Sample], risk: float) -> str:
+    nearest, rows = guarantees.nearest_pass(samples, risk), guarantees.rows_to_expect(samples[0], risk)
+    first = f"No risk up to {guarantees.RISKS[-1]:g} would pass."
+    if nearest is not None:
+        first = f"A --risk of {nearest[0]:g} would pass, and decide {nearest[1]:.0%} of the rows."
+    if rows is None:
+        return f"{first} For {risk:g}, more rows to test on would not do: even its surer answers are wrong too often."
+    more = max(10, round(rows - len(samples[0].wrong), -1))
+    return f"{first} For {risk:g}, expect to need about {more} more rows to test on."
 
 
 def describe(task: str, fitted: Calibration) -> str:
@@ -116,8 +133,7 @@ def describe(task: str, fitted: Calibration) -> str:
     if fitted["threshold"] is None:
         return (
             f"{task}: every answer will be deferred, because {fitted['threshold_rows']} test rows showed no threshold "
-            f"that keeps the error rate under {fitted['risk']:g}. An error is {wrong}. More rows or a higher --risk "
-            "may change that."
+            f"that keeps the error rate under {fitted['risk']:g}. An error is {wrong}. {fitted.get('advice', '')}"
         )
     return (
         f"{task}: an answer is decided from a confidence of {fitted['threshold']:.3f}. Of {fitted['threshold_rows']} "
@@ -127,13 +143,20 @@ def describe(task: str, fitted: Calibration) -> str:
 
 
 def calibrate_tasks(
-    pipeline: DecisionPipeline, rows: Sequence[Row], guarantee: Guarantee, trained: Set[str] = frozenset()
+    pipeline: DecisionPipeline,
+    rows: Sequence[Row],
+    guarantee: Guarantee,
+    trained: Set[str],
+    priors: Mapping[str, Temperature] | None = None,
 ) -> tuple[dict[str, Calibration], list[str]]:
     """Puts the calibrations into the model's config. Returns them, and why any task was left as it was."""
     fitted, refusals = {}, []
     for task, members in by_task(rows).items():
         try:
-            fitted[task] = pipeline.tasks[task]["calibration"] = calibrate_task(pipeline, members, guarantee, trained)
+            prior = (priors or {}).get(task, AS_IT_IS)
+            fitted[task] = pipeline.tasks[task]["calibration"] = calibrate_task(
+                pipeline, members, guarantee, trained, prior
+            )
         except UserError as error:
             refusals.append(f"the task {task!r} cannot be calibrated: {error}")
     return fitted, refusals

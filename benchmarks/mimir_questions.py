@@ -1,0 +1,154 @@
+"""MIMIR on questions that it was never trained on, beside cosine and transformers' zero-shot pipeline.
+
+Times are CPU seconds, so run it on one thread: OMP_NUM_THREADS=1.
+"""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from common import arguments, record
+from scipy.special import softmax
+
+from triptych.decisions.folder.cache import default_model
+from triptych.decisions.measuring.metrics import reliability
+from triptych.decisions.presets import ASKING_ENCODER
+from triptych.decisions.serving import load_pipeline
+from triptych.mimir.decisions import VERDICTS
+
+PEER = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
+COSINE_SCALE = 50
+FIGURES = ("accuracy", "calibration_error", "seconds")
+
+Request = dict[str, Any]
+Guess = tuple[object, float]  # an answer and its confidence
+T = TypeVar("T")
+
+
+def lines_of(path: Path) -> list[Request]:
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def tasks_of(data: Path, split: str) -> dict[str, list[Request]]:
+    return {path.stem: lines_of(path) for path in sorted((data / "questions" / split).glob("*.jsonl"))}
+
+
+def timed(call: Callable[..., T], *given: object) -> tuple[T, float]:
+    started = time.process_time()
+    return call(*given), time.process_time() - started
+
+
+@cache
+def default_pipeline() -> Any:
+    return load_pipeline(default_model())
+
+
+def ours(rows: Sequence[Request]) -> list[Guess]:
+    return [(result["answer"], result["confidence"]) for result in default_pipeline()(list(rows), max_evidence=0)]
+
+
+@cache
+def _encoder() -> Any:
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(ASKING_ENCODER, model_kwargs={"dtype": "float32"})
+
+
+@cache
+def _vectors(texts: tuple[str, ...]) -> np.ndarray:
+    return _encoder().encode(list(texts), normalize_embeddings=True)
+
+
+def _options(row: Request) -> list[str]:
+    return row["decision"].get("options") or row["decision"].get("levels") or []
+
+
+def cosine(rows: Sequence[Request]) -> list[Guess]:
+    """Similarity has nothing to say to a yes_no or a verify, so there it gives the first answer, at chance."""
+    if not _options(rows[0]):
+        return [(True, 1 / 2) if rows[0]["decision"]["type"] == "yes_no" else ("supported", 1 / 3)] * len(rows)
+    contexts = _vectors(tuple(row["context"] for row in rows))
+    chances = [softmax(COSINE_SCALE * _vectors(tuple(_options(row))) @ own) for row, own in zip(rows, contexts)]
+    return [(_options(row)[own.argmax()], own.max()) for row, own in zip(rows, chances)]
+
+
+@cache
+def _peer() -> Any:
+    from transformers import pipeline
+
+    return pipeline("zero-shot-classification", model=PEER, dtype="float32")
+
+
+def _peer_guess(row: Request) -> Guess:
+    """It has only "entailed" and "not entailed", so it never answers `contradicted`."""
+    decision = row["decision"]
+    if options := _options(row):
+        template = "{}" if options[0].endswith(".") else "This example is {}."
+        result = _peer()(row["context"], options, hypothesis_template=template, batch_size=16)
+        return result["labels"][0], result["scores"][0]
+    chance = _peer()(row["context"], [decision["question"]], hypothesis_template="{}")["scores"][0]
+    yes, no = (True, False) if decision["type"] == "yes_no" else list(VERDICTS)[::2]
+    return (yes, chance) if chance > 0.5 else (no, 1 - chance)
+
+
+def peer(rows: Sequence[Request]) -> list[Guess]:
+    return list(map(_peer_guess, rows))
+
+
+def _figures(rows: Sequence[Request], guesses: Sequence[Guess], seconds: float) -> dict[str, float]:
+    wrong = np.array([answer != row["label"] for row, (answer, _) in zip(rows, guesses)])
+    shares, confidence, accuracy = reliability(np.array([sure for _, sure in guesses]), wrong)
+    return {"accuracy": 1 - wrong.mean(), "calibration_error": shares @ abs(confidence - accuracy), "seconds": seconds}
+
+
+def compare(tasks: dict[str, list[Request]], *sides: Callable[[Sequence[Request]], list[Guess]]) -> dict[str, Any]:
+    """The sides take turns at each task. Each has loaded its model before it is timed."""
+    by_side: dict[str, dict[str, Any]] = {side.__name__: {} for side in sides}
+    warm_up = {"context": "Hello.", "decision": {"type": "choice", "question": "Which?", "options": ["one", "two"]}}
+    for side in sides:
+        side([warm_up])
+    for task, rows in tasks.items():
+        for side in sides:
+            by_side[side.__name__][task] = _figures(rows, *timed(side, rows))
+        print(task, {name: figures[task] for name, figures in by_side.items()}, flush=True)
+    for figures in by_side.values():
+        figures["mean"] = {name: np.mean([own[name] for own in figures.values()]) for name in FIGURES}
+    return by_side
+
+
+def esco(data: Path, split: str) -> dict[str, Any]:
+    """An answer is right if it is among the sentence's skills."""
+    rows, skills = lines_of(data / f"esco/{split}.jsonl"), (data / "esco/skills.txt").read_text("utf-8").splitlines()
+    skills = list(dict.fromkeys(skills))
+
+    def asked(some: Sequence[Request], options: list[str]) -> list[Request]:
+        decision = {"type": "choice", "question": "Which skill does this ask for?", "options": options}
+        return [{"context": row["context"], "decision": decision} for row in some]
+
+    figures: dict[str, Any] = {"rows": len(rows), "options": len(skills)}
+    for side in (ours, cosine):
+        figures[side.__name__] = np.mean([a in row["skills"] for row, (a, _) in zip(rows, side(asked(rows, skills)))])
+    few, seconds = skills[:: len(skills) // 20][:20], {"all": 0.0, "twenty": 0.0}
+    ours(asked(rows[:1], few))
+    for row in rows[:20]:
+        for name, options in (("all", skills), ("twenty", few)):
+            seconds[name] += timed(ours, asked([row], options))[1] / 20
+    return figures | {"seconds_a_warm_request": seconds}
+
+
+if __name__ == "__main__":
+    flags = {"split": "dev or test (default: test)", "every": "give the peer only every Nth row (default: 1)"}
+    given = arguments(__doc__, ["suite", "peer", "esco"], **flags)
+    split, every = given.split or "test", int(given.every or 1)
+    suite = tasks_of(given.data, split)
+    if "esco" in given.only:
+        record(f"mimir-esco-{split}", esco(given.data, split))
+    if "suite" in given.only:
+        record(f"mimir-questions-{split}", compare(suite, ours, cosine))
+    if "peer" in given.only:
+        some = {task: rows[::every] for task, rows in suite.items()}
+        record(f"mimir-questions-peer-{split}", {"every": every} | compare(some, ours, peer))

@@ -1,0 +1,186 @@
+"""Answers a request that the model was never trained on: similarity shortlists, the reader weighs, and the two add."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from .decisions import VERIFY_PREFIX
+from .excerpts import Part, excerpt, parts_of
+from .match import EVIDENCE_SCALE
+from .processing_mimir import MimirProcessor
+from .prompts import EMPTY_CONTEXT, NAMES, SIMILARITY_SCALE, Weighing, log_length, weighing_of, worded
+from .reader import Prompt, Reader
+from .records import Record
+from .similarity import TextVectors
+
+WINDOW = 512  # tokens: the longest prompt that T5 was trained on
+SHORTLIST = 10
+MOST_READ = {"multi_choice": 64, "rate": 20}  # in place of SHORTLIST. Each of the first costs a pass over the context
+LISTED_TOKENS = 200  # options that are longer than this together are read one at a time
+UNREAD = -10.0  # the logit of a multi_choice's option that was not read
+CACHED_PROMPTS = 4096
+UNORDERED = ("choice", "multi_choice", "rank")
+LISTS_OPTIONS = (*UNORDERED, "rate")
+
+
+class Reading(NamedTuple):
+    """What became of one record. K is the number of its options."""
+
+    similarity: Tensor  # K: the logits that the options' cosines give
+    read: Tensor  # K: those that the reader gives
+    evidence: Tensor  # S, as the network's
+    vector: Tensor  # E: the context's unit vector
+
+
+@dataclass
+class _Request:
+    """A record on its way through `OpenQuestions.read`."""
+
+    record: Record
+    parts: list[Part]
+    part_vectors: Tensor = field(init=False)
+    cosines: Tensor = field(init=False)  # K
+    shortlist: list[int] = field(default_factory=list)  # the options that the reader weighs
+    weighing: Weighing = NAMES
+    each_alone: bool = False  # whether each of them has a prompt of its own
+    legibility: float = 0.0
+    asked: list[Prompt] = field(default_factory=list)
+    asked_of_nothing: list[Prompt] = field(default_factory=list)  # the same, with an empty context
+
+    @property
+    def vector(self) -> Tensor:
+        lengths = torch.tensor([float(len(part.text)) for part in self.parts])
+        return F.normalize(lengths @ self.part_vectors, dim=0)
+
+
+def _best(scores: Tensor, texts: Sequence[str], count: int) -> list[int]:
+    """The indices of the highest scores. Ties go by the options' texts, and never by their order."""
+    least = scores.topk(min(count, len(scores))).values[-1]
+    tied = {index: float(scores[index]) for index in (scores >= least).nonzero()[:, 0].tolist()}
+    return sorted(tied, key=lambda index: (-tied[index], texts[index]))[:count]
+
+
+class OpenQuestions:
+    def __init__(self, model: PreTrainedModel, processor: MimirProcessor) -> None:
+        self.model, self.vectors = model, TextVectors(model, processor)
+        self._leanings: OrderedDict[Prompt, Tensor] = OrderedDict()  # the reader's answers with an empty context
+
+    def forget(self) -> None:
+        self.vectors.forget()
+        self._leanings.clear()
+
+    def _relevance(self, request: _Request, options: Sequence[int]) -> Tensor:
+        """For each part, its highest cosine with the question, or with one of these options."""
+        decision = request.record.decision
+        wanted = self.vectors.of_options((decision.question.removeprefix(VERIFY_PREFIX),))
+        if decision.type in LISTS_OPTIONS:
+            wanted = torch.cat([wanted, self.vectors.of_options(decision.texts)[list(options)]])
+        return (request.part_vectors @ wanted.T).amax(1)
+
+    def _shown(self, reader: Reader, request: _Request, options: Sequence[int], room: int) -> str:
+        """The context, or as much of it as fits in `room` tokens."""
+        lengths = [reader.length(part.text) for part in request.parts]
+        if sum(lengths) <= room:
+            return "\n".join(part.text for part in request.parts)
+        ranked = self._relevance(request, options).argsort(descending=True, stable=True).tolist()
+        return reader.cut(excerpt(request.record.segments, request.parts, lengths, ranked, room), room)
+
+    def _write_prompts(self, reader: Reader, request: _Request, preferences: Tensor) -> None:
+        decision, kind = request.record.decision, request.record.decision.type
+        best = _best(preferences, decision.texts, MOST_READ.get(kind, SHORTLIST))
+        # A rating's levels mean something only in their order. Any other order would sway the reader, so it is fixed.
+        request.shortlist = sorted(best, key=decision.texts.__getitem__ if kind in UNORDERED else None)
+        texts = {index: reader.cut(decision.texts[index], LISTED_TOKENS) for index in request.shortlist}
+        is_long = kind in LISTS_OPTIONS and sum(map(reader.length, texts.values())) > LISTED_TOKENS
+        request.each_alone = kind == "multi_choice" or is_long
+        question = reader.cut(decision.question, min(self.model.config.question_cap, LISTED_TOKENS))
+        for group in [[index] for index in request.shortlist] if request.each_alone else [request.shortlist]:
+            word = partial(worded, kind, question, [texts[index] for index in group], request.each_alone)
+            of_nothing = word(EMPTY_CONTEXT)
+            request.asked.append(word(self._shown(reader, request, group, WINDOW - reader.length(of_nothing.text))))
+            # A list that differs from row to row would need an empty reading each time, which gained nothing.
+            if request.each_alone or len(group) == len(decision.texts):
+                request.asked_of_nothing.append(of_nothing)
+        weighing = weighing_of(kind, list(texts.values()), request.each_alone)
+        context = " ".join(part.text for part in request.parts)
+        request.weighing = weighing._replace(bias=weighing.bias + weighing.by_length * log_length(context))
+        listed = "" if request.each_alone else " ".join(texts.values())
+        request.legibility = min(map(reader.legibility, (context, question, listed)))
+
+    def _leanings_of(self, reader: Reader, wanted: Sequence[Prompt]) -> dict[Prompt, Tensor]:
+        new = [prompt for prompt in dict.fromkeys(wanted) if prompt not in self._leanings]
+        self._leanings.update(zip(new, reader(new)))
+        found = {prompt: self._leanings[prompt] for prompt in wanted}
+        while len(self._leanings) > CACHED_PROMPTS:
+            self._leanings.popitem(last=False)
+        return found
+
+    @staticmethod
+    def _logits(request: _Request, answers: Sequence[Tensor], leanings: Sequence[Tensor]) -> Tensor:
+        """K. An option that was not shown counts as the worst of those that were."""
+        weighing, decision = request.weighing, request.record.decision
+        scores = torch.stack(list(answers)) - (weighing.lean * torch.stack(list(leanings)) if leanings else 0)
+        if request.each_alone or decision.type == "yes_no":
+            yes = request.legibility * (weighing.reader * (scores[:, 1] - scores[:, 0]) + weighing.bias)
+            shown = F.pad(yes, (1, 0)) if decision.type == "yes_no" else yes
+        else:
+            shown = request.legibility * weighing.reader * (scores[0] - scores.max())
+        logits = torch.full((len(decision.texts),), UNREAD if decision.type == "multi_choice" else float(shown.min()))
+        return logits.index_put((torch.tensor(request.shortlist),), shown)
+
+    def _evidence(self, request: _Request, best: int) -> Tensor:
+        """Each segment's share of the parts' relevance, spread evenly over its keys."""
+        record, keys = request.record, torch.tensor(request.record.key_segments)
+        shares = torch.zeros(len(record.segments) + 1)
+        if len(record.segments) == 1:
+            shares[0] = 1
+        elif record.segments:
+            by_part = (EVIDENCE_SCALE * self._relevance(request, [best])).softmax(0)
+            shares.index_add_(0, torch.tensor([part.segment for part in request.parts]), by_part)
+        return (shares / keys.bincount(minlength=len(shares)).clamp(min=1))[keys]
+
+    def read(self, records: Sequence[Record], preferences: Sequence[Tensor | None]) -> list[Reading]:
+        """`preferences` are a learned task's own scores of the options. They make its shortlist in place of cosines."""
+        if not records:
+            return []
+        reader, requests = self.model.reader, []
+        for record in records:
+            # Only a context that leaves less than half of the window free may have to be cut.
+            is_long = reader is not None and sum(reader.length(s.text) for s in record.segments) > WINDOW // 2
+            requests.append(_Request(record, parts_of(record.segments, is_long) or [Part(0, EMPTY_CONTEXT)]))
+        vectors = self.vectors.encode([part.text for request in requests for part in request.parts])
+        for request, own, given in zip(requests, vectors.split([len(r.parts) for r in requests]), preferences):
+            request.part_vectors, decision = own, request.record.decision
+            request.cosines = torch.zeros(len(decision.texts))
+            if decision.type in LISTS_OPTIONS:
+                request.cosines = self.vectors.of_options(decision.texts) @ request.vector
+            if reader is not None:
+                self._write_prompts(reader, request, request.cosines if given is None else given)
+
+        answers: Iterator[Tensor] = iter([])
+        leanings: dict[Prompt, Tensor] = {}
+        if reader is not None:
+            answers = iter(reader([prompt for request in requests for prompt in request.asked]))
+            leanings = self._leanings_of(
+                reader, [prompt for request in requests for prompt in request.asked_of_nothing]
+            )
+        readings = []
+        for request in requests:
+            read = torch.zeros_like(request.cosines)
+            if request.asked:
+                own = [next(answers) for _ in request.asked]
+                read = self._logits(request, own, [leanings[prompt] for prompt in request.asked_of_nothing])
+            # What the reader cannot make out is left to similarity, which a multilingual encoder has for any script.
+            share = 1 - (1 - request.weighing.similarity) * request.legibility
+            share = 0.0 if request.record.decision.type == "multi_choice" else share
+            similarity = share * SIMILARITY_SCALE * (request.cosines - request.cosines.max())
+            evidence = self._evidence(request, int((similarity + read).argmax()))
+            readings.append(Reading(similarity, read, evidence, request.vector))
+        return readings

@@ -1,0 +1,112 @@
+"""A model with a reader answers questions that it was never trained on."""
+
+import pytest
+import torch
+from support import close
+from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoTokenizer, pipeline
+
+from triptych.decisions.serving import load_pipeline
+from triptych.mimir import open_questions
+from triptych.mimir.reader import Prompt
+from triptych.mimir.zero_shot import ZeroShotPipeline
+
+FRUITS = ["apple", "melon", "grape", "lemon"]
+CHOICE = {"type": "choice", "question": "Which fruit?", "options": FRUITS}
+
+
+@pytest.fixture(scope="module")
+def loaded(tiny_reading):
+    return load_pipeline(tiny_reading)
+
+
+@pytest.fixture
+def decide(loaded, keyword_reader):
+    loaded.open_questions.forget()
+    return loaded
+
+
+def test_the_reader_gives_t5s_own_likelihoods(tiny_t5, loaded):
+    source, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(tiny_t5), AutoTokenizer.from_pretrained(tiny_t5)
+    prompts = [Prompt("Is it late, or is it lost?", ("late", "not at all", "x")), Prompt("So?", ("no", "yes"))]
+    with torch.no_grad():
+        for prompt, scores in zip(prompts, loaded.model.reader(prompts), strict=True):
+            text = tokenizer(prompt.text, return_tensors="pt").input_ids
+            labels = [tokenizer(answer, return_tensors="pt").input_ids for answer in prompt.answers]
+            close(scores, torch.stack([-source(text, labels=ids).loss * ids.numel() for ids in labels]), 2e-3)
+
+
+def test_it_travels_with_the_folder_and_needs_only_transformers(tiny_reading, loaded, tmp_path):
+    AutoModel.from_pretrained(tiny_reading, trust_remote_code=True).save_pretrained(tmp_path)
+    loaded.tokenizer.save_pretrained(tmp_path)
+    request = {"context": "a melon", "decision": {"type": "yes_no", "question": "Ripe?"}}
+    loaded.open_questions.forget()
+    result = pipeline("decide", model=str(tmp_path), trust_remote_code=True)(request)
+    assert result["probabilities"] == pytest.approx(loaded(request)["probabilities"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("decision", "expected"),
+    [
+        (CHOICE, "melon"),
+        (CHOICE | {"type": "multi_choice"}, ["melon"]),
+        ({"type": "rate", "question": "Which size?", "levels": ["grape", "lemon", "melon"]}, "melon"),
+        ({"type": "yes_no", "question": 'Is there a "melon"?'}, True),
+        ({"type": "yes_no", "question": 'Is there a "grape"?'}, False),
+        ({"type": "verify", "claim": 'There is a "melon".'}, "supported"),
+        ({"type": "verify", "question": 'There is a "grape".'}, "contradicted"),
+    ],
+)
+def test_each_type_follows_the_reader_and_has_evidence(decide, decision, expected):
+    result = decide({"context": ["I bought a melon", "It rained"], "decision": decision})
+    assert result["answer"] == expected and result["status"] == "uncalibrated"
+    assert sum(part["relevance"] for part in result["evidence"]) == pytest.approx(1)
+
+
+def test_candidates_that_are_too_long_to_list_are_read_one_at_a_time(decide, keyword_reader):
+    candidates = [fruit * 30 for fruit in FRUITS]
+    result = decide(
+        {"context": "melon" * 30, "decision": {"type": "rank", "question": "Best?", "candidates": candidates}}
+    )
+    assert result["answer"][0] == "melon" * 30 and all(prompt.answers == ("no", "yes") for prompt in keyword_reader)
+
+
+def test_an_estimate_is_refused(decide):
+    decision = {"type": "estimate", "question": "Cost?", "low": 0, "high": 9}
+    assert "needs training" in decide({"context": "a melon", "decision": decision})["error"]
+
+
+def test_the_options_order_changes_nothing(loaded):
+    options = [f"{fruit} {number}" for fruit in FRUITS for number in range(4)]
+    one, other = (loaded({"context": "a melon", "decision": CHOICE | {"options": o}}) for o in (options, options[::-1]))
+    assert one["probabilities"] == pytest.approx(other["probabilities"], abs=1e-5)
+
+
+def test_with_multi_label_a_score_is_the_labels_own(loaded):
+    classify = ZeroShotPipeline(loaded.model, loaded.tokenizer)
+    results = [classify("a melon", labels, multi_label=True) for labels in (FRUITS, ["apple", "nut"], ["apple"])]
+    scores = [result["scores"][result["labels"].index("apple")] for result in results]
+    assert scores == pytest.approx([scores[0]] * 3, abs=1e-4)
+
+
+def test_none_of_these_is_an_answer(decide):
+    assert decide({"context": "It rained", "decision": CHOICE | {"type": "multi_choice"}})["answer"] == []
+
+
+def test_a_long_context_is_read_by_its_most_relevant_parts(decide, keyword_reader):
+    context = "12345 67890 12345 67890. " * 200 + "zzzz zzzz zzzz zzzz. " * 14 + "12345 67890 12345 67890. " * 50
+    assert decide({"context": context, "decision": {"type": "yes_no", "question": '"zzzz"'}})["answer"] is True
+    assert max(decide.model.reader.length(prompt.text) for prompt in keyword_reader) <= open_questions.WINDOW
+
+
+def test_very_many_options_are_shortlisted_and_encoded_once(decide, keyword_reader, monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
+    monkeypatch.setattr(decide.model.config, "max_options", 100_000)
+    request = {"context": "zzzz", "decision": CHOICE | {"options": [*map(str, range(4200)), "zzzz"]}}
+    first = decide(request)
+    assert first["answer"] == "zzzz" and len(first["probabilities"]) == 100
+    assert max(len(prompt.answers) for prompt in keyword_reader) == open_questions.SHORTLIST
+
+    vectors, encoded = decide.open_questions.vectors, []
+    monkeypatch.setattr(vectors, "encode", lambda texts, encode=vectors.encode: encoded.extend(texts) or encode(texts))
+    vectors.forget()  # as in a later command, which has only the copy on disk
+    assert decide(request) == first and encoded == ["zzzz"]
