@@ -11,6 +11,7 @@ from triptych.decisions import presets
 from triptych.decisions.serving import load_pipeline
 from triptych.decisions.settings import Recipe, TableTask
 from triptych.decisions.training import train
+from triptych.exporting import export
 from triptych.options import RunOptions
 
 RUN, QUICK = RunOptions(mixed_precision=False), Recipe(quick=True)
@@ -109,6 +110,8 @@ def test_labels_keep_the_reader_where_the_small_model_cannot_learn_them(tiny_rea
     )
     assert train(data, tmp_path / "out", start=tiny_reading, eval_data=new, run=RUN)["accuracy"] == 1
     assert list(read_json(tmp_path / "out/config.json")["reader"]["blends"]) == ["1"]
+    with pytest.raises(ValueError, match="needs its reader"):
+        export(tmp_path / "out", tmp_path / "onnx")
 
 
 @pytest.mark.parametrize("is_learnable", [True, False])
@@ -122,8 +125,3 @@ def test_a_reader_that_adds_nothing_is_not_saved(tiny_reading, tmp_path, keyword
     table = TableTask(label="team", text=("text",))
     train(tmp_path / "rows.csv", tmp_path / "out", start=tiny_reading, table=table, recipe=QUICK, run=RUN)
     assert load_pipeline(tmp_path / "out").model.reader is None and bool(keyword_reader) != is_learnable
-
-
-def test_a_model_that_answers_with_its_reader_is_not_exported_without_it(tiny_reading, cli, tmp_path):
-    status, _, err = cli("export", tiny_reading, tmp_path / "onnx")
-    assert status == 1 and "reader, which has no ONNX form" in err

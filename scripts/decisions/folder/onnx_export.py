@@ -1,5 +1,7 @@
 """MIMIR as a graph to export: the 21 named inputs, and the seven outputs, or nine with the match path."""
 
+import logging
+
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
@@ -23,6 +25,8 @@ OTHERS: list[list[tuple[object, object]]] = [
     [(STATE | {"due": "2026-04-01"}, RATING)],
 ]
 
+logger = logging.getLogger(__name__)
+
 
 class Network(nn.Module):
     def __init__(self, model: MimirModel) -> None:
@@ -35,11 +39,11 @@ class Network(nn.Module):
 
 def graphs(model: MimirModel, tokenizer: PreTrainedTokenizerBase) -> list[Graph]:
     if model.reader is not None:
-        if not model.config.tasks or model.reader.settings["blends"]:
+        if model.reader.settings["blends"]:
             raise UserError(
-                "this model answers with its reader, which has no ONNX form; export one that was trained or made "
-                "with --reader none"
+                "a task of this model needs its reader, which has no ONNX form; train it with --reader none"
             )
+        logger.warning("The graph computes what `forward` does. The reader, which only the pipelines use, is left out.")
         model.set_reader(None)
     processor = MimirProcessor(tokenizer, model.config)
     traced, *others = (processor.collate([processor.record(*pair) for pair in batch]) for batch in [TRACED, *OTHERS])
