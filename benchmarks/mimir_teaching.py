@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from common import RUNS, arguments, record
-from mimir_labels import Figures, Rows, as_table, labels_of, measured, rows_of, trained
+from mimir_labels import Figures, Rows, as_table, measured, rows_of, trained
 from mimir_questions import Request, lines_of, ours, timed
 from sklearn.metrics import balanced_accuracy_score
 
@@ -18,7 +18,6 @@ from triptych.options import RunOptions
 
 UNLABELLED_ROWS, LABELLED_ROWS, BOOLQ_ROWS = 2000, 400, 300
 SKEWED = {"banking": 0.8, "music": 0.15, "weather": 0.05}
-ROUTER_INTENTS = 12
 SEEDS = range(5)
 
 
@@ -74,10 +73,9 @@ def boolq(data: Path) -> Figures:
 
 
 def router(data: Path) -> Figures:
-    """Some of Banking77's intents, so that 400 rows make a router that is about 95% accurate."""
+    """Banking77's ten intents about cards, of which 400 rows make a router that is about 95% accurate."""
     rows, test = rows_of(data, "banking77", "train"), rows_of(data, "banking77", "test")
-    intents = random.Random(0).sample(labels_of(rows), ROUTER_INTENTS)
-    rows, test = ([row for row in some if row[1] in intents] for some in (rows, test))
+    rows, test = ([row for row in some if row[1].startswith("card_")] for some in (rows, test))
     figures = {}
     for seed in SEEDS:
         table = as_table(f"router-{seed}", random.Random(seed).sample(rows, LABELLED_ROWS))
