@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from common import RUNS, arguments, record
@@ -26,10 +27,10 @@ def _taught(name: str, texts: Sequence[str], test: Sequence[Request]) -> Figures
     decision, labels = test[0]["decision"], [row["label"] for row in test]
     table = TableTask(question=decision["question"], options=tuple(decision["options"]))
     folder, figures = trained(name, as_table(name, [[text] for text in texts], ["text"]), table=table)
-    small = load_pipeline(folder)
+    small: Any = load_pipeline(folder)
     ours(test[:1]), small(test[:1])
     (guesses, slow), (results, quick) = timed(ours, test), timed(small, list(test))
-    for side, answers in (("reader", [a for a, _ in guesses]), ("small", [str(r["answer"]) for r in results])):
+    for side, answers in (("reader", [str(a) for a, _ in guesses]), ("small", [str(r["answer"]) for r in results])):
         figures[side] = {
             "accuracy": np.equal(answers, labels).mean(),
             "balanced": balanced_accuracy_score(labels, answers),

@@ -18,7 +18,7 @@ from .processing_mimir import MimirProcessor
 from .prompts import EMPTY_CONTEXT, NAMES, SIMILARITY_SCALE, Weighing, log_length, weighing_of, worded
 from .reader import Prompt, Reader
 from .records import Record
-from .similarity import TextVectors
+from .similarity import MOST_CLASSES, TextVectors
 
 WINDOW = 512  # tokens: the longest prompt that T5 was trained on
 SHORTLIST = 10
@@ -55,6 +55,10 @@ class _Request:
     asked_of_nothing: list[Prompt] = field(default_factory=list)  # the same, with an empty context
 
     @property
+    def as_classes(self) -> bool:
+        return len(self.record.candidates) <= MOST_CLASSES
+
+    @property
     def vector(self) -> Tensor:
         lengths = torch.tensor([float(len(part.text)) for part in self.parts])
         return F.normalize(lengths @ self.part_vectors, dim=0)
@@ -79,9 +83,9 @@ class OpenQuestions:
     def _relevance(self, request: _Request, options: Sequence[int]) -> Tensor:
         """For each part, its highest cosine with the question, or with one of these options."""
         decision = request.record.decision
-        wanted = self.vectors.of_options((decision.question.removeprefix(VERIFY_PREFIX),))
+        wanted = self.vectors.of_options((decision.question.removeprefix(VERIFY_PREFIX),), request.as_classes)
         if decision.type in LISTS_OPTIONS:
-            wanted = torch.cat([wanted, self.vectors.of_options(decision.texts)[list(options)]])
+            wanted = torch.cat([wanted, self.vectors.of_options(decision.texts, request.as_classes)[list(options)]])
         return (request.part_vectors @ wanted.T).amax(1)
 
     def _shown(self, reader: Reader, request: _Request, options: Sequence[int], room: int) -> str:
@@ -105,9 +109,7 @@ class OpenQuestions:
             word = partial(worded, kind, question, [texts[index] for index in group], request.each_alone)
             of_nothing = word(EMPTY_CONTEXT)
             request.asked.append(word(self._shown(reader, request, group, WINDOW - reader.length(of_nothing.text))))
-            # A list that differs from row to row would need an empty reading each time, which gained nothing.
-            if request.each_alone or len(group) == len(decision.texts):
-                request.asked_of_nothing.append(of_nothing)
+            request.asked_of_nothing.append(of_nothing)
         weighing = weighing_of(kind, list(texts.values()), request.each_alone)
         context = " ".join(part.text for part in request.parts)
         request.weighing = weighing._replace(bias=weighing.bias + weighing.by_length * log_length(context))
@@ -126,7 +128,7 @@ class OpenQuestions:
     def _logits(request: _Request, answers: Sequence[Tensor], leanings: Sequence[Tensor]) -> Tensor:
         """K. An option that was not shown counts as the worst of those that were."""
         weighing, decision = request.weighing, request.record.decision
-        scores = torch.stack(list(answers)) - (weighing.lean * torch.stack(list(leanings)) if leanings else 0)
+        scores = torch.stack(list(answers)) - weighing.lean * torch.stack(list(leanings))
         if request.each_alone or decision.type == "yes_no":
             yes = request.legibility * (weighing.reader * (scores[:, 1] - scores[:, 0]) + weighing.bias)
             shown = F.pad(yes, (1, 0)) if decision.type == "yes_no" else yes
@@ -155,12 +157,16 @@ class OpenQuestions:
             # Only a context that leaves less than half of the window free may have to be cut.
             is_long = reader is not None and sum(reader.length(s.text) for s in record.segments) > WINDOW // 2
             requests.append(_Request(record, parts_of(record.segments, is_long) or [Part(0, EMPTY_CONTEXT)]))
-        vectors = self.vectors.encode([part.text for request in requests for part in request.parts])
-        for request, own, given in zip(requests, vectors.split([len(r.parts) for r in requests]), preferences):
-            request.part_vectors, decision = own, request.record.decision
+        for as_classes in (True, False):
+            alike = [request for request in requests if request.as_classes == as_classes]
+            vectors = self.vectors.encode([part.text for request in alike for part in request.parts], as_classes)
+            for request, own in zip(alike, vectors.split([len(request.parts) for request in alike])):
+                request.part_vectors = own
+        for request, given in zip(requests, preferences):
+            decision = request.record.decision
             request.cosines = torch.zeros(len(decision.texts))
             if decision.type in LISTS_OPTIONS:
-                request.cosines = self.vectors.of_options(decision.texts) @ request.vector
+                request.cosines = self.vectors.of_options(decision.texts, request.as_classes) @ request.vector
             if reader is not None:
                 self._write_prompts(reader, request, request.cosines if given is None else given)
 

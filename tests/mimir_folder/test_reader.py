@@ -107,6 +107,8 @@ def test_very_many_options_are_shortlisted_and_encoded_once(decide, keyword_read
     assert max(len(prompt.answers) for prompt in keyword_reader) == open_questions.SHORTLIST
 
     vectors, encoded = decide.open_questions.vectors, []
-    monkeypatch.setattr(vectors, "encode", lambda texts, encode=vectors.encode: encoded.extend(texts) or encode(texts))
+    monkeypatch.setattr(
+        vectors, "encode", lambda texts, how, encode=vectors.encode: encoded.extend(texts) or encode(texts, how)
+    )
     vectors.forget()  # as in a later command, which has only the copy on disk
     assert decide(request) == first and encoded == ["zzzz"]

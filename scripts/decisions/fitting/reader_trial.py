@@ -50,7 +50,7 @@ def _fit(
 
     def loss() -> Tensor:
         weights = first + change
-        logits = sum(weight.clamp(min=0) * part for weight, part in zip(weights, parts))
+        logits = torch.stack(list(parts), dim=-1) @ weights[: len(parts)].clamp(min=0)
         logits = logits + weights[len(parts) :] if biases else logits
         output = {"utilities": logits, "abstain": torch.zeros(len(rows.tasks))}
         return option_loss("multilabel" if kind == "multilabel" else "ranking", output, rows.present, rows.chosen).sum()

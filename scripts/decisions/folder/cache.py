@@ -18,10 +18,9 @@ from triptych.files.writing import MANIFEST, replacing_file, replacing_folder
 from triptych.hub import checkpoints
 from triptych.mimir.configuration_mimir import FORMAT_VERSION
 from triptych.mimir.fingerprint import weights_digest
-from triptych.mimir.similarity import MATCH_QUESTION, Texts, TextVectors
+from triptych.mimir.similarity import Texts, TextVectors
 
 CACHE_VERSION = 1
-FEWEST_OPTIONS = 1000  # fewer are encoded in a few seconds
 
 logger = logging.getLogger(__name__)
 
@@ -42,17 +41,17 @@ def default_model() -> Path:
     return folder
 
 
-def kept_on_disk(vectors: TextVectors, texts: Texts) -> Tensor:
+def kept_on_disk(vectors: TextVectors, texts: Texts, as_classes: bool) -> Tensor:
     """As `vectors.encode`, but a long list is encoded only by the first command that meets it."""
-    if len(texts) < FEWEST_OPTIONS:
-        return vectors.encode(texts)
+    if as_classes:  # so few are encoded in some seconds
+        return vectors.encode(texts, as_classes)
     model = vectors.model
-    layout = MATCH_QUESTION, model.config.chunk_tokens, model.arithmetic
+    layout = model.config.chunk_tokens, model.arithmetic
     path = _place("options", weights_digest(model.encoder), layout, texts).with_suffix(".safetensors")
     with suppress(OSError, SafetensorError):
         return load_file(path)["vectors"]
     logger.info("Encoding %d options, once. Their vectors are kept in %s.", len(texts), path)
-    encoded = vectors.encode(texts)
+    encoded = vectors.encode(texts, as_classes)
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)  # a vector says much about its text
         with replacing_file(path) as draft:
