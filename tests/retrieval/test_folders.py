@@ -1,7 +1,6 @@
 import json
 import os
 import zipfile
-from pathlib import Path
 
 import pytest
 
@@ -45,28 +44,18 @@ def test_every_file_left_out_is_named_and_none_stops_the_rest(tmp_path, caplog):
     with caplog.at_level("INFO", "triptych"):
         passages, corpus = read(tmp_path)
     assert [passage.id for passage in passages] == ["README#1", "z.md#1"]
-    skipped = {".env": "hidden", ".git/": "hidden", "~$a.docx": "lock file", "empty.txt": "no text", "loop/": "link"}
-    skipped |= {"pipe.txt": "not a regular file"} | {f"pictures/{n}.png": "unknown kind" for n in range(9)}
+    skipped = {".env": "passwords", ".git/": "hidden", "~$a.docx": "lock file", "empty.txt": "no text", "loop/": "link"}
+    skipped |= {"pipe.txt": "not a regular file", "gone.md": "link to nothing"} | {
+        f"pictures/{n}.png": "unknown kind" for n in range(9)
+    }
     failed = {"latin.txt": "not utf-8 text", "bad.docx": "damaged", "sums.csv": "no column 'text'"}
-    failed |= {"gone.md": "No such file", "\\xff.md": "the file's name"}
+    failed |= {"\\xff.md": "the file's name"}
     assert {entry.file for entry in corpus.left_out} == {*skipped, *failed}
     for file, reason, _ in corpus.left_out:
         assert (skipped | failed)[file] in reason and corpus.failed(file) == (file in failed)
-        assert any(file in message and reason in message for message in caplog.messages)
-
-
-def test_a_folder_that_cannot_be_listed_fails_with_all_below_it(tmp_path, monkeypatch):
-    fill(tmp_path, {"a.md": "x", "locked/deep/b.md": "x"})
-    iterdir = Path.iterdir
-
-    def refusing(path):
-        if path.name == "locked":
-            raise PermissionError(13, "Permission denied")
-        return iterdir(path)
-
-    monkeypatch.setattr(Path, "iterdir", refusing)
-    _, corpus = read(tmp_path)
-    assert corpus.failed("locked/deep/b.md") and not corpus.failed("locked.md")
+    summary, failures = caplog.messages
+    assert "pictures/0.png, pictures/1.png and 7 more (unknown kind" in summary and ".git/ (hidden)" in summary
+    assert all(f"{file}: " in failures and reason in failures for file, reason in failed.items())
 
 
 def test_a_folder_with_nothing_to_read_is_an_error(tmp_path):
@@ -83,12 +72,12 @@ def test_a_folder_with_nothing_to_read_is_an_error(tmp_path):
         ({"include": "docs"}, "docs/c.md docs/old/d.md"),
         ({"include": "docs/**", "exclude": "old/"}, "docs/c.md"),
         ({"include": "*", "exclude": ("./docs", "{a,b}.*")}, "docs.md"),
-        ({"include": "*.{yaml,txt}"}, "b.TXT docs/e.yaml"),
+        ({"include": "*.{note,txt}"}, "b.TXT docs/e.note"),
         ({"include": (".github/**", "a.*")}, ".github/f.md a.md"),
     ],
 )
 def test_globs_choose_the_files(flags, expected, tmp_path, caplog):
-    names = "a.md b.TXT docs.md docs/c.md docs/old/d.md docs/e.yaml .github/f.md .github/.g.md .git/h.md"
+    names = "a.md b.TXT docs.md docs/c.md docs/old/d.md docs/e.note .github/f.md .github/.g.md .git/h.md"
     passages, _ = read(fill(tmp_path, dict.fromkeys(names.split(), "x")), **flags)
     assert [passage.file for passage in passages] == expected.split()
     assert "matches nothing" not in caplog.text
@@ -111,7 +100,7 @@ def test_tables_in_a_folder_keep_their_ids_apart_and_lose_only_bad_rows(tmp_path
     assert [(p.text, p.place) for p in passages] == [("b", "a.csv:2"), ("c", "b.jsonl:1"), ("e", "b.jsonl:5")]
     assert [(p.id, p.document) for p in passages[:2]] == [("a.csv#1", "a.csv#1"), ("b.jsonl#1", "b.jsonl#1")]
     assert passages[0].metadata == {"team": "ops"}
-    bad, questions = corpus.left_out
+    questions, bad = corpus.left_out
     assert bad.failed and all(f"line {line}" in bad.reason for line in (2, 3, 4))
     assert questions == ("pairs.csv", "holds the questions", False)
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,10 +10,11 @@ from triptych.errors import UserError
 from triptych.files.tables import is_table
 from triptych.files.text import PathLike, find_file, format_suffix
 from triptych.options import FileOptions
-from triptych.retrieval.documents.file_kinds import file_document, kind_of
-from triptych.retrieval.documents.folders import ROW_SUFFIXES, LeftOut, Selection, printable_name, report_skipped
+from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, kind_of
+from triptych.retrieval.documents.folders import SECRET, LeftOut, Listing, printable_name, report_left_out
 from triptych.retrieval.documents.globs import Globs
-from triptych.retrieval.documents.passages import Document, checked_text
+from triptych.retrieval.documents.passages import Document
+from triptych.retrieval.documents.reading import KeyFile, file_document
 from triptych.retrieval.documents.rows import try_row_documents
 from triptych.retrieval.settings import INDEXING_DEFAULTS, CorpusColumns
 
@@ -42,7 +43,8 @@ def _in_folder(row: Document, name: str, line: int) -> Document:
 class Corpus(Iterator[Document]):
     """Gives each document once. After the last, `left_out` has every file of a folder that was not read wholly.
 
-    A file of `questions` is left out if it lies in the folder.
+    A file of `questions` is left out if it lies in the folder. A caller that has listed the folder gives its
+    `listing`, and may give the `names` of the only files to read. `left_out` then covers just those.
     """
 
     def __init__(
@@ -51,6 +53,9 @@ class Corpus(Iterator[Document]):
         files: FileOptions,
         settings: CorpusColumns = INDEXING_DEFAULTS,
         questions: PathLike | None = None,
+        *,
+        listing: Listing | None = None,
+        names: Iterable[str] | None = None,
     ) -> None:
         require_corpus(path)
         path = Path(path)
@@ -58,14 +63,19 @@ class Corpus(Iterator[Document]):
         self._path, self._files, self._settings = path, files, settings
         self._failed: set[str] = set()
         beir_corpus = find_file(path / "corpus.jsonl")
-        if not path.is_dir():
+        self.listing = listing  # None for one file, and for a BEIR folder
+        if listing:
+            self._documents = self._folder(listing, names)
+        elif not path.is_dir():
             if settings.include or settings.exclude:
                 raise UserError(f"--include and --exclude choose among a folder's files, but {path} is not a folder")
             self._documents = self._one_file()
         elif beir_corpus.is_file() and not settings.include and not Globs(settings.exclude).matches(beir_corpus.name):
             self._documents = self._beir_folder(beir_corpus)
         else:
-            self._documents = self._folder(Selection(settings.include, settings.exclude, questions))
+            ignore = getattr(settings, "ignore", True)
+            self.listing = Listing(path, settings.include, settings.exclude, questions, ignore)
+            self._documents = self._folder(self.listing, names)
 
     def __next__(self) -> Document:
         return next(self._documents)
@@ -79,7 +89,6 @@ class Corpus(Iterator[Document]):
         self.left_out.append(entry)
         if entry.failed:
             self._failed.add(entry.file)
-            logger.warning("Left out %s: %s", entry.file, entry.reason)
 
     def _rows(self, path: Path) -> Iterator[Document]:
         """The first bad row raises its error."""
@@ -89,10 +98,12 @@ class Corpus(Iterator[Document]):
             yield document
 
     def _one_file(self) -> Iterator[Document]:
-        if kind_of(self._path) and not is_table(self._path, self._files):
-            yield file_document(self._path, self._path.name, self._files.encoding, self._settings.passage_characters)
+        path, limit = self._path, self._settings.passage_characters
+        # Many a corpus of JSON Lines is named .json.
+        if kind_of(path.name) and format_suffix(path) != ".json" and not is_table(path, self._files):
+            yield file_document(path, path.name, self._files.encoding, limit, keep_keys=True)
         else:
-            yield from self._rows(self._path)
+            yield from self._rows(path)
 
     def _beir_folder(self, corpus: Path) -> Iterator[Document]:
         yield from self._rows(corpus)
@@ -100,11 +111,10 @@ class Corpus(Iterator[Document]):
             if path.name.removesuffix(".gz") not in BEIR_FILES:
                 name = printable_name(path.name) + "/" * os.path.isdir(path)
                 self._leave_out(LeftOut(name, f"beside {corpus.name}; --include '*' reads the whole folder"))
-        report_skipped(self.left_out)
+        report_left_out(self.left_out)
 
     def _table(self, path: Path, name: str) -> Iterator[Document]:
         """A bad row is left out, and the others go on."""
-        checked_text(name, "the file's name", ascii(str(path)))
         contents: dict[str, int] = {}  # by id, a hash of the row's passages
         described: list[str] = []  # the first bad rows
         numbered: list[str] = []  # the lines of the others
@@ -133,32 +143,35 @@ class Corpus(Iterator[Document]):
         elif not contents:
             self._leave_out(LeftOut(name, "has no text"))
 
-    def _file(self, name: str) -> Iterator[Document]:
+    def _file(self, name: str, keep_keys: bool) -> Iterator[Document]:
         path = self._path / name
         try:
             if format_suffix(path) in ROW_SUFFIXES:
                 yield from self._table(path, name)
                 return
-            document = file_document(path, name, self._files.encoding, self._settings.passage_characters)
+            document = file_document(path, name, self._files.encoding, self._settings.passage_characters, keep_keys)
+        except KeyFile:
+            self._leave_out(LeftOut(name, SECRET))
+            yield Document(name, [], str(path))
+            return
         except Exception as error:  # a library may raise anything on a damaged file, and the others must still be read
             logger.debug("Reading %s failed.", path, exc_info=True)
-            self._leave_out(LeftOut(printable_name(name), _reason(error, path), failed=True))
+            self._leave_out(LeftOut(name, _reason(error, path), failed=True))
             return
         if not document.passages:
             self._leave_out(LeftOut(name, "has no text"))
         yield document  # even an empty one, which replaces what the file held before
 
-    def _folder(self, selection: Selection) -> Iterator[Document]:
+    def _folder(self, listing: Listing, names: Iterable[str] | None) -> Iterator[Document]:
         is_empty = True
-        for entry in selection.walk(self._path):
-            if isinstance(entry, LeftOut):
-                self._leave_out(entry)
-                continue
-            for document in self._file(entry):
+        for entry in listing.left_out if names is None else ():
+            self._leave_out(entry)
+        for name in listing.files if names is None else names:
+            for document in self._file(name, listing.is_asked_secret(name)):
                 is_empty = False
                 yield document
-        report_skipped(self.left_out)
-        if is_empty:
+        report_left_out(self.left_out)
+        if is_empty and names is None:
             worst = max(self.left_out, key=lambda entry: entry.failed, default=None)
             example = f" (such as {worst.file}: {worst.reason})" if worst else ""
             raise UserError(f"{self._path} has no corpus.jsonl, and no file that can be read{example}")

@@ -1,16 +1,10 @@
-"""Reads one file as a document. Its name decides its kind, and a kind's library is imported only when it is needed."""
+"""Tells a file's kind by its name, and names the reader of each kind."""
 
-import stat
-from importlib import import_module
-from pathlib import Path
+import re
 from typing import NamedTuple
 
-from triptych.errors import UserError
-from triptych.files.text import MEBIBYTE, format_suffix, open_bytes
-from triptych.retrieval.documents.content import Content
-from triptych.retrieval.documents.metadata import shared_metadata
-from triptych.retrieval.documents.passages import Document, Passage, checked_text
-from triptych.retrieval.documents.splitting import split_text
+# An index records this. Raise it when a reader gives other text for the same file, and all files are read again.
+READING_VERSION = 1
 
 # By Pygments' name for each language.
 _SUFFIXES_OF_LANGUAGE = {
@@ -22,12 +16,28 @@ _SUFFIXES_OF_LANGUAGE = {
     "zig": ".zig",
 }  # fmt: skip
 LANGUAGES = {suffix: language for language, suffixes in _SUFFIXES_OF_LANGUAGE.items() for suffix in suffixes.split()}
-KINDS = {
-    ".txt": "text", ".rst": "text", ".md": "Markdown", ".markdown": "Markdown", ".mdx": "Markdown", ".pdf": "PDF",
-    ".html": "HTML", ".htm": "HTML", ".xhtml": "HTML", ".docx": "DOCX", ".ipynb": "notebook",
-    **dict.fromkeys(LANGUAGES, "source code"),
+_SUFFIXES_OF_KIND = {
+    "text": ".txt .text .rst .adoc .asciidoc .org .tex .bib .textile .wiki .pod .srt .vtt",
+    "Markdown": ".md .markdown .mdx .mdown .mkd .qmd .rmd",
+    "PDF": ".pdf",
+    "HTML": ".html .htm .xhtml",
+    "DOCX": ".docx",
+    "PowerPoint": ".pptx .pptm .ppsx",
+    "notebook": ".ipynb",
+    "source code": " ".join(LANGUAGES),
+    # Settings, data, and code in languages whose definitions are not looked for.
+    "plain source": ".yaml .yml .toml .json .jsonc .json5 .xml .xsd .xsl .ini .cfg .conf .properties .hcl .nix .log "
+    ".graphql .gql .prisma .thrift .cmake .mk .gradle .groovy .bzl .bazel .dockerfile .service .csproj .bat .cmd .fish "
+    ".vue .svelte .astro .scss .sass .less .j2 .jinja .erb .hbs .clj .cljs .el .lisp .scm .erl .ml .mli .fs .vb .m .mm "
+    ".f90 .nim .elm .sol .v .sv .vhd .asm .pyx .vim .tcl .awk .mts .cts .diff .patch",
 }  # fmt: skip
-TEXT_NAMES = ("readme", "license", "changelog", "notice", "makefile", "dockerfile")
+KINDS = {suffix: kind for kind, suffixes in _SUFFIXES_OF_KIND.items() for suffix in suffixes.split()}
+ROW_SUFFIXES = (".csv", ".tsv", ".tab", ".xlsx", ".parquet", ".jsonl", ".ndjson")
+_TEXT_NAME = re.compile(
+    r"readme|licen[cs]e(-\w+)?|copying|changelog|changes|news|notice|authors|contributing|codeowners|todo|install"
+    r"|(gnu)?makefile|(docker|container)file(\.\w+)?|(just|proc|gem|rake|vagrant|jenkins|pip|brew|caddy)file|go\.mod"
+)
+_GENERATED_NAME = re.compile(r"package-lock\.json|npm-shrinkwrap\.json|pnpm-lock\.yaml|.*\.(min\.(js|css)|lock\.json)")
 
 
 class Reader(NamedTuple):
@@ -41,37 +51,22 @@ READERS = {
     "HTML": Reader("html_files", 64),
     "PDF": Reader("pdf_files", 512),
     "DOCX": Reader("docx_files", 256),
+    "PowerPoint": Reader("pptx_files", 512),
     "notebook": Reader("notebook_files", 256),
     "source code": Reader("code_files", 4),
+    "plain source": Reader("text_files", 4),
 }
 
 
-def kind_of(path: Path) -> str | None:
-    return "text" if path.name.lower() in TEXT_NAMES else KINDS.get(format_suffix(path))
+def suffix_of(name: str) -> str:
+    """Like `format_suffix`, for a file's own name. It makes no Path, which would double the time to list a folder."""
+    stem, dot, suffix = name.lower().removesuffix(".gz").rpartition(".")
+    return dot + suffix if stem else ""
 
 
-def _require_within_limit(path: Path, kind: str) -> None:
-    status, limit = path.stat(), READERS[kind].max_mebibytes * MEBIBYTE
-    size = status.st_size
-    if size <= limit and path.suffix.lower() == ".gz" and stat.S_ISREG(status.st_mode):
-        with open_bytes(path) as file:
-            size = file.seek(limit + 1)  # this unpacks no further than that, and keeps nothing
-    if size > limit:
-        raise UserError(f"{path} is larger than the limit of {limit // MEBIBYTE} MiB for {kind} files")
+def kind_of(name: str) -> str | None:
+    return KINDS.get(suffix_of(name)) or ("text" if _TEXT_NAME.fullmatch(name.lower()) else None)
 
 
-def file_document(path: Path, name: str, encoding: str, limit: int) -> Document:
-    """`name` is its id, and `limit` the most characters in a passage. A file of no known kind is read as text."""
-    name, kind = checked_text(name, "the file's name", ascii(str(path))), kind_of(path) or "text"
-    _require_within_limit(path, kind)
-    content: Content = import_module(f".{READERS[kind].module}", __package__).read(path, encoding)
-    title = content.title[:limit] or (path.with_suffix("") if path.suffix.lower() == ".gz" else path).stem
-    pieces = list(split_text(content.lines, limit, content.headings))
-    shared = shared_metadata(content.metadata, len(pieces), str(path))
-    passages = []
-    for number, piece in enumerate(pieces, 1):
-        line, page, cell = content.origin(piece.line)
-        metadata = shared if cell is None else shared | {"cell": cell}
-        heading = piece.heading or title
-        passages.append(Passage(f"{name}#{number}", heading, piece.text, name, line, page=page, metadata=metadata))
-    return Document(name, passages, str(path))
+def is_generated(name: str) -> bool:
+    return _GENERATED_NAME.fullmatch(name) is not None

@@ -1,18 +1,27 @@
-"""Chooses the files of a folder that are read, and gives the reason for each one that is not."""
+"""Lists the files of a folder that are to be read, and gives the reason for each one that is not.
+
+Every search of a folder starts here, so this opens no document and imports no reader.
+"""
 
 import logging
 import os
+import stat
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
-from triptych.files.tables import TABLE_SUFFIXES
-from triptych.files.text import PathLike, format_suffix
-from triptych.retrieval.documents.file_kinds import kind_of
+from triptych.files.text import PathLike
+from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, is_generated, kind_of, suffix_of
 from triptych.retrieval.documents.globs import Globs
+from triptych.retrieval.documents.ignoring import IgnoreRules
+from triptych.retrieval.documents.secret_files import is_secret
 
-ROW_SUFFIXES = (*TABLE_SUFFIXES, ".jsonl", ".ndjson")
+IGNORED = "ignored; --no-ignore reads them"
+SECRET = "keys or passwords; --include can name them"
+EXCLUDED = "matches --exclude"
+NAMED_SKIPS, NAMED_FAILURES = 2, 5  # how many names the log gives, for each reason and for all failures
 
 logger = logging.getLogger(__name__)
 
@@ -23,84 +32,196 @@ class LeftOut(NamedTuple):
     failed: bool = False  # it should have been read, so an index keeps what it has of it
 
 
+class Fate(Enum):
+    """What has become of a file that was once read."""
+
+    LISTED = "listed"
+    GONE = "gone"
+    UNREACHABLE = "unreachable"  # it may well be there still
+    BARRED = "barred"  # it is there, but is ignored or secret
+    EXCLUDED = "excluded"  # it is there, but matches --exclude
+    NOT_INCLUDED = "not included"  # it is there, and another --include would read it
+
+
 def printable_name(name: str) -> str:
     """A name whose bytes are not UTF-8 could be neither printed nor stored."""
-    return os.fsencode(name).decode(errors="backslashreplace")
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
-def report_skipped(left_out: Sequence[LeftOut]) -> None:
-    """One line for each reason. A file that failed has had a warning of its own."""
-    by_reason = defaultdict(list)
+def _some(items: Sequence[str], most: int, separator: str = ", ") -> str:
+    return separator.join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def report_left_out(left_out: Iterable[LeftOut]) -> None:
+    """One line for all that was skipped, and one for all that failed."""
+    skipped, failures = defaultdict(list), []
     for file, reason, failed in left_out:
-        if not failed:
-            by_reason[reason].append(file)
-    for reason, names in by_reason.items():
-        logger.info("Left out (%s): %s", reason, ", ".join(names))
+        logger.debug("Left out %s: %s", file, reason)
+        if failed:
+            failures.append(f"{file}: {reason}")
+        else:
+            skipped[reason].append(file)
+    if skipped:
+        logger.info("Left out %s.", "; ".join(f"{_some(names, NAMED_SKIPS)} ({why})" for why, names in skipped.items()))
+    if failures:
+        logger.warning("Could not read %s", _some(failures, NAMED_FAILURES, " | "))
 
 
 def _dot_names(path: str) -> list[str]:
     return [part for part in path.split("/") if part.startswith(".") and part != "."]
 
 
-class Selection:
-    """`questions` is a file that must not be searched, since it holds the questions and their answers."""
+class Listing:
+    """`files` has the status of each file to read, by its path within the folder, in sorted order.
 
-    def __init__(self, include: Sequence[str], exclude: Sequence[str], questions: PathLike | None = None) -> None:
+    A folder that is left out whole is in `left_out` once. `questions` is a file that must not be searched, since it
+    holds the questions and their answers.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        include: Sequence[str] = (),
+        exclude: Sequence[str] = (),
+        questions: PathLike | None = None,
+        ignore: bool = True,
+    ) -> None:
+        self.folder = Path(folder)
+        self.files: dict[str, os.stat_result] = {}
+        self._left_out: dict[str, LeftOut] = {}
+        self._root = f"{self.folder.resolve().as_posix().rstrip('/')}/"
         self._include, self._exclude = Globs(include), Globs(exclude)
         self._include_hidden = Globs(name for pattern in include for name in _dot_names(pattern))
-        self._questions = questions and Path(questions).resolve()
+        self._questions = os.stat(questions) if questions and os.path.exists(questions) else None
         self._matched: set[str] = set()
-
-    def _matching(self, globs: Globs, name: str) -> list[str]:
-        found = globs.matching(name)
-        self._matched.update(found)
-        return found
-
-    def _is_named(self, name: str, by: Sequence[str]) -> bool:
-        """Whether one of these globs asks for this kind of file, and not just for a folder that holds it."""
-        endings = (pattern.rpartition("/")[2] for pattern in by)
-        return Globs(ending for ending in endings if ending.strip("*.")).matches(name.rpartition("/")[2])
-
-    def reason_against(self, path: Path, name: str) -> str | None:
-        is_folder = name.endswith("/")
-        included = [] if is_folder else self._matching(self._include, name)
-        if self._matching(self._exclude, name):
-            return "matches --exclude"
-        if not all(map(self._include_hidden.matches, _dot_names(name))):
-            return "hidden"
-        if is_folder:
-            return "a link to a folder" if path.is_symlink() else None
-        if self._include.patterns and not included:
-            return "does not match --include"
-        if path.name.startswith("~$") and format_suffix(path) in (".docx", ".xlsx"):
-            return "Office's lock file"
-        if not (kind_of(path) or format_suffix(path) in ROW_SUFFIXES or self._is_named(name, included)):
-            return "unknown kind; --include can name it, to read it as text"
-        if os.path.exists(path) and not path.is_file():  # reading a pipe could wait for ever
-            return "not a regular file"
-        if self._questions and Path(os.path.realpath(path)) == self._questions:
-            return "holds the questions"
-        return None
-
-    def walk(self, folder: Path) -> Iterator[str | LeftOut]:
-        """The path of each file to read, in sorted order, and all that is left out. Such a folder is named once."""
-        waiting = [""]
-        while waiting:
-            name = waiting.pop()
-            if name and (reason := self.reason_against(folder / name, name)):
-                yield LeftOut(printable_name(name), reason)
-            elif name and not name.endswith("/"):
-                yield name
-            else:
-                try:
-                    entries = sorted((folder / name).iterdir(), reverse=True)
-                except OSError as error:
-                    if not name:
-                        raise
-                    yield LeftOut(printable_name(name), f"cannot be listed ({error.strerror})", failed=True)
-                else:
-                    waiting += [name + entry.name + "/" * os.path.isdir(entry) for entry in entries]
+        self._links: dict[str, str] = {}  # the real path of each listed file that is a link
+        self._walk(IgnoreRules.above(Path(self._root)) if ignore else None)
+        for name, target in self._links.items():  # a link must not bring back what is barred
+            cause = self._cause(target.removeprefix(self._root)) if target.startswith(self._root) else None
+            if cause and cause.reason == IGNORED:
+                self._leave_out(name, IGNORED)
+            elif is_secret(target.rpartition("/")[2]) and not self.is_asked_secret(name):
+                self._leave_out(name, SECRET)
+        self.left_out = list(self._left_out.values())
         for flag, globs in (("--include", self._include), ("--exclude", self._exclude)):
             for pattern in globs.patterns:
                 if pattern not in self._matched:
                     logger.warning("%s %r matches nothing in %s.", flag, pattern, folder)
+
+    def fate(self, name: str) -> Fate:
+        if name in self.files:
+            return Fate.LISTED
+        cause = self._cause(name)
+        if cause is None:
+            return Fate.GONE
+        if cause.failed:
+            return Fate.UNREACHABLE
+        if cause.reason in (IGNORED, SECRET):
+            return Fate.BARRED
+        try:  # the folder that holds it may not have been listed
+            if not stat.S_ISREG(os.stat(self._root + name).st_mode):
+                return Fate.GONE
+        except (FileNotFoundError, NotADirectoryError):
+            return Fate.GONE
+        except OSError:
+            return Fate.UNREACHABLE
+        return Fate.EXCLUDED if cause.reason == EXCLUDED else Fate.NOT_INCLUDED
+
+    def is_asked_secret(self, name: str) -> bool:
+        """`--include '*.pem'` asks for a secret, and so does a file's very name. `'*.json'` and `'.*'` do not."""
+        endings = self._include.endings(name)
+        return any(
+            is_secret(ending.rstrip("*.")) or ending.lower() == name.rpartition("/")[2].lower() for ending in endings
+        )
+
+    def _cause(self, name: str) -> LeftOut | None:
+        """Why this file, or a folder above it, was left out."""
+        folders = (name[: index + 1] for index, character in enumerate(name) if character == "/")
+        return next(filter(None, map(self._left_out.get, (*folders, name))), None)
+
+    def _leave_out(self, name: str, reason: str, failed: bool = False) -> None:
+        self.files.pop(name, None)
+        self._left_out[name] = LeftOut(printable_name(name), reason, failed)
+
+    def _matches(self, globs: Globs, name: str) -> bool:
+        found = globs.matching(name)
+        self._matched.update(found)
+        return bool(found)
+
+    def _reason_against(self, name: str, entry: os.DirEntry[str], is_ignored: bool) -> str | None:
+        is_folder, own_name = name.endswith("/"), entry.name
+        is_included = not self._include.patterns or is_folder or self._matches(self._include, name)
+        is_excluded = self._exclude.patterns and self._matches(self._exclude, name)
+        if is_ignored:
+            return IGNORED
+        if not is_folder and is_secret(own_name) and not self.is_asked_secret(name):
+            return SECRET
+        if is_excluded:
+            return EXCLUDED
+        if own_name.startswith(".") and not self._include_hidden.matches(name[name.rfind("/", 0, -1) + 1 :]):
+            return "hidden"
+        if is_folder:
+            return "a link to a folder" if entry.is_symlink() else None
+        if not is_included:
+            return "does not match --include"
+        if own_name.startswith("~$") and suffix_of(own_name) in (".docx", ".xlsx", ".pptx"):
+            return "Office's lock file"
+        is_known = kind_of(own_name) or suffix_of(own_name) in ROW_SUFFIXES
+        if (is_known and not is_generated(own_name)) or self._include.endings(name):
+            return None
+        return "generated; --include can name them" if is_known else "unknown kind; --include can name them"
+
+    def _add_file(self, name: str, entry: os.DirEntry[str]) -> None:
+        try:
+            status = entry.stat()
+        except FileNotFoundError:  # it has gone since the folder was listed, or is a link to nothing
+            if entry.is_symlink():
+                self._leave_out(name, "a link to nothing")
+            return
+        except OSError as error:
+            self._leave_out(name, f"cannot be reached ({error.strerror})", failed=True)
+            return
+        if not stat.S_ISREG(status.st_mode):  # reading a pipe could wait for ever
+            self._leave_out(name, "not a regular file")
+        elif self._questions and os.path.samestat(status, self._questions):
+            self._leave_out(name, "holds the questions")
+        elif printable_name(name) != name:
+            self._leave_out(name, "the file's name is not UTF-8", failed=True)
+        else:
+            self.files[name] = status
+            if entry.is_symlink():
+                self._links[name] = Path(entry.path).resolve().as_posix()
+
+    def _entries(self, folder: str, rules: IgnoreRules | None) -> list["_Waiting"]:
+        """The last in sorted order comes first."""
+        with os.scandir(self._root + folder) as found:
+            entries = sorted(found, key=lambda entry: entry.name, reverse=True)
+        names = [folder + entry.name + "/" * _is_folder(entry) for entry in entries]
+        if rules is None:
+            return [(name, entry, False, None) for name, entry in zip(names, entries)]
+        # To git, a link to a folder is a file.
+        paths = [self._root + (name.rstrip("/") if e.is_symlink() else name) for name, e in zip(names, entries)]
+        shown = rules.entering(self._root + folder, [entry.name for entry in entries]).shown(paths)
+        return [(name, entry, path not in shown, shown.get(path)) for name, entry, path in zip(names, entries, paths)]
+
+    def _walk(self, rules: IgnoreRules | None) -> None:
+        waiting = self._entries("", rules)
+        while waiting:
+            name, entry, is_ignored, rules = waiting.pop()
+            if reason := self._reason_against(name, entry, is_ignored):
+                self._leave_out(name, reason)
+            elif not name.endswith("/"):
+                self._add_file(name, entry)
+            else:
+                try:
+                    waiting += self._entries(name, rules)
+                except OSError as error:
+                    if not isinstance(error, FileNotFoundError):
+                        self._leave_out(name, f"cannot be listed ({error.strerror})", failed=True)
+
+
+_Waiting = tuple[str, os.DirEntry[str], bool, IgnoreRules | None]  # its name, itself, whether it is ignored, its rules
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # `is_dir` raises for a link out of reach

@@ -1,12 +1,9 @@
 """Matches paths within a folder against globs, by rules like those of .gitignore."""
 
 from collections.abc import Iterable
-
-from wcmatch import glob
+from functools import cached_property
 
 from triptych.errors import UserError, checking
-
-_FLAGS = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE | glob.IGNORECASE | glob.FORCEUNIX
 
 
 def _spelled_out(pattern: str) -> list[str]:
@@ -22,10 +19,13 @@ class Globs:
     def __init__(self, patterns: Iterable[str]) -> None:
         self.patterns, self._matchers = tuple(patterns), []
         for pattern in self.patterns:
+            from wcmatch import glob  # it is slow to import, and most searches have no glob
+
             spellings = _spelled_out(pattern)
+            flags = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE | glob.IGNORECASE | glob.FORCEUNIX
             # wcmatch refuses braces that unfold too far, with an error whose class it does not export.
             with checking(f"the glob {pattern!r}", refusal=Exception):
-                self._matchers.append(glob.compile(spellings, flags=_FLAGS))
+                self._matchers.append(glob.compile(spellings, flags=flags))
 
     def matching(self, path: str) -> list[str]:
         """The globs that match. `path` has forward slashes, and ends in one if it is a folder's."""
@@ -33,3 +33,15 @@ class Globs:
 
     def matches(self, path: str) -> bool:
         return bool(self.matching(path))
+
+    @cached_property
+    def _last_parts(self) -> dict[str, "Globs"]:
+        from bracex import expand  # which is how wcmatch unfolds braces
+
+        parts = {pattern: [one.rpartition("/")[2] for one in expand(pattern)] for pattern in self.patterns}
+        return {pattern: Globs(part for part in found if part.strip("*.")) for pattern, found in parts.items()}
+
+    def endings(self, path: str) -> list[str]:
+        """The last part of each glob that asks for this file by its name, and not just for a folder that holds it."""
+        name = path.rpartition("/")[2]
+        return [ending for pattern in self.matching(path) for ending in self._last_parts[pattern].matching(name)]

@@ -1,0 +1,143 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from triptych.files.tables import TABLE_SUFFIXES
+from triptych.options import FILE_DEFAULTS
+from triptych.retrieval.documents.corpus import Corpus
+from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES
+from triptych.retrieval.documents.folders import IGNORED, Fate, Listing
+from triptych.retrieval.settings import CorpusColumns
+
+KEY = "-----BEGIN PRIVATE KEY-----\n" + "MadeUp0Key1" * 6 + "\nshort\n-----END PRIVATE KEY-----\n"
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    return home
+
+
+def fill(folder, names="", texts=None):
+    for name, text in (dict.fromkeys(names.split(), "x") | (texts or {})).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, newline="")
+    return folder
+
+
+def git(folder, *words):
+    return subprocess.check_output(["git", "-C", folder, *words], text=True, stderr=subprocess.DEVNULL)
+
+
+def shown_by_git(folder):
+    names = git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
+    return {name for name in names if name.endswith((".md", ".txt"))}
+
+
+TREE = (
+    "a.md A.txt b.txt #c.md !d.md e{1}.md é.md docs/a.md docs/b.txt docs/deep/a.md docs/deep/docs/b.txt build/keep.md"
+)
+PATTERNS = [
+    "*.txt\n!docs/b.txt", "/a.md", "a.md\n!/docs/**/a.md", "docs/\n!docs/a.md", "docs/*\n!docs/deep/", "a.md/",
+    "docs/**\n!docs/a.md", "*\n!*/\n!*.md", "/*\n!/docs", "**/docs/b.txt", "docs/*/a.md", "\\#c.md\n\\!d.md\n#a.md",
+    "[a-b].txt", "[!b].txt", "?.txt  ", "\ufeffa.md\r\nb.txt\r\n", "e{1}.md\né.md", "[\nb.txt\n\\\n!", "*.md\n!docs",
+    "**/",
+]  # fmt: skip
+
+
+def test_patterns_mean_what_they_mean_to_git(tmp_path):
+    git(fill(tmp_path, TREE), "init")
+    for patterns in PATTERNS:
+        fill(tmp_path, texts={".gitignore": patterns})
+        assert set(Listing(tmp_path).files) == shown_by_git(tmp_path), patterns
+
+
+def test_every_source_of_rules_counts_and_tracked_files_are_shown(tmp_path, own_home):
+    git(fill(tmp_path, f"{TREE} build/out.md docs/mine.md docs/local.md"), "init")
+    fill(own_home, texts={".config/git/ignore": "mine.md"})
+    rules = {".gitignore": "*.txt\nbuild", "docs/deep/.gitignore": "!b.txt\n/a.md", ".git/info/exclude": "local.md"}
+    git(fill(tmp_path, texts=rules), "add", "-f", "build/keep.md", "b.txt")
+    assert {"build/keep.md", "b.txt"} < set(Listing(tmp_path).files) == shown_by_git(tmp_path)
+    assert list(Listing(tmp_path / "docs").files) == ["a.md", "deep/docs/b.txt"]
+    assert len(Listing(tmp_path, ignore=False).files) == 15
+    git(fill(own_home, texts={"other": "A.MD"}), "config", "--global", "core.excludesFile", "~/other")
+    git(tmp_path, "config", "core.ignoreCase", "true")
+    assert set(Listing(tmp_path / "docs").files) == shown_by_git(tmp_path / "docs") == {"mine.md", "deep/docs/b.txt"}
+
+
+def test_ignore_files_win_and_an_inner_repository_has_its_own_rules(tmp_path, monkeypatch):
+    rules = {".gitignore": "*.txt", ".ignore": "a.md\n!b.txt", "inner/.gitignore": "c.md"}
+    fill(tmp_path, "a.md b.txt c.txt inner/a.md inner/c.md inner/c.txt", rules)
+    (tmp_path / "link.md").symlink_to("c.txt")
+    git(tmp_path / "inner", "init")
+    assert list(Listing(tmp_path).files) == ["b.txt", "inner/c.txt"]
+    monkeypatch.setenv("PATH", "")  # git itself is not needed
+    assert list(Listing(tmp_path).files) == ["b.txt", "inner/c.txt"]
+
+
+@pytest.mark.parametrize(
+    ("include", "expected"),
+    [
+        ((), "a.json c.toml code.py d.yaml"),
+        (("*", ".*", "*.*"), "a.json c.toml code.py d.yaml"),
+        (("*.json",), "a.json package-lock.json"),
+        (("*.{pem,toml}", ".env", "account.json"), ".env account.json c.toml tls.pem"),
+    ],
+)
+def test_secrets_are_read_only_by_name(include, expected, tmp_path):
+    names = (
+        ".env .env.local prod.env tls.pem id_rsa credentials.json secrets.yaml a.json c.toml d.yaml package-lock.json"
+    )
+    fill(tmp_path, names, {"account.json": f'{{"key": {KEY!r}}}', "code.py": f'KEY = """{KEY}"""\nafter = 1\n'})
+    (tmp_path / "link.txt").symlink_to(".env")
+    corpus = Corpus(tmp_path, FILE_DEFAULTS, CorpusColumns(include=include))
+    texts = {passage.file: passage.text for document in corpus for passage in document.passages}
+    assert list(texts) == expected.split()
+    assert "MadeUp" not in texts.get("code.py", "") and "after = 1" in texts.get("code.py", "after = 1")
+
+
+def test_the_fate_of_a_file(tmp_path, monkeypatch):
+    names = "a.md b.txt old/c.md .notes/d.md locked/e.md secret.md out/f.md tls.key now_a_folder.md/g.md"
+    fill(tmp_path, names, {".gitignore": "secret.md\nout"})
+    scandir = os.scandir
+
+    def refusing(path):
+        if path.endswith("locked/"):
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    (tmp_path / "loop.md").symlink_to("loop.md")
+    listing = Listing(tmp_path, ["*.md"], ["old"])
+    expected = {
+        Fate.LISTED: "a.md",
+        Fate.GONE: "z.md z.txt gone/z.md old/z.md .notes/z.md now_a_folder.md a.md/z.md",
+        Fate.UNREACHABLE: "locked/e.md locked/deep/z.md loop.md",
+        Fate.BARRED: "secret.md out/f.md tls.key",
+        Fate.EXCLUDED: "old/c.md",
+        Fate.NOT_INCLUDED: "b.txt .notes/d.md",
+    }
+    for fate, names in expected.items():
+        assert {name: listing.fate(name) for name in names.split()} == dict.fromkeys(names.split(), fate)
+    assert listing.files["a.md"].st_size == 1 and ("out/", IGNORED, False) in listing.left_out
+
+
+def test_only_the_named_files_of_a_listing_are_read(tmp_path):
+    listing = Listing(fill(tmp_path, "a.md b.md c.png"))
+    assert [document.id for document in Corpus(tmp_path, FILE_DEFAULTS, listing=listing, names=["b.md"])] == ["b.md"]
+    assert not list(Corpus(tmp_path, FILE_DEFAULTS, listing=listing, names=[]))
+
+
+def test_a_listing_imports_no_reader(tmp_path):
+    assert set(TABLE_SUFFIXES) < set(ROW_SUFFIXES)
+    program = (
+        "import sys; from triptych.retrieval.documents.folders import *; Listing(sys.argv[1]); print(*sys.modules)"
+    )
+    fill(tmp_path, "a.pdf b.csv", {".gitignore": "*.pyc"})
+    loaded = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).split()
+    assert not {"triptych.files.tables", "wcmatch", "pathspec", "regex", "numpy", "lxml"} & set(loaded)
