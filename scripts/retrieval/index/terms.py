@@ -1,28 +1,26 @@
 """Turns a text into terms, which are what keyword search matches.
 
-A word becomes its English stem, without case or accents. An identifier such as `ERR_NO_SUCH_KEY` or `v2.4.1` is a term
-as a whole, and so is each of its parts. In a script without spaces, each character and each pair of them is a term.
+A word becomes its English stem, spelled as people type it. An identifier such as `ERR_NO_SUCH_KEY` or `v2.4.1` is a
+term as a whole, and so is each of its parts. In a script without spaces, each character and each pair of them is a
+term.
 """
 
-import unicodedata
 from functools import lru_cache
 from typing import NamedTuple
 
 import regex
 from Stemmer import Stemmer
 
+from triptych.retrieval.documents.spellings import plain_forms, typed_spellings
 from triptych.retrieval.documents.words import UNSPACED, with_spaces
 
-TERMS_VERSION = 1  # an index records this. Raise it when a text's terms change, and the next update lists them anew
+TERMS_VERSION = 2  # an index records this. Raise it when a text's terms change, and the next update lists them anew
 JOINERS = "._-/:"
 
 # The bounds keep the work linear in a text such as base64, which never ends a word.
 _RUN = rf"[[\p{{L}}\p{{N}}\p{{M}}_]--{UNSPACED}]{{1,128}}"
 _WORD = regex.compile(rf"{_RUN}(?:(?:[./-]|::?){_RUN}){{0,15}}", regex.V1)
 _UNSPACED_RUN = regex.compile(f"{UNSPACED}+")
-_ACCENTS = regex.compile(r"(?<=[\p{Latin}\p{Greek}])\p{M}+")  # other scripts write their vowels with such marks
-_INVISIBLE = regex.compile("[\u00ad\u200c\u200d\u2060\ufeff]")  # a soft hyphen and the like do not end a word
-_HYPHENS = regex.compile("[\u2010\u2011]")
 _PART_EDGE = regex.compile(rf"[{regex.escape(JOINERS)}]+|(?<=\p{{Ll}}{{2}})(?=\p{{Lu}})", regex.V1)
 # Identifiers inside a longer one: `errors.NO_KEY`, `pkg-v2.4.1.tar`, `wiki/CVE-2021-44228.html`.
 _INNER_IDENTIFIERS = tuple(
@@ -54,13 +52,15 @@ def _term(piece: str) -> str:
 
 @lru_cache(maxsize=2**16)
 def _word(spelled: str) -> Word:
+    others: list[str] = []
     if not spelled.isascii():
-        spelled = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFD", spelled)))
+        spelled, *others = typed_spellings(spelled)
     parts = [part for part in _PART_EDGE.split(spelled) if part]
     pieces = [spelled]
     if parts != pieces:
         pieces += [inner for pattern in _INNER_IDENTIFIERS for inner in pattern.findall(spelled)] + parts
     is_identifier = len(pieces) > 1 or any(map(str.isdigit, spelled)) or any(map(str.isupper, spelled[1:]))
+    pieces += [piece for other in others for piece in (other, *_PART_EDGE.split(other)) if piece]
     return Word(tuple(dict.fromkeys(map(_term, pieces))), is_identifier)
 
 
@@ -68,7 +68,7 @@ def _spelled_words(text: str) -> tuple[list[str], list[str]]:
     """The words of scripts with spaces, and the runs of those without."""
     if text.isascii():
         return _WORD.findall(text), []
-    text = _HYPHENS.sub("-", _INVISIBLE.sub("", unicodedata.normalize("NFKC", text)))
+    text = plain_forms(text)
     return _WORD.findall(text), _UNSPACED_RUN.findall(text)
 
 
