@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from typing import Any
+from uuid import UUID
 
 from langchain_core.callbacks import AsyncCallbackManagerForRetrieverRun, CallbackManagerForRetrieverRun
 from langchain_core.documents import Document
@@ -9,6 +10,7 @@ from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import run_in_executor
 from pydantic import ConfigDict
 
+from triptych.errors import UserError
 from triptych.retrieval.index.writer import IndexChange
 from triptych.retrieval.searching import Hit, Index
 
@@ -32,9 +34,18 @@ class TriptychRetriever(BaseRetriever):
     where: dict[str, Any] | None = None
     path: str | list[str] | None = None
 
-    def add_documents(self, documents: Iterable[Document]) -> IndexChange:
-        """Each replaces the one with its id, if it has one."""
-        rows = ({"id": item.id, "text": item.page_content, "metadata": item.metadata} for item in documents)
+    def add_documents(
+        self, documents: Iterable[Document], ids: Iterable[str | UUID | None] | None = None
+    ) -> IndexChange:
+        """Each replaces the one with its id: that in `ids`, or else its own, if it has one."""
+        documents = list(documents)
+        given = [None] * len(documents) if ids is None else [ids] if isinstance(ids, str) else list(ids)
+        if len(given) != len(documents):
+            raise UserError(f"there are {len(given)} ids for {len(documents)} documents")
+        rows = (
+            {"id": item.id if name is None else str(name), "text": item.page_content, "metadata": item.metadata}
+            for name, item in zip(given, documents)
+        )
         return self.index.add(rows)
 
     def _search(self, query: str, overrides: dict[str, Any]) -> list[Document]:

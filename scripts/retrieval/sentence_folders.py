@@ -1,5 +1,6 @@
 """Reads a sentence-transformers folder's settings, so that our model ranks passages as theirs does."""
 
+import os
 import re
 from pathlib import Path
 
@@ -19,7 +20,12 @@ SETTINGS_FILES = (
 )
 POOLING_FLAGS = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean"}
 # The E5 family needs prefixes, but names them only in its cards' prose.
-E5_NAME = re.compile(r"(^|/)(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?/?$")
+# A folder's name may start with the owner's, as in the Hub's cache (`models--intfloat--e5-small-v2/snapshots/HASH`).
+E5_NAME = re.compile(
+    r"(^|[/\\:_]|--|intfloat-)(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?"
+    r"([/\\]+snapshots[/\\]+[^/\\]+)?[/\\]*$",
+    re.IGNORECASE,
+)
 
 Fields = dict[str, object]  # for DPRConfig
 
@@ -76,7 +82,7 @@ def stated_fields(folder: Path, name: str, tokenizer: PreTrainedTokenizerBase, w
     text = _optional_json(folder / "sentence_bert_config.json")
     limit = text.get("max_seq_length") or min(tokenizer.model_max_length, 2**20)
     prompts = settings.get("prompts") or {}
-    if not any(prompts.values()) and E5_NAME.search(name):
+    if not any(prompts.values()) and any(map(E5_NAME.search, (name, os.path.abspath(folder), str(folder.resolve())))):
         prompts = {"query": "query: ", "passage": "passage: "}
     return {
         **pooling,

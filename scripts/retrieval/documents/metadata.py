@@ -4,6 +4,10 @@ import json
 import logging
 import math
 from collections.abc import Mapping
+from datetime import date, time
+from decimal import Decimal
+from pathlib import PurePath
+from uuid import UUID
 
 from triptych.errors import UserError
 from triptych.files.text import Json
@@ -29,6 +33,12 @@ def _plain(value: object, where: str, depth: int) -> Json:
         return float(value) if math.isfinite(value) else None
     if value is None or isinstance(value, int):
         return value
+    if isinstance(value, date | time):
+        return value.isoformat() if value == value else None  # pandas' missing date is not equal to itself
+    if isinstance(value, UUID | PurePath | Decimal):
+        return whole_characters(str(value))
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return _plain(value.tolist(), where, depth + 1)
     if isinstance(value, Mapping):
         return {whole_characters(str(key)): _plain(item, where, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
