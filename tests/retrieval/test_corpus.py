@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from triptych.options import FILE_DEFAULTS
 from triptych.retrieval.documents.corpus import Corpus
-from triptych.retrieval.documents.markdown_files import markdown_headings
+from triptych.retrieval.documents.markdown_files import markdown_content
 from triptych.retrieval.documents.splitting import split_text
 from triptych.retrieval.settings import CorpusColumns
 
@@ -77,14 +77,14 @@ def test_a_folder_reads_gzipped_files_and_names_those_it_leaves_out(tmp_path, ca
 @given(st.text("ab #`\n", max_size=300), st.integers(16, 60), st.booleans())
 def test_splitting_loses_nothing_and_keeps_to_the_limit(text, limit, markdown):
     lines = text.splitlines(keepends=True)
-    pieces = list(split_text(lines, limit, markdown_headings(lines) if markdown else {}))
+    pieces = list(split_text(lines, limit, markdown_content(lines).headings if markdown else {}))
     assert "".join("".join(piece.text for piece in pieces).split()) == "".join(text.split())
     assert all(0 < len(p.text) <= limit and p.text.split()[0] in lines[p.line - 1] for p in pieces)
 
 
 def test_headings_start_and_title_passages_outside_code():
     lines = ["# One\n", "text\n", "```\n", "# comment\n", "```\n", "\n", "## Two\n", "more\n"]
-    assert [piece[:2] for piece in split_text(lines, 800, markdown_headings(lines))] == [(1, "One"), (7, "Two")]
+    assert [piece[:2] for piece in split_text(lines, 800, markdown_content(lines).headings)] == [(1, "One"), (7, "Two")]
 
 
 def test_a_long_line_is_not_read_again_for_each_of_its_parts():

@@ -19,7 +19,7 @@ from reportlab.pdfgen.canvas import Canvas
 
 from triptych import UserError
 from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.retrieval.documents import code_files, content, docx_files, file_kinds, markdown_files, pdf_files
+from triptych.retrieval.documents import code_files, content, file_kinds, markdown_files, office, pdf_files
 from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.settings import CorpusColumns
@@ -152,7 +152,7 @@ def test_pdf_passages_have_their_page_and_large_type_is_a_heading(read, caplog):
         (4, "Lost keys", BODY),
     ]
     assert (passages[2].place, passages[2].line, passages[2].metadata["author"]) == ("a.pdf, page 4", None, "Ops")
-    assert "no text, and are left out: 2-3." in caplog.text
+    assert "need OCR for what they show: 2-3." in caplog.text
     assert read("a.pdf.gz", gzip.compress(pdf(pages)))[1].text == passages[1].text
 
 
@@ -230,15 +230,15 @@ def test_docx_has_headings_tables_tracked_changes_and_notes(read):
 
 def test_docx_files_that_cannot_be_read_say_why(read):
     with zipfile.ZipFile(bomb := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr("word/document.xml", bytes(docx_files.MAX_XML_BYTES + 1))
-    understated = bomb.getvalue().replace((docx_files.MAX_XML_BYTES + 1).to_bytes(4, "little"), b"\x09\0\0\0")
+        archive.writestr("word/document.xml", bytes(office.MAX_XML_BYTES + 1))
+    understated = bomb.getvalue().replace((office.MAX_XML_BYTES + 1).to_bytes(4, "little"), b"\x09\0\0\0")
     with zipfile.ZipFile(crowded := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr("word/document.xml", b"<p/>" * (docx_files.MAX_NODES + 1))
+        archive.writestr("word/document.xml", b"<p/>" * (office.MAX_NODES + 1))
     for written, reason in [
         (crowded.getvalue(), "limit of 2,000,000 XML elements"),
         (bomb.getvalue(), "unpacks to more than the limit of 64 MiB"),
         (understated, "damaged"),
-        (docx_files.OLE_SIGNATURE + bytes(600), "is encrypted"),
+        (office.OLE_SIGNATURE + bytes(600), "is encrypted"),
         (saved(docx.Document())[:999], "damaged, or not a Word document"),
     ]:
         with pytest.raises(UserError, match=reason):

@@ -113,11 +113,13 @@ def test_the_fate_of_a_file(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "scandir", refusing)
     (tmp_path / "loop.md").symlink_to("loop.md")
+    (tmp_path / "far.md").symlink_to("unplugged/a.md")
+    (tmp_path / "near.md").symlink_to("deleted.md")
     listing = Listing(tmp_path, ["*.md"], ["old"])
     expected = {
         Fate.LISTED: "a.md",
-        Fate.GONE: "z.md z.txt gone/z.md old/z.md .notes/z.md now_a_folder.md a.md/z.md",
-        Fate.UNREACHABLE: "locked/e.md locked/deep/z.md loop.md",
+        Fate.GONE: "z.md z.txt gone/z.md old/z.md .notes/z.md now_a_folder.md a.md/z.md near.md",
+        Fate.UNREACHABLE: "locked/e.md locked/deep/z.md loop.md far.md",
         Fate.BARRED: "secret.md out/f.md tls.key",
         Fate.EXCLUDED: "old/c.md",
         Fate.NOT_INCLUDED: "b.txt .notes/d.md",

@@ -1,5 +1,6 @@
 """What the reader of each kind of file gives: its text, its headings, and where each line came from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -7,11 +8,12 @@ from typing import NamedTuple
 
 from triptych.errors import UserError
 from triptych.files.text import read_lines
+from triptych.retrieval.documents.grids import CELL_SEPARATOR
 from triptych.retrieval.documents.passages import Metadata
 from triptych.retrieval.documents.splitting import lines_of
 
 MAX_LINES = 5_000_000  # a line costs far more memory than its characters do
-CELL_SEPARATOR = " | "  # between the cells of a table's row in HTML or DOCX
+LONGEST_TABLE_HEAD = 200
 
 
 def require_few_lines(count: int, path: Path) -> None:
@@ -38,6 +40,7 @@ class Content:
     origins: list[Origin] = field(default_factory=list)  # one for each line, or none if the lines are the file's own
     title: str = ""  # for passages under no heading
     metadata: Metadata = field(default_factory=dict)
+    table_heads: dict[int, str] = field(default_factory=dict)  # by the number of a line in a table, its first row
 
     def open_section(self, heading: str | None = None) -> None:
         """The next line starts a passage. Without a new heading, it stays under the last one."""
@@ -52,6 +55,15 @@ class Content:
         if text.strip():
             for line in [*lines_of(text.strip()), "\n"]:
                 self.add_line(line, origin)
+
+    def add_table(self, rows: Sequence[tuple[str, Origin]]) -> None:
+        head = next((text[:LONGEST_TABLE_HEAD] for text, _ in rows if CELL_SEPARATOR in text), "")
+        is_below = False
+        for text, origin in rows:
+            if is_below:
+                self.table_heads[len(self.lines) + 1] = head
+            is_below = is_below or CELL_SEPARATOR in text
+            self.add_paragraph(text, origin)
 
     def origin(self, line: int) -> Origin:
         return self.origins[line - 1] if self.origins else Origin(line)

@@ -1,138 +1,285 @@
 """The text of a Word document, with its headings. A .docx file stores no pages, so its paragraphs are numbered."""
 
+import email
+import email.policy
 import io
-import re
+import logging
 import zipfile
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import NamedTuple
 
-import docx
-from docx.document import Document as WordDocument
-from docx.opc.constants import RELATIONSHIP_TYPE
-from docx.oxml import parse_xml
-from docx.oxml.ns import qn
-from lxml import etree
+from w3lib.encoding import html_to_unicode
 
-from triptych.errors import UserError
-from triptych.files.archives import DAMAGE, check_unpacked_size
-from triptych.files.text import MEBIBYTE, open_seekable
-from triptych.retrieval.documents.content import CELL_SEPARATOR, Content, Origin
+from triptych.retrieval.documents import drawings, html_files
+from triptych.retrieval.documents.content import Content, Origin
+from triptych.retrieval.documents.docx_fields import Field
+from triptych.retrieval.documents.docx_styles import Look, Numbering, Styles, formatted, is_heading, value
+from triptych.retrieval.documents.equations import office_equation
+from triptych.retrieval.documents.grids import Cell, table_lines
+from triptych.retrieval.documents.notation import LOWERED, RAISED, STRUCK, in_font, marked, spelled
+from triptych.retrieval.documents.office import (
+    NAMESPACES,
+    Element,
+    Package,
+    attribute,
+    find,
+    find_all,
+    is_on,
+    is_true,
+    local_name,
+    qualified,
+    read_package,
+)
 
-MAX_XML_BYTES = 64 * MEBIBYTE
-MAX_NODES = 2_000_000  # elements and attributes. Each may be a few bytes of XML, but takes over a hundred once parsed
-OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"  # starts both an old .doc file and a .docx file with a password
-BODY_TEXT_LEVEL = "9"  # outline levels 0 to 8 are headings
-LONGEST_STYLE_CHAIN = 20
-OTHER_PARTS = {
-    RELATIONSHIP_TYPE.FOOTNOTES: "Footnotes",
-    RELATIONSHIP_TYPE.ENDNOTES: "Endnotes",
-    RELATIONSHIP_TYPE.COMMENTS: "Comments",
-    RELATIONSHIP_TYPE.HEADER: "",
-    RELATIONSHIP_TYPE.FOOTER: "",
-}
-_HEADING_STYLE = re.compile(r"heading \d|title", re.IGNORECASE)  # Word stores these names in English in any language
-_PARAGRAPH, _ROW, _CELL, _TEXT, _VALUE = map(qn, ("w:p", "w:tr", "w:tc", "w:t", "w:val"))
-_SIGNS = {qn("w:tab"): "\t", qn("w:ptab"): "\t", qn("w:br"): "\n", qn("w:cr"): "\n", qn("w:noBreakHyphen"): "-"}
-_MATH_TEXT = qn("m:t")
-# Settings, text that a tracked change has deleted or moved away, and a text box's second copy for older programs.
-_UNSHOWN = {
-    *map(qn, ("w:pPr", "w:del", "w:moveFrom")),
-    "{http://schemas.openxmlformats.org/markup-compatibility/2006}Fallback",
-}
+NOTES = {"footnote": "decimal", "endnote": "lowerRoman"}  # with the way that each kind is counted by default
+DEEPEST_FIELD = 20  # Word's own limit
+SMALLEST_SHIFT = 4  # in half points. A number that is raised by less is only being aligned
+_SIGNS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
+# Settings, and text that a tracked change has deleted or moved away.
+_UNSHOWN = {"pPr", "rPr", "sdtPr", "sectPr", "tblPr", "trPr", "tcPr", "del", "moveFrom"}
+_EQUATION = f"{{{NAMESPACES['m']}}}"
 
-Element: TypeAlias = Any  # lxml has no type annotations
+logger = logging.getLogger(__name__)
 
 
-def _text_parts(packed: IO[bytes], path: Path) -> io.BytesIO:
-    """The same archive, unpacked within our limits and with its pictures emptied. python-docx would unpack it all."""
-    unpacked, nodes = io.BytesIO(), 0
-    with zipfile.ZipFile(packed) as source, zipfile.ZipFile(unpacked, "w") as target:
-        texts = {part.filename: part for part in check_unpacked_size(source, path, MAX_XML_BYTES)}
-        for name in set(source.namelist()) - texts.keys():
-            target.writestr(name, b"")
-        for name, part in texts.items():
-            with source.open(part) as file:
-                xml = file.read(part.file_size)  # a size bounds the work, even if it is a lie
-            if (nodes := nodes + xml.count(b"<") - xml.count(b"</") + xml.count(b"=")) > MAX_NODES:
-                raise UserError(f"{path} has more than the limit of {MAX_NODES:,} XML elements and attributes")
-            target.writestr(name, xml)
-    return unpacked
+class _Block(NamedTuple):
+    texts: list[str]  # a paragraph's text, or each row of a table
+    is_heading: bool = False
 
 
-def _setting(element: Element, *names: str) -> str | None:
-    found = element.find("/".join(map(qn, names)))
-    return None if found is None else found.get(_VALUE)
+def _is_shown(element: Element, name: str) -> bool:
+    if name == "sdt":  # an unfilled control holds its prompt, such as "Click here to enter text"
+        return not is_on(find(element, "w:sdtPr/w:showingPlcHdr")) or find(element, ".//w:tc") is not None
+    if name == "tr":
+        return find(element, "w:trPr/w:del") is None and not is_on(find(element, "w:trPr/w:hidden"))
+    if name == "tc":
+        return find(element, "w:tcPr/w:cellDel") is None
+    if name in ("anchor", "inline"):
+        return not is_true(attribute(element, "wp:docPr", "hidden"))
+    return name not in _UNSHOWN and "visibility:hidden" not in element.get("style", "")
 
 
-def _heading_styles(document: WordDocument) -> set[str]:
-    styles = {style.get(qn("w:styleId")): style for style in document.styles.element.iter(qn("w:style"))}
-    levels = {name: _setting(style, "w:pPr", "w:outlineLvl") for name, style in styles.items()}
-    levels |= {name: "0" for name, style in styles.items() if _HEADING_STYLE.fullmatch(_setting(style, "w:name") or "")}
-    bases = {name: _setting(style, "w:basedOn") for name, style in styles.items()}
-    for _ in range(LONGEST_STYLE_CHAIN):  # a style without a level has that of the style that it is based on
-        levels = {name: level or levels.get(bases[name]) for name, level in levels.items()}
-    return {name for name, level in levels.items() if name and level not in (None, BODY_TEXT_LEVEL)}
+def _outermost(parent: Element, *names: str) -> Iterator[Element]:
+    for child in find_all(parent, "*"):
+        if _is_shown(child, name := local_name(child)):
+            if name in names:
+                yield child
+            else:  # the same content may be stored twice, for newer and for older programs
+                yield from _outermost(child[0] if name == "AlternateContent" and len(child) else child, *names)
 
 
-def _text(element: Element) -> str:
-    """python-docx's own `text` omits tracked insertions, content controls and text boxes."""
-    if element.tag in (_TEXT, _MATH_TEXT):
-        return element.text or ""
-    if element.tag in _SIGNS:
-        return _SIGNS[element.tag]
-    inside = "".join(_text(child) for child in element if child.tag not in _UNSHOWN)
-    return f"\n{inside}\n" if element.tag == _PARAGRAPH else inside
+def _positioned(text: str, look: Look) -> str:
+    shift = value(look, "position") or "0"
+    points = float(shift[:-2]) * 2 if shift.endswith("pt") else float(shift) if shift[-1].isdigit() else 0
+    if (align := value(look, "vertAlign")) in ("superscript", "subscript"):
+        text = marked(text, RAISED if align == "superscript" else LOWERED)
+    elif abs(points) >= SMALLEST_SHIFT and len(text) <= 3:
+        text = marked(text, RAISED if points > 0 else LOWERED)
+    return marked(text, STRUCK) if is_on(look.get("strike")) or is_on(look.get("dstrike")) else text
 
 
-def _outermost(element: Element, *tags: str) -> Iterator[Element]:
-    for child in element:
-        if child.tag in tags:
-            yield child
-        elif child.tag not in _UNSHOWN:
-            yield from _outermost(child, *tags)
+class _Document:
+    """Reads in the order of the page, since numbers and fields depend on what came before."""
 
+    def __init__(self, package: Package, is_inserted: bool = False) -> None:
+        self._package, self._part, self._is_inserted = package, package.main, is_inserted
+        self._body = find(package.root(package.main), "w:body")
+        if self._body is None:
+            raise ValueError("it has no document part")
+        self._settings = package.linked_root(package.main, "settings")
+        self._styles = Styles(package.linked_root(package.main, "styles"))
+        self._numbering = Numbering(package.linked_root(package.main, "numbering"), self._styles)
+        self._graphics = drawings.Graphics(package)
+        self._fields: list[Field] = []  # the open ones, outermost first
+        self._style: str | None = None  # of the paragraph that is being read
+        self._note_labels: dict[str, dict[str, str]] = {kind: {} for kind in NOTES}  # by the note's id
+        self._note_counts = {kind: count() for kind in NOTES}
+        self._note_rules = {
+            kind: [*find_all(self._settings, f"w:{kind}Pr"), *find_all(self._body, f"w:sectPr/w:{kind}Pr")]
+            for kind in NOTES
+        }
 
-def _blocks(part: Element, heading_styles: set[str]) -> Iterator[tuple[str, bool]]:
-    """The text of each paragraph or table row that has any, and whether it is a heading."""
-    for block in _outermost(part, _PARAGRAPH, _ROW):
-        if block.tag == _ROW:
-            cells = [" ".join(_text(cell).split()) for cell in _outermost(block, _CELL)]
-            if any(cells):
-                yield CELL_SEPARATOR.join(cells), False
-        elif text := _text(block).strip():
-            level = _setting(block, "w:pPr", "w:outlineLvl")
-            yield text, level != BODY_TEXT_LEVEL if level else _setting(block, "w:pPr", "w:pStyle") in heading_styles
+    def _note_reference(self, kind: str, reference: Element) -> str:
+        labels, form, start = self._note_labels[kind], NOTES[kind], 1
+        for rule in self._note_rules[kind]:
+            form, start = attribute(rule, "w:numFmt") or form, int(attribute(rule, "w:numStart") or start)
+        has_own_mark = is_true(reference.get(qualified("w:customMarkFollows")))
+        label = "" if has_own_mark else f"[{formatted(start + next(self._note_counts[kind]), form)}]"
+        return labels.setdefault(reference.get(qualified("w:id")), label)
 
+    def _field_mark(self, mark: Element) -> str:
+        kind = mark.get(qualified("w:fldCharType"))
+        if kind == "begin":
+            self._fields.append(Field(find(mark, "w:ffData")))
+        elif self._fields and kind == "separate":
+            self._fields[-1].has_result = True
+        elif self._fields:
+            field = self._fields.pop()
+            return "" if field.shows_result else field.drawn()
+        return ""
 
-def _content(document: WordDocument) -> Content:
-    content = Content()
-    for number, (text, is_heading) in enumerate(_blocks(document.element, _heading_styles(document)), 1):
-        if is_heading:
-            content.open_section(text)
-        content.add_paragraph(text, Origin(number))
-    for kind, heading in OTHER_PARTS.items():
-        links = [link for link in document.part.rels.values() if link.reltype == kind and not link.is_external]
-        parts = dict.fromkeys(link.target_part for link in links)
-        # Each section of a document may have its own copy of the same header.
-        if texts := dict.fromkeys(text for part in parts for text, _ in _blocks(parse_xml(part.blob), set())):
-            content.open_section(heading)
-            for text in texts:
-                content.add_paragraph(text, Origin())
-    # For a file with no properties, python-docx would make some up.
-    if any(link.reltype == RELATIONSHIP_TYPE.CORE_PROPERTIES for link in document.part.package.rels.values()):
-        found = document.core_properties
-        content.describe(title=found.title, author=found.author, subject=found.subject, keywords=found.keywords)
-    return content
+    def _run(self, run: Element) -> str:
+        look = self._styles.of_run(find(run, "w:rPr"), self._style)
+        font, is_hidden, parts = value(look, "rFonts", "w:ascii"), is_on(look.get("vanish")), []
+        for child in run:
+            name = local_name(child)
+            if name == "fldChar":
+                text = self._field_mark(child)
+            elif name == "instrText" and self._fields:
+                self._fields[-1].code += child.text or ""
+                continue
+            elif is_hidden:
+                continue
+            else:
+                text = in_font(child.text or "", font) if name == "t" else self._inline(child, name)
+            # A field inside another's code is not shown. One that a damaged file never ends must not hide the rest.
+            around = self._fields[-DEEPEST_FIELD : None if name == "fldChar" else -1]
+            if text and not is_hidden and all(field.has_result for field in around):
+                parts.append(text)
+                if self._fields:
+                    self._fields[-1].shows_result = True
+        return _positioned("".join(parts), look)
+
+    def _inline(self, element: Element, name: str) -> str:
+        if name == "r" and not element.tag.startswith(f"{{{NAMESPACES['a']}}}"):
+            return self._run(element)
+        if not _is_shown(element, name):
+            return ""
+        if element.tag.startswith(_EQUATION):
+            return office_equation(element, self._inside)
+        match name:
+            case "t":  # outside a run, it stands in for an emoji
+                return element.text or ""
+            case "sym":
+                code, font = int(element.get(qualified("w:char"), "20"), 16), element.get(qualified("w:font"))
+                text = in_font(chr(code), font)
+                return chr(code - 0xF000) if "\uf020" <= text <= "\uf0ff" else text
+            case "footnoteReference" | "endnoteReference":
+                return self._note_reference(name.removesuffix("Reference"), element)
+            case "fldSimple":
+                return self._inside(element) or Field(code=element.get(qualified("w:instr"), "")).drawn()
+            case "ruby":  # a reading aid above the word
+                return f"{self._inside(find(element, 'w:rubyBase'))}({self._inside(find(element, 'w:rt'))})"
+            case "AlternateContent":
+                return next(filter(None, map(self._inside, element)), "")
+            case "txbxContent":
+                outer, self._fields = (self._fields, self._style), []
+                texts = self._texts(element)
+                self._fields, self._style = outer
+            case "chart" | "relIds":
+                texts = self._graphics.texts(self._part, element)
+            case "txBody":
+                texts = drawings.paragraphs(element)
+            case "textpath":  # WordArt, and watermarks
+                texts = [element.get("string", "")]
+            case _:
+                return _SIGNS.get(name) or self._inside(element)
+        return "".join(f"\n{text}\n" for text in texts if text).replace("\n\n", "\n")
+
+    def _inside(self, parent: Element) -> str:
+        return "".join(self._inline(child, local_name(child)) for child in find_all(parent, "*"))
+
+    def _cells(self, row: Element) -> list[Cell]:
+        skipped = int(attribute(row, "w:trPr/w:gridBefore") or 0)
+        cells = [Cell("", skipped)] if skipped else []
+        for cell in _outermost(row, "tc"):
+            text, columns = " ".join(self._texts(cell)), int(attribute(cell, "w:tcPr/w:gridSpan") or 1)
+            across, down = (
+                find(cell, path) is not None and attribute(cell, path) != "restart"
+                for path in ("w:tcPr/w:hMerge", "w:tcPr/w:vMerge")
+            )
+            if across and cells:
+                cells[-1] = cells[-1]._replace(columns=cells[-1].columns + columns)
+            else:
+                cells.append(Cell(None if down else text, columns))
+        return cells
+
+    def _inserted(self, reference: Element) -> Iterator[_Block]:
+        """A file that a program has put in whole. Word converts it on opening."""
+        part, path = self._package.target(self._part, reference), self._package.path
+        held = self._package.other_part(part)
+        if held.startswith(b"PK") and not self._is_inserted:
+            with zipfile.ZipFile(io.BytesIO(held)) as archive:
+                inner = _Document(Package(archive, path, self._package), is_inserted=True)
+                yield from inner._blocks(inner._body)
+            return
+        if held.startswith((b"PK", b"{\\rtf")) or part.endswith(".xml"):
+            logger.warning("%s: the inserted file %s is left out; open and save the document in Word.", path, part)
+            return
+        if part.endswith((".mht", ".mhtml")):
+            page = email.message_from_bytes(held, policy=email.policy.default).get_body(("html", "plain"))
+            text = page.get_content() if page else ""
+        else:
+            text = html_to_unicode(None, held)[1]
+        texts = text.splitlines() if part.endswith(".txt") else html_files.shown_text(text, path).split("\n\n")
+        yield from (_Block([text]) for text in texts)
+
+    def _blocks(self, parent: Element) -> Iterator[_Block]:
+        carried = ""  # from a paragraph whose end is deleted or hidden, so that it runs on into the next
+        for block in _outermost(parent, "p", "tbl", "altChunk"):
+            if local_name(block) != "p":
+                yield _Block([spelled(carried)])
+                carried = ""
+                if local_name(block) == "tbl":
+                    yield _Block(table_lines([self._cells(row) for row in _outermost(block, "tr")]))
+                else:
+                    yield from self._inserted(block)
+                continue
+            look = self._styles.of_paragraph(block)
+            self._style = value(look, "pStyle")
+            end = self._styles.of_run(find(block, "w:pPr/w:rPr"), self._style)
+            text, carried = carried + self._inside(block), ""
+            if "del" in end or "moveFrom" in end or (is_on(end.get("vanish")) and not text.strip()):
+                carried = text
+            else:
+                label, text = self._numbering.next_label(look), spelled(text).strip()
+                yield _Block([f"{label} {text}".strip() if text else ""], is_heading(look))
+        yield _Block([spelled(carried)])
+
+    def _texts(self, parent: Element) -> list[str]:
+        return [text for block in self._blocks(parent) for text in block.texts if text.strip()]
+
+    def _notes(self, kind: str) -> Iterator[str]:
+        """Footnotes, endnotes or comments, without those whose reference is deleted or hidden."""
+        labels = self._note_labels.get(kind)
+        referred = {one.get(qualified("w:id")) for one in find_all(self._body, f".//w:{kind}Reference")}
+        for part in self._package.linked(self._package.main, f"{kind}s"):
+            self._part = part
+            for note in find_all(self._package.root(self._part), f"w:{kind}"):
+                name, self._fields = note.get(qualified("w:id")), []
+                if (labels is None or name in labels or name not in referred) and (texts := self._texts(note)):
+                    yield f"{(labels or {}).get(name, '')} " + "\n".join(texts)
+
+    def _margins(self, kind: str) -> Iterator[str]:
+        """Headers or footers. Those for a first page, or for even pages, stay in the file when they are turned off."""
+        is_used = {
+            "first": any(map(is_on, find_all(self._body, ".//w:sectPr/w:titlePg"))),
+            "even": is_on(find(self._settings, "w:evenAndOddHeaders")),
+        }
+        references = find_all(self._body, f".//w:sectPr/w:{kind}Reference")
+        used = (one for one in references if is_used.get(one.get(qualified("w:type")), True))
+        for part in dict.fromkeys(self._package.target(self._package.main, one) for one in used):
+            self._part, self._fields = part, []
+            yield from self._texts(self._package.root(self._part))
+
+    def read(self) -> Content:
+        content, number = Content(), 1
+        for block in self._blocks(self._body):
+            rows = [(text, Origin(n)) for n, text in enumerate(filter(str.strip, block.texts), number)]
+            if block.is_heading and rows:
+                content.open_section(rows[0][0])
+            content.add_table(rows)
+            number += len(rows)
+        others = [(f"{kind.title()}s", self._notes(kind)) for kind in (*NOTES, "comment")]
+        for heading, found in (*others, ("", self._margins("header")), ("", self._margins("footer"))):
+            if texts := dict.fromkeys(found):  # each section of a document may have its own copy of the same header
+                content.open_section(heading)
+                for text in texts:
+                    content.add_paragraph(text, Origin())
+        return content
 
 
 def read(path: Path, encoding: str) -> Content:
-    with open_seekable(path) as file:
-        if file.read(len(OLE_SIGNATURE)) == OLE_SIGNATURE:
-            raise UserError(f"{path} is encrypted, or in Word's old format; save it as .docx with no password")
-        try:
-            return _content(docx.Document(_text_parts(file, path)))
-        except UserError:
-            raise
-        except (*DAMAGE, etree.LxmlError) as error:
-            raise UserError(f"{path} is damaged, or not a Word document ({error})") from None
+    return read_package(path, "Word", "document", lambda package: _Document(package).read())

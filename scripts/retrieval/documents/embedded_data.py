@@ -7,9 +7,9 @@ from triptych.retrieval.documents.secret_files import PRIVATE_KEY
 _BASE64 = "[A-Za-z0-9+/_-]"
 _DATA = re.compile(
     rf"""
-    (?<=;base64,) \s* (?:{_BASE64}|%2[BbFf]|%3[Dd]|=)++
+    (?<=;base64,) \s* (?:{_BASE64}|%2[BbFf]|%3[Dd]|=){{16,}}+
         (?: \n[ \t]* (?:{_BASE64}{{40,}}+=* | {_BASE64}*+=*(?=[)>"'])) )*+
-    | (?<=data:image/svg\+xml) (?!;base64) [;,] (?: [\w=;,-]{{0,20}}<svg.{{0,100000}}?</svg> | [^\s")>]++ )
+    | (?<=data:image/svg\+xml) (?!;base64) [;,] (?: [\w=;,-]{{0,20}}<svg.{{0,100000}}?</svg> | [^\s")>]{{40,}}+ )
     | (?<!{_BASE64}) (?P<bare>
         {_BASE64}{{256,}}+=*
         | {_BASE64}{{60,}}+ (?: (?:\n[ \t]*|\\n) {_BASE64}{{60,}}+ ){{3,}}+ (?: (?:\n[ \t]*|\\n) {_BASE64}*+(?==) )? =*

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 # An index records this. Raise it when a reader gives other text for the same file, and all files are read again.
-READING_VERSION = 1
+READING_VERSION = 2
 
 # By Pygments' name for each language.
 _SUFFIXES_OF_LANGUAGE = {

@@ -175,8 +175,8 @@ class Listing:
         try:
             status = entry.stat()
         except FileNotFoundError:  # it has gone since the folder was listed, or is a link to nothing
-            if entry.is_symlink():
-                self._leave_out(name, "a link to nothing")
+            if entry.is_symlink():  # if the target's folder is missing too, its drive may only be unplugged
+                self._leave_out(name, "a link to nothing", failed=not Path(entry.path).resolve().parent.exists())
             return
         except OSError as error:
             self._leave_out(name, f"cannot be reached ({error.strerror})", failed=True)

@@ -1,51 +1,187 @@
 """The text that an HTML page shows, with its headings and the source line of each block."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
 
-from lxml import etree
 from w3lib.encoding import html_body_declared_encoding
 
 from triptych.errors import UserError
-from triptych.files.text import MEBIBYTE, open_bytes, place, read_lines
-from triptych.retrieval.documents.content import CELL_SEPARATOR, Content, Origin, require_few_lines
+from triptych.files.text import MEBIBYTE, open_bytes, read_lines
+from triptych.retrieval.documents import html_styles
+from triptych.retrieval.documents.content import Content, Origin
+from triptych.retrieval.documents.equations import tidy, web_equation
+from triptych.retrieval.documents.grids import CELL_SEPARATOR, Cell, table_lines
+from triptych.retrieval.documents.html_source import MAX_ELEMENTS, Source
+from triptych.retrieval.documents.html_styles import Declarations, Style
+from triptych.retrieval.documents.notation import LOWERED, RAISED, STRUCK, check_box, in_font, lettered, roman, spelled
 from triptych.retrieval.documents.splitting import lines_of
 
-MAX_DEPTH = 2000
 MAX_LINE_CHARACTERS = 64 * MEBIBYTE  # a whole page may be one line
+LONGEST_DATA_CELL = 2000  # a table with a longer cell lays out the page
+LEAST_SHOWN_SHARE = 0.01  # if a page's style sheets leave less of its text, a script must be what shows the rest
 HEADINGS = {"h1", "h2", "h3", "h4", "h5", "h6"}
-UNSHOWN = {"script", "style", "template", "noscript", "iframe", "svg", "nav"}
+UNSHOWN = {
+    "script", "style", "template", "noscript", "noembed", "noframes", "iframe", "nav", "del", "datalist", "rp", "audio",
+    "video", "canvas", "desc", "defs", "metadata", "symbol",
+}  # fmt: skip
 BLOCKS = HEADINGS | {
     "address", "article", "aside", "blockquote", "body", "caption", "center", "dd", "details", "dialog", "div", "dl",
-    "dt", "fieldset", "figcaption", "figure", "footer", "form", "header", "hr", "legend", "li", "main", "ol", "option",
+    "dt", "fieldset", "figcaption", "figure", "footer", "form", "header", "hgroup", "hr", "legend", "li", "main", "ol",
     "p", "pre", "section", "summary", "table", "title", "tr", "ul",
 }  # fmt: skip
+# What stands before and after an element's text. The spaces keep a box of its own from joining its neighbours.
+AROUND = {
+    "sup": RAISED, "sub": LOWERED, "s": STRUCK, "strike": STRUCK, "q": "“”", "rt": "()", "button": "  ", "label": "  ",
+    "textarea": "  ", "text": "  ",
+}  # fmt: skip
 PROPERTIES = ("author", "description", "keywords")
-PERMALINK_CLASSES = {"headerlink", "hash-link"}  # the sign that Sphinx, MkDocs and Docusaurus put after a heading
+# The sign that Sphinx, MkDocs and Docusaurus put after a heading, and KaTeX's drawing of the MathML beside it.
+UNSHOWN_CLASSES = {"headerlink", "hash-link", "katex-html"}
+_LIST_TYPES = {"a": "lower-alpha", "A": "upper-alpha", "i": "lower-roman", "I": "upper-roman", "1": "decimal"}
+_LIST_STYLE = re.compile("(lower|upper)-(alpha|latin|roman)|decimal|none|disc|circle|square")
+_WHOLE_NUMBER = re.compile(r"\s*-?\d{1,9}")
+
+
+def _number(element: Element, name: str, default: int) -> int:
+    found = _WHOLE_NUMBER.match(element.get(name, ""))
+    return int(found[0]) if found else default
+
+
+def _stand_in(element: Element) -> str | None:
+    """The text of an element that shows something other than its content."""
+    kind = element.get("type", "").lower()
+    match element.tag.rpartition(":")[2]:
+        case "math":
+            return tidy(web_equation(element))
+        case "script" if kind.startswith("math/tex"):  # MathJax
+            return element.text
+        case "iframe" if "srcdoc" in element.attrib:
+            return f" {shown_text(element.attrib['srcdoc'], Path('srcdoc'))} "
+        case "select":
+            options = list(element.iter("option"))
+            chosen = [option for option in options if "selected" in option.attrib]
+            shown = chosen or (options if "multiple" in element.attrib else options[:1])
+            return f" {', '.join(option.get('label') or (option.text or '').strip() for option in shown)} "
+        case "input" if kind in ("checkbox", "radio"):
+            return f" {check_box('checked' in element.attrib)} "
+        case "input":
+            return "" if kind in ("hidden", "password") else f" {element.get('value') or element.get('alt', '')} "
+    return None
+
+
+def is_hidden(tag: str, attributes: Mapping[str, str], style: Style) -> bool:
+    if tag in ("html", "body"):  # a page hides itself only until it has loaded
+        return False
+    is_closed = attributes.get("hidden", "until-found") != "until-found" or (
+        tag == "dialog" and "open" not in attributes
+    )
+    has_class = not UNSHOWN_CLASSES.isdisjoint(attributes.get("class", "").split())
+    return tag in UNSHOWN or is_closed or has_class or html_styles.is_removed(style)
+
+
+def _around(tag: str, style: Style) -> str:
+    if "line-through" in style.get("text-decoration", "") + style.get("text-decoration-line", ""):
+        return STRUCK
+    if tag in BLOCKS or tag in ("td", "th"):
+        return ""
+    by_style = {"super": RAISED, "sub": LOWERED}.get(style.get("vertical-align", ""))
+    is_box = style.get("display", "inline") not in ("inline", "contents", "inherit", "initial", "unset")
+    return by_style or AROUND.get(tag, "  " * is_box)
+
+
+def _holds_data(table: Element) -> bool:
+    """Any other table only lays out the page, and its paragraphs are read as paragraphs."""
+    if any(one.tag in ("table", "pre", *HEADINGS) for part in table for one in part.iter()):
+        return False
+    return all(sum(map(len, cell.itertext())) <= LONGEST_DATA_CELL for cell in table.iter("td"))
+
+
+def _list_style(element: Element, style: Style, default: str) -> str:
+    found = _LIST_STYLE.search(f"{style.get('list-style-type', '')} {style.get('list-style', '')}")
+    return found[0] if found else _LIST_TYPES.get(element.get("type", ""), default)
+
+
+def _item_label(number: int, style: str) -> str:
+    if style in ("none", "disc", "circle", "square"):
+        return ""
+    shown = (
+        str(number) if style == "decimal" else roman(number) if "roman" in style else lettered(number, repeats=False)
+    )
+    return f"{shown.upper() if 'upper' in style else shown}. "
+
+
+@dataclass
+class _List:
+    style: str
+    numbers: Iterator[int]
+    step: int
+
+
+class _Open(NamedTuple):
+    """An open element, and what the text in it inherits."""
+
+    element: Element
+    is_removed: bool = False
+    is_visible: bool = True
+    has_size: bool = True
+    is_preformatted: bool = False
+    is_struck: bool = False
+    is_drawing: bool = False
+    font: str = ""
+    items: _List | None = None
+    closing: str = ""
+    spaces_children: bool = False
 
 
 class _Page:
-    """Receives the parser's events. lxml's own tree would lose line numbers past 65,535, and text after </html>."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.content = path, Content()
-        self.fed_line = 1  # the last line that the parser was given
-        self._line = 1  # where the next text starts
-        self._open: list[tuple[bool, bool]] = []  # for each open element: whether it is unshown, and is preformatted
-        self._parts: list[str] = []  # the block so far
+    def __init__(self, source: Source, sheets: Mapping[Element, Declarations]) -> None:
+        self.content, self._sheets, self._open = Content(), sheets, [_Open(source.root)]
+        self._parts: list[str] = []  # the block, or the table's cell, so far
         self._first_line = 1  # of that block
-        self._in_heading = False
+        self._label = ""  # the number of a list's item, until its first text comes
+        self._in_heading = self._in_cell = False
+        self._rows: list[tuple[list[Cell], Origin]] | None = None  # of the open table, if it holds data
+        for self._line, opened, text in source.events:
+            if opened is not None:
+                self._start(opened)
+            elif text is not None:
+                self._text(text)
+            else:
+                self._end()
+        self._end_block()
 
-    def _state(self) -> tuple[bool, bool]:
-        return self._open[-1] if self._open else (False, False)
+    def _add(self, text: str) -> None:
+        if self._parts or text.strip():
+            if not self._parts:
+                self._first_line = self._line + text.count("\n", 0, len(text) - len(text.lstrip()))
+            self._parts.append(self._label + (text if self._open[-1].is_preformatted else text.replace("\n", " ")))
+            self._label = ""
+
+    def _text(self, text: str) -> None:
+        state = self._open[-1]
+        if not state.is_removed and state.is_visible and state.has_size:
+            self._add(in_font(text, state.font))
+
+    def _taken(self) -> str:
+        """A mark may be open across blocks, as in a struck list. Each block is then marked whole."""
+        text, self._parts = "".join(self._parts), []
+        if self._open[-1].is_struck and text.strip():
+            text = STRUCK[0] + text.replace(STRUCK[0], "").replace(STRUCK[1], "") + STRUCK[1]
+        return spelled(text)
 
     def _end_block(self, tag: str = "") -> None:
-        text, self._parts = "".join(self._parts), []
-        if not text:
+        if self._in_cell:
+            self._add(" ")
+        elif not (text := self._taken()).strip():
             return
-        if tag == "title":
+        elif tag == "title":
             self.content.describe(title=self.content.title or text)
-        elif self._state()[1]:
+        elif self._open[-1].is_preformatted:
             for offset, line in enumerate(lines_of(text.strip() + "\n")):
                 self.content.add_line(line, Origin(self._first_line + offset))
         else:
@@ -54,57 +190,119 @@ class _Page:
             shown = "\n".join(" ".join(line.split()) for line in text.split("\n"))
             self.content.add_paragraph(shown, Origin(self._first_line))
 
-    def start(self, tag: str, attributes: Mapping[str, str]) -> None:
-        self._line = self.fed_line
-        if len(self._open) >= MAX_DEPTH:
-            raise UserError(f"{place(self.path, self._line)}: elements are nested more than {MAX_DEPTH:,} deep")
-        unshown, preformatted = self._state()
-        is_hidden = "hidden" in attributes and attributes["hidden"] != "until-found"
-        is_permalink = not PERMALINK_CLASSES.isdisjoint(attributes.get("class", "").split())
-        unshown = unshown or tag in UNSHOWN or is_hidden or is_permalink
-        if not unshown:
-            if tag in HEADINGS or (tag in BLOCKS and not self._in_heading):
-                self._end_block()
-                self._in_heading = tag in HEADINGS
-            elif tag in ("td", "th", "br") and self._parts:
-                self._parts.append("\n" if tag == "br" else CELL_SEPARATOR)
-            elif tag == "img" and not self._in_heading and attributes.get("alt"):
-                self.data(f" {' '.join(attributes['alt'].split())} ")
-            elif tag == "meta" and (name := attributes.get("name", "").lower()) in PROPERTIES:
-                self.content.describe(**{name: attributes.get("content")})
-        self._open.append((unshown, preformatted or tag == "pre"))
+    def _is_block(self, tag: str) -> bool:
+        return tag in HEADINGS or (tag in BLOCKS and not self._in_heading)
 
-    def end(self, tag: str) -> None:
-        self._line = self.fed_line
-        if not self._state()[0] and (tag in HEADINGS or (tag in BLOCKS and not self._in_heading)):
-            self._end_block(tag)
-            self._in_heading = False
-        del self._open[-1:]
+    def _start_table_part(self, element: Element) -> None:
+        if element.tag == "table" and _holds_data(element):
+            self._rows = []
+        elif self._rows is not None and element.tag in ("tr", "td", "th"):
+            self._end_block()
+            if element.tag == "tr" or not self._rows:
+                self._rows.append(([], Origin(self._line)))
+            self._in_cell = element.tag != "tr"
+        elif element.tag in ("td", "th") and self._parts:
+            self._parts.append(CELL_SEPARATOR)
 
-    def data(self, text: str) -> None:
-        unshown, preformatted = self._state()
-        if not unshown and (self._parts or text.strip()):
-            if not self._parts:
-                self._first_line = self._line + text.count("\n", 0, len(text) - len(text.lstrip()))
-            self._parts.append(text if preformatted else text.replace("\n", " "))
-        self._line += text.count("\n")
+    def _end_table_part(self, element: Element) -> None:
+        if self._rows and self._in_cell and element.tag in ("td", "th"):
+            rows = _number(element, "rowspan", 1) or MAX_ELEMENTS  # 0 stands for all the rest
+            self._rows[-1][0].append(Cell(self._taken(), _number(element, "colspan", 1), rows))
+            self._in_cell = False
+        elif self._rows is not None and element.tag == "table":
+            lines = table_lines([cells for cells, _ in self._rows])
+            self.content.add_table([(line, origin) for line, (_, origin) in zip(lines, self._rows)])
+            self._rows = None
 
-    def comment(self, _: str) -> None:
-        self._line = self.fed_line
+    def _items(self, element: Element, style: Style, items: _List | None) -> _List | None:
+        """The list that the element's children are items of. An item takes its number from its parent's."""
+        if element.tag in ("ol", "ul", "menu"):
+            step = -1 if "reversed" in element.attrib else 1
+            start = _number(element, "start", 1 if step > 0 else len(element.findall("li")))
+            return _List(
+                _list_style(element, style, "decimal" if element.tag == "ol" else "disc"), count(start, step), step
+            )
+        if element.tag == "li" and items:
+            number = _number(element, "value", next(items.numbers))
+            items.numbers = count(number + items.step, items.step)
+            self._label = _item_label(number, _list_style(element, style, items.style))
+        return items
 
-    def close(self) -> None:
-        self._end_block()
+    def _start(self, element: Element) -> None:
+        tag, outer = element.tag, self._open[-1]
+        if outer.is_removed:
+            self._open.append(outer)
+            return
+        style = html_styles.style_of(element.get("style", ""), self._sheets.get(element, ()))
+        is_gone = is_hidden(tag, element.attrib, style) or (tag == "title" and outer.is_drawing)
+        is_visible = tag in ("html", "body") or html_styles.is_visible(style, outer.is_visible)
+        stand_in = _stand_in(element) if is_visible and (not is_gone or tag in ("script", "iframe")) else None
+        if is_gone or stand_in is not None:
+            self._add(stand_in or "")
+            self._open.append(outer._replace(is_removed=True))
+            return
+        if self._is_block(tag):
+            self._end_block()
+            self._in_heading = tag in HEADINGS
+        elif tag == "br" and self._parts:
+            self._parts.append("\n")
+        elif tag == "img" and is_visible and not self._in_heading and element.get("alt"):
+            self._add(f" {element.get('alt')} ")
+        elif tag == "meta" and (name := element.get("name", "").lower()) in PROPERTIES:
+            self.content.describe(**{name: element.get("content")})
+        self._start_table_part(element)
+        # The children of a flexible box lie apart, and so do the lines of a text in a drawing.
+        is_apart = outer.spaces_children or (tag == "tspan" and "x" in element.attrib)
+        around = _around(tag, style) or "  " * is_apart
+        self._add(around[:1])
+        self._open.append(
+            _Open(
+                element,
+                is_visible=is_visible,
+                has_size=not html_styles.is_zero(style, "font-size") if "font-size" in style else outer.has_size,
+                is_preformatted=outer.is_preformatted or tag == "pre",
+                is_struck=outer.is_struck or around == STRUCK,
+                is_drawing=outer.is_drawing or tag == "svg",
+                font=style.get("font-family", element.get("face", outer.font)).strip("'\""),
+                items=self._items(element, style, outer.items),
+                closing=around[1:],
+                spaces_children=style.get("display", "").endswith(("flex", "grid")),
+            )
+        )
+
+    def _end(self) -> None:
+        state = self._open[-1]
+        if not state.is_removed:
+            self._add(state.closing)
+            if self._is_block(state.element.tag):
+                self._end_block(state.element.tag)
+                self._in_heading = False
+            self._end_table_part(state.element)
+            if state.element.tag == "li":
+                self._label = ""
+        self._open.pop()
+
+
+def _content(lines: Iterable[str], path: Path) -> Content:
+    source = Source(lines, path)
+    try:
+        sheets = html_styles.sheet_declarations(source.root)
+        content = _Page(source, sheets).content
+        shown = sum(map(len, content.lines))
+        if sheets and shown < LEAST_SHOWN_SHARE * sum(len(event.text or "") for event in source.events):
+            plain = _Page(source, {}).content
+            return plain if shown < LEAST_SHOWN_SHARE * sum(map(len, plain.lines)) else content
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply") from None
+    return content
+
+
+def shown_text(html: str, path: Path) -> str:
+    """For HTML inside the file at `path`."""
+    return "".join(_content(lines_of(html), path).lines).strip()
 
 
 def read(path: Path, encoding: str) -> Content:
     with open_bytes(path) as file:  # HTML requires a page to name its encoding within its first 1,024 bytes
         encoding = html_body_declared_encoding(file.read(1024)) or encoding
-    page = _Page(path)
-    parser = etree.HTMLParser(target=page, encoding="utf-8", huge_tree=True)
-    parser.feed(b"<!---->")  # the parser reports nothing until it has had a few bytes
-    for number, line in enumerate(read_lines(path, encoding, MAX_LINE_CHARACTERS), 1):
-        require_few_lines(number, path)
-        page.fed_line = number
-        parser.feed(line.encode())
-    parser.close()
-    return page.content
+    return _content(read_lines(path, encoding, MAX_LINE_CHARACTERS), path)

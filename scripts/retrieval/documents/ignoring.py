@@ -77,18 +77,18 @@ class _Repository:
 
     def __init__(self, root: str) -> None:
         self.root = root
-        wanted = r"^core\.(excludesfile|ignorecase)$"
-        settings = dict(item.partition("\n")[::2] for item in self._git("config", "-z", "--get-regexp", wanted))
+        listed = self._git("config", "-z", "--get-regexp", r"^core\.(excludesfile|ignorecase)$")
+        settings = dict(item.partition("\n")[::2] for item in listed.split("\0"))
         self.ignores_case = settings.get("core.ignorecase", "").lower() in ("true", "yes", "on", "1")
         default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git", "ignore")
         exclude = ".git/info/exclude"
         if os.path.isfile(f"{root}.git"):  # a worktree or a submodule, whose settings lie elsewhere
-            exclude = "".join(self._git("rev-parse", "--git-path", "info/exclude")).strip()
+            exclude = self._git("rev-parse", "--git-path", "info/exclude").strip()
         self.rules: tuple[_RuleFile, ...] = ()
         for path in (os.path.expanduser(settings.get("core.excludesfile", default)), exclude):
             self.rules += _read_rules(os.path.join(root, path), root, self.ignores_case)
 
-    def _git(self, *words: str) -> list[str]:
+    def _git(self, *words: str) -> str:
         # A repository's own settings may name a program to run as its file monitor. A hook's variables name another
         # repository.
         command = ["git", "-C", self.root, "-c", "core.fsmonitor=false", *words]
@@ -98,13 +98,13 @@ class _Repository:
             done = subprocess.run(command, capture_output=True, env=variables, timeout=GIT_SECONDS, check=False)
         except (OSError, subprocess.TimeoutExpired):
             logger.debug("%s failed.", command, exc_info=True)
-            return []
-        return os.fsdecode(done.stdout).split("\0")[:-1] or os.fsdecode(done.stdout).splitlines()
+            return ""
+        return os.fsdecode(done.stdout)
 
     @cached_property
     def _tracked(self) -> set[str]:
         """With the folders above them, which end in a slash."""
-        tracked = set(self._git("ls-files", "-z"))
+        tracked = set(self._git("ls-files", "-z").split("\0"))
         for folder in {path.rpartition("/")[0] for path in tracked}:
             while folder and f"{folder}/" not in tracked:
                 tracked.add(f"{folder}/")

@@ -1,20 +1,24 @@
-"""Finds the headings of Markdown with a CommonMark parser, and reads its YAML front matter."""
+"""Markdown: its headings, lists and code, as a CommonMark parser finds them, and its front matter."""
 
 import json
 import logging
 import tomllib
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count, pairwise
 from pathlib import Path
 
 import yaml
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, blockquote
+from markdown_it.token import Token
 
 from triptych.errors import UserError
-from triptych.retrieval.documents.content import Content, file_lines
+from triptych.retrieval.documents.content import LONGEST_TABLE_HEAD, Content, file_lines
+from triptych.retrieval.documents.markdown_html import shown_markdown
 from triptych.retrieval.documents.metadata import MAX_DEPTH, plain_metadata
 from triptych.retrieval.documents.passages import Metadata
+from triptych.retrieval.documents.splitting import lines_of
 
 MAX_FRONT_MATTER_CHARACTERS = 2**16
 QUOTATION_LINES = 20
@@ -37,16 +41,46 @@ _PARSER = MarkdownIt("commonmark", {"maxNesting": 100}).enable("table").disable(
 _PARSER.block.ruler.at("blockquote", _short_quotation, {"alt": ["paragraph", "reference", "blockquote", "list"]})
 
 
-def markdown_headings(lines: Sequence[str], skipped: int = 0) -> dict[int, str]:
-    """By line number. The first `skipped` lines are not Markdown."""
-    headings = {}
-    for token, inside in pairwise(_PARSER.parse("".join(lines[skipped:]))):
+def _headings(tokens: Sequence[Token], lines: Sequence[str]) -> Iterator[tuple[int, str]]:
+    for token, inside in pairwise(tokens):
         if token.type == "heading_open" and token.map and inside.content:
-            index = skipped + token.map[0]
             # A heading in a quotation, or after a list's bullet, is not one of this document's own sections.
-            if token.level == 0 or lines[index][:4].lstrip().startswith("#"):
-                headings[index + 1] = " ".join(line.strip() for line in inside.content.split("\n"))
-    return headings
+            is_own = token.level == 0 or lines[token.map[0]][:4].lstrip().startswith("#")
+            if is_own and lines[token.map[0]].strip():  # or else it is hidden
+                yield (
+                    token.map[0],
+                    " ".join(line.strip() for line in shown_markdown(inside.content).split("\n")).strip(),
+                )
+
+
+def _renumber(tokens: Sequence[Token], lines: list[str]) -> None:
+    """A list counts on from its first number, whatever the others are."""
+    numbers: list[Iterator[int]] = []  # of each open list
+    for token in tokens:
+        if token.type == "ordered_list_open":
+            numbers.append(count(int(token.attrs.get("start", 1))))
+        elif token.type == "ordered_list_close":
+            numbers.pop()
+        elif token.type == "list_item_open" and token.info and token.map:
+            typed, shown = token.info + token.markup, f"{next(numbers[-1])}{token.markup}"
+            lines[token.map[0]] = lines[token.map[0]].replace(typed, shown, 1)
+
+
+def markdown_content(lines: Sequence[str], skipped: int = 0) -> Content:
+    """Each line keeps its number, and code stays as it is. The first `skipped` lines are not Markdown."""
+    body = list(lines[skipped:])
+    tokens = _PARSER.parse("".join(body))
+    _renumber(tokens, body)
+    code = [token.map for token in tokens if token.type in ("fence", "code_block") and token.map]
+    for (_, start), (end, _) in pairwise([[0, 0], *code, [len(body), 0]]):
+        if (shown := shown_markdown(prose := "".join(body[start:end]))) != prose:
+            body[start:end] = lines_of(shown)[: end - start]
+    content = Content([*lines[:skipped], *body])
+    content.headings = {skipped + index + 1: heading for index, heading in _headings(tokens, body)}
+    for first, end in (token.map for token in tokens if token.type == "table_open" and token.map):
+        head = body[first].strip("| \n")[:LONGEST_TABLE_HEAD]
+        content.table_heads |= dict.fromkeys(range(skipped + first + 2, skipped + end + 1), head)
+    return content
 
 
 def _yaml_value(text: str) -> object:
@@ -88,4 +122,4 @@ def read(path: Path, encoding: str) -> Content:
     """Front matter stays in the text. It is worth searching, and the ids of the passages after it depend on it."""
     lines = file_lines(path, encoding)
     length, metadata = _front_matter(lines, path)
-    return Content(lines, markdown_headings(lines, length), metadata=metadata)
+    return replace(markdown_content(lines, length), metadata=metadata)

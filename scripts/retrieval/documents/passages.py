@@ -22,7 +22,7 @@ class Passage:
     text: str
     file: str | None = None
     line: int | None = None
-    page: int | None = None  # in a PDF, from 1. Such a passage has no `line`
+    page: int | None = None  # in a PDF, or the number of a slide, from 1. Such a passage has no `line`
     document: str = ""  # the id of the file or the row that it comes from; by default its file, or else its own id
     metadata: Metadata = field(default_factory=dict, compare=False)  # a row's other fields, or a file's properties
 
@@ -42,9 +42,9 @@ class Passage:
         """Where a reader finds it, such as `keys.md:5` or `manual.pdf, page 3`."""
         if self.file is None:
             return self.id
-        if self.page is not None:
-            return f"{self.file}, page {self.page}"
         suffix = PurePosixPath(self.file.lower().removesuffix(".gz")).suffix
+        if self.page is not None:
+            return f"{self.file}, {'slide' if suffix.startswith('.pp') else 'page'} {self.page}"
         if suffix == ".ipynb" and "cell" in self.metadata:
             return f"{self.file}, cell {self.metadata['cell']}"
         if self.line is None:

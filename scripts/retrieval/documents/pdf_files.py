@@ -13,14 +13,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from triptych.errors import UserError
 from triptych.files.text import MEBIBYTE
 from triptych.retrieval.documents.content import Content, Origin
+from triptych.retrieval.documents.pdf_layout import Line, body_characters, is_scan, page_lines
 
 if TYPE_CHECKING:
-    from triptych.retrieval.documents.pdf_worker import Extracted, Page
+    from triptych.retrieval.documents.pdf_worker import Extracted
 
 LIMITS = {"pages": 20_000, "characters": 64 * MEBIBYTE, "seconds": 20, "memory": 2048 * MEBIBYTE}
 HEADING_SCALE = 1.15  # a heading's type is at least this many times the size of the body's
@@ -31,6 +32,13 @@ _SPELLED_OUT = {code: unicodedata.normalize("NFKC", chr(code)) for code in range
 _SPELLED_OUT |= dict.fromkeys(range(32), " ")
 
 logger = logging.getLogger(__name__)
+
+
+class _Page(NamedTuple):
+    lines: list[Line]
+    bookmarks: list[str]
+    is_scan: bool
+    has_body: bool  # some text lies between its margins
 
 
 class _Worker:
@@ -47,8 +55,8 @@ class _Worker:
                 process.kill()
             self._process = None
 
-    def extract(self, path: Path) -> "Extracted | None":
-        """None if the process ended without an answer."""
+    def extract(self, path: Path) -> "tuple[list[_Page], Extracted]":
+        """The pages, and the answer's last line. That is empty if the process ended before it."""
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self.stop()
@@ -57,14 +65,21 @@ class _Worker:
                 pipe = subprocess.PIPE
                 self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
             assert self._process.stdin and self._process.stdout
-            answer = ""
+            pages: list[_Page] = []
+            last: Extracted = {}
             try:
                 print(json.dumps([str(path.absolute()), LIMITS]), file=self._process.stdin, flush=True)
-                answer = self._process.stdout.readline()
+                while not last and (line := self._process.stdout.readline()).endswith("\n"):
+                    answer: Extracted = json.loads(line)
+                    if page := answer.get("page"):
+                        facts = page["bookmarks"], is_scan(page), body_characters(page) > 0
+                        pages.append(_Page(page_lines(page), *facts))
+                    else:
+                        last = answer
             finally:
-                if not answer.endswith("\n"):  # also after Ctrl-C, or the next file would get this one's answer
+                if not last:  # also after Ctrl-C, or the next file would get this one's answer
                     self.stop()
-            return json.loads(answer) if answer.endswith("\n") else None
+            return pages, last
 
 
 _WORKER = _Worker()
@@ -81,18 +96,18 @@ def _letters(text: str) -> str:
     return "".join(filter(str.isalpha, unicodedata.normalize("NFKC", text).casefold()))
 
 
-def _bookmarked_headings(page: "Page") -> dict[int, str]:
+def _bookmarked_headings(page: _Page) -> dict[int, str]:
     """By the index of the line. A bookmark that matches no line stands for the top of its page."""
     places: dict[str, list[int]] = {}
-    for index in reversed(range(len(page["lines"]))):
-        text = page["lines"][index][0]
+    for index in reversed(range(len(page.lines))):
+        text = page.lines[index].text
         places.setdefault(_letters(text), []).append(index)
-        if following := page["lines"][index + 1 : index + 2]:  # a heading may run over two lines
-            places.setdefault(_letters(text + following[0][0]), []).append(index)
+        if following := page.lines[index + 1 : index + 2]:  # a heading may run over two lines
+            places.setdefault(_letters(text + following[0].text), []).append(index)
     for indices in places.values():  # the largest type comes last, and is taken before a running header
-        indices.sort(key=lambda index: page["lines"][index][1])
+        indices.sort(key=lambda index: page.lines[index].size)
     headings: dict[int, str] = {}
-    for title in filter(None, map(_cleaned, page["bookmarks"])):
+    for title in filter(None, map(_cleaned, page.bookmarks)):
         if found := places.get(_letters(title)):
             headings[found.pop()] = title
         else:
@@ -100,9 +115,9 @@ def _bookmarked_headings(page: "Page") -> dict[int, str]:
     return headings
 
 
-def _large_headings(page: "Page", body_size: float) -> dict[int, str]:
+def _large_headings(page: _Page, body_size: float) -> dict[int, str]:
     headings, index = {}, 0
-    for size, group in groupby(page["lines"], key=lambda line: line[1]):
+    for size, group in groupby(page.lines, key=lambda line: line.size):
         lines = [_cleaned(text) for text, _ in group]
         text = " ".join(lines)
         if size >= body_size * HEADING_SCALE > 0 and len(text) <= LONGEST_HEADING and len(_letters(text)) > 1:
@@ -111,17 +126,17 @@ def _large_headings(page: "Page", body_size: float) -> dict[int, str]:
     return headings
 
 
-def _content(pages: Sequence["Page"]) -> Content:
+def _content(pages: Sequence[_Page]) -> Content:
     characters_by_size: Counter[float] = Counter()
     for page in pages:
-        for text, size in page["lines"]:
-            characters_by_size[size] += len(text)
+        for text, size in page.lines:
+            characters_by_size[size] += len(text) if size else 0
     body_size = max(characters_by_size, key=characters_by_size.__getitem__, default=0)
-    content, has_bookmarks = Content(), any(page["bookmarks"] for page in pages)
+    content, has_bookmarks = Content(), any(page.bookmarks for page in pages)
     for number, page in enumerate(pages, 1):
         headings = _bookmarked_headings(page) if has_bookmarks else _large_headings(page, body_size)
         content.open_section(headings.get(0))  # so that no passage lies on two pages
-        for index, (text, _) in enumerate(page["lines"]):
+        for index, (text, _) in enumerate(page.lines):
             if index in headings:
                 content.open_section(headings[index])
             content.add_line(f"{_cleaned(text)}\n", Origin(page=number))
@@ -135,20 +150,21 @@ def _ranges(numbers: Sequence[int]) -> str:
 
 
 def read(path: Path, encoding: str) -> Content:
-    extracted = _WORKER.extract(path)
-    if extracted is None:
+    pages, extracted = _WORKER.extract(path)
+    if not extracted:
         raise UserError(
             f"{path} made the PDF reader crash, or pass its limits of {LIMITS['seconds']} seconds a page and "
             f"{LIMITS['memory'] // MEBIBYTE:,} MiB of memory"
         )
     if "refusal" in extracted:
         raise UserError(f"{path} {extracted['refusal']}")
-    content = _content(extracted["pages"])
-    if pictures := [number for number, page in enumerate(extracted["pages"], 1) if page["is_picture"]]:
-        if not content.lines:
-            raise UserError(f"{path} is a scan or a drawing with no text; run OCR on it first")
+    content = _content(pages)
+    if scans := [number for number, page in enumerate(pages, 1) if page.is_scan]:
+        if not any(page.has_body or (page.lines and not page.is_scan) for page in pages):
+            stamp = " but a stamp" if content.lines else ""
+            raise UserError(f"{path} is a scan or a drawing with no text{stamp}; run OCR on it first")
         logger.warning(
-            "%s: these pages are scans or drawings with no text, and are left out: %s.", path, _ranges(pictures)
+            "%s: these pages are scans or drawings, and need OCR for what they show: %s.", path, _ranges(scans)
         )
     content.describe(**{name: _cleaned(value) for name, value in extracted["properties"].items()})
     content.title = ""  # a PDF's title is too often "untitled", or the name of its template

@@ -44,5 +44,7 @@ def file_document(path: Path, name: str, encoding: str, limit: int, keep_keys: b
         line, page, cell = content.origin(piece.line)
         metadata = shared if cell is None else shared | {"cell": cell}
         heading = piece.heading or title
+        if head := content.table_heads.get(piece.line):  # the names of the columns lie in an earlier passage
+            heading = f"{heading}: {head}"[:limit]
         passages.append(Passage(f"{name}#{number}", heading, piece.text, name, line, page=page, metadata=metadata))
     return Document(name, passages, str(path))

@@ -1,0 +1,57 @@
+"""Word's fields. A field has a code, which is not shown, and then its last result, which is."""
+
+import re
+from dataclasses import dataclass
+
+from triptych.retrieval.documents.equations import fraction, root
+from triptych.retrieval.documents.notation import LOWERED, RAISED, check_box, in_font, marked
+from triptych.retrieval.documents.office import Element, attribute, find, find_all, is_on, qualified
+
+LONGEST_CODE = 2000
+_SYMBOL = re.compile(r'SYMBOL\s+(0x[0-9a-f]{1,4}|\d{1,5})(?:.*?\\f\s*"?([^"\\]+))?', re.IGNORECASE)
+_SWITCH = re.compile(r"((?:\\[a-z]+ ?\d* ?){1,6})\(([^()]*)\)", re.IGNORECASE)
+
+
+def _switch_text(found: re.Match[str]) -> str:
+    switch, parts = found[1].lower(), re.split("[,;]", found[2])
+    if switch.startswith("\\f") and len(parts) == 2:
+        text = fraction(*parts)
+    elif switch.startswith("\\r"):
+        text = root(parts[-1], "".join(parts[:-1]))
+    elif switch.startswith("\\s"):
+        text = marked(found[2], LOWERED if "\\do" in switch else RAISED)
+    else:
+        text = " ".join(parts)
+    return text.replace("(", "⟮").replace(")", "⟯")  # so that the switch around this one can match
+
+
+def _equation(code: str) -> str:
+    r"""The older kind of equation, such as `\f(1,2)`."""
+    code, count = re.sub(r'\\\*\s*("[^"]*"|\S+)', "", code), 1
+    while count:
+        code, count = _SWITCH.subn(_switch_text, code)
+    return code.replace("⟮", "(").replace("⟯", ")").rstrip()
+
+
+@dataclass
+class Field:
+    form: Element = None  # the settings and the value of a form's field
+    code: str = ""
+    has_result: bool = False  # the code has ended
+    shows_result: bool = False  # and some text has followed
+
+    def drawn(self) -> str:
+        """What Word draws for those fields that store no result."""
+        if (box := find(self.form, "w:checkBox")) is not None:
+            return check_box(is_on(next(iter(find_all(box, "w:checked") or find_all(box, "w:default")), None)))
+        if (choice := find(self.form, "w:ddList")) is not None:
+            entries = dict(enumerate(entry.get(qualified("w:val"), "") for entry in find_all(choice, "w:listEntry")))
+            return entries.get(int(attribute(choice, "w:result") or attribute(choice, "w:default") or 0), "")
+        code = self.code.strip()[:LONGEST_CODE]
+        name, _, rest = code.partition(" ")
+        if found := _SYMBOL.match(code):
+            number = int(found[1], 16 if "x" in found[1].lower() else 10)
+            return in_font(chr(number), (found[2] or "").strip())
+        if name.upper() in ("MACROBUTTON", "GOTOBUTTON"):
+            return rest.strip().partition(" ")[2]
+        return _equation(rest) if name.upper() == "EQ" else ""

@@ -1,0 +1,135 @@
+"""The text of a PowerPoint file, slide by slide. A slide's title is its heading, and its number is its page."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from triptych.retrieval.documents import drawings
+from triptych.retrieval.documents.content import Content, Origin
+from triptych.retrieval.documents.office import (
+    Element,
+    Package,
+    attribute,
+    find,
+    find_all,
+    is_true,
+    local_name,
+    read_package,
+)
+
+TITLES = ("title", "ctrTitle")
+_PLACEHOLDER = "*/p:nvPr/p:ph"
+
+logger = logging.getLogger(__name__)
+
+
+def _role(shape: Element) -> str | None:
+    """What a placeholder stands for, such as `title` or `body`. Other shapes have none."""
+    placeholder = find(shape, _PLACEHOLDER)
+    return None if placeholder is None else placeholder.get("type", "obj")
+
+
+class _Deck:
+    def __init__(self, package: Package) -> None:
+        self.content, self._package, self._graphics = Content(), package, drawings.Graphics(package)
+        self._root = package.root(package.main)
+        if self._root is None or local_name(self._root) != "presentation":
+            raise ValueError("it has no presentation part")
+        self._seen: set[str] = set()  # parts that have been read
+
+    def _is_off_the_slide(self, shape: Element) -> bool:
+        """A turned shape, and one in a group, has other coordinates, and counts as on the slide."""
+        frames, size = find_all(shape, "*/a:xfrm") or find_all(shape, "p:xfrm"), find(self._root, "p:sldSz")
+        if not frames or size is None or frames[0].get("rot") or local_name(shape.getparent()) != "spTree":
+            return False
+        for axis in "xy":
+            start, length = attribute(frames[0], "a:off", axis), attribute(frames[0], "a:ext", f"c{axis}")
+            if start and length and not -int(length) <= int(start) <= int(size.get(f"c{axis}", start)):
+                return True
+        return False
+
+    def _shapes(self, group: Element) -> Iterator[Element]:
+        """Those that are shown, in PowerPoint's reading order."""
+        for shape in find_all(group, "*"):
+            name = local_name(shape)
+            if is_true(attribute(shape, "*/p:cNvPr", "hidden")) or self._is_off_the_slide(shape):
+                continue
+            if name == "AlternateContent":  # the same shapes, for newer and for older programs
+                yield from next(filter(None, (list(self._shapes(choice)) for choice in shape)), ())
+            elif name == "grpSp":
+                yield from self._shapes(shape)
+            elif name in ("sp", "graphicFrame"):
+                yield shape
+
+    def _shapes_of(self, part: str) -> list[Element]:
+        return list(self._shapes(find(self._package.root(part), "p:cSld/p:spTree")))
+
+    def _list_styles(self, shape: Element, layout: str, master: str) -> list[Element]:
+        """A placeholder is numbered if the layout's is, or the master's body."""
+        if _role(shape) not in ("body", "obj"):
+            return []
+        index = attribute(shape, _PLACEHOLDER, "idx")
+        models = [one for one in self._shapes_of(layout) if attribute(one, _PLACEHOLDER, "idx") == index]
+        models += [one for one in self._shapes_of(master) if _role(one) == "body"]
+        styles = [find(one, "p:txBody/a:lstStyle") for one in models]
+        return [*styles, find(self._package.root(master), "p:txStyles/p:bodyStyle")]
+
+    def _add_shape(self, shape: Element, part: str, list_styles: list[Element], origin: Origin) -> None:
+        texts = drawings.paragraphs(find(shape, "p:txBody"), list_styles)
+        for graphic in find_all(shape, "a:graphic/a:graphicData/*"):
+            if local_name(graphic) == "tbl":
+                self.content.add_table([(line, origin) for line in drawings.table(graphic)])
+            elif local_name(graphic) in ("chart", "relIds"):
+                texts += self._graphics.texts(part, graphic)
+        self.content.add_paragraph("\n".join(texts), origin)
+
+    def _unseen(self, parts: list[str]) -> list[str]:
+        parts = [part for part in parts if part not in self._seen]
+        self._seen.update(parts)
+        return parts
+
+    def _add_slide(self, slide: str, origin: Origin) -> None:
+        package = self._package
+        layout = "".join(package.linked(slide, "slideLayout")[:1])
+        master = "".join(package.linked(layout, "slideMaster")[:1])
+        shapes = sorted(self._shapes_of(slide), key=lambda shape: _role(shape) not in TITLES)
+        titles = [find(shape, "p:txBody") for shape in shapes if _role(shape) in TITLES]
+        self.content.open_section(" ".join(text for body in titles for text in drawings.paragraphs(body)))
+        for shape in shapes:
+            if _role(shape) != "sldNum":
+                self._add_shape(shape, slide, self._list_styles(shape, layout, master), origin)
+        # What a layout or a master draws on all its slides is read with the first. Their placeholders are only prompts.
+        for part, behind in ((slide, layout), (layout, master)):
+            if not is_true(attribute(package.root(part), ".", "showMasterSp") or "1"):
+                break
+            for shape in self._shapes_of(behind) if self._unseen([behind]) else ():
+                if _role(shape) is None:
+                    self._add_shape(shape, behind, [], origin)
+        for notes in self._unseen(package.linked(slide, "notesSlide")):
+            for shape in self._shapes_of(notes):
+                if _role(shape) in ("body", None):
+                    self._add_shape(shape, notes, [], origin)
+        for comments in self._unseen(package.linked(slide, "comments")):
+            for element in find_all(package.root(comments), ".//*"):  # an older comment is plain text
+                text = element.text if local_name(element) == "text" else "\n".join(drawings.paragraphs(element))
+                self.content.add_paragraph(text or "", origin)
+
+    def read(self) -> Content:
+        hidden = []
+        for number, entry in enumerate(find_all(self._root, "p:sldIdLst/p:sldId"), 1):
+            slide = self._package.target(self._package.main, entry)
+            if (root := self._package.root(slide)) is None:
+                raise ValueError(f"slide {number} is missing")
+            if not is_true(root.get("show", "1")):
+                hidden.append(str(number))
+            elif self._unseen([slide]):
+                self._add_slide(slide, Origin(page=number))
+        if hidden:
+            logger.info("%s: these slides are hidden, and are left out: %s.", self._package.path, ", ".join(hidden))
+        return self.content
+
+
+def read(path: Path, encoding: str) -> Content:
+    content = read_package(path, "PowerPoint", "file", lambda package: _Deck(package).read())
+    content.title = ""  # a deck's title is too often "PowerPoint Presentation", or the name of its template
+    return content
