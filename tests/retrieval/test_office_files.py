@@ -122,6 +122,9 @@ RUNS = {
     "😀": run("<mc:AlternateContent><mc:Choice/><mc:Fallback><w:t>😀</w:t></mc:Fallback></mc:AlternateContent>"),
     "DRAFT": run('<w:pict><v:shape><v:textpath string="DRAFT"/></v:shape></w:pict>'),
     "1 1/2": run("1") + equation(math("f", num="1", den="2")),
+    "Give 1/2 now": run("Give ") + equation(math("f", num="1", den="2")) + run(" now"),
+    "y": equation(math("d", "<m:ctrlPr><w:del/></m:ctrlPr>", e="<m:r><w:del><m:t>x</m:t></w:del></m:r>"))
+    + equation("<m:r><w:ins><m:t>y</m:t></w:ins></m:r>"),
     "(a+b)/x²": equation(math("f", num="a+b", den=math("sSup", e="x", sup="2"))),
     "³√27 (x)": equation(math("rad", deg="3", e="27"), math("d", e="x")),
     "∑_(i=1)^n a_i": equation(math("nary", '<m:chr m:val="∑"/>', sub="i=1", sup="n", e=math("sSub", e="a", sub="i"))),
@@ -182,8 +185,10 @@ def test_notes_have_their_numbers_and_unused_ones_are_left_out(read):
     notes = "".join(f'<w:footnote w:id="{n}">{paragraph(f"note {n}")}</w:footnote>' for n in (5, 6, 7))
     margins = '<w:sectPr><w:headerReference w:type="first" r:id="header"/><w:footerReference r:id="footer"/></w:sectPr>'
     body = paragraph(run("100") + refer(5) + f"<w:del>{refer(6)}</w:del>" + run(" or 200") + refer(7)) + margins
-    written = word(body, footnotes=notes, header=paragraph("unused"), footer=paragraph("used"))
-    assert texts(read("a.docx", written)) == "100[1] or 200[2]\n[1] note 5\n[2] note 7\nused"
+    body += paragraph("<w:del>" + run('<w:commentReference w:id="1"/>') + "</w:del>")
+    comments = "".join(f'<w:comment w:id="{n}">{paragraph(f"remark {n}")}</w:comment>' for n in (1, 2))
+    written = word(body, footnotes=notes, comments=comments, header=paragraph("unused"), footer=paragraph("used"))
+    assert texts(read("a.docx", written)) == "100[1] or 200[2]\n[1] note 5\n[2] note 7\nremark 2\nused"
 
 
 def test_a_word_table_keeps_each_value_under_its_column(read):

@@ -51,6 +51,7 @@ HTML = {
     '<annotation>x</annotation></semantics></math><span class="katex-html">21</span>': "1 1/2 +x²",
     "<table><caption>Sales</caption><tr><td><th colspan=2>2024<tr><th rowspan=2>North<td><p>1<p>kg<td>2<tr><td><td>4"
     "<tr><td colspan=3>All</table>": "Sales\n| 2024 | 2024\nNorth | 1 kg | 2\nNorth |  | 4\nAll",
+    "<table><tr><td rowspan=2>a<td>b<tr><td colspan=100>c</table>": "a | b\na | c",
     "<table><tr><td><h1>A</h1><table><tr><td>1<td>2</table></table>": "A\n1 | 2",
     "<svg><title>x</title><defs><text>x</text></defs><text>10</text><text>20</text></svg>": "10 20",
     '<p style="display:flex"><b>10</b><b>20</b><p><ruby>東<rp>(</rp><rt>ひがし</rt><rp>)</rp></ruby>':

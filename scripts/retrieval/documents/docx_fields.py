@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from triptych.retrieval.documents.equations import fraction, root
+from triptych.retrieval.documents.equations import fraction, root, tidy
 from triptych.retrieval.documents.notation import LOWERED, RAISED, check_box, in_font, marked
 from triptych.retrieval.documents.office import Element, attribute, find, find_all, is_on, qualified
 
@@ -30,7 +30,7 @@ def _equation(code: str) -> str:
     code, count = re.sub(r'\\\*\s*("[^"]*"|\S+)', "", code), 1
     while count:
         code, count = _SWITCH.subn(_switch_text, code)
-    return code.replace("⟮", "(").replace("⟯", ")").rstrip()
+    return tidy(code.replace("⟮", "(").replace("⟯", ")"))
 
 
 @dataclass

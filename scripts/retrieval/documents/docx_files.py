@@ -147,11 +147,11 @@ class _Document:
             return self._run(element)
         if not _is_shown(element, name):
             return ""
+        if name == "t":  # not directly in a run: it stands in for an emoji, or was inserted into an equation
+            return element.text or ""
         if element.tag.startswith(_EQUATION):
             return office_equation(element, self._inside)
         match name:
-            case "t":  # outside a run, it stands in for an emoji
-                return element.text or ""
             case "sym":
                 code, font = int(element.get(qualified("w:char"), "20"), 16), element.get(qualified("w:font"))
                 text = in_font(chr(code), font)
@@ -243,14 +243,16 @@ class _Document:
 
     def _notes(self, kind: str) -> Iterator[str]:
         """Footnotes, endnotes or comments, without those whose reference is deleted or hidden."""
-        labels = self._note_labels.get(kind)
-        referred = {one.get(qualified("w:id")) for one in find_all(self._body, f".//w:{kind}Reference")}
+        labels = self._note_labels.get(kind, {})
+        # Word may hide a comment's mark, so only its deletion counts. Other notes have a label if theirs was shown.
+        marks = find_all(self._body, f".//w:{kind}Reference" if kind in NOTES else ".//w:del//w:commentReference")
+        gone = {mark.get(qualified("w:id")) for mark in marks} - labels.keys()
         for part in self._package.linked(self._package.main, f"{kind}s"):
             self._part = part
             for note in find_all(self._package.root(self._part), f"w:{kind}"):
                 name, self._fields = note.get(qualified("w:id")), []
-                if (labels is None or name in labels or name not in referred) and (texts := self._texts(note)):
-                    yield f"{(labels or {}).get(name, '')} " + "\n".join(texts)
+                if name not in gone and (texts := self._texts(note)):
+                    yield f"{labels.get(name, '')} " + "\n".join(texts)
 
     def _margins(self, kind: str) -> Iterator[str]:
         """Headers or footers. Those for a first page, or for even pages, stay in the file when they are turned off."""

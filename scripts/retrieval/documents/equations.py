@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from triptych.retrieval.documents.notation import LOWERED, RAISED, grouped, marked, spelled
+from triptych.retrieval.documents.notation import APART, LOWERED, RAISED, grouped, marked, spelled
 
 Element = Any  # of lxml, or of the standard library
 
@@ -30,8 +30,8 @@ def _matrix(rows: Iterable[Iterable[str]]) -> str:
 
 
 def tidy(equation: str) -> str:
-    """A space at its start stays, since a whole number may stand before it."""
-    return " " * equation.startswith(" ") + " ".join(spelled(equation).split()).replace("( ", "(").replace(" )", ")")
+    text = " ".join(spelled(equation).split()).replace("( ", "(").replace(" )", ")")
+    return text and APART + text + APART
 
 
 def office_equation(element: Element, text_of: Callable[[Element], str]) -> str:
@@ -46,6 +46,8 @@ def office_equation(element: Element, text_of: Callable[[Element], str]) -> str:
     def each(parent: Element, wanted: str = "e") -> list[str]:
         return [text_of(child).strip() for child in parent if _name(child) == wanted]
 
+    if element.find(f"{{*}}{name}Pr/{{*}}ctrlPr/{{*}}del") is not None:  # a tracked change has deleted the structure
+        return text_of(element)
     match name:
         case "oMath":
             return tidy(text_of(element))

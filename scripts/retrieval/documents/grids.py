@@ -19,11 +19,14 @@ def table_lines(rows: Sequence[Sequence[Cell]]) -> list[str]:
     """One for each row, and an empty one for a row with no text of its own."""
     grid: list[dict[int, str]] = []
     starts, repeats = set(), 0  # the columns in which some cell begins
+    alone = set()  # rows of one cell, such as a title across the table, which is said once
     covered: dict[int, int] = {}  # by column, the first row that a cell from above leaves free
     for number, row in enumerate(rows):
         above = grid[-1] if grid and repeats < MAX_REPEATS else {}
         covered = {column: end for column, end in covered.items() if end > number}
         placed, column = {column: above.get(column, "")[:LONGEST_REPEAT] for column in covered}, 0
+        if len(row) == 1 and not placed:
+            alone.add(number)
         for cell in row:
             while column in placed:
                 column += 1
@@ -37,10 +40,8 @@ def table_lines(rows: Sequence[Sequence[Cell]]) -> list[str]:
         repeats += len(placed) - len(row)
         grid.append(placed)
     lines = []
-    for row, placed in zip(rows, grid):
-        if len(row) == 1 and len(placed) <= row[0].columns:  # such as a title across the table
-            placed = {0: placed[0]}
-        columns = range(min(max(placed, default=0), len(placed) + MAX_COLUMNS) + 1)
+    for number, (row, placed) in enumerate(zip(rows, grid)):
+        columns = range(1 if number in alone else max(placed, default=0) + 1)
         texts = [placed.get(column, "") for column in columns if column in starts]
         lines.append(CELL_SEPARATOR.join(texts).strip() if any((cell.text or "").strip() for cell in row) else "")
     return lines

@@ -61,7 +61,8 @@ def sheet_declarations(root: Element) -> dict[Element, Declarations]:
                 # Most rules name a font, and only a font of symbols matters.
                 declarations = tuple(d for d in declarations if d[0] != "font-family" or d[1].strip("'\"") in FONTS)
                 if declarations and (count := count + 1) <= MAX_RULES:
-                    with suppress(cssselect2.SelectorError):  # a browser too passes over what it does not know
+                    # A browser too passes over what it does not know. The others are for a selector that is too deep.
+                    with suppress(cssselect2.SelectorError, SyntaxError, RecursionError):
                         for selector in cssselect2.compile_selector_list(rule.prelude):
                             if selector.pseudo_element is None:
                                 matcher.add_selector(selector, declarations)

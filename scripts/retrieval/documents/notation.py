@@ -5,9 +5,11 @@ import re
 # Readers put these around raised, lowered and struck text, and `spelled` resolves them. Unicode sets them aside for
 # such use, so no document has them.
 RAISED, LOWERED, STRUCK = "\ufdd0\ufdd1", "\ufdd2\ufdd3", "\ufdd4\ufdd5"
+APART = "\ufdd6"  # a space, but only where two words or numbers would join without one
 DEEPEST_MARKS = 8
 _MARKED = re.compile("([\ufdd0\ufdd2\ufdd4])([^\ufdd0-\ufdd5]*)[\ufdd1\ufdd3\ufdd5]")
-_MARK = re.compile("[\ufdd0-\ufdd5\ud800-\udfff]")  # a symbol's code may be half a surrogate pair, which is no text
+_JOINING = re.compile(rf"(?<=\w){APART}+(?=[^\W²³¹⁰-₉])")
+_MARK = re.compile("[\ufdd0-\ufdd6\ud800-\udfff]")  # a symbol's code may be half a surrogate pair, which is no text
 _SMALL = "0123456789+-−–=()"
 _SMALL_FORMS = {"^": str.maketrans(_SMALL, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁻⁼⁽⁾"), "_": str.maketrans(_SMALL, "₀₁₂₃₄₅₆₇₈₉₊₋₋₋₌₍₎")}
 _ORDINAL_ENDING = re.compile("st|nd|rd|th|er|re|ère|ème|nde", re.IGNORECASE)
@@ -72,7 +74,7 @@ def spelled(text: str) -> str:
         text, count = _MARKED.subn(_spelled_part, text)
         if not count:
             break
-    return _MARK.sub("", text)
+    return _MARK.sub("", _JOINING.sub(" ", text))
 
 
 def in_font(text: str, font: str | None) -> str:
