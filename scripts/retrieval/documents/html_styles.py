@@ -6,8 +6,9 @@ from functools import lru_cache
 from typing import Any
 from xml.etree.ElementTree import Element
 
-import cssselect2
+import cssselect
 import tinycss2
+from lxml.etree import XPathError
 
 PROPERTIES = {
     "display", "visibility", "content-visibility", "vertical-align", "text-decoration", "text-decoration-line",
@@ -17,6 +18,8 @@ PROPERTIES = {
 OWN_PROPERTIES = {"opacity", "font-size", "mso-hide"}
 FONTS = ("symbol", "wingdings")
 MAX_RULES = 5000
+# A browser too passes over a selector that it does not know. The last two are for one that is too deep or malformed.
+UNKNOWN_SELECTOR = (cssselect.SelectorError, XPathError, RecursionError, ValueError)
 
 Style = dict[str, str]
 Declarations = tuple[tuple[str, str, bool], ...]  # the property, its value, and whether that is !important
@@ -50,9 +53,9 @@ def _rules(rules: Iterable[Any]) -> Iterator[Any]:
             yield from _rules(tinycss2.parse_rule_list(rule.content) if applies else ())
 
 
-def sheet_declarations(root: Element) -> dict[Element, Declarations]:
+def sheet_declarations(root: Any) -> dict[Element, Declarations]:
     """What the page's `style` elements say of each element, the weakest rule first. No other file is fetched."""
-    matcher, count = cssselect2.Matcher(), 0
+    selectors: list[tuple[cssselect.Selector, Declarations]] = []
     unused = {sheet for name in ("noscript", "template") for one in root.iter(name) for sheet in one.iter("style")}
     for sheet in root.iter("style"):
         if sheet not in unused and _is_for_wide_screens(sheet.get("media", "")):
@@ -60,18 +63,16 @@ def sheet_declarations(root: Element) -> dict[Element, Declarations]:
                 declarations = _declarations(rule.content, PROPERTIES)
                 # Most rules name a font, and only a font of symbols matters.
                 declarations = tuple(d for d in declarations if d[0] != "font-family" or d[1].strip("'\"") in FONTS)
-                if declarations and (count := count + 1) <= MAX_RULES:
-                    # A browser too passes over what it does not know. The others are for a selector that is too deep.
-                    with suppress(cssselect2.SelectorError, SyntaxError, RecursionError):
-                        for selector in cssselect2.compile_selector_list(rule.prelude):
-                            if selector.pseudo_element is None:
-                                matcher.add_selector(selector, declarations)
-    elements = cssselect2.ElementWrapper.from_html_root(root).iter_subtree() if count else ()
-    return {
-        one.etree_element: tuple(declaration for *_, declarations in matches for declaration in declarations)
-        for one in elements
-        if (matches := matcher.match(one))
-    }
+                if declarations and len(selectors) < MAX_RULES:
+                    with suppress(*UNKNOWN_SELECTOR):
+                        parsed = cssselect.parse(tinycss2.serialize(rule.prelude))
+                        selectors += [(one, declarations) for one in parsed if one.pseudo_element is None]
+    found: dict[Element, Declarations] = {}
+    for selector, declarations in sorted(selectors, key=lambda pair: pair[0].specificity()):
+        with suppress(*UNKNOWN_SELECTOR):
+            for element in root.xpath(cssselect.HTMLTranslator().selector_to_xpath(selector)):
+                found[element] = (*found.get(element, ()), *declarations)
+    return found
 
 
 def style_of(own: str, from_sheets: Declarations = ()) -> Style:
