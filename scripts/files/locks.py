@@ -4,17 +4,25 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
+from typing import TYPE_CHECKING
 
 from triptych.errors import UserError
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 # Where there is no flock, filelock turns to a marker file by itself. But it does so only for ENOSYS, and network file
 # systems also say it in these ways.
 NO_FLOCK = (errno.ENOLCK, errno.EOPNOTSUPP)
 
 
-def _acquire(path: Path) -> BaseFileLock:
+class Busy(UserError):
+    """Another command is writing the same output."""
+
+
+def _acquire(path: Path) -> "BaseFileLock":
+    from filelock import FileLock, SoftFileLock  # it brings in asyncio, which would slow the start of every command
+
     lock: BaseFileLock = FileLock(path, blocking=False, is_singleton=True)  # a singleton, so that blocks can nest
     try:
         lock.acquire()
@@ -37,10 +45,8 @@ def only_writer(output: str | Path) -> Iterator[None]:
     path = target.with_name(f".lock-{target.name}")
     try:
         lock = _acquire(path)
-    except Timeout:
-        raise UserError(
-            f"another command is writing to {output}; wait for it to end, or choose another output"
-        ) from None
+    except TimeoutError:
+        raise Busy(f"another command is writing to {output}; wait for it to end, or choose another output") from None
     try:
         yield
     finally:

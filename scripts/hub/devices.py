@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from triptych.errors import UserError, checking
 from triptych.options import BACKENDS, OPEN_PLACEMENT, TORCH, Placement
 
-BACKEND_PACKAGES = {"onnx": ("onnx", "onnxruntime"), "openvino": ("onnx", "openvino")}
+BACKEND_PACKAGES = {"openvino": ("openvino",)}
 BACKEND_PRECISIONS = {"onnx": ("float32", "int8"), "openvino": ("float32", "bfloat16", "int8")}
 
 

@@ -1,10 +1,8 @@
 """Writes a network as ONNX with every size dynamic, and checks the file in ONNX Runtime at other sizes."""
 
-import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from triptych.errors import UserError
+from triptych.hub.onnx_runtime import onnx_runtime
 
 TOLERANCE = 1e-3  # of an output's largest value, or of 1 if that is more
 INT8_TOLERANCE = 0.35  # of its length as a vector, or of 1. Rounding moves MiniLM's vector of an empty text by 0.21
@@ -27,14 +26,6 @@ class Graph(NamedTuple):
     traced: Sequence[Tensor]  # inputs to trace with; torch would take an axis of length 0 or 1 for a constant
     others: Sequence[Sequence[Tensor]]  # inputs of other sizes, to check the file with
     jumpy: Sequence[str] = ()  # outputs that rounding can change wholly, since they follow from a near tie
-
-
-def onnx_runtime() -> ModuleType:
-    """Import it only through this, or it would report its use to its maker."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    return onnxruntime
 
 
 def trace(graph: Graph) -> "torch.onnx.ONNXProgram":

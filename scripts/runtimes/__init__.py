@@ -1,1 +1,1 @@
-"""Runs an encoder in ONNX Runtime or OpenVINO. Without the `onnx` extra, only `backends.py` can be imported."""
+"""Runs an encoder in ONNX Runtime or OpenVINO."""

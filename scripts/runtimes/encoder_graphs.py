@@ -17,11 +17,11 @@ from transformers import PreTrainedModel
 
 from triptych.errors import UserError
 from triptych.mimir import precision
-from triptych.runtimes.nodes import Nodes
+from triptych.runtimes.nodes import ORT_DOMAIN, PORTABLE_LEVEL, Nodes
+from triptych.runtimes.packing import FULL
 
 OPSET, IR_VERSION = 23, 11  # the first with RotaryEmbedding
-LARGEST_GRAPH = 2**31 - 2**24  # in bytes; protobuf's limit, less room for the nodes
-FULL, SLIDING = "full_attention", "sliding_attention"
+LARGEST_GRAPH = 2**31 - 2**26  # in bytes; protobuf's limit, less room for all but the linear layers' weights
 
 
 class Activation(NamedTuple):
@@ -36,6 +36,7 @@ ACTIVATIONS = {
     "gelu_new": TANH_GELU,
     "gelu_pytorch_tanh": TANH_GELU,
     "relu": Activation("Relu", {}, -0.001),
+    "silu": Activation("Silu", {}, -0.279),
 }
 
 
@@ -71,19 +72,35 @@ def design_of(encoder: PreTrainedModel) -> str:
     design, config = encoder.config_class.model_type, encoder.config
     if design not in (*BERT_FAMILY, MODERNBERT) or getattr(config, "is_decoder", False):
         raise UserError(f"--backend runs encoders of the types {', '.join(BERT_FAMILY)} and {MODERNBERT}, not {design}")
+    _activation(encoder)
     return design
 
 
-def _activation(name: str) -> Activation:
+def fits_a_graph(encoder: PreTrainedModel, is_int8: bool) -> bool:
+    weights = sum(layer.weight.numel() for layer in encoder.modules() if isinstance(layer, nn.Linear))
+    return weights * (1 if is_int8 else 4) < LARGEST_GRAPH
+
+
+def _activation(encoder: PreTrainedModel) -> Activation:
+    field = {MODERNBERT: "hidden_activation", "distilbert": "activation"}.get(encoder.config_class.model_type)
+    name = getattr(encoder.config, field or "hidden_act")
     if name not in ACTIVATIONS:
         raise UserError(f"--backend knows the activations {', '.join(ACTIVATIONS)}, but this encoder has {name}")
     return ACTIVATIONS[name]
 
 
+class Rounding(NamedTuple):
+    """How the larger linear layers compute."""
+
+    is_int8: bool
+    is_portable: bool = False  # the graph is stored, so its weights must suit any CPU
+    one_scale: bool = False  # the graph is for ONNX Runtime, and for one text at a time
+
+
 class _Writer(Nodes):
-    def __init__(self, encoder: PreTrainedModel, is_int8: bool) -> None:
+    def __init__(self, encoder: PreTrainedModel, rounding: Rounding) -> None:
         super().__init__()
-        self.encoder, self.is_int8 = encoder, is_int8
+        self.encoder, self.rounding, self.activation = encoder, rounding, _activation(encoder)
         self.width, self.heads = encoder.config.hidden_size, encoder.config.num_attention_heads
         self.inputs: dict[str, onnx.ValueInfoProto] = {}
 
@@ -96,8 +113,11 @@ class _Writer(Nodes):
         self, x: str, layer: nn.Linear, weight: Tensor, bias: Tensor | None, floor: float | None = None
     ) -> str:
         """`weight` and `bias` were made from `layer`. If that is small, it stays exact, as with `set_precision`."""
-        if self.is_int8 and layer.weight.numel() >= precision.SMALLEST_WEIGHT:
-            return self.int8_product(x, weight, bias, floor=floor)
+        if self.rounding.is_int8 and layer.weight.numel() >= precision.SMALLEST_WEIGHT:
+            largest = PORTABLE_LEVEL if self.rounding.is_portable else None
+            if self.rounding.one_scale:
+                return self.one_scale_product(x, weight, bias, largest)
+            return self.int8_product(x, weight, bias, largest, floor)
         y = self("MatMul", x, weight.T.contiguous())
         return y if bias is None else self("Add", y, bias)
 
@@ -112,6 +132,10 @@ class _Writer(Nodes):
         weight = torch.cat([layer.weight for layer in layers]) * scale[:, None]
         bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]) * scale
         return self.several("Split", 3, self._product(x, layers[0], weight, bias), axis=1, num_outputs=3)
+
+    def activate(self, x: str) -> str:
+        operator, attributes, _ = self.activation
+        return self("Mul", x, self("Sigmoid", x)) if operator == "Silu" else self(operator, x, **attributes)
 
     def norm(self, x: str, norm: nn.Module) -> str:
         if not isinstance(norm, nn.LayerNorm):  # ModernBERT's first layer has an Identity
@@ -144,8 +168,7 @@ class _Writer(Nodes):
         return self("Gather", mixed, order), x
 
     def bert(self, x: str, design: str) -> str:
-        config, names = self.encoder.config, BERT_FAMILY[design]
-        activation = _activation(config.activation if design == "distilbert" else config.hidden_act)
+        names = BERT_FAMILY[design]
         layers = attrgetter(names.layers)(self.encoder)
         x = self.norm(x, self.encoder.embeddings.LayerNorm)
         for layer in layers:
@@ -154,8 +177,8 @@ class _Writer(Nodes):
             mixed = self.attend(FULL, query, key, value, bias_heads=self.heads if design == "mpnet" else 1)
             mixed, x = self.ungroup(FULL, mixed, x, layer is layers[-1])
             x = self.norm(self("Add", self.linear(mixed, output), x), attention_norm)
-            hidden = self(activation.operator, self.linear(x, up), **activation.attributes)
-            x = self.norm(self("Add", self.linear(hidden, down, floor=activation.floor), x), output_norm)
+            hidden = self.activate(self.linear(x, up))
+            x = self.norm(self("Add", self.linear(hidden, down, floor=self.activation.floor), x), output_norm)
         return x
 
     def _rotation(self, kind: str) -> list[str]:
@@ -166,7 +189,7 @@ class _Writer(Nodes):
         return [self("Gather", table[0].chunk(2, -1)[0].contiguous(), positions) for table in tables]
 
     def modernbert(self, x: str, injection_layer: int | None) -> str:
-        encoder, activation = self.encoder, _activation(self.encoder.config.hidden_activation)
+        encoder = self.encoder
         rotations = {kind: self._rotation(kind) for kind in dict.fromkeys(encoder.config.layer_types)}
         x = self.norm(x, encoder.embeddings.norm)
         for number, layer in enumerate(encoder.layers):
@@ -179,7 +202,7 @@ class _Writer(Nodes):
             x = self("Add", self.linear(mixed, layer.attn.Wo), x)
             normed, half = self.norm(x, layer.mlp_norm), layer.mlp.Wo.in_features
             halves = [self.linear(normed, layer.mlp.Wi, outputs) for outputs in (slice(half), slice(half, None))]
-            hidden = self("Mul", self(activation.operator, halves[0], **activation.attributes), halves[1])
+            hidden = self("Mul", self.activate(halves[0]), halves[1])
             x = self("Add", self.linear(hidden, layer.mlp.Wo), x)
         return self.norm(x, encoder.final_norm)
 
@@ -191,20 +214,19 @@ class _Writer(Nodes):
 
 
 @torch.no_grad()
-def encoder_graph(encoder: PreTrainedModel, is_int8: bool, injection_layer: int | None = None) -> bytes:
+def encoder_graph(encoder: PreTrainedModel, rounding: Rounding, injection_layer: int | None = None) -> bytes:
     """From the tokens' `embeddings` before their norm, N x E, to the last states of the tokens that `wanted` lists.
 
     With an `injection_layer`, the input `added` is added to the states before that layer.
     """
-    design, writer = design_of(encoder), _Writer(encoder, is_int8)
-    x = writer.given("embeddings", TensorProto.FLOAT, None, writer.width)
-    x = writer.modernbert(x, injection_layer) if design == MODERNBERT else writer.bert(x, design)
-    if sum(constant.ByteSize() for constant in writer.constants) > LARGEST_GRAPH:
+    if not fits_a_graph(encoder, rounding.is_int8):
         raise UserError(
             "--backend takes an encoder whose layers are under 2 GB; with --precision int8 they are smaller"
         )
+    design, writer = design_of(encoder), _Writer(encoder, rounding)
+    x = writer.given("embeddings", TensorProto.FLOAT, None, writer.width)
+    x = writer.modernbert(x, injection_layer) if design == MODERNBERT else writer.bert(x, design)
     output = helper.make_tensor_value_info(x, TensorProto.FLOAT, [None, writer.width])
     graph = helper.make_graph(writer.nodes, design, list(writer.inputs.values()), [output], writer.constants)
-    return helper.make_model(
-        graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION
-    ).SerializeToString()
+    opsets = [helper.make_opsetid("", OPSET), *[helper.make_opsetid(ORT_DOMAIN, 1)] * rounding.one_scale]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION).SerializeToString()

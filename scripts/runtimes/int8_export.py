@@ -13,10 +13,9 @@ from onnx import helper
 from torch import Tensor, nn
 
 from triptych.hub.onnx_graphs import Graph, trace
-from triptych.runtimes.nodes import Nodes
+from triptych.runtimes.nodes import PORTABLE_LEVEL, Nodes
 
 DOMAIN = "triptych"
-PORTABLE_LEVEL = 63  # a file may run anywhere, and on an x86 CPU without VNNI a larger weight could overflow
 
 
 def _placeholder(number: int, outputs: int, x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+FULL, SLIDING = "full_attention", "sliding_attention"  # the kinds of attention
 MASKED = -1e4  # added to a score. It leaves no weight after the softmax, and stays finite in every number format
 
 

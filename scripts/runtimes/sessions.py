@@ -8,15 +8,14 @@ import threading
 from collections.abc import Callable, Mapping
 
 import numpy as np
-import torch
 
-from triptych.hub.onnx_graphs import onnx_runtime
-from triptych.mimir.products import has_bfloat16
+from triptych.hub.onnx_runtime import onnx_runtime
 
+GraphSource = bytes | str  # a graph, or the path of its file
 Session = Callable[[Mapping[str, np.ndarray]], np.ndarray]  # from the graph's inputs to its one output
 
 
-def onnx_session(graph: bytes, precision: str, streams: int, threads: int) -> Session:
+def onnx_session(graph: GraphSource, precision: str, streams: int, threads: int) -> Session:
     onnxruntime = onnx_runtime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads // streams
@@ -26,9 +25,12 @@ def onnx_session(graph: bytes, precision: str, streams: int, threads: int) -> Se
     return lambda inputs: session.run(None, inputs)[0]
 
 
-def openvino_session(graph: bytes, precision: str, streams: int, threads: int) -> Session:
+def openvino_session(graph: GraphSource, precision: str, streams: int, threads: int) -> Session:
     os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")  # or importing it would report that to its maker
     import openvino
+    import torch
+
+    from triptych.mimir.products import has_bfloat16
 
     # Beside int8 products, attention is the slowest part, and bfloat16 rounds it far less than they round.
     is_narrow = precision != "float32" and has_bfloat16(torch.device("cpu"))

@@ -72,8 +72,8 @@ def test_int8_is_near_and_a_row_does_not_depend_on_its_batch(design, backend, mo
 def test_refusals(monkeypatch):
     with pytest.raises(UserError, match=r"of the types bert, .* not albert"):
         RuntimeEncoder(encoder_of("albert"), "onnx", "float32")
-    with pytest.raises(UserError, match="this encoder has silu"):
-        RuntimeEncoder(encoder_of("bert", hidden_act="silu"), "onnx", "float32")
+    with pytest.raises(UserError, match="this encoder has mish"):
+        RuntimeEncoder(encoder_of("bert", hidden_act="mish"), "onnx", "float32")
     monkeypatch.setattr(encoder_graphs, "LARGEST_GRAPH", 1000)
     with pytest.raises(UserError, match="under 2 GB"):
         RuntimeEncoder(encoder_of("bert"), "onnx", "float32")

@@ -1,0 +1,101 @@
+"""An encoder that computes in another runtime: rows of token ids in, their last states out. It needs no torch."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from triptych.mimir.batching import batches_by_length
+from triptych.runtimes.packing import FULL, attention_groups, positions_in_rows, starts_of
+from triptych.runtimes.sessions import Session
+
+BATCH_TOKENS = 512  # larger batches fall out of a core's cache
+
+
+class Row(NamedTuple):
+    ids: Sequence[int] | np.ndarray
+    wanted: slice | np.ndarray = slice(None)  # the positions whose states are returned, or a mask of them
+    added: tuple[np.ndarray, np.ndarray] | None = None  # some positions, and a vector for each at the injection layer
+
+
+class Layout(NamedTuple):
+    """What the graph's inputs are, apart from the tables that they are looked up in."""
+
+    windows: dict[str, int | None]  # by kind of attention, how far a token reaches
+    padding: int | None = None  # RoBERTa's family counts positions on from this id
+    has_injection: bool = False
+
+
+class PackedEncoder:
+    """Several threads may share one. `open_session` loads the graph for some number of streams.
+
+    `tables` has the embeddings of the `words`. It has those of the `positions` too, unless the graph rotates by
+    position itself. For MPNet it has `distances`: each head's bias, by a key's position minus its query's.
+    """
+
+    def __init__(
+        self, layout: Layout, tables: Mapping[str, np.ndarray], open_session: Callable[[int], Session], threads: int
+    ) -> None:
+        self.layout, self.tables, self._open, self._threads = layout, tables, open_session, threads
+        self._lock, self._workers = threading.Lock(), ThreadPoolExecutor(threads, "triptych-runtime")
+        self._sessions: dict[int, Session] = {}
+
+    def session(self, streams: int = 1) -> Session:
+        with self._lock:
+            if streams not in self._sessions:
+                self._sessions[streams] = self._open(streams)
+            return self._sessions[streams]
+
+    def _embeddings(self, ids: np.ndarray, lengths: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        words = np.asarray(self.tables["words"][ids], np.float32)
+        if "positions" not in self.tables:
+            return words
+        if (padding := self.layout.padding) is not None:
+            is_counted = ids != padding  # a token that has the padding's id takes no position
+            counted = is_counted.cumsum()
+            positions = (counted - (counted - is_counted)[starts_of(lengths)].repeat(lengths)) * is_counted + padding
+        return words + self.tables["positions"][positions]
+
+    def _inputs(self, rows: Sequence[Row]) -> tuple[dict[str, np.ndarray], list[int]]:
+        """The graph's inputs, and how many of its output's states belong to each row."""
+        lengths = np.array([len(row.ids) for row in rows])
+        starts, positions = starts_of(lengths), positions_in_rows(lengths)
+        inputs = {"embeddings": self._embeddings(np.concatenate([row.ids for row in rows]), lengths, positions)}
+        for kind, window in self.layout.windows.items():
+            inputs |= {f"{kind}.{name}": part for name, part in attention_groups(lengths, window)._asdict().items()}
+        if "positions" not in self.tables:
+            inputs["positions"] = positions
+        if (by_distance := self.tables.get("distances")) is not None:
+            places = np.arange(lengths.max())
+            inputs[f"{FULL}.bias"] = inputs[f"{FULL}.bias"] + by_distance[:, places - places[:, None]]
+        if self.layout.has_injection:
+            inputs["added"] = np.zeros_like(inputs["embeddings"])
+            for start, row in zip(starts, rows):
+                if row.added is not None:
+                    np.add.at(inputs["added"], start + row.added[0], row.added[1])
+        wanted = [np.arange(start, start + len(row.ids))[row.wanted] for start, row in zip(starts, rows)]
+        return inputs | {"wanted": np.concatenate(wanted)}, [len(own) for own in wanted]
+
+    def __call__(
+        self, rows: Sequence[Row], reduce: Callable[[np.ndarray], np.ndarray] = np.asarray, singly: bool = False
+    ) -> list[np.ndarray]:
+        """Each row's wanted states, tokens x width, after `reduce`. With `singly`, no two rows share a batch.
+
+        Threads that share a batch have to wait for each other at every operator. So where there are batches enough,
+        each thread takes whole ones.
+        """
+        filled = [row for row in rows if len(row.ids)]
+        plan = batches_by_length([len(row.ids) for row in filled], 0 if singly else BATCH_TOKENS)
+        streams = self._threads if len(plan) >= 2 * self._threads else 1
+        session = self.session(streams)
+
+        def run(batch: list[int]) -> list[tuple[int, np.ndarray]]:
+            inputs, counts = self._inputs([filled[index] for index in batch])
+            return list(zip(batch, map(reduce, np.split(session(inputs), np.cumsum(counts)[:-1]))))
+
+        by_index = dict(chain.from_iterable(self._workers.map(run, plan) if streams > 1 else map(run, plan)))
+        in_order = (by_index[index] for index in range(len(filled)))
+        return [next(in_order) if len(row.ids) else reduce(self.tables["words"][:0].astype(np.float32)) for row in rows]
