@@ -1,4 +1,4 @@
-"""Hybrid search with all-MiniLM-L6-v2 and no labels: the keywords' weight, SciFact's test queries, and identifiers."""
+"""Hybrid search for identifiers, and the models and indexes that the retriever's other benchmarks share."""
 
 import json
 import random
@@ -8,53 +8,46 @@ from pathlib import Path
 
 from common import RUNS, arguments, record
 
+from triptych.hub.encoders import MULTILINGUAL_ENCODER
 from triptych.initialising import initialise
 from triptych.options import FILE_DEFAULTS
-from triptych.retrieval.evaluation import evaluate
 from triptych.retrieval.indexing import build_index
+from triptych.retrieval.presets import SMALL_ENCODER
 from triptych.retrieval.questions.datasets import read_evaluation_set
 from triptych.retrieval.searching import Index
-from triptych.retrieval.settings import Sources
+from triptych.retrieval.settings import Indexing, Sources
 
-WEIGHTS = (0.3, 0.5, 0.7)
+ENCODERS = {
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "granite": SMALL_ENCODER,
+    "multilingual": MULTILINGUAL_ENCODER,
+}
+AS_PUBLISHED = Indexing(hybrid=False, truncate=True)  # how papers measure an encoder
 PASSAGES = 10_000
 IDENTIFIERS = 200
 VERBS = ("NO", "BAD", "LOST", "STALE", "LOCKED", "EMPTY", "DOUBLE")
 NOUNS = ("KEY", "FILE", "USER", "TOKEN", "TABLE", "BUCKET", "ROUTE", "LEASE")
 
 
+def model(name: str) -> Path:
+    return RUNS / name if (RUNS / name).exists() else initialise("dpr", RUNS / name, encoder=ENCODERS[name])
+
+
 def minilm() -> Path:
-    return RUNS / "minilm" if (RUNS / "minilm").exists() else initialise("dpr", RUNS / "minilm")
+    return model("minilm")
 
 
-def _scifact_index(data: Path) -> Path:
-    build_index(minilm(), data / "scifact", RUNS / "minilm-index")
-    return RUNS / "minilm-index"
+def default_index(corpus: Path) -> Path:
+    """With the default model, and no flags."""
+    build_index(model("granite"), corpus, RUNS / f"{corpus.name}-index")
+    return RUNS / f"{corpus.name}-index"
 
 
 def xquad_index(questions: Path) -> Path:
     passages, corpus = read_evaluation_set(questions, Sources(), FILE_DEFAULTS).passages, RUNS / "data/xquad.jsonl"
     corpus.write_text("".join(json.dumps(item.for_model() | {"id": item.id}) + "\n" for item in passages.values()))
-    build_index(minilm(), corpus, RUNS / "xquad-index")
+    build_index(minilm(), corpus, RUNS / "xquad-index", precision="float32", indexing=AS_PUBLISHED)
     return RUNS / "xquad-index"
-
-
-def fusion(data: Path) -> Mapping[str, object]:
-    """The two sets that the fusion is chosen on, at several weights of the keywords."""
-    xquad, figures = data / "squad/xquad.en.json", {}
-    for name, questions, index, sources in (
-        ("scifact_train", data / "scifact", _scifact_index(data), Sources(split="train")),
-        ("xquad", xquad, xquad_index(xquad), Sources()),
-    ):
-        for weight in WEIGHTS:
-            figures[f"{name}_{weight}"] = evaluate(
-                minilm(), questions, index=index, hybrid=True, keyword_weight=weight, sources=sources
-            )
-    return figures
-
-
-def scifact(data: Path) -> Mapping[str, object]:
-    return evaluate(minilm(), data / "scifact", index=_scifact_index(data), hybrid=True)
 
 
 def _identifiers(draw: random.Random) -> Iterator[tuple[str, list[str]]]:
@@ -75,8 +68,8 @@ def identifiers(data: Path) -> Mapping[str, object]:
     """Each is put inside one of SciFact's abstracts. Lines of a book fill the corpus up, and hold the look-alikes."""
     draw, folder = random.Random(0), RUNS / "identifiers-index"
     if not folder.exists():
-        shutil.copytree(_scifact_index(data), folder)
-    with Index(_scifact_index(data)) as original:
+        shutil.copytree(default_index(data / "scifact"), folder)
+    with Index(default_index(data / "scifact")) as original:
         abstracts = original.passages()
     book = (data / "books/moby_dick_2701-0.txt").read_text(encoding="utf-8-sig").splitlines()
     lines = draw.sample([line for line in book if len(line.split()) >= 3], PASSAGES - len(abstracts))
@@ -101,7 +94,7 @@ def identifiers(data: Path) -> Mapping[str, object]:
 
 
 if __name__ == "__main__":
-    benchmarks = {f.__name__: f for f in (fusion, scifact, identifiers)}
+    benchmarks = {f.__name__: f for f in (identifiers,)}
     given = arguments(__doc__, list(benchmarks))
     for name in given.only:
         record(f"dpr-hybrid-{name}", dict(benchmarks[name](given.data)))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -9,11 +10,10 @@ import torch
 from common import LOWER_PRECISIONS, RUNS, arguments, record
 from datasets import Dataset
 from deadline import Deadline
-from dpr_hybrid import minilm
+from dpr_hybrid import AS_PUBLISHED, ENCODERS, minilm
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
-from triptych.decisions.presets import SMALL_ENCODER as MODERNBERT
 from triptych.dpr.products import has_bfloat16
 from triptych.initialising import initialise
 from triptych.options import FILE_DEFAULTS, RunOptions
@@ -21,12 +21,13 @@ from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.evaluation import evaluate
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.mining import mine
-from triptych.retrieval.presets import SMALL_ENCODER, build
+from triptych.retrieval.presets import build
 from triptych.retrieval.questions.trec import read_qrels
 from triptych.retrieval.settings import Mining, Recipe, Sources
 from triptych.retrieval.training import train
 
-MINUTES = 15
+MINILM, MODERNBERT = ENCODERS["minilm"], ENCODERS["granite"]
+MINUTES, SHORT_MINUTES = 15, 7
 BATCH_SIZE = 32
 LEARNING_RATE = 1e-4
 NEGATIVES = 16
@@ -37,7 +38,7 @@ def vectors(data: Path) -> Mapping[str, object]:
     passages = [document.passages[0] for document in islice(Corpus(data / "scifact", FILE_DEFAULTS), 32)]
     questions, figures = [passage.title for passage in passages], {}
     for name, asks, reads in (
-        (SMALL_ENCODER, "", ""),
+        (MINILM, "", ""),
         ("intfloat/e5-small-v2", "query: ", "passage: "),
         (MODERNBERT, "", ""),
     ):
@@ -66,9 +67,10 @@ def rankings(data: Path) -> Mapping[str, object]:
     return figures
 
 
-def indexed(name: str, data: Path) -> Path:
-    build_index(RUNS / name, data / "scifact", RUNS / f"{name}-index")
-    return RUNS / f"{name}-index"
+def indexed(name: str, data: Path, precision: str = "float32") -> Path:
+    folder = RUNS / f"{name}-{precision}-index"
+    build_index(RUNS / name, data / "scifact", folder, precision=precision, indexing=AS_PUBLISHED)
+    return folder
 
 
 def untrained(data: Path) -> Mapping[str, object]:
@@ -76,32 +78,36 @@ def untrained(data: Path) -> Mapping[str, object]:
 
 
 def precisions(data: Path) -> Mapping[str, object]:
-    model = minilm()
-    return {name: evaluate(model, data / "scifact", bm25=False, precision=name) for name in LOWER_PRECISIONS}
+    plain = partial(evaluate, minilm(), data / "scifact", bm25=False, hybrid=False, sources=Sources(truncate=True))
+    return {name: plain(precision=name, backend="torch") for name in LOWER_PRECISIONS}
 
 
-def mined(data: Path) -> Path:
+def mined(data: Path, precision: str = "float32") -> Path:
     """The train split with the untrained model's hard negatives, which both trainers get."""
     path = RUNS / "data/scifact_mined.jsonl"
     if not path.exists():
         model = minilm()
-        mine(model, data / "scifact", path, index=indexed("minilm", data), mining=Mining(negatives=NEGATIVES))
+        mine(
+            model, data / "scifact", path, index=indexed("minilm", data, precision), mining=Mining(negatives=NEGATIVES)
+        )
     return path
 
 
-def trained(data: Path) -> Path:
-    if not (RUNS / "scifact").exists():
-        run = RunOptions(max_minutes=MINUTES, epochs=100, batch_size=BATCH_SIZE, learning_rate=LEARNING_RATE)
-        train(mined(data), RUNS / "scifact", recipe=Recipe(), run=run)
-    return RUNS / "scifact"
+def trained(name: str, pairs: Path, minutes: float, recipe: Recipe) -> Path:
+    if not (RUNS / name).exists():
+        run = RunOptions(max_minutes=minutes, epochs=100, batch_size=BATCH_SIZE, learning_rate=LEARNING_RATE)
+        train(pairs, RUNS / name, encoder=MINILM, recipe=recipe, run=run)
+    return RUNS / name
 
 
 def ours(data: Path) -> Mapping[str, object]:
-    return evaluate(trained(data), data / "scifact", index=indexed("scifact", data), bm25=False)
+    """The trainer alone: all the pairs, and no blend."""
+    model = trained("scifact", mined(data), MINUTES, Recipe(holdout=0))
+    return evaluate(model, data / "scifact", index=indexed("scifact", data), bm25=False)
 
 
 def unshared(data: Path) -> Mapping[str, object]:
-    """Before and after `ours`, on the test queries none of whose documents is relevant to a train query."""
+    """Before and after training, on all test queries and on those whose documents no train query shares."""
     train_qrels, test_qrels = (
         read_qrels(data / f"scifact/qrels/{split}.tsv", FILE_DEFAULTS) for split in ("train", "test")
     )
@@ -109,10 +115,13 @@ def unshared(data: Path) -> Mapping[str, object]:
     kept = {query: grades for query, grades in test_qrels.items() if seen.isdisjoint(grades)}
     path = RUNS / "data/scifact_unshared.qrels"
     path.write_text("".join(f"{query} 0 {name} {kept[query][name]}\n" for query in kept for name in kept[query]))
-    models = {"before": minilm(), "after": trained(data)}
+    models = {"before": minilm(), "after": trained("blended", mined(data, "int8"), SHORT_MINUTES, Recipe())}
     return {
-        name: evaluate(model, data / "scifact", index=indexed(model.name, data), sources=Sources(qrels=str(path)))
+        f"{name} {part}": evaluate(
+            model, data / "scifact", index=indexed(model.name, data, "int8"), hybrid=True, bm25=False, sources=sources
+        )
         for name, model in models.items()
+        for part, sources in (("all", Sources()), ("unshared", Sources(qrels=str(path))))
     }
 
 
@@ -125,7 +134,7 @@ def _train_peer(data: Path, folder: Path) -> None:
         for neg in row["neg"]
     ]
     deadline = Deadline(MINUTES, LEARNING_RATE)
-    model = SentenceTransformer(SMALL_ENCODER, model_kwargs={"attn_implementation": "eager"})
+    model = SentenceTransformer(MINILM, model_kwargs={"attn_implementation": "eager"})
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
     settings = SentenceTransformerTrainingArguments(
         output_dir=str(RUNS / "peer-scratch"), per_device_train_batch_size=BATCH_SIZE, num_train_epochs=100,

@@ -17,15 +17,14 @@ import numpy as np
 from common import RUNS, arguments, record
 from dpr_hybrid import minilm
 
-from triptych.catalog import DPR
-from triptych.hub import checkpoints
 from triptych.options import FILE_DEFAULTS
 from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.index.inverted_lists import InvertedLists
 from triptych.retrieval.index.kinds import open_vectors
+from triptych.retrieval.index.models import load_encoder
 from triptych.retrieval.index.store import reading
 from triptych.retrieval.index.vectors import Vectors
-from triptych.retrieval.index.writer import write_index
+from triptych.retrieval.index.writer import Source, write_index
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.searching import Index
 from triptych.retrieval.settings import INDEX_KINDS, Indexing
@@ -45,7 +44,21 @@ def _peak_megabytes(*command: object) -> float:
 
 def memory(data: Path) -> dict[str, object]:
     """Peak resident memory over two steps, so that the optimiser's state is in it."""
-    command = ("dpr", "train", data / "scifact", "--out", RUNS / "memory", "--max-steps", 2, "--batch-size")
+    command = (
+        "dpr",
+        "train",
+        data / "scifact",
+        "--from",
+        minilm(),
+        "--holdout",
+        0,
+        "--out",
+        RUNS / "memory",
+        "--overwrite",
+        "--max-steps",
+        2,
+        "--batch-size",
+    )
     plain, cached = _peak_megabytes(*command, 16), _peak_megabytes(*command, 256, "--gradient-caching")
     return {"batch_16_mb": plain, "batch_256_cached_mb": cached, "ratio": cached / plain}
 
@@ -90,9 +103,9 @@ def _folder(size: int) -> Path:
 
 def _build(model: Path, corpus: Path, folder: Path) -> dict[str, float]:
     shutil.rmtree(folder, ignore_errors=True)
-    checkpoint, settings = checkpoints.load(DPR, model), Indexing(kind="approximate", hybrid=True)
+    encoder, settings = load_encoder(model), Indexing(kind="approximate")
     started = time.perf_counter()
-    write_index(checkpoint, str(model), Corpus(corpus, FILE_DEFAULTS), folder, settings)
+    write_index(encoder, str(model), Source(Corpus(corpus, FILE_DEFAULTS)), folder, settings)
     seconds = time.perf_counter() - started
     # Unlike ru_maxrss, this peak does not include the parent process's.
     kilobytes = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
@@ -121,8 +134,8 @@ def _search_one_by_one(vectors: Vectors, queries: np.ndarray) -> tuple[list[set[
 
 def index(lines: Lines) -> dict[str, object]:
     """The vector search alone, in each kind of index."""
-    model, tokenizer, _ = checkpoints.load(DPR, minilm())
-    queries = model.encode_questions([row["text"] for row in lines.queries], tokenizer).numpy()
+    encoder = load_encoder(minilm())
+    queries = encoder.encode(encoder.tokenize([row["text"] for row in lines.queries], "question").rows, "question")
     figures: dict[str, object] = {}
     truth: list[set[int]] = []
     for kind in INDEX_KINDS:

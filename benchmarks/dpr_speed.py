@@ -1,54 +1,29 @@
-"""Encoding SciFact's passages and queries, and a cold search, beside sentence-transformers. Tokenising is included."""
+"""Encoding SciFact's passages and queries, beside sentence-transformers. Tokenising is included."""
 
 import json
 import shutil
 import statistics
-import subprocess
-import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from common import RUNS, SETTINGS, Setting
+from dpr_hybrid import AS_PUBLISHED, ENCODERS, model
 from peak import operations_a_token, with_shares
 from timing import Contestant, compared, race
 
-from triptych.decisions.presets import SMALL_ENCODER as GRANITE
-from triptych.dpr.configuration_dpr import Side
-from triptych.initialising import initialise
+from triptych.dpr.inputs import Side
 from triptych.options import Placement
 from triptych.retrieval.evaluation import evaluate
-from triptych.retrieval.index.fingerprint import load_for_index
+from triptych.retrieval.index.models import load_encoder
 from triptych.retrieval.indexing import build_index
-from triptych.retrieval.presets import SMALL_ENCODER as MINILM
-from triptych.retrieval.searching import Index
 
-ENCODERS = {"minilm": MINILM, "granite": GRANITE}
 PEER_BATCH = 32
 BATCHES_A_CALL = {"minilm": 4, "granite": 2}
 REPEATS = 3
 QUERY_CALLS, QUERIES_A_CALL = 10, 30
-COLD_STARTS = 5
 PART_DOCUMENTS = 600
 EXACT = Setting("torch", "float32")
-# What a user of sentence-transformers would write. It loads from the disk, as we do, and asks the Hub nothing.
-PEER_SEARCH = """
-import json, sys
-import numpy as np
-from sentence_transformers import SentenceTransformer
-folder, query = sys.argv[1:]
-scores = np.load(f"{folder}/vectors.npy") @ SentenceTransformer(folder, local_files_only=True).encode(query)
-texts = json.load(open(f"{folder}/texts.json"))
-for row in np.argsort(-scores)[:10]:
-    print(scores[row], texts[row][:300], flush=True)
-"""
-
-
-def _model(name: str) -> Path:
-    folder = RUNS / f"speed-{name}"
-    return folder if folder.exists() else initialise("dpr", folder, encoder=ENCODERS[name])
 
 
 def passage_calls(data: Path, batches: int) -> list[list[str]]:
@@ -67,10 +42,12 @@ def _queries(data: Path) -> list[str]:
 
 
 def ours(folder: str, side: Side, backend: str, precision: str) -> Callable[[list[str]], object]:
-    model, tokenizer, _ = load_for_index(folder, None, Placement("cpu", precision, backend))
-    if side == "passage":
-        return lambda texts: model.encode_passages(texts, tokenizer)
-    return lambda texts: [model.encode_questions(text, tokenizer) for text in texts]
+    encoder = load_encoder(folder, Placement("cpu", precision, backend))
+
+    def encode(texts: list[str]) -> object:
+        return encoder.encode(encoder.tokenize(texts, side).rows, side)
+
+    return encode if side == "passage" else lambda texts: [encode([text]) for text in texts]
 
 
 def encoding(name: str, side: Side, data: Path, peer_python: str | None) -> dict[str, Any]:
@@ -80,17 +57,18 @@ def encoding(name: str, side: Side, data: Path, peer_python: str | None) -> dict
     if side == "question":
         calls = [_queries(data)[call :: 1 + QUERY_CALLS][:QUERIES_A_CALL] for call in range(1 + QUERY_CALLS)]
     contestants = {"sentence-transformers float32": Contestant("dpr_peer_worker", "float32", peer)}
-    for backend in ("onnx", "openvino") if peer_python else ():
+    for backend in dict.fromkeys(one.backend for one in SETTINGS if one.backend != "torch") if peer_python else ():
         arguments = (*peer, backend, str(RUNS / f"peer-{name}-{backend}"), sample)
         contestants[f"sentence-transformers {backend} int8"] = Contestant(
             "dpr_peer_worker", "int8", arguments, str(peer_python)
         )
     for setting in SETTINGS:
-        contestants[setting.label] = Contestant("dpr_speed", "ours", (str(_model(name)), side, *setting))
+        contestants[setting.label] = Contestant("dpr_speed", "ours", (str(model(name)), side, *setting))
     figures = compared(race(contestants, calls))
-    model, tokenizer, _ = load_for_index(_model(name), None, Placement("cpu"))
-    tokens = statistics.mean(sum(map(len, model.tokenize(call, tokenizer, side).rows)) for call in calls[1:])
-    return with_shares(figures, tokens * operations_a_token(model.tower(side)))
+    encoder = load_encoder(model(name), Placement("cpu"))
+    assert encoder.checkpoint is not None
+    tokens = statistics.mean(sum(map(len, encoder.tokenize(call, side).rows)) for call in calls[1:])
+    return with_shares(figures, tokens * operations_a_token(encoder.checkpoint.model.tower(side)))
 
 
 def _collection(data: Path) -> Path:
@@ -107,44 +85,20 @@ def _collection(data: Path) -> Path:
 
 def _index(name: str, setting: Setting, data: Path) -> Path:
     folder = RUNS / f"speed-{name}-{'-'.join(setting)}"
-    build_index(_model(name), _collection(data), folder, backend=setting.backend, precision=setting.precision)
+    build_index(
+        model(name),
+        _collection(data),
+        folder,
+        backend=setting.backend,
+        precision=setting.precision,
+        indexing=AS_PUBLISHED,
+    )
     return folder
 
 
 def quality(name: str, data: Path) -> dict[str, Any]:
     """On SciFact's test queries, in float32 and with each runtime's int8."""
     return {
-        setting.label: evaluate(_model(name), _collection(data), index=_index(name, setting, data), bm25=False)
+        setting.label: evaluate(model(name), _collection(data), index=_index(name, setting, data), bm25=False)
         for setting in (Setting("openvino", "int8"), Setting("onnx", "int8"), EXACT)
     }
-
-
-def _seconds_to_first_line(words: list[str]) -> float:
-    started = time.perf_counter()
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        assert process.stdout is not None
-        if not process.stdout.readline():
-            raise SystemExit(f"{words[:4]} printed nothing")
-        seconds = time.perf_counter() - started
-        process.stdout.read()
-    return seconds
-
-
-def cold_search(data: Path) -> dict[str, Any]:
-    """From the start of a process to its first hit."""
-    from sentence_transformers import SentenceTransformer
-
-    indexes = {setting.label: _index("minilm", setting, data) for setting in (EXACT, Setting("openvino", "int8"))}
-    peer, query = RUNS / "peer-search", _queries(data)[0]
-    SentenceTransformer(MINILM).save_pretrained(str(peer))
-    with Index(indexes[EXACT.label]) as index, index._engine.reading() as store:
-        np.save(peer / "vectors.npy", store.live_vectors()[1])
-        (peer / "texts.json").write_text(json.dumps([passage.text for passage in store.passages()]))
-    commands = {"sentence-transformers float32": ["-c", PEER_SEARCH, str(peer), query]}
-    commands |= {label: ["-m", "triptych", "dpr", "search", str(folder), query] for label, folder in indexes.items()}
-    rounds = [
-        [_seconds_to_first_line([sys.executable, *words]) for words in commands.values()]
-        for _ in range(1 + COLD_STARTS)
-    ]
-    timings = [{"cold_seconds": first, "seconds": later, "peak_mb": None} for first, *later in zip(*rounds)]
-    return compared(dict(zip(commands, timings)))

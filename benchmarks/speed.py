@@ -11,14 +11,14 @@ import router_speed
 from common import SETTINGS, arguments, record
 
 MIMIR_PARTS = {f"mimir-{part}": part for part in ("77", "4", "mixed", "padded")}
-DPR_PARTS = [f"dpr-{name}{part}" for name in dpr_speed.ENCODERS for part in ("", "-query", "-quality")]
+DPR_PARTS = [f"dpr-{name}{part}" for name in dpr_speed.BATCHES_A_CALL for part in ("", "-query", "-quality")]
 ROUTER_PARTS = ["router-batches", "router-singly", "router-quality"]
 BYTE_PARTS = ["mixer", "byte-decoding", "byte-small", "byte-scoring"]
 
 if __name__ == "__main__":
     given = arguments(
         __doc__,
-        [*MIMIR_PARTS, *ROUTER_PARTS, *DPR_PARTS, "dpr-cold", *BYTE_PARTS],
+        [*MIMIR_PARTS, *ROUTER_PARTS, *DPR_PARTS, *BYTE_PARTS],
         ours="words such as int8 or openvino, joined by commas: only our settings that have one of them are timed",
         peer="the Python of an environment with mimir-decisions",
         onnx="the Python of an environment with sentence-transformers' ONNX and OpenVINO extras, to list their int8",
@@ -31,7 +31,6 @@ if __name__ == "__main__":
         "router-batches": partial(router_speed.stream, False, given.data),
         "router-singly": partial(router_speed.stream, True, given.data),
         "router-quality": partial(router_speed.quality, given.data),
-        "dpr-cold": partial(dpr_speed.cold_search, given.data),
         "mixer": byte_speed.mixer,
         "byte-decoding": byte_speed.decoding,
         "byte-small": partial(byte_speed.small_decoding, given.data),
@@ -39,7 +38,7 @@ if __name__ == "__main__":
     }
     for name, part in MIMIR_PARTS.items():
         rows[name] = partial(mimir_speed.run, part, given.data, given.peer)
-    for name in dpr_speed.ENCODERS:
+    for name in dpr_speed.BATCHES_A_CALL:
         rows[f"dpr-{name}"] = partial(dpr_speed.encoding, name, "passage", given.data, given.onnx)
         rows[f"dpr-{name}-query"] = partial(dpr_speed.encoding, name, "question", given.data, given.onnx)
         rows[f"dpr-{name}-quality"] = partial(dpr_speed.quality, name, given.data)

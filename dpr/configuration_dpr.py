@@ -5,22 +5,18 @@ single one that does both.
 """
 
 from dataclasses import fields
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.activations import ACT2CLS
+
+from .inputs import DPRError, Side
 
 FORMAT_VERSION = 2
 POOLER_TYPES = ("cls", "mean", "ffn_pooler")
 SIMILARITIES = ("dot", "cosine", "euclidean", "manhattan")
 TITLE_FORMATS = ("space", "separator")
 TOWER_FIELDS = ("encoder", "ctx_encoder")
-
-Side = Literal["question", "passage"]  # which of the two a text is, and so which tower and prefix it gets
-
-
-class DPRError(ValueError):
-    """A config, a checkpoint or a text that this model refuses, as opposed to a fault in its code."""
 
 
 def custom_pipelines() -> dict[str, dict[str, object]]:

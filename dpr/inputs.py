@@ -1,12 +1,14 @@
-"""Reads what a caller passes as texts: one text, a list, a DataFrame, a Series or a Dataset."""
+"""Reads what a caller passes as texts: one text, a list, a DataFrame, a Series or a Dataset.
 
+Like tokenizing.py, this imports neither torch nor transformers, so that a search can start without them.
+"""
+
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import NamedTuple
+from functools import cache
+from typing import Literal, NamedTuple
 
-from transformers.utils import logging
-
-from .configuration_dpr import DPRError, Side
-
+Side = Literal["question", "passage"]  # which of the two a text is, and so which tower and prefix it gets
 Text = str | Mapping[str, object]  # a plain text, or a row such as {"title": ..., "text": ...}
 Texts = Text | Iterable[Text]
 
@@ -16,7 +18,11 @@ TEXT_FIELDS: dict[Side, tuple[str, ...]] = {
     "passage": ("text", "passage", "contents", "content", "document", "context", "body"),
 }
 
-logger = logging.get_logger("transformers.dpr_dual")
+warn_once = cache(logging.getLogger("transformers.dpr_dual").warning)
+
+
+class DPRError(ValueError):
+    """A config, a checkpoint or a text that this model refuses, as opposed to a fault in its code."""
 
 
 class TitledText(NamedTuple):
@@ -62,7 +68,7 @@ def _table_rows(table: Mapping[str, Iterable[object]], columns: list[str], side:
         )
     used = {"text": text or columns[0]} | ({"title": title} if title else {})
     if unused := [str(name) for name in columns if name not in used.values()]:
-        logger.warning_once(f"Encoding {side}s from {' and '.join(used.values())}. Not used: {', '.join(unused)}.")
+        warn_once(f"Encoding {side}s from {' and '.join(used.values())}. Not used: {', '.join(unused)}.")
     cells = [table[name] for name in used.values()]
     plain_cells = [column.to_pylist() if hasattr(column, "to_pylist") else column for column in cells]  # Arrow's
     return (dict(zip(used, row)) for row in zip(*plain_cells))

@@ -21,8 +21,8 @@ from .batching import batches_by_length
 from .configuration_dpr import DPRConfig, DPRError, Side
 from .inputs import Texts
 from .precision import PrecisionMixin
-from .tokenizing import Tokenized, pad, tokenize
-from .towers import build_tower, position_limit, run_tower
+from .tokenizing import Tokenized, tokenize
+from .towers import build_tower, pad, position_limit, run_tower
 
 if TYPE_CHECKING:
     from transformers.utils.loading_report import LoadStateDictInfo
@@ -103,7 +103,6 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
         config.check()
         self.question_encoder = build_tower(config.tower_config("question"), config)
         self.ctx_encoder = build_tower(config.tower_config("passage"), config) if config.use_biencoder else None
-        self.runtime: nn.Module | None = None  # `--backend` puts one here, and `encode_tokens` then computes with it
         self._passage_tower_copied = False
         self.post_init()
 
@@ -200,14 +199,11 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
         """Rows of token ids, of any lengths, to one float32 vector each, on the CPU."""
         if self.training:
             raise DPRError("the model is in training mode, where dropout makes vectors random; call model.eval()")
-        if self.runtime is not None and len(rows):
-            vectors = self.runtime(self, rows, side)
-        else:
-            vectors = torch.empty(len(rows), self.config.embedding_size)
-            pad_id = self.tower(side).config.pad_token_id or 0
-            budget = BATCH_TOKENS if self.device.type == "cpu" else GPU_BATCH_TOKENS
-            for group in batches_by_length(list(map(len, rows)), budget):
-                vectors[group] = self.embed(side, *pad([rows[index] for index in group], pad_id, self.device)).cpu()
+        vectors = torch.empty(len(rows), self.config.embedding_size)
+        pad_id = self.tower(side).config.pad_token_id or 0
+        budget = BATCH_TOKENS if self.device.type == "cpu" else GPU_BATCH_TOKENS
+        for group in batches_by_length(list(map(len, rows)), budget):
+            vectors[group] = self.embed(side, *pad([rows[index] for index in group], pad_id, self.device)).cpu()
         if not vectors.isfinite().all():
             raise DPRError(
                 f"the model's vector for a {side} is not finite; its weights are damaged, or its training diverged, "

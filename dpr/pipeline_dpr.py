@@ -10,7 +10,8 @@ from transformers.utils import logging
 
 from .configuration_dpr import DPRError, Side, custom_pipelines
 from .inputs import Text, Texts, each_text, is_single
-from .tokenizing import pad, tokenize
+from .tokenizing import tokenize
+from .towers import pad
 
 Vector = list[list[float]] | Tensor  # 1 x H, as transformers' pipeline also keeps a batch axis for each text
 Settings = dict[str, object]

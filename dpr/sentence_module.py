@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTo
 
 from .configuration_dpr import Side
 from .inputs import Text
-from .tokenizing import pad
+from .towers import pad
 
 try:
     from sentence_transformers.base.modules import InputModule

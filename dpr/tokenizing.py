@@ -3,15 +3,11 @@
 import threading
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-import numpy as np
-import torch
-from torch import Tensor
-from transformers import BatchEncoding, PreTrainedTokenizerBase
+from tokenizers import Encoding, Tokenizer
 
-from .configuration_dpr import DPRConfig, DPRError, Side
-from .inputs import Texts, each_text, titled_text
+from .inputs import DPRError, Side, Texts, each_text, titled_text
 
 # These four lengths are in characters.
 AMPLE_TOKEN = 32  # a text with at most this many for each token of the limit is simply tokenised whole
@@ -27,17 +23,37 @@ class Tokenized(NamedTuple):
     cut: int  # how many texts were longer than the limit
 
 
-def _run(tokenizer: PreTrainedTokenizerBase, *texts: str | Sequence[str], **settings: object) -> BatchEncoding:
+class FastTokenizer(Protocol):
+    """The parts of a transformers tokenizer that are used here."""
+
+    backend_tokenizer: Tokenizer
+    truncation_side: str
+
+
+class TextRules(Protocol):
+    """The parts of a `DPRConfig` that are used here."""
+
+    lower_case: bool
+    title_format: str
+
+
+def _run(tokenizer: FastTokenizer, texts: Sequence[str | tuple[str, ...]], limit: int | None = None) -> list[Encoding]:
+    """With a `limit`, the texts get their special tokens and are truncated. transformers resets these settings."""
+    backend = tokenizer.backend_tokenizer
     with _TOKENIZER_LOCK:
+        backend.encode_special_tokens = True  # so a text that spells "[SEP]" stays plain text
+        backend.no_padding()
+        backend.no_truncation()
+        if limit is not None:
+            backend.enable_truncation(limit, direction=tokenizer.truncation_side)
         try:
-            # With split_special_tokens, a text that spells "[SEP]" stays plain text.
-            return tokenizer(*texts, split_special_tokens=True, verbose=False, **settings)
+            return backend.encode_batch(list(texts), add_special_tokens=limit is not None)
         except TypeError:
             raise DPRError("a text holds half of a surrogate pair, which is not a character") from None
 
 
-def _tokens(tokenizer: PreTrainedTokenizerBase, text: str) -> BatchEncoding:
-    return _run(tokenizer, text, add_special_tokens=False, truncation=False, return_offsets_mapping=True)
+def _tokens(tokenizer: FastTokenizer, text: str) -> Encoding:
+    return _run(tokenizer, [text])[0]
 
 
 def _without_long_stretches(text: str, offsets: Sequence[tuple[int, int]]) -> str:
@@ -47,13 +63,13 @@ def _without_long_stretches(text: str, offsets: Sequence[tuple[int, int]]) -> st
     return "".join(part if len(part) <= 2 * MARGIN else part[:MARGIN] + part[-MARGIN:] for part in stretches)
 
 
-def _go_on_alike(tokenizer: PreTrainedTokenizerBase, one: str, other: str) -> bool:
+def _go_on_alike(tokenizer: FastTokenizer, one: str, other: str) -> bool:
     """Whether two texts have the same tokens and words. An added letter shows if only one ends inside a word."""
     first, second = _tokens(tokenizer, one + "a"), _tokens(tokenizer, other + "a")
-    return first["input_ids"] == second["input_ids"] and first.word_ids() == second.word_ids()
+    return first.ids == second.ids and first.word_ids == second.word_ids
 
 
-def _shortened(text: str, tokenizer: PreTrainedTokenizerBase, limit: int) -> str:
+def _shortened(text: str, tokenizer: FastTokenizer, limit: int) -> str:
     """A shorter text that has the same first `limit + 1` tokens.
 
     A tokenizer works through a whole text before it truncates, at some 200 bytes of memory for each character.
@@ -65,7 +81,7 @@ def _shortened(text: str, tokenizer: PreTrainedTokenizerBase, limit: int) -> str
         step = max(len(kept), READ_AT_ONCE)
         kept, read = kept + text[read : read + step], read + step
         tokens = _tokens(tokenizer, kept)
-        words, offsets = tokens.word_ids(), tokens["offset_mapping"]
+        words, offsets = [word or 0 for word in tokens.word_ids], tokens.offsets
         if len(words) <= limit:
             shorter = _without_long_stretches(kept, offsets)
             if shorter != kept and _go_on_alike(tokenizer, shorter, kept):
@@ -75,52 +91,35 @@ def _shortened(text: str, tokenizer: PreTrainedTokenizerBase, limit: int) -> str
         end = offsets[limit][1]
         if words[limit] < words[-1] - 1 or len(kept) - end > FAR or read >= len(text):
             shorter = kept[: end + MARGIN]
-            is_alike = _tokens(tokenizer, shorter)["input_ids"][: limit + 1] == tokens["input_ids"][: limit + 1]
+            is_alike = _tokens(tokenizer, shorter).ids[: limit + 1] == tokens.ids[: limit + 1]
             return shorter if is_alike else kept
     return kept
 
 
-def _shortened_pair(title: str, text: str, tokenizer: PreTrainedTokenizerBase, limit: int) -> tuple[str, str]:
+def _shortened_pair(title: str, text: str, tokenizer: FastTokenizer, limit: int) -> tuple[str, str]:
     """A pair is truncated by which of the two has more tokens, so the longer one has to stay the longer one."""
     if max(len(title), len(text)) <= AMPLE_TOKEN * limit:
         return title, text
-    needed = max(limit, len(_tokens(tokenizer, min(title, text, key=len))["input_ids"]))
+    needed = max(limit, len(_tokens(tokenizer, min(title, text, key=len)).ids))
     if len(title) <= len(text):
         return title, _shortened(text, tokenizer, needed)
     return _shortened(title, tokenizer, needed), text
 
 
 def tokenize(
-    texts: Texts, tokenizer: PreTrainedTokenizerBase, config: DPRConfig, side: Side, prefix: str, limit: int
+    texts: Texts, tokenizer: FastTokenizer, config: TextRules, side: Side, prefix: str, limit: int
 ) -> Tokenized:
     """One row for each text, in order, with its special tokens and at most `limit` tokens in all."""
 
     def cased(text: str) -> str:
         return text.lower() if config.lower_case else text
 
-    singles: dict[int, tuple[str]] = {}  # both by the text's place
-    pairs: dict[int, tuple[str, str]] = {}  # a title and a text, which the tokenizer joins with its separator
+    prepared: list[str | tuple[str, str]] = []  # a pair is a title and a text, which the tokenizer joins
     for number, item in enumerate(each_text(texts, side)):
         title, text = titled_text(item, side, number)
         if title and config.title_format == "separator":
-            pairs[number] = _shortened_pair(cased(prefix + title), cased(text), tokenizer, limit)
+            prepared.append(_shortened_pair(cased(prefix + title), cased(text), tokenizer, limit))
         else:
-            singles[number] = (_shortened(cased(prefix + f"{title} {text}".strip()), tokenizer, limit),)
-    rows: dict[int, list[int]] = {}
-    cut = 0
-    for group in (singles, pairs):
-        if group:
-            columns = map(list, zip(*group.values()))
-            batch = _run(tokenizer, *columns, truncation=True, max_length=limit)
-            rows.update(zip(group, batch["input_ids"]))
-            cut += sum(bool(encoding.overflowing) for encoding in batch.encodings)
-    return Tokenized([rows[number] for number in range(len(rows))], cut)
-
-
-def pad(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The token ids and the attention mask, each rows x the longest row's length."""
-    lengths = np.array([len(row) for row in rows])
-    mask = np.arange(lengths.max()) < lengths[:, None]
-    ids = np.full(mask.shape, pad_id, dtype=np.int64)
-    ids[mask] = np.concatenate(rows)
-    return torch.from_numpy(ids).to(device), torch.from_numpy(mask).to(device, torch.long)
+            prepared.append(_shortened(cased(prefix + f"{title} {text}".strip()), tokenizer, limit))
+    encodings = _run(tokenizer, prepared, limit)
+    return Tokenized([one.ids for one in encodings], sum(bool(one.overflowing) for one in encodings))

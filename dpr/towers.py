@@ -5,8 +5,10 @@ checkpoints name their tensors that way (`question_encoder.pooler.dense.weight`)
 """
 
 import inspect
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -47,6 +49,15 @@ def position_limit(tower: PreTrainedModel) -> int:
     position_table = getattr(getattr(tower, "embeddings", None), "position_embeddings", None)
     padding = getattr(position_table, "padding_idx", None)
     return tower.config.max_position_embeddings - (0 if padding is None else padding + 1)
+
+
+def pad(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The token ids and the attention mask, each rows x the longest row's length."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.full(mask.shape, pad_id, dtype=np.int64)
+    ids[mask] = np.concatenate(rows)
+    return torch.from_numpy(ids).to(device), torch.from_numpy(mask).to(device, torch.long)
 
 
 def pool(tower: PreTrainedModel, config: DPRConfig, states: Tensor, mask: Tensor) -> Tensor:

@@ -92,8 +92,8 @@ def test_a_search_starts_without_what_only_other_commands_need(tiny, cli, tmp_pa
         [sys.executable, "-c", program, tmp_path / "index"], capture_output=True, text=True, timeout=90
     )
     is_collecting, frozen, *loaded = done.stdout.splitlines()[-1].split()
-    assert "Bees" in done.stdout and is_collecting == "True" and int(frozen) > 100_000
-    assert not {"faiss", "onnx", "openvino", "matplotlib", "ir_measures", "transformers.trainer"} & set(loaded)
+    assert "Bees" in done.stdout and is_collecting == "True" and int(frozen) > 10_000
+    assert not {"faiss", "onnx", "openvino", "matplotlib", "torch", "transformers", "huggingface_hub"} & set(loaded)
 
 
 @pytest.mark.parametrize(("script", "command"), [("push_to_hub", "push"), ("check_round_trip", "check")])

@@ -256,13 +256,14 @@ def test_copies_follow_the_weights(loaded):
         assert all(torch.equal(result, after) for result in pool.map(run, [model.set_precision("int8")] * 8))
 
 
-def test_an_index_keeps_its_format(tiny, cli, tmp_path):
+def test_an_index_keeps_its_format_and_accepts_another(tiny, cli, tmp_path):
     corpus, index = write_lines(tmp_path / "c.jsonl", ({"text": text} for text in TEXTS)), tmp_path / "index"
     assert cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--precision", "bfloat16")[0] == 0
     answers = [cli("dpr", "search", index, "parcel", "--json", *flags) for flags in ((), ("--precision", "auto"))]
     assert answers[0][0] == 0 and answers[0] == answers[1]
     assert json.loads(cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--json")[1])["embedded"] == 0
-    assert "was made in bfloat16, not int8" in cli("dpr", "search", index, "parcel", "--precision", "int8")[2]
+    other = json.loads(cli("dpr", "search", index, "parcel", "--json", "--precision", "int8")[1])
+    assert other[0]["id"] == json.loads(answers[0][1])[0]["id"]
 
 
 def test_a_calibration_keeps_its_format(tiny, cli, tmp_path):

@@ -6,11 +6,10 @@ from inspect import signature
 from typing import TypeVar
 
 from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
-from triptych.cli.start_up import importing
+from triptych.cli.start_up import choose_progress_bars, importing, no_progress_bars
 from triptych.cli.terminal import one_line, print_figures
 from triptych.options import FileOptions, Options, RunOptions
 from triptych.retrieval.settings import (
-    KEYWORD_WEIGHT,
     RERANK_DEPTH,
     Adapting,
     Indexing,
@@ -69,6 +68,7 @@ def _search(arguments: Namespace) -> None:
     with importing():
         from triptych.cli.dpr_search import run_search
 
+    choose_progress_bars() if arguments.rerank or arguments.model else no_progress_bars()
     run_search(arguments)
 
 
@@ -84,9 +84,39 @@ def _import(arguments: Namespace) -> None:
     print(f"Wrote {one_line(_call(import_checkpoint, arguments))}")
 
 
-def _add_optional_argument(parser: ArgumentParser, name: str, description: str) -> None:
+def add_optional_argument(parser: ArgumentParser, name: str, description: str) -> None:
     """With `nargs="?"`, Python 3.11 would refuse it after a flag, as in `search INDEX --hybrid QUERY`."""
     parser.add_argument(name, metavar=f"[{name.upper()}]", help=description).required = False
+
+
+def add_ranking(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--hybrid",
+        action=BooleanOptionalAction,
+        help="use keywords and vectors together (default: as the index has it, or both)",
+    )
+    parser.add_argument(
+        "--keyword-weight",
+        type=float,
+        metavar="SHARE",
+        help="a fixed share of a hybrid score for the keywords (default: as the index has it, or by the question)",
+    )
+    parser.add_argument("--rerank", metavar="MODEL", help="a cross-encoder that orders the best hits")
+    parser.add_argument(
+        "--rerank-depth",
+        type=int,
+        default=RERANK_DEPTH,
+        metavar="N",
+        help="how many it orders (default: %(default)s)",
+    )
+
+
+def add_filters(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--where", action="append", metavar="KEY=VALUE", help="only passages with this metadata; may be repeated"
+    )
+    parser.add_argument("--path", action="append", metavar="GLOB", help="only files that match; may be repeated")
+    parser.add_argument("-k", type=int, default=10, metavar="N", help="passages for each query (default: 10)")
 
 
 def add_commands(commands: Commands) -> None:
@@ -95,7 +125,10 @@ def add_commands(commands: Commands) -> None:
     train.add_argument("data", metavar="DATA", help="a BEIR folder, DPR or SQuAD JSON, JSON Lines, or a table of pairs")
     train.add_argument("--out", required=True, metavar="DIR", help="the folder for the trained model")
     start = train.add_mutually_exclusive_group()
-    start.add_argument("--encoder", metavar="ID", help="a pretrained encoder (default: all-MiniLM-L6-v2)")
+    start.add_argument(
+        "--encoder", metavar="ID", help="a pretrained encoder (default: granite-embedding-small-english-r2)"
+    )
+    start.add_argument("--multilingual", action="store_true", help="start from an encoder for many languages")
     start.add_argument("--from", dest="start", metavar="DIR", help="a DPR model to go on training")
 
     summary = "fit a retriever to documents, with no questions"
@@ -118,40 +151,19 @@ def add_commands(commands: Commands) -> None:
     for parser in (index, search, evaluate):
         parser.add_argument("--json", action="store_true", help="print JSON")
     for parser in (mine, index, search, evaluate):
-        add_device_and_precision(parser, "the index's, or float32")
-        add_backend(parser, "the index's, or torch")
+        add_device_and_precision(parser, "the index's, or int8 on a CPU")
+        add_backend(parser, "the index's, or the fastest here")
     for parser in (search, evaluate):
-        parser.add_argument(
-            "--hybrid",
-            action=BooleanOptionalAction,
-            help="use keywords and vectors together (default: as the index has it)",
-        )
-        parser.add_argument(
-            "--keyword-weight",
-            type=float,
-            metavar="SHARE",
-            help=f"the keywords' share of a hybrid score (default: {KEYWORD_WEIGHT})",
-        )
-        parser.add_argument("--rerank", metavar="MODEL", help="a cross-encoder that orders the best hits")
-        parser.add_argument(
-            "--rerank-depth",
-            type=int,
-            default=RERANK_DEPTH,
-            metavar="N",
-            help="how many it orders (default: %(default)s)",
-        )
+        add_ranking(parser)
     mine.add_argument("--out", required=True, metavar="FILE", help="JSON Lines that `train` reads")
     mine.add_argument("--overwrite", action="store_true", help="replace that file")
-    _add_optional_argument(index, "corpus", "a folder of documents, one file, or a BEIR folder")
+    add_optional_argument(index, "corpus", "a folder of documents, one file, or a BEIR folder")
     index.add_argument("--out", required=True, metavar="INDEX", help="the folder of the index")
     search.add_argument("index", metavar="INDEX")
-    _add_optional_argument(search, "query", "if left out, each line of standard input is one")
-    search.add_argument(
-        "--where", action="append", metavar="KEY=VALUE", help="only passages with this metadata; may be repeated"
-    )
-    search.add_argument("--path", action="append", metavar="GLOB", help="only files that match; may be repeated")
+    add_optional_argument(search, "query", "if left out, each line of standard input is one")
+    add_filters(search)
+    search.set_defaults(chooses_bars=True)
     search.add_argument("--queries", metavar="FILE", help="search for each of these, and print a TREC run")
-    search.add_argument("-k", type=int, default=10, metavar="N", help="passages for each query (default: 10)")
     search.add_argument("--probes", type=int, metavar="N", help="how many of an approximate index's lists to read")
     search.add_argument("--model", metavar="DIR", help="where the index's model is now, if it has moved")
     evaluate.add_argument("--ignore-identical-ids", action="store_true", help="drop a hit that has its query's id")

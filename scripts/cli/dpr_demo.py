@@ -7,7 +7,6 @@ from triptych.initialising import initialise
 from triptych.options import RunOptions
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.searching import Index
-from triptych.retrieval.settings import Indexing
 
 TITLE = "DPR searches a folder by meaning and by keyword: Python's language reference"
 QUESTIONS = (
@@ -20,8 +19,8 @@ QUESTIONS = (
 def demonstrate(folder: Path, pages: Path, run: RunOptions) -> None:
     initialise("dpr", folder, overwrite=run.overwrite)
     print("The weights are a pretrained sentence encoder's; nothing has trained them on this text.", flush=True)
-    counts = build_index(folder, pages, pages.with_name("index"), indexing=Indexing(hybrid=True))
-    print(f"Indexed {counts['passages']} passages, as `triptych dpr index DIR FOLDER --out INDEX --hybrid` would.")
+    counts = build_index(folder, pages, pages.with_name("index"))
+    print(f"Indexed {counts['passages']} passages, as `triptych dpr index DIR FOLDER --out INDEX` would.")
     with Index(pages.with_name("index")) as index:
         for question in QUESTIONS:
             print(f"\n{question}")

@@ -5,17 +5,18 @@ import textwrap
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from triptych.cli.flags import read_options
 from triptych.cli.terminal import one_line, print_json, printable
 from triptych.errors import UserError
 from triptych.files.text import STANDARD_INPUT, Json, read_lines
 from triptych.options import FileOptions
-from triptych.retrieval.questions.records import Question, read_questions
-from triptych.retrieval.questions.trec import run_lines
 from triptych.retrieval.searching import Hit, Index
 from triptych.retrieval.settings import Sources
+
+if TYPE_CHECKING:
+    from triptych.retrieval.questions.records import Question
 
 EXCERPT_CHARACTERS = 300
 
@@ -43,17 +44,19 @@ def _where(conditions: Sequence[str]) -> dict[str, list[str]]:
     return where
 
 
-def _answer(search: Search, question: str, as_json: bool) -> None:
+def answer(search: Search, question: str, as_json: bool, show: Callable[[list[Hit]], None] = print_hits) -> None:
     (hits,) = search([question])
     if as_json:
         print_json(_listed(hits))
     elif hits:
-        print_hits(hits)
+        show(hits)
     else:
         print("No passage was found.", file=sys.stderr)
 
 
-def _answer_file(search: Search, questions: Sequence[Question], as_json: bool) -> None:
+def _answer_file(search: Search, questions: Sequence["Question"], as_json: bool) -> None:
+    from triptych.retrieval.questions.trec import run_lines
+
     results = search([question.text for question in questions], by_document=not as_json)
     for question, hits in zip(questions, results):
         if as_json:
@@ -69,16 +72,22 @@ def _answer_standard_input(search: Search, encoding: str, as_json: bool) -> None
         print("Type a question on each line. Ctrl-D ends.", file=sys.stderr)
     for line in map(str.strip, read_lines(STANDARD_INPUT, encoding)):
         if as_json:
-            _answer(search, line, as_json)
+            answer(search, line, as_json)
         elif line:
             if not is_typed:
                 print(one_line(line))
-            _answer(search, line, as_json)
+            answer(search, line, as_json)
             print(flush=True)
 
 
-def _flags(arguments: Namespace, *names: str) -> dict[str, Any]:
+def flags_of(arguments: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in names}
+
+
+def search_with_flags(arguments: Namespace) -> Search:
+    """It takes the index first."""
+    settings = flags_of(arguments, "k", "probes", "hybrid", "keyword_weight", "path")
+    return partial(Index.search_all, where=_where(arguments.where or ()), **settings)
 
 
 def run_search(arguments: Namespace) -> None:
@@ -86,17 +95,17 @@ def run_search(arguments: Namespace) -> None:
         raise UserError("give either a QUERY or --queries FILE")
     if arguments.query is not None and not arguments.query.strip():
         raise UserError("the QUERY is empty")
-    files, where, questions = read_options(arguments, FileOptions), _where(arguments.where or ()), []
+    files, with_flags, questions = read_options(arguments, FileOptions), search_with_flags(arguments), []
     if arguments.queries is not None:
+        from triptych.retrieval.questions.records import read_questions  # the readers of tables take long to import
+
         named = Sources(query_column=arguments.query_column, query_id_column=arguments.query_id_column)
         questions = read_questions(arguments.queries, files, "nothing", named).questions
-    loading = _flags(arguments, "precision", "backend", "device", "rerank", "rerank_depth")
+    loading = flags_of(arguments, "precision", "backend", "device", "rerank", "rerank_depth")
     with Index(arguments.index, arguments.model, **loading) as index:
-        search = partial(
-            index.search_all, where=where, **_flags(arguments, "k", "probes", "hybrid", "keyword_weight", "path")
-        )
+        search = partial(with_flags, index)
         if arguments.query is not None:
-            _answer(search, arguments.query, arguments.json)
+            answer(search, arguments.query, arguments.json)
         elif arguments.queries is not None:
             _answer_file(search, questions, arguments.json)
         else:

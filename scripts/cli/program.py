@@ -11,10 +11,10 @@ import sys
 from collections.abc import Sequence
 
 from triptych.catalog import BYTE_MAMBA, DPR, MIMIR
-from triptych.cli import ask_command, byte_commands, dpr_commands, mimir_commands, repository_commands
+from triptych.cli import ask_command, byte_commands, dpr_commands, mimir_commands, repository_commands, search_command
 from triptych.cli.messages import explain
+from triptych.cli.start_up import choose_progress_bars
 from triptych.cli.terminal import one_line, printable
-from triptych.options import DOWNLOAD_BARS
 
 DEBUG_VARIABLE = "TRIPTYCH_DEBUG"
 INTERRUPTED = 130  # the shell's status for a program that Ctrl-C ended
@@ -30,6 +30,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     ask_command.add_commands(commands)
+    search_command.add_commands(commands)
     repository_commands.add_commands(commands)
     for name, summary, add_commands in MODEL_COMMANDS:
         group = commands.add_parser(name, help=summary, description=summary)
@@ -42,18 +43,10 @@ class _PlainFormatter(logging.Formatter):
         return printable(record.getMessage())
 
 
-def _choose_progress_bars(shows_uploads: bool) -> None:
-    """transformers would draw a bar for each load and save. It follows the Hub's setting, once it is imported."""
-    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
-
-    if not shows_uploads and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
-        disable_progress_bars()
-        enable_progress_bars(DOWNLOAD_BARS)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-    _choose_progress_bars(getattr(arguments, "uploads", False) and sys.stderr.isatty())
+    if not getattr(arguments, "chooses_bars", False):
+        choose_progress_bars(getattr(arguments, "uploads", False) and sys.stderr.isatty())
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # we report what matters ourselves, in one line
     logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # it misses torchvision
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows would write a redirected result in its code page

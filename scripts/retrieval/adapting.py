@@ -21,14 +21,13 @@ from triptych.dpr.towers import joined
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub.cards import as_text, data_name
-from triptych.hub.kinds import Checkpoint
 from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, Placement, RunOptions
 from triptych.retrieval.collection import open_collection
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.evaluation import DEPTH, Figures, Judge, depth_for_rows
-from triptych.retrieval.index.fingerprint import load_for_index
+from triptych.retrieval.index.encoders import Encoder
+from triptych.retrieval.index.models import load_encoder
 from triptych.retrieval.index.ranking import Hit, best_of_each_document
-from triptych.retrieval.index.sharing import ALONE, tokenized
 from triptych.retrieval.index.store import is_index
 from triptych.retrieval.questions.datasets import Dataset, read_evaluation_set
 from triptych.retrieval.questions.made_up import made_up_questions
@@ -47,13 +46,14 @@ TEXTS_AT_ONCE = 1024
 logger = logging.getLogger(__name__)
 
 
-def _texts(checkpoint: Checkpoint[DPRModel], items: Sequence[Text], side: Side, pooled: Tensor | None = None) -> Texts:
+def _texts(encoder: Encoder, items: Sequence[Text], side: Side, pooled: Tensor | None = None) -> Texts:
     """Encodes the items, unless their vectors are given as `pooled`."""
-    vectors, bags = [], []
+    assert encoder.checkpoint is not None
+    vectors, bags, vocabulary = [], [], encoder.checkpoint.model.config.tower_config("question").vocab_size
     for start in range(0, len(items), TEXTS_AT_ONCE):
-        rows = tokenized(checkpoint, items[start : start + TEXTS_AT_ONCE], side).rows
-        bags.append(bags_of(rows, checkpoint.model.config.tower_config("question").vocab_size))
-        vectors += [torch.from_numpy(ALONE.encode(checkpoint, rows, side))] if pooled is None else []
+        rows = encoder.tokenize(items[start : start + TEXTS_AT_ONCE], side).rows
+        bags.append(bags_of(rows, vocabulary))
+        vectors += [torch.from_numpy(encoder.encode(rows, side))] if pooled is None else []
     return Texts(torch.cat(vectors) if pooled is None else pooled, vstack(bags, format="csr"))
 
 
@@ -148,24 +148,27 @@ def adapt(
         dataset, trained = Dataset(corpus, [], {}, corpus, inline=False), read_trained_rows(Path(model)) or set()
         if eval_data:
             dataset = replace(read_evaluation_set(eval_data, sources, files, must_have_named=False), corpus=corpus)
-        collection = stack.enter_context(open_collection(dataset, index, sources, files))
+        # Token vectors are summed over what the encoder reads at once, so a passage gets just one vector here.
+        collection = stack.enter_context(open_collection(dataset, index, replace(sources, truncate=True), files))
         judge = Judge(dataset, collection, trained=trained) if eval_data else None
         passages = list(collection.passages())
         sample = sorted(random.Random(run.seed).sample(range(len(passages)), min(len(passages), MOST_PASSAGES)))
         made_up = made_up_questions([passages[place] for place in sample], adapting.questions, run.seed)
-        checkpoint = load_for_index(model, index, Placement(run.device))
+        encoder = load_encoder(model, Placement(run.device), index)
+        checkpoint = encoder.checkpoint
+        assert checkpoint is not None
         _check_start(checkpoint.model.config, model)
 
-        with closing(collection.engine(checkpoint)) as engine, engine.reading() as store:
+        with closing(collection.engine(encoder)) as engine, engine.reading() as store:
             if list(store.passages()) != passages:
                 raise UserError(f"{corpus} was changed while it was being read; run this again")
             pooled = torch.from_numpy(store.live_vectors()[1])
-        whole = _texts(checkpoint, [passage.for_model() for passage in passages], "passage", pooled)
+        whole = _texts(encoder, [passage.for_model() for passage in passages], "passage", pooled)
         logger.info("Encoding %d questions, made up from %d of %d passages.", len(made_up), len(sample), len(passages))
-        questions = _texts(checkpoint, list(made_up), "question")
+        questions = _texts(encoder, list(made_up), "question")
         asked = questions.take([])  # those of --eval, which are encoded while the model has no token vectors
         if judge:
-            asked = _texts(checkpoint, [question.text for question in judge.questions], "question")
+            asked = _texts(encoder, [question.text for question in judge.questions], "question")
         checks = min(MOST_CHECK_QUESTIONS, len(made_up) // 5)
         check, learned = questions.take(range(checks)), questions.take(range(checks, len(made_up)))
 
@@ -176,11 +179,12 @@ def adapt(
         tokens = TokenTable(config, sampled, token_weights(whole.bags))
         with torch.no_grad():
             first, first_loss = tokens.table(), float(tokens(check))
-        identity = [engine.fingerprint, adapting, [passage.content_id() for passage in passages]]
+        identity = [encoder.facts.fingerprint, adapting, [passage.content_id() for passage in passages]]
         trainer = TableTrainer(tokens, learned, run, workspace, identity)
         trainer.fit()
         table = _checked_table(tokens.cpu(), first, first_loss, check, torch.tensor(list(made_up.values())[:checks]))
 
+        checkpoint.model.set_precision("float32")
         outcome = "that did not help, so all of it is unchanged"
         if table is not None:
             _with_table(checkpoint.model, table, config)

@@ -7,22 +7,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
 from triptych.files.text import PathLike
-from triptych.hub.kinds import Checkpoint
 from triptych.options import FileOptions
 from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.documents.passages import Document, Passage
+from triptych.retrieval.index.encoders import ALONE, Encoder, Team
 from triptych.retrieval.index.engine import SearchEngine
-from triptych.retrieval.index.fingerprint import fingerprint
-from triptych.retrieval.index.sharing import ALONE, Team
 from triptych.retrieval.index.staging import StoreWriter, writing
-from triptych.retrieval.index.store import IndexSettings, Store, reading
-from triptych.retrieval.index.terms import TERMS_VERSION
-from triptych.retrieval.index.writer import embed_and_publish
+from triptych.retrieval.index.store import Store, reading
+from triptych.retrieval.index.writer import embed_and_publish, new_settings
 from triptych.retrieval.questions.datasets import Dataset
-from triptych.retrieval.settings import Sources
+from triptych.retrieval.settings import Indexing, Sources
 
 logger = logging.getLogger(__name__)
 
@@ -33,21 +29,24 @@ class Collection:
 
     name: str  # for messages
     store: Store
+    truncate: bool | None = None
 
     def passages(self) -> Iterator[Passage]:
         return self.store.passages()
 
     @property
     def is_hybrid(self) -> bool:
-        """Whether it is an index that is searched with keywords too, unless a search says otherwise."""
-        return self.store.settings.get("hybrid", False)
+        """Whether it is searched with keywords too, unless a search says otherwise."""
+        return self.store.settings.get("hybrid", True)
 
-    def engine(self, checkpoint: Checkpoint[DPRModel], keywords: bool = False, team: Team = ALONE) -> SearchEngine:
+    def engine(self, encoder: Encoder, keywords: bool = False, team: Team = ALONE) -> SearchEngine:
         """Embeds the passages, and lists their `keywords` if asked, unless they are an existing index's."""
         if isinstance(self.store, StoreWriter):
-            new = IndexSettings(model="", fingerprint=fingerprint(checkpoint), kind="exact", hybrid=False)
-            embed_and_publish(self.store, checkpoint, {**new, "terms": TERMS_VERSION} if keywords else new, team)
-        return SearchEngine(self.store.folder, checkpoint)
+            new = new_settings(encoder, "", Indexing(hybrid=keywords, truncate=self.truncate), {})
+            if not keywords:
+                del new["terms"]
+            embed_and_publish(self.store, encoder, new, team)
+        return SearchEngine(self.store.folder, encoder)
 
 
 @contextmanager
@@ -68,7 +67,7 @@ def open_collection(
         raise UserError(f"the questions in {dataset.path} bring no passages; name some with --corpus or --index")
     name = str(dataset.corpus or dataset.path)
     with tempfile.TemporaryDirectory(prefix="triptych-index-") as scratch, writing(Path(scratch)) as writer:
-        writer.stage(documents, remove=(), sync=False, fingerprint={})
-        if not len(writer.staying()):
+        writer.stage(documents, remove=(), sync=False)
+        if not writer.count_staying():
             raise UserError(f"{name} has no passages")
-        yield Collection(name, writer)
+        yield Collection(name, writer, sources.truncate)

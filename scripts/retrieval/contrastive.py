@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from triptych.dpr.batching import batches_by_length
 from triptych.dpr.configuration_dpr import Side
 from triptych.dpr.modeling_dpr import BATCH_TOKENS, GPU_BATCH_TOKENS, DPRModel, contrastive_loss
-from triptych.dpr.tokenizing import pad
+from triptych.dpr.towers import pad
 from triptych.trainer.batch_order import rank, world_size
 
 

@@ -13,16 +13,15 @@ import ir_measures
 from ir_measures import AP, RR, R, nDCG
 from Stemmer import Stemmer
 
-from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.files.writing import check_output_file, replacing_file
-from triptych.hub.kinds import Checkpoint
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.retrieval.collection import Collection, open_collection
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.documents.words import holds_answer, with_spaces
-from triptych.retrieval.index.fingerprint import load_for_index
+from triptych.retrieval.index.encoders import Encoder
+from triptych.retrieval.index.models import load_encoder
 from triptych.retrieval.index.ranking import Hit, Request, best_of_each_document, check_keyword_weight
 from triptych.retrieval.index.reranking import Reranker
 from triptych.retrieval.questions.datasets import Dataset, read_evaluation_set
@@ -37,7 +36,9 @@ MEASURES = {"nDCG@10": nDCG @ 10, "recall@10": R @ 10, "recall@100": R @ 100, "M
 ANSWER_DEPTHS = (1, 5, 20, 100)
 
 Metrics = dict[str, float]
-Figures = dict[str, int | float | Metrics]  # `questions`, the search's metrics, `vectors`, `bm25`, `compared`
+Figures = dict[
+    str, int | float | Metrics
+]  # `questions`, the search's metrics, `vectors`, `keywords`, `bm25`, `compared`
 
 logger = logging.getLogger(__name__)
 
@@ -145,20 +146,22 @@ class Judge:
 
     def measure(
         self,
-        checkpoint: Checkpoint[DPRModel],
+        encoder: Encoder,
         bm25: bool = True,
         hybrid: bool = False,
         reranker: Reranker | None = None,
         keyword_weight: float | None = None,
     ) -> tuple[Figures, Run]:
         texts, depth = [question.text for question in self.questions], DEPTH + 1  # one hit may be ignored
-        with closing(self.collection.engine(checkpoint, keywords=hybrid)) as engine:
+        with closing(self.collection.engine(encoder, keywords=hybrid)) as engine:
             request = Request(depth, hybrid=hybrid, by_document=True, keyword_weight=keyword_weight)
             metrics, run = self.judge(engine.results(texts, request, reranker))
             figures: Figures = {**self.counts, **metrics}
-            if hybrid or reranker:
+            if metrics and (hybrid or reranker):
                 by_vectors = request._replace(hybrid=False, keyword_weight=None)
                 figures["vectors"] = self.judge(engine.results(texts, by_vectors)).metrics
+            if metrics and hybrid:
+                figures["keywords"] = self.judge(engine.results(texts, request._replace(only_keywords=True))).metrics
         if bm25 and metrics:
             figures["bm25"] = self.judge(bm25_hits(list(self.collection.passages()), texts, depth)).metrics
         return figures, run
@@ -216,21 +219,22 @@ def evaluate(
     """Measures each question's best 100 passages. A row that was cut into several counts once, at its best one.
 
     The figures leave out the questions that the model was trained on, and count them as `trained_on`.
-    `hybrid` and `rerank` are as for `Index`. With either, the figures of the vectors alone are given too.
+    `hybrid` and `rerank` are as for `Index`. With either, the figures of the `vectors` alone are given too, and for
+    a hybrid search those of its `keywords` alone.
     `run_file` saves those hits as a TREC run, and `overwrite` lets it replace a file. `compare` is another system's
     TREC run, which is measured the same way.
     """
     if run_file is not None:
         check_output_file(run_file, overwrite)
     dataset = read_evaluation_set(data, sources, files)
-    checkpoint = load_for_index(model, index, Placement(device, precision, backend))
+    encoder = load_encoder(model, Placement(device, precision, backend), index)
     reranker = None if rerank is None else Reranker(rerank, rerank_depth, device)
     with open_collection(dataset, index, sources, files) as collection:
         judge = Judge(dataset, collection, ignore_identical_ids, read_trained_rows(Path(model)) or ())
         compared: Figures = {"compared": judge.measure_run_file(compare, files)} if compare else {}
         is_hybrid = collection.is_hybrid if hybrid is None else hybrid
         check_keyword_weight(keyword_weight, is_hybrid)  # before the corpus is embedded
-        figures, run = judge.measure(checkpoint, bm25, is_hybrid, reranker, keyword_weight)
+        figures, run = judge.measure(encoder, bm25, is_hybrid, reranker, keyword_weight)
     if run_file is not None:
         with replacing_file(run_file) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(line for question, scores in run.items() for line in run_lines(question, scores))

@@ -6,10 +6,14 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.retrieval.documents.corpus import Corpus
-from triptych.retrieval.index.fingerprint import load_for_index
-from triptych.retrieval.index.sharing import Team, run_shared
+from triptych.retrieval.index.encoders import Team
+from triptych.retrieval.index.graph_cache import GRAPHS, read_graphs, save_graphs
+from triptych.retrieval.index.models import load_encoder
+from triptych.retrieval.index.sharing import run_shared
+from triptych.retrieval.index.sources import FileSource, FolderSource
 from triptych.retrieval.index.store import is_index, reading
-from triptych.retrieval.index.writer import IndexChange, check_index_output, write_index
+from triptych.retrieval.index.writer import IndexChange, Source, check_index_output, write_index
+from triptych.retrieval.searching import model_name
 from triptych.retrieval.settings import INDEXING_DEFAULTS, Indexing
 
 
@@ -27,6 +31,7 @@ def build_index(
 ) -> IndexChange:
     """Makes or updates the index in the folder `out`, and returns what changed.
 
+    Of a folder, only the files that have changed are read, and those that have gone are removed.
     Only new and changed passages are embedded. `corpus` may be None when documents are only removed from an index, or
     only its settings change. With `distributed`, all the processes that torchrun started must make this same call,
     and they share the embedding.
@@ -34,20 +39,22 @@ def build_index(
 
     def work(team: Team) -> IndexChange:
         if corpus is None:
-            if indexing.sync or indexing.overwrite or not is_index(out):
+            if indexing.sync or indexing.overwrite or indexing.truncate is not None or not is_index(out):
                 raise UserError(
                     "name a CORPUS; it may be left out only for --remove, --kind or --hybrid on an existing index"
                 )
             with reading(out):  # which refuses an unfinished index, whose staged passages would be dropped
                 pass
         check_index_output(out, indexing.overwrite)
-        documents = () if corpus is None else Corpus(corpus, files, indexing)
-        checkpoint = load_for_index(model, None if indexing.overwrite else out, Placement(device, precision, backend))
-        return write_index(checkpoint, model_name(model), documents, out, indexing, corpus, team=team)
+        source = Source()
+        if corpus is not None:
+            documents = Corpus(corpus, files, indexing)
+            source = FolderSource(documents.listing, files) if documents.listing else FileSource(documents)
+        encoder = load_encoder(model, Placement(device, precision, backend), None if indexing.overwrite else out)
+        change = write_index(encoder, model_name(model), source, out, indexing, team)
+        kept = read_graphs(Path(out, GRAPHS), model, ["question"])
+        if kept is None or (kept.facts, kept.placement) != (encoder.facts, encoder.placement):
+            save_graphs(encoder, model, Path(out, GRAPHS), ["question"])
+        return change
 
     return run_shared(work, model, device, distributed)
-
-
-def model_name(model: PathLike) -> str:
-    """How an index records its model: as a repo id, or as a path that works from any directory."""
-    return str(Path(model).resolve() if Path(model).is_dir() else model)

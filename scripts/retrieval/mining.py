@@ -6,21 +6,20 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import TypedDict
 
-import torch
+import numpy as np
 
-from triptych.dpr.configuration_dpr import Side
-from triptych.dpr.inputs import Texts
-from triptych.dpr.modeling_dpr import DPRModel
+from triptych.dpr.inputs import Side, Texts
 from triptych.files.text import PathLike
 from triptych.files.writing import check_output_file, replacing_file
-from triptych.hub.kinds import Checkpoint
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.retrieval.collection import Collection, open_collection
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.documents.words import holds_answer
-from triptych.retrieval.index.fingerprint import load_for_index
+from triptych.retrieval.index.encoders import Encoder, Team
+from triptych.retrieval.index.models import load_encoder
 from triptych.retrieval.index.ranking import Hit, Request
-from triptych.retrieval.index.sharing import Team, run_shared, tokenized
+from triptych.retrieval.index.sharing import run_shared
+from triptych.retrieval.index.vectors import score_matrix
 from triptych.retrieval.questions.datasets import Dataset, read_training_set
 from triptych.retrieval.questions.locating import locate_positives
 from triptych.retrieval.questions.records import Question
@@ -35,16 +34,16 @@ class Mined(TypedDict):
     short: int  # the questions that got fewer negatives than were asked for
 
 
-def _best_positive_scores(checkpoint: Checkpoint[DPRModel], dataset: Dataset, team: Team) -> list[float]:
-    def encode(texts: Texts, side: Side) -> torch.Tensor:
-        return torch.from_numpy(team.encode(checkpoint, tokenized(checkpoint, texts, side).rows, side))
+def _best_positive_scores(encoder: Encoder, dataset: Dataset, team: Team) -> list[float]:
+    def encode(texts: Texts, side: Side) -> np.ndarray:
+        return team.encode(encoder, encoder.tokenize(texts, side).rows, side)
 
     names = sorted({name for question in dataset.questions for name in question.targets})
     passages = encode([dataset.passages[name].for_model() for name in names], "passage")
     asked = encode([question.text for question in dataset.questions], "question")
     row_of = {name: row for row, name in enumerate(names)}
     return [
-        float(checkpoint.model.similarity(vector[None], passages[[row_of[name] for name in question.targets]]).max())
+        float(score_matrix(vector[None], passages[[row_of[name] for name in question.targets]], encoder.metric).max())
         for question, vector in zip(dataset.questions, asked)
     ]
 
@@ -71,7 +70,7 @@ def _training_row(dataset: Dataset, question: Question, negatives: Sequence[Pass
 def _write_negatives(
     dataset: Dataset,
     collection: Collection,
-    checkpoint: Checkpoint[DPRModel],
+    encoder: Encoder,
     out: PathLike,
     mining: Mining,
     team: Team,
@@ -80,11 +79,11 @@ def _write_negatives(
     questions, counts = dataset.questions, []
     places = locate_positives(dataset, collection.passages)
     relevant = [{place for name in question.positives for place in places.get(name, [name])} for question in questions]
-    best = [0.0] * len(questions) if mining.margin is None else _best_positive_scores(checkpoint, dataset, team)
+    best = [0.0] * len(questions) if mining.margin is None else _best_positive_scores(encoder, dataset, team)
     # By vectors alone, whatever the index's default: those are what is trained, and what --margin compares.
     request = Request(mining.max_rank + max(map(len, relevant)), hybrid=False, by_document=True)
     with (
-        closing(collection.engine(checkpoint, team=team)) as engine,
+        closing(collection.engine(encoder, team=team)) as engine,
         replacing_file(out) as draft,
         draft.open("w", encoding="utf-8") as file,
     ):
@@ -121,11 +120,11 @@ def mine(
     def work(team: Team) -> Mined:
         check_output_file(out, overwrite)
         dataset = read_training_set(data, sources, files)
-        checkpoint = load_for_index(model, index, Placement(device, precision, backend))
+        encoder = load_encoder(model, Placement(device, precision, backend), index)
         if given := sum(len(question.grades) - len(question.positives) for question in dataset.questions):
             logger.info("The mined negatives take the place of the %d that %s gives.", given, data)
         with open_collection(dataset, index, sources, files) as collection:
-            counts = _write_negatives(dataset, collection, checkpoint, out, mining, team)
+            counts = _write_negatives(dataset, collection, encoder, out, mining, team)
         if short := sum(count < mining.negatives for count in counts):
             logger.warning("%d of %d questions have fewer than %d negatives.", short, len(counts), mining.negatives)
         return Mined(questions=len(counts), negatives=sum(counts), short=short)

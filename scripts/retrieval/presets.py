@@ -13,7 +13,7 @@ from triptych.hub.encoders import encoder_fields, load_encoder, offline_tokenize
 from triptych.hub.kinds import Checkpoint
 from triptych.retrieval.sentence_folders import SETTINGS_FILES, TEMPERATURE_FOR_UNIT_VECTORS, Fields, stated_fields
 
-SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+SMALL_ENCODER = "ibm-granite/granite-embedding-small-english-r2"
 RELEASE_TOKENIZER = "google-bert/bert-base-uncased"
 TINY_ENCODER = {
     "model_type": "bert",

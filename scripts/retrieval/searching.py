@@ -5,27 +5,40 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from triptych.dpr.inputs import Texts
-from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError
 from triptych.files.text import PathLike
-from triptych.hub.kinds import Checkpoint
 from triptych.options import Placement
 from triptych.retrieval.documents.passages import Passage
-from triptych.retrieval.documents.rows import given_documents
+from triptych.retrieval.index.encoders import Encoder
 from triptych.retrieval.index.engine import SearchEngine
 from triptych.retrieval.index.filters import Filter, Where
-from triptych.retrieval.index.fingerprint import load_for_index
+from triptych.retrieval.index.graph_cache import GRAPHS, open_encoder
 from triptych.retrieval.index.ranking import Hit, Request
-from triptych.retrieval.index.reranking import Reranker
 from triptych.retrieval.index.store import is_index, reading
-from triptych.retrieval.index.writer import IndexChange, check_index_output, write_index
-from triptych.retrieval.indexing import model_name
+from triptych.retrieval.index.writer import IndexChange, Source, check_index_output, write_index
 from triptych.retrieval.settings import INDEXING_DEFAULTS, RERANK_DEPTH, Indexing
+from triptych.retrieval.user_cache import default_model
+
+if TYPE_CHECKING:
+    from triptych.retrieval.index.reranking import Reranker
 
 Row = str | Mapping[str, object]
+
+
+def model_name(model: PathLike) -> str:
+    """How an index records its model: as a repo id, or as a path that works from any directory."""
+    return str(Path(model).resolve() if Path(model).is_dir() else model)
+
+
+def _reranker(name: PathLike | None, depth: int, device: str | None) -> "Reranker | None":
+    if name is None:
+        return None
+    from triptych.retrieval.index.reranking import Reranker  # it needs torch, which a plain search does without
+
+    return Reranker(name, depth, device)
 
 
 class Index:
@@ -39,7 +52,7 @@ class Index:
     def __init__(
         self,
         folder: PathLike,
-        model: PathLike | Checkpoint[DPRModel] | None = None,
+        model: PathLike | Encoder | None = None,
         *,
         precision: str | None = None,
         backend: str | None = None,
@@ -51,16 +64,17 @@ class Index:
             recorded = store.settings["model"]
         if model is None and Path(recorded).is_absolute() and not Path(recorded).is_dir():
             raise UserError(f"the model that made {folder} is no longer at {recorded}; name it with --model")
-        if not isinstance(model, Checkpoint):
-            model = load_for_index(model or recorded, folder, Placement(device, precision, backend))
-        self._engine = SearchEngine(folder, model)
-        self._reranker = None if rerank is None else Reranker(rerank, rerank_depth, device)
+        if not isinstance(model, Encoder):
+            wanted = Placement(device, precision, backend)
+            model = open_encoder(model or recorded, wanted, Path(folder, GRAPHS), ["question"], Path(folder))
+        self._engine, self._reranker = SearchEngine(folder, model), _reranker(rerank, rerank_depth, device)
+        self.hidden_files: tuple[str, ...] = ()  # the index holds these, but no search finds them
         self._writer_lock, self._on_close = threading.Lock(), ExitStack()
 
     @classmethod
     def create(
         cls,
-        model: PathLike,
+        model: PathLike | None = None,
         folder: PathLike | None = None,
         *,
         hybrid: bool = True,
@@ -70,16 +84,22 @@ class Index:
         rerank: PathLike | None = None,
         rerank_depth: int = RERANK_DEPTH,
     ) -> Self:
-        """An empty index, for `add` to fill. Without a `folder` it is temporary, and `close` deletes it."""
+        """An empty index, for `add` to fill. Without a `folder` it is temporary, and `close` deletes it.
+
+        Without a `model`, it has the one that `triptych search` uses.
+        """
+        from triptych.retrieval.index.models import load_encoder
+
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="triptych-")) if folder is None else folder
             if is_index(folder):
                 raise UserError(f"{folder} is an index already; open it with Index(folder)")
             check_index_output(folder, overwrite=False)
-            checkpoint = load_for_index(model, None, Placement(device, precision, backend))
-            reranker = None if rerank is None else Reranker(rerank, rerank_depth, device)
-            write_index(checkpoint, model_name(model), (), folder, Indexing(hybrid=hybrid))
-            index = cls(folder, checkpoint)
+            model = model or default_model()
+            encoder = load_encoder(model, Placement(device, precision, backend))
+            reranker = _reranker(rerank, rerank_depth, device)
+            write_index(encoder, model_name(model), Source(), folder, Indexing(hybrid=hybrid))
+            index = cls(folder, encoder)
             index._reranker, index._on_close = reranker, stack.pop_all()
         return index
 
@@ -102,9 +122,9 @@ class Index:
         where: keeps the passages whose metadata has, for every key, that value or one of a list of values.
         path: keeps the passages whose file matches this glob, or one of several.
         by_document: of the passages that were cut from one row, keeps only the best.
-        keyword_weight: the keywords' share of a hybrid score, in place of 0.5.
+        keyword_weight: a fixed share of a hybrid score for the keywords. Left out, it suits the question.
         """
-        request = Request(k, probes, hybrid, Filter.of(where, path), by_document, keyword_weight)
+        request = Request(k, probes, hybrid, Filter.of(where, path, self.hidden_files), by_document, keyword_weight)
         return self._engine.results(questions, request, self._reranker)
 
     def search(
@@ -127,6 +147,8 @@ class Index:
 
         A document replaces the one with its id. Each call is one update of the index, so add many at a time.
         """
+        from triptych.retrieval.documents.rows import given_documents  # the readers of tables take long to import
+
         if hasattr(documents, "columns") and hasattr(documents, "to_dict"):  # a loop would give the columns' names
             documents = documents.to_dict("records")
         given = given_documents([documents] if isinstance(documents, str | Mapping) else documents, indexing)
@@ -134,7 +156,7 @@ class Index:
         with self._writer_lock:
             with engine.reading() as store:
                 name = store.settings["model"]
-            return write_index(engine.checkpoint, name, given, engine.folder, indexing, made_by=engine.fingerprint)
+            return write_index(engine.encoder, name, Source(given), engine.folder, indexing)
 
     def remove(self, ids: str | int | Iterable[str | int]) -> IndexChange:
         """Removes documents by their ids, or files by their paths. If the index lacks one, nothing is removed."""

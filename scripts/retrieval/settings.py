@@ -1,14 +1,13 @@
 """The settings of the retriever's commands."""
 
 from argparse import BooleanOptionalAction
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from triptych.errors import UserError
 from triptych.options import Options, option
 
 INDEX_KINDS = ("exact", "approximate", "compressed")
 RERANK_DEPTH = 50
-KEYWORD_WEIGHT = 0.5  # chosen on SciFact's train queries and on XQuAD; 0.5 to 0.7 do about equally well on both
 
 
 def _column(description: str) -> str | None:
@@ -16,18 +15,35 @@ def _column(description: str) -> str | None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CorpusColumns(Options):
+class FolderFiles(Options):
+    """Which of a folder's files to read."""
+
+    include: tuple[str, ...] = option((), "read only the folder's files that match one of these", metavar="GLOB")
+    exclude: tuple[str, ...] = option((), "leave out the folder's files that match one of these", metavar="GLOB")
+    ignore: bool = option(True, "leave out what .gitignore and .ignore files name")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusColumns(FolderFiles):
     """Which of a corpus's files and columns to read, and how to cut them into passages."""
 
     id_column: str | None = _column("the corpus's column of ids; with `none`, an id is a digest of the passage")
     title_column: str | None = _column("the column of passages' titles, or `none`")
     text_column: tuple[str, ...] = option((), "the corpus's column of texts; several are joined", metavar="NAME")
-    include: tuple[str, ...] = option((), "read only the folder's files that match one of these", metavar="GLOB")
-    exclude: tuple[str, ...] = option((), "leave out the folder's files that match one of these", metavar="GLOB")
-    cut_rows: bool = option(False, "cut long rows of a table or JSON Lines into passages, so that none is truncated")
+    cut_rows: bool = option(False, "cut long rows of a table or JSON Lines into passages, each of which is a hit")
     passage_characters: int = option(
         800, "the longest passage to cut from a file, or from a row with --cut-rows", above=15
     )
+    truncate: bool | None = option(
+        None,
+        "embed only the start of a passage that is too long for the model (default: as the index has it, or all of it)",
+        action=BooleanOptionalAction,
+    )
+
+    def how_files_are_read(self) -> list[object]:
+        """The settings that decide which passages a file gives."""
+        others = {item.name for item in fields(FolderFiles)} | {"truncate"}
+        return [getattr(self, item.name) for item in fields(CorpusColumns) if item.name not in others]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +101,12 @@ class Recipe(Options):
         None, "divides the scores in the loss (default: the model's)", type=float, above=0
     )
     mutual: bool = option(False, "also train each passage to pick its question")
+    holdout: float = option(
+        0.15,
+        "the share of the documents whose questions are kept back, to check that training helps",
+        above=-1,
+        below=1,
+    )
     dropout: float = option(0.0, "the towers' dropout in this run", above=-1, below=1)
     gradient_caching: bool = option(False, "encode a batch in pieces, twice, so that memory does not limit its size")
     max_question_length: int | None = option(None, "in tokens; saved with the model", type=int, above=2)
@@ -126,14 +148,15 @@ class Indexing(CorpusColumns):
     )
     hybrid: bool | None = option(
         None,
-        "record that searches use keywords and vectors together (default: as the index has it, or vectors alone)",
+        "record that searches use keywords and vectors together (default: as the index has it, or both)",
         action=BooleanOptionalAction,
     )
     remove: tuple[str, ...] = option((), "documents to remove: ids, or files' paths within their folder", metavar="ID")
-    sync: bool = option(False, "remove every document that CORPUS does not have")
+    sync: bool = option(False, "remove all that is not CORPUS's: other folders' files, and rows that it does not have")
     overwrite: bool = option(False, "replace all that the index holds, even if another model made it")
 
 
+FOLDER_DEFAULTS = FolderFiles()
 SOURCE_DEFAULTS = Sources()
 RECIPE_DEFAULTS = Recipe()
 ADAPTING_DEFAULTS = Adapting()

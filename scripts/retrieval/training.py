@@ -11,17 +11,20 @@ from typing import Any
 import torch
 from transformers import set_seed
 
-from triptych.dpr.configuration_dpr import DPRConfig, Side
+from triptych.dpr.configuration_dpr import DPRConfig, DPRError, Side
 from triptych.dpr.modeling_dpr import DPRModel
-from triptych.errors import UserError
+from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
+from triptych.hub.encoders import chosen_encoder
 from triptych.hub.kinds import Checkpoint
 from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOptions
+from triptych.retrieval.blending import Check, keep_back, keep_best_blend, weights_of
 from triptych.retrieval.collection import open_collection
 from triptych.retrieval.contrastive import Triple, backpropagate, make_batch
 from triptych.retrieval.evaluation import Figures, Judge
+from triptych.retrieval.index.models import as_encoder
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import build
 from triptych.retrieval.questions.datasets import Dataset, read_evaluation_set, read_training_set
@@ -76,7 +79,10 @@ class RetrievalTrainer(ClockedTrainer):
         encoder: str | None,
     ) -> None:
         self.text_tokenizer, self.passages, self.recipe = checkpoint.tokenizer, dataset.passages, recipe
-        self.triples = _triples(dataset, recipe.negatives)
+        self.triples, self.kept_back = _triples(dataset, recipe.negatives), list[Triple]()
+        # Untrained weights have nothing to lose, and an inherited run has met every pair.
+        if recipe.holdout and not checkpoint.provenance.untrained and not workspace.is_inherited:
+            self.triples, self.kept_back = keep_back(self.triples, self.passages, recipe.holdout, run.seed)
         if len({name for triple in self.triples for name in (triple.positive, *triple.negatives)}) < 2:
             raise UserError("training needs at least two different passages, so that one can be a negative")
         if short := sum(len(triple.negatives) < recipe.negatives for triple in self.triples):
@@ -137,7 +143,7 @@ def _starting_point(encoder: str | None, start: PathLike | None, recipe: Recipe)
     if start is None:
         return build("small", encoder, **_config_overrides(recipe))
     if encoder is not None:
-        raise UserError("--from continues a model as it is, so it does not go with --encoder")
+        raise UserError("--from continues a model as it is, so it does not go with --encoder or --multilingual")
     checkpoint = checkpoints.load(DPR, start, to_train=True, **_config_overrides(recipe))
     questions, passages = checkpoint.model.question_encoder, checkpoint.model.tower("passage")
     if recipe.towers == 1 and checkpoint.model.config.use_biencoder:
@@ -176,6 +182,7 @@ def train(
     out: PathLike,
     *,
     encoder: str | None = None,
+    multilingual: bool = False,
     start: PathLike | None = None,
     eval_data: PathLike | None = None,
     sources: Sources = SOURCE_DEFAULTS,
@@ -185,9 +192,13 @@ def train(
 ) -> Figures:
     """Trains from a pretrained `encoder` or from the DPR model at `start`, and saves the result in `out`.
 
-    Every input is read and checked before the first step. Returns the figures on those questions of `eval_data` that
-    the model was not trained on. Under torchrun, only the first process gets them.
+    Every input is read and checked before the first step. What is saved is the blend of the old and the new weights
+    that does best on some pairs that are kept back.
+
+    Returns the figures of the vectors alone, on those questions of `eval_data` that the model was not trained on. Under
+    torchrun, only the first process gets them.
     """
+    encoder = chosen_encoder(encoder, multilingual)
     with Workspace(out, COMMAND, run, source=start) as workspace, ExitStack() as stack:
         dataset, judge = read_training_set(data, sources, files), None
         earlier = read_trained_rows(Path(start)) if start else None
@@ -202,6 +213,7 @@ def train(
             logger.warning("--corpus is not used: %s brings its own passages, and there is no --eval.", data)
         set_seed(run.seed)
         checkpoint = _starting_point(encoder, start, recipe)
+        old = weights_of(checkpoint.model) if recipe.holdout and rank() == 0 else {}
         if begun := workspace.begun_config():
             checkpoint = _as_begun(checkpoint, begun, recipe, workspace)
         trainer = RetrievalTrainer(checkpoint, dataset, recipe, run, workspace, encoder)
@@ -209,6 +221,12 @@ def train(
         if rank() > 0:
             return {}
         description = f"Trained on {len(trainer.triples):,} pairs of {as_text(data_name(data))}: {trainer.summary()}."
-        return save_and_measure(
-            workspace, checkpoint, data, description, trained, judge, lambda judge: judge.measure(checkpoint)[0]
-        )
+        if trainer.kept_back:
+            check = Check(trainer.triples, trainer.kept_back, dataset.passages, run.seed)
+            with checking(refusal=DPRError):
+                description += " " + keep_best_blend(checkpoint, old, check)
+
+        def measure(judge: Judge) -> Figures:
+            return judge.measure(as_encoder(checkpoint))[0]
+
+        return save_and_measure(workspace, checkpoint, data, description, trained, judge, measure)

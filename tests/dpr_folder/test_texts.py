@@ -49,7 +49,7 @@ def test_a_table_gives_one_vector_for_each_row(name, retriever):
 
 def test_each_side_takes_its_own_columns_and_names_the_others(retriever, monkeypatch):
     (model, tokenizer), said = retriever, []
-    monkeypatch.setattr(inputs.logger, "warning_once", said.append)
+    monkeypatch.setattr(inputs, "warn_once", said.append)
     table = pd.DataFrame({"title": ["Bees"], "context": ["honey"], "question": ["who?"]})
     close(model.encode_questions(table, tokenizer), model.encode_questions("who?", tokenizer), 0)
     close(model.encode_passages(table, tokenizer), model.encode_passages("Bees honey", tokenizer), 0)
@@ -143,9 +143,9 @@ def test_a_shortened_text_has_the_tokens_of_the_whole_one(name, title, text, lim
 def test_the_tokenizer_never_sees_a_huge_text_whole(name, unit, count, most, monkeypatch):
     tokenizer, run, lengths = TOKENIZERS[name], tokenizing._run, []
 
-    def counting(tokenizer, texts, **settings):
+    def counting(tokenizer, texts, *limit):
         lengths.append(len("".join(texts)))
-        return run(tokenizer, texts, **settings)
+        return run(tokenizer, texts, *limit)
 
     monkeypatch.setattr(tokenizing, "_run", counting)
     rows = tokenizing.tokenize(f"ab {unit * count} bb", tokenizer, CONFIG, "passage", "", 512).rows

@@ -6,7 +6,7 @@ from support import close, randomise
 
 from triptych import exporting
 from triptych.catalog import DPR, MIMIR
-from triptych.dpr.tokenizing import pad
+from triptych.dpr.towers import pad
 from triptych.hub import checkpoints, onnx_graphs
 from triptych.mimir.inputs import INPUTS
 from triptych.mimir.processing_mimir import MimirProcessor

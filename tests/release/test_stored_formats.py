@@ -178,9 +178,11 @@ def test_an_index_finds_its_model_by_the_recorded_path(scratch, recorded, monkey
 
 
 @only("0.1.0")
-def test_an_int8_index_still_refuses_another_precision(scratch):
-    with pytest.raises(ValueError, match="int8"):
-        Index(scratch / "indexes" / "int8", scratch / DPR, precision="float32")
+def test_an_int8_index_accepts_another_precision(scratch, recorded):
+    with Index(scratch / "indexes" / "int8", scratch / DPR, precision="float32") as index:
+        scores = {hit.passage.id: hit.score for hit in index.search(seen.QUESTIONS[0], 1000)}
+    released = recorded["hits"]["int8"][0]
+    assert {name: scores[name] for name in released} == pytest.approx(released, abs=INT8_TOLERANCE)
 
 
 def matrices(folder):

@@ -50,8 +50,8 @@ def adapted(tiny, library, tmp_path_factory):
 def test_it_retrieves_better_and_reports_what_eval_finds(tiny, library, adapted):
     out, figures = adapted
     assert figures["nDCG@10"] > figures["before"]["nDCG@10"] + 0.1
-    assert evaluate(out, library, bm25=False)["MAP"] == pytest.approx(figures["MAP"])
-    assert evaluate(tiny["dpr"], library, bm25=False)["MAP"] == pytest.approx(figures["before"]["MAP"])
+    assert evaluate(out, library, bm25=False, hybrid=False)["MAP"] == pytest.approx(figures["MAP"])
+    assert evaluate(tiny["dpr"], library, bm25=False, hybrid=False)["MAP"] == pytest.approx(figures["before"]["MAP"])
 
 
 def test_the_encoder_is_unchanged_and_vectors_keep_their_length(tiny, adapted):

@@ -32,7 +32,7 @@ def device(each_device, monkeypatch):
 def test_the_default_device_gives_the_cpus_results_and_learns(device, tiny, beir, cli, tmp_path):
     build_index(tiny["dpr"], beir, tmp_path / "index")
     by_default, on_cpu = Index(tmp_path / "index"), Index(tmp_path / "index", device="cpu")
-    assert by_default._engine.checkpoint.model.device.type == device
+    assert by_default._engine.encoder.placement.device.partition(":")[0] == device
     scores = [{hit.passage.id: hit.score for hit in index.search("apple", 12)} for index in (by_default, on_cpu)]
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
     mined, out = tmp_path / "mined.jsonl", tmp_path / "out"
@@ -40,14 +40,13 @@ def test_the_default_device_gives_the_cpus_results_and_learns(device, tiny, beir
     flags = ("--towers", 2, "--max-steps", 60, "--learning-rate", 3e-3, "--negatives", 12, "--gradient-caching")
     assert cli("dpr", "train", mined, "--from", tiny["dpr"], "--out", out, *flags)[0] == 0
     (out / "trained_rows.json").unlink()  # to see whether it has learnt these very questions
-    assert json.loads(cli("dpr", "eval", out, beir, "--json")[1])["nDCG@10"] > 0.9
+    assert json.loads(cli("dpr", "eval", out, beir, "--json", "--no-hybrid")[1])["nDCG@10"] > 0.9
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="int8 needs an x86 CPU")
 def test_an_int8_index_is_made_and_searched_on_the_cpu(device, tiny, beir, tmp_path):
     build_index(tiny["dpr"], beir, tmp_path / "index", precision="int8")
     index = Index(tmp_path / "index")
-    assert index._engine.checkpoint.model.device.type == "cpu" and index.search("apple")[0].passage.text == "apple"
+    assert index._engine.encoder.placement.device == "cpu" and index.search("apple")[0].passage.text == "apple"
     if device != "cpu":
-        with pytest.raises(ValueError, match="needs the CPU"):
-            Index(tmp_path / "index", device=device)
+        assert Index(tmp_path / "index", device=device).search("apple")[0].passage.text == "apple"

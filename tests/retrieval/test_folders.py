@@ -52,7 +52,7 @@ def test_every_file_left_out_is_named_and_none_stops_the_rest(tmp_path, caplog):
     failed |= {"\\xff.md": "the file's name"}
     assert {entry.file for entry in corpus.left_out} == {*skipped, *failed}
     for file, reason, _ in corpus.left_out:
-        assert (skipped | failed)[file] in reason and corpus.failed(file) == (file in failed)
+        assert (skipped | failed)[file] in reason and ((file, reason, True) in corpus.left_out) == (file in failed)
     summary, failures = caplog.messages
     assert "pictures/0.png, pictures/1.png and 7 more (unknown kind" in summary and ".git/ (hidden)" in summary
     assert all(f"{file}: " in failures and reason in failures for file, reason in failed.items())

@@ -15,6 +15,7 @@ from support import write_lines
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.evaluation import bm25_hits, evaluate
 from triptych.retrieval.index import keywords, writer
+from triptych.retrieval.index.fusion import evidence, fuse_by_evidence
 from triptych.retrieval.index.store import reading
 from triptych.retrieval.index.terms import passage_terms, question_words
 from triptych.retrieval.indexing import build_index
@@ -106,9 +107,9 @@ def test_a_question_is_never_fts_syntax(index, question):
 def test_a_question_with_no_known_word_ranks_by_vectors(index):
     index.add([], Indexing(kind="exact"))
     for question in ("*", "tyr*", "zebra"):
-        assert [hit.passage for hit in index.search(question)] == [
-            hit.passage for hit in index.search(question, hybrid=False)
-        ]
+        by_vectors = [hit.passage for hit in index.search(question, 100, hybrid=False)]
+        assert [hit.passage for hit in index.search(question, keyword_weight=0.5)] == by_vectors[:10]
+        assert {hit.passage for hit in index.search(question, 100)} == set(by_vectors)
 
 
 def test_scores_do_not_depend_on_k(index):
@@ -178,7 +179,7 @@ def test_keywords_change_in_the_same_transaction_as_the_passages(tiny, tmp_path,
         assert index.add({"id": "a", "text": "new"})["embedded"] == 0
         assert list(keyword_scores(tmp_path, "new")) == ["a"] and not keyword_scores(tmp_path, "old")
         before = keyword_scores(tmp_path, "new")
-        monkeypatch.setattr(writer, "TERMS_VERSION", 99)
+        monkeypatch.setattr(writer, "TERMS", "other")
         index.add([])
         assert keyword_scores(tmp_path, "new") == before  # listed anew, and not twice
 
@@ -189,7 +190,7 @@ def test_an_index_records_its_default_and_a_search_overrides_it(tiny, cli, tmp_p
 
     command = ("dpr", "index", tiny["dpr"], write_lines(tmp_path / "a.jsonl", rows(TEXTS)), "--out", tmp_path / "index")
     cli(*command)
-    plain, hybrid = search(), search("--hybrid")
+    plain, hybrid = search("--no-hybrid"), search()
     assert plain != hybrid
     assert json.loads(cli(*command, "--hybrid", "--json")[1])["embedded"] == 0
     cli(*command)
@@ -207,8 +208,7 @@ def test_a_version_1_index_gains_keywords_without_embedding(kind, cli, tmp_path)
         assert index.search("bees", where={"id": wanted.id})[0].passage == wanted
         with pytest.raises(ValueError, match="no passage has the key 'team'"):
             index.search("bees", where={"team": "a"})
-        with pytest.raises(ValueError, match=r"no keyword index yet.*--hybrid"):
-            index.search("bees", hybrid=True)
+        assert index.search(wanted.text, hybrid=True)[0].passage == wanted and index.search("bees") == before
         change = json.loads(cli("dpr", "index", model, "--out", folder, "--hybrid", "--json")[1])
         assert (change["embedded"], change["hybrid"], change["kind"]) == (0, True, kind)
         assert index.search("bees", hybrid=False) == before != index.search("bees")
@@ -219,12 +219,27 @@ def test_eval_measures_the_hybrid_search_beside_the_vectors(tiny, cli, tmp_path)
     corpus = write_lines(tmp_path / "corpus.jsonl", rows(TEXTS))
     asked = [{"query": "23505", "pos": TEXTS["code"]}, {"query": "v2.4.1", "pos": TEXTS["version"]}]
     pairs = write_lines(tmp_path / "pairs.jsonl", asked)
-    plain = evaluate(tiny["dpr"], pairs, sources=Sources(corpus=str(corpus)))
-    hybrid = json.loads(cli("dpr", "eval", tiny["dpr"], pairs, "--corpus", corpus, "--hybrid", "--json")[1])
+    plain = evaluate(tiny["dpr"], pairs, sources=Sources(corpus=str(corpus)), hybrid=False)
+    hybrid = json.loads(cli("dpr", "eval", tiny["dpr"], pairs, "--corpus", corpus, "--json")[1])
     assert hybrid["MRR"] == 1 > plain["MRR"] == hybrid["vectors"]["MRR"] and "vectors" not in plain
-    build_index(tiny["dpr"], corpus, tmp_path / "index", indexing=Indexing(hybrid=True))
+    assert hybrid["keywords"]["MRR"] == 1
+    build_index(tiny["dpr"], corpus, tmp_path / "index")
     assert evaluate(tiny["dpr"], pairs, index=tmp_path / "index") == hybrid
     assert evaluate(tiny["dpr"], pairs, index=tmp_path / "index", hybrid=False) == plain
+
+
+def test_keywords_count_by_how_clearly_they_point_at_one_passage():
+    def matches(scores, coverage=1.0):
+        return keywords.Matches(
+            np.arange(len(scores)), np.float32(scores), np.zeros(len(scores)), np.full(len(scores), coverage)
+        )
+
+    assert evidence(matches([3, 0, 0])) == 1 and evidence(matches([3] * 12)) == evidence(matches([0, 0])) == 0
+    assert evidence(matches([4] + [2] * 11, coverage=0.5)) == 0.125
+    vectors = np.float32([0.9, 0.85, 0.1]), np.arange(3)
+    assert fuse_by_evidence(*vectors, matches([0, 0, 3]), 0.0).argmax() == 2
+    assert fuse_by_evidence(*vectors, matches([0, 0, 3], coverage=0.3), 0.0).argmax() == 0
+    assert fuse_by_evidence(*vectors, matches([0, 0, 0]), np.float32([0.9, 0.6, 0.6])).argmax() == 1
 
 
 def test_the_baseline_stems():

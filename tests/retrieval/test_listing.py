@@ -129,12 +129,6 @@ def test_the_fate_of_a_file(tmp_path, monkeypatch):
     assert listing.files["a.md"].st_size == 1 and ("out/", IGNORED, False) in listing.left_out
 
 
-def test_only_the_named_files_of_a_listing_are_read(tmp_path):
-    listing = Listing(fill(tmp_path, "a.md b.md c.png"))
-    assert [document.id for document in Corpus(tmp_path, FILE_DEFAULTS, listing=listing, names=["b.md"])] == ["b.md"]
-    assert not list(Corpus(tmp_path, FILE_DEFAULTS, listing=listing, names=[]))
-
-
 def test_a_listing_imports_no_reader(tmp_path):
     assert set(TABLE_SUFFIXES) < set(ROW_SUFFIXES)
     program = (

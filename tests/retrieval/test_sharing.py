@@ -24,11 +24,11 @@ PROGRAM = """
 import json, os, sys
 from pathlib import Path
 from triptych.cli import main
-from triptych.dpr.modeling_dpr import DPRModel
 from triptych.retrieval.index import writer
+from triptych.retrieval.index.encoders import Encoder
 
-writer.PASSAGES_AT_ONCE, encode, notes = 4, DPRModel.encode_tokens, []
-DPRModel.encode_tokens = lambda model, rows, side: encoded.extend(rows) or encode(model, rows, side)
+writer.PASSAGES_AT_ONCE, encode, notes = 4, Encoder.encode, []
+Encoder.encode = lambda model, rows, side: encoded.extend(rows) or encode(model, rows, side)
 for command in json.loads(sys.argv[1]):
     encoded = []
     notes.append([main(["dpr", *command]), len(encoded)])

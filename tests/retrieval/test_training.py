@@ -14,6 +14,7 @@ from triptych.hub.encoders import offline_tokenizer
 from triptych.options import RunOptions
 from triptych.retrieval import contrastive
 from triptych.retrieval.contrastive import Triple, backpropagate, make_batch
+from triptych.retrieval.index.graph_towers import GraphTower
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import build
 from triptych.retrieval.settings import Recipe
@@ -68,7 +69,9 @@ def test_mine_train_and_eval(tiny, beir, cli, tmp_path):
     status, _, err = cli("dpr", "train", mined, "--from", tiny["dpr"], "--out", out, *flags)
     assert status == 0 and "12 of 12 pairs have fewer than 12 hard negatives" in err
     (out / "trained_rows.json").unlink()  # to see whether it has learnt these very questions
-    before, after = (json.loads(cli("dpr", "eval", model, beir, "--json")[1]) for model in (tiny["dpr"], out))
+    before, after = (
+        json.loads(cli("dpr", "eval", model, beir, "--json", "--no-hybrid")[1]) for model in (tiny["dpr"], out)
+    )
     assert before["nDCG@10"] < 0.6 and after["nDCG@10"] > 0.95 and after["questions"] == 12
     assert after["bm25"]["nDCG@10"] == 0
     assert json.loads(cli("dpr", "eval", out, beir, "--json", "--ignore-identical-ids")[1])["nDCG@10"] == 0
@@ -117,7 +120,12 @@ def test_a_saved_prefix_gives_the_same_tokens_in_training_indexing_and_search(ti
         seen[-1].update(tuple(row[keep.bool()].tolist()) for row, keep in zip(ids, mask))
         return embed(model, side, ids, mask)
 
+    def recording_graphs(tower, rows, call=GraphTower.__call__):
+        seen[-1].update(map(tuple, rows))
+        return call(tower, rows)
+
     monkeypatch.setattr(DPRModel, "embed", recording)
+    monkeypatch.setattr(GraphTower, "__call__", recording_graphs)
     pairs = write_lines(tmp_path / "pairs.jsonl", [{"query": "bees?", "pos": "honey", "neg": "milk"}])
     passages = write_lines(tmp_path / "corpus.jsonl", [{"text": "honey"}, {"text": "milk"}])
     for command in (
@@ -221,6 +229,8 @@ def test_figures_leave_out_the_questions_of_this_run_and_of_earlier_ones(tiny, c
     assert {result.metric_type: result.metric_value for result in card.data.eval_results}["MRR"] == round(
         figures["MRR"], 4
     )
-    assert json.loads(cli("dpr", "eval", second, asked, "--json", "--run", tmp_path / "run")[1]) == figures
+    assert (
+        json.loads(cli("dpr", "eval", second, asked, "--json", "--no-hybrid", "--run", tmp_path / "run")[1]) == figures
+    )
     assert {line.split()[0] for line in (tmp_path / "run").read_text().splitlines()} == {"1", "2", "3"}
     assert json.loads(cli("dpr", "eval", second, bees, "--json")[1]) == {"questions": 0, "trained_on": 1}

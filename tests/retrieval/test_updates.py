@@ -39,7 +39,7 @@ def test_sync_keeps_what_failed_to_read_and_drops_what_is_gone(tiny, tmp_path, c
     (docs / "rows.csv").write_text("id,text\n1,new\n2,too,wide\n")
     expected = {"same.md#1": "old", "broken.md#1": "old", "rows.csv#1": "new", "rows.csv#2": "old"}
     assert update(sync=True, exclude="excluded.md") == expected
-    assert "--sync keeps 2 passages" in caplog.text
+    assert "The index keeps 2 passages" in caplog.text
     assert update(remove=("broken.md", "rows.csv"), exclude="excluded.md") == {"same.md#1": "old"}
 
 

@@ -14,7 +14,10 @@ from triptych.decisions.serving import load_pipeline
 from triptych.hub import checkpoints, devices
 from triptych.options import Placement
 from triptych.retrieval import presets as dpr_presets
-from triptych.retrieval.index.fingerprint import load_for_index
+from triptych.retrieval.index import models
+from triptych.retrieval.index.encoders import SIDES
+from triptych.retrieval.index.graph_cache import read_graphs, save_graphs
+from triptych.retrieval.index.models import load_encoder
 from triptych.retrieval.searching import Index
 
 TEXTS = ["The parcel left the depot on time.", "Bees make honey. " * 20, "", "Ünlike the first: 12 kg!!"]
@@ -42,18 +45,43 @@ def saved(kind, checkpoint, folder):
     [
         {"pooler_type": "cls", "use_biencoder": True, "truncate_dim": 8, "similarity": "cosine"},
         {"pooler_type": "ffn_pooler", "projection_dim": 12},
+        {"pooler_type": "ffn_pooler", "pooler_activation": "gelu", "normalize": False, "question_prefix": "q: "},
         {"pooler_type": "mean", "token_vector_size": 6},
     ],
 )
 def test_each_kind_of_tower_gives_torchs_vectors(fields, tmp_path):
-    folder = saved(DPR, dpr_presets.build("tiny", **fields), tmp_path)
-    (plain, tokenizer, _), quick = (
-        load_for_index(folder, None, Placement("cpu", None, name)) for name in (None, "onnx")
+    folder = saved(DPR, dpr_presets.build("tiny", **fields), tmp_path / "model")
+    plain, quick = (load_encoder(folder, Placement("cpu", "float32", name)) for name in ("torch", "onnx"))
+    save_graphs(quick, folder, tmp_path / "graphs", SIDES)
+    for encoder in (quick, read_graphs(tmp_path / "graphs", folder, SIDES)):
+        for side in SIDES:
+            rows = plain.checkpoint.model.tokenize(TEXTS, plain.tokenizer, side).rows
+            assert encoder.tokenize(TEXTS, side).rows == rows
+            close(torch.from_numpy(encoder.encode(rows, side)), plain.checkpoint.model.encode_tokens(rows, side))
+        assert encoder.encode([], "passage").shape == (0, plain.facts.size)
+
+
+def test_in_int8_no_vector_depends_on_its_batch(tmp_path):
+    folder = saved(DPR, dpr_presets.build("tiny"), tmp_path)
+    quick, exact = (
+        load_encoder(folder, Placement("cpu", None, "onnx")),
+        load_encoder(folder, Placement("cpu", "float32")),
     )
-    assert "backend=onnx" in str(quick.model) and quick.model.state_dict().keys() == plain.state_dict().keys()
-    for method in ("encode_questions", "encode_passages"):
-        close(getattr(quick.model, method)(TEXTS, tokenizer), getattr(plain, method)(TEXTS, tokenizer))
-    assert quick.model.encode_passages([], tokenizer).shape == (0, plain.config.embedding_size)
+    assert quick.placement.precision == "int8"
+    for side in SIDES:
+        rows = quick.tokenize(TEXTS, side).rows
+        together, alone = quick.encode(rows, side), [quick.encode([row], side)[0] for row in rows]
+        assert abs(together - alone).max() < 1e-3 and 1e-5 < abs(together - exact.encode(rows, side)).max() < 0.1
+
+
+def test_the_default_is_the_fastest_backend_that_can_run_the_model(tiny, tmp_path, monkeypatch):
+    def chosen(folder, has_bfloat16):
+        monkeypatch.setattr(models, "has_bfloat16", lambda _: has_bfloat16)
+        return load_encoder(folder, Placement("cpu")).placement[1:]
+
+    assert (chosen(tiny["dpr"], False), chosen(tiny["dpr"], True)) == (("int8", "onnx"), ("int8", "openvino"))
+    unusual = saved(DPR, dpr_presets.build("tiny", pooler_type="ffn_pooler", pooler_activation="mish"), tmp_path)
+    assert chosen(unusual, False) == ("float32", "torch")
 
 
 @pytest.mark.parametrize(("match_path", "backend"), [(False, "onnx"), (True, "openvino")])
@@ -72,31 +100,35 @@ def test_mimir_gives_torchs_scores(match_path, backend, tmp_path):
         close([one[:6] for one in quick.score(records)], [one[:6] for one in plain.score(records)], 2e-3)
 
 
-def test_an_int8_index_keeps_its_backend(tiny, cli, corpus, tmp_path, monkeypatch):
+def test_an_index_keeps_its_backend_and_accepts_any_other(tiny, cli, corpus, tmp_path, monkeypatch):
     monkeypatch.delenv("OPENVINO_TELEMETRY_OPTOUT", raising=False)
     index, flags = tmp_path / "index", ("--backend", "openvino", "--precision", "auto")
     assert cli("dpr", "index", tiny["dpr"], corpus, "--out", index, *flags)[0] == 0
     assert os.environ["OPENVINO_TELEMETRY_OPTOUT"] == "1"
     with Index(index) as opened:
-        model = opened._engine.checkpoint.model
-        assert (model.backend, model.precision) == ("openvino", "int8")
-        assert opened.search(TEXTS[0])[0].score == pytest.approx(1, abs=1e-3)
-    assert json.loads(cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--json")[1])["embedded"] == 0
-    assert "was made with openvino, which rounds int8" in cli("dpr", "search", index, "x", "--backend", "torch")[2]
-    assert "was made in int8, not float32" in cli("dpr", "search", index, "x", "--precision", "float32")[2]
-    monkeypatch.setattr(devices, "find_spec", lambda package: package != "openvino")
-    assert "was made with openvino, which needs the openvino extra" in cli("dpr", "search", index, "x")[2]
+        assert opened._engine.encoder.placement[1:] == ("int8", "openvino")
+        assert opened.search(TEXTS[0], hybrid=False)[0].score == pytest.approx(1, abs=1e-2)
+    for flags in ((), ("--backend", "torch"), ("--precision", "float32")):
+        assert json.loads(cli("dpr", "search", index, TEXTS[0], "--json", *flags)[1])[0]["text"] == TEXTS[0]
+    monkeypatch.setattr(models, "find_spec", lambda package: None)
+    for flags in ((), ("--backend", "torch"), ("--precision", "float32")):
+        assert (
+            json.loads(cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--json", *flags)[1])["embedded"] == 0
+        )
 
 
 def test_any_backend_searches_a_float32_index(tiny, cli, corpus, tmp_path):
     index = tmp_path / "index"
-    assert cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--backend", "onnx")[0] == 0
+    assert cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--precision", "float32")[0] == 0
     with Index(index) as same, Index(index, backend="torch") as other:
-        assert same._engine.checkpoint.model.backend == "onnx"
+        assert same._engine.encoder.placement.backend == "onnx"
         close(*(torch.tensor([hit.score for hit in one.search("honey")]) for one in (same, other)))
         assert other.add("Wasps make none.")["embedded"] == 1
     pairs = write_lines(tmp_path / "pairs.jsonl", ({"query": text[:9], "pos": [text]} for text in TEXTS if text))
-    figures = [cli("dpr", "eval", tiny["dpr"], pairs, "--json", "--backend", name)[:2] for name in ("torch", "onnx")]
+    figures = [
+        cli("dpr", "eval", tiny["dpr"], pairs, "--json", "--precision", "float32", "--backend", name)[:2]
+        for name in ("torch", "onnx")
+    ]
     assert figures[0][0] == 0 and figures[0] == figures[1]
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,78 +40,13 @@ def _in_folder(row: Document, name: str, line: int) -> Document:
     return Document(document, passages, row.where)
 
 
-class Corpus(Iterator[Document]):
-    """Gives each document once. After the last, `left_out` has every file of a folder that was not read wholly.
+class FolderReader:
+    """Reads the files of a listing, one by one. `left_out` collects those that it could not read wholly."""
 
-    A file of `questions` is left out if it lies in the folder. A caller that has listed the folder gives its
-    `listing`, and may give the `names` of the only files to read. `left_out` then covers just those.
-    """
-
-    def __init__(
-        self,
-        path: PathLike,
-        files: FileOptions,
-        settings: CorpusColumns = INDEXING_DEFAULTS,
-        questions: PathLike | None = None,
-        *,
-        listing: Listing | None = None,
-        names: Iterable[str] | None = None,
-    ) -> None:
-        require_corpus(path)
-        path = Path(path)
+    def __init__(self, listing: Listing, files: FileOptions, settings: CorpusColumns) -> None:
+        self._listing, self._files, self._settings = listing, files, settings
         self.left_out: list[LeftOut] = []
-        self._path, self._files, self._settings = path, files, settings
-        self._failed: set[str] = set()
-        beir_corpus = find_file(path / "corpus.jsonl")
-        self.listing = listing  # None for one file, and for a BEIR folder
-        if listing:
-            self._documents = self._folder(listing, names)
-        elif not path.is_dir():
-            if settings.include or settings.exclude:
-                raise UserError(f"--include and --exclude choose among a folder's files, but {path} is not a folder")
-            self._documents = self._one_file()
-        elif beir_corpus.is_file() and not settings.include and not Globs(settings.exclude).matches(beir_corpus.name):
-            self._documents = self._beir_folder(beir_corpus)
-        else:
-            ignore = getattr(settings, "ignore", True)
-            self.listing = Listing(path, settings.include, settings.exclude, questions, ignore)
-            self._documents = self._folder(self.listing, names)
-
-    def __next__(self) -> Document:
-        return next(self._documents)
-
-    def failed(self, file: str) -> bool:
-        """Whether this file, or a folder above it, could not be read wholly."""
-        folders = (file[: index + 1] for index, character in enumerate(file) if character == "/")
-        return file in self._failed or not self._failed.isdisjoint(folders)
-
-    def _leave_out(self, entry: LeftOut) -> None:
-        self.left_out.append(entry)
-        if entry.failed:
-            self._failed.add(entry.file)
-
-    def _rows(self, path: Path) -> Iterator[Document]:
-        """The first bad row raises its error."""
-        for _, document in try_row_documents(path, self._files, self._settings):
-            if isinstance(document, UserError):
-                raise document
-            yield document
-
-    def _one_file(self) -> Iterator[Document]:
-        path, limit = self._path, self._settings.passage_characters
-        # Many a corpus of JSON Lines is named .json.
-        if kind_of(path.name) and format_suffix(path) != ".json" and not is_table(path, self._files):
-            yield file_document(path, path.name, self._files.encoding, limit, keep_keys=True)
-        else:
-            yield from self._rows(path)
-
-    def _beir_folder(self, corpus: Path) -> Iterator[Document]:
-        yield from self._rows(corpus)
-        for path in sorted(self._path.iterdir()):
-            if path.name.removesuffix(".gz") not in BEIR_FILES:
-                name = printable_name(path.name) + "/" * os.path.isdir(path)
-                self._leave_out(LeftOut(name, f"beside {corpus.name}; --include '*' reads the whole folder"))
-        report_left_out(self.left_out)
+        self.has_given_text = False
 
     def _table(self, path: Path, name: str) -> Iterator[Document]:
         """A bad row is left out, and the others go on."""
@@ -139,42 +74,104 @@ class Corpus(Iterator[Document]):
             logger.warning("%s: %d rows repeat an earlier row's id, title and text, and are read once.", path, repeats)
         if described:
             faults = "; ".join(described) + (f"; also {', '.join(numbered)}" if numbered else "")
-            self._leave_out(LeftOut(name, f"{len(described) + len(numbered)} of its rows ({faults})", failed=True))
+            self.left_out.append(LeftOut(name, f"{len(described) + len(numbered)} of its rows ({faults})", failed=True))
         elif not contents:
-            self._leave_out(LeftOut(name, "has no text"))
+            self.left_out.append(LeftOut(name, "has no text"))
 
-    def _file(self, name: str, keep_keys: bool) -> Iterator[Document]:
-        path = self._path / name
+    def _file(self, name: str) -> Iterator[Document]:
+        path, keep_keys = self._listing.folder / name, self._listing.is_asked_secret(name)
         try:
             if format_suffix(path) in ROW_SUFFIXES:
                 yield from self._table(path, name)
                 return
             document = file_document(path, name, self._files.encoding, self._settings.passage_characters, keep_keys)
         except KeyFile:
-            self._leave_out(LeftOut(name, SECRET))
-            yield Document(name, [], str(path))
+            self.left_out.append(LeftOut(name, SECRET))
             return
         except Exception as error:  # a library may raise anything on a damaged file, and the others must still be read
             logger.debug("Reading %s failed.", path, exc_info=True)
-            self._leave_out(LeftOut(name, _reason(error, path), failed=True))
+            self.left_out.append(LeftOut(name, _reason(error, path), failed=True))
             return
-        if not document.passages:
-            self._leave_out(LeftOut(name, "has no text"))
-        yield document  # even an empty one, which replaces what the file held before
+        if document.passages:
+            yield document
+        else:
+            self.left_out.append(LeftOut(name, "has no text"))
 
-    def _folder(self, listing: Listing, names: Iterable[str] | None) -> Iterator[Document]:
-        is_empty = True
-        for entry in listing.left_out if names is None else ():
-            self._leave_out(entry)
-        for name in listing.files if names is None else names:
-            for document in self._file(name, listing.is_asked_secret(name)):
-                is_empty = False
-                yield document
+    def documents(self, name: str) -> Iterator[Document]:
+        for document in self._file(name):
+            self.has_given_text = True
+            yield document
+
+    def nothing_to_read(self, left_out: Sequence[LeftOut]) -> UserError:
+        worst = max(left_out, key=lambda entry: entry.failed, default=None)
+        example = f" (such as {worst.file}: {worst.reason})" if worst else ""
+        return UserError(f"{self._listing.folder} has no corpus.jsonl, and no file that can be read{example}")
+
+
+class Corpus(Iterator[Document]):
+    """Gives each document once. After the last, `left_out` has every file of a folder that was not read wholly.
+
+    A file of `questions` is left out if it lies in the folder.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        files: FileOptions,
+        settings: CorpusColumns = INDEXING_DEFAULTS,
+        questions: PathLike | None = None,
+    ) -> None:
+        require_corpus(path)
+        self.path = path = Path(path)
+        self._files, self._settings = files, settings
+        self.left_out: list[LeftOut] = []
+        self.listing: Listing | None = None  # of a folder, unless that is BEIR's
+        self.is_one_document = False
+        beir_corpus = find_file(path / "corpus.jsonl")
+        if not path.is_dir():
+            if settings.include or settings.exclude:
+                raise UserError(f"--include and --exclude choose among a folder's files, but {path} is not a folder")
+            # Many a corpus of JSON Lines is named .json.
+            self.is_one_document = (
+                bool(kind_of(path.name)) and format_suffix(path) != ".json" and not is_table(path, files)
+            )
+            self._documents = self._one_document() if self.is_one_document else self._rows(path)
+        elif beir_corpus.is_file() and not settings.include and not Globs(settings.exclude).matches(beir_corpus.name):
+            self._documents = self._beir_folder(beir_corpus)
+        else:
+            self.listing = Listing(path, settings.include, settings.exclude, questions, settings.ignore)
+            self._documents = self._folder(self.listing)
+
+    def __next__(self) -> Document:
+        return next(self._documents)
+
+    def _rows(self, path: Path) -> Iterator[Document]:
+        """The first bad row raises its error."""
+        for _, document in try_row_documents(path, self._files, self._settings):
+            if isinstance(document, UserError):
+                raise document
+            yield document
+
+    def _one_document(self) -> Iterator[Document]:
+        limit = self._settings.passage_characters
+        yield file_document(self.path, self.path.name, self._files.encoding, limit, keep_keys=True)
+
+    def _beir_folder(self, corpus: Path) -> Iterator[Document]:
+        yield from self._rows(corpus)
+        for path in sorted(self.path.iterdir()):
+            if path.name.removesuffix(".gz") not in BEIR_FILES:
+                name = printable_name(path.name) + "/" * os.path.isdir(path)
+                self.left_out.append(LeftOut(name, f"beside {corpus.name}; --include '*' reads the whole folder"))
         report_left_out(self.left_out)
-        if is_empty and names is None:
-            worst = max(self.left_out, key=lambda entry: entry.failed, default=None)
-            example = f" (such as {worst.file}: {worst.reason})" if worst else ""
-            raise UserError(f"{self._path} has no corpus.jsonl, and no file that can be read{example}")
+
+    def _folder(self, listing: Listing) -> Iterator[Document]:
+        reader = FolderReader(listing, self._files, self._settings)
+        for name in listing.files:
+            yield from reader.documents(name)
+        self.left_out = [*listing.left_out, *reader.left_out]
+        report_left_out(self.left_out)
+        if not reader.has_given_text:
+            raise reader.nothing_to_read(self.left_out)
 
 
 def require_corpus(path: PathLike) -> None:

@@ -5,20 +5,22 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from triptych.dpr.configuration_dpr import DPRError
-from triptych.dpr.inputs import Texts, each_text, titled_text
-from triptych.dpr.modeling_dpr import DPRModel
+from triptych.dpr.inputs import DPRError, Texts, each_text, titled_text
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
-from triptych.hub.kinds import Checkpoint
-from triptych.retrieval.index.fingerprint import fingerprint, require_same_model
+from triptych.retrieval.index.encoders import ALONE, Encoder, Team
+from triptych.retrieval.index.fingerprint import require_same_model
+from triptych.retrieval.index.keywords import TERMS
 from triptych.retrieval.index.ranking import Hit, Ranker, Request, best_of_each_document
-from triptych.retrieval.index.reranking import Reranker
-from triptych.retrieval.index.sharing import ALONE, Team
+from triptych.retrieval.index.staging import try_to_relist
 from triptych.retrieval.index.store import Store, reading
+
+if TYPE_CHECKING:
+    from triptych.retrieval.index.reranking import Reranker
 
 QUESTIONS_AT_ONCE = 256
 
@@ -28,12 +30,17 @@ logger = logging.getLogger(__name__)
 class SearchEngine:
     """Follows the index in `folder` through its updates. Several threads may share one."""
 
-    def __init__(self, folder: PathLike, checkpoint: Checkpoint[DPRModel]) -> None:
-        self.folder, self.checkpoint, self.fingerprint = Path(folder).absolute(), checkpoint, fingerprint(checkpoint)
+    def __init__(self, folder: PathLike, encoder: Encoder) -> None:
+        self.folder, self.encoder = Path(folder).absolute(), encoder
         self._lock, self._is_closed = threading.Lock(), False
         self._ranker: Ranker | None = None
+        self._relisted: str | None = None  # the last revision whose words it has tried to list again
         with self.reading() as store:
-            require_same_model(folder, store.settings, self.fingerprint)
+            self._require_own_model(store)
+
+    def _require_own_model(self, store: Store) -> None:
+        stored = store.settings
+        require_same_model(self.folder, stored["model"], stored["fingerprint"], self.encoder.facts.fingerprint)
 
     @contextmanager
     def reading(self) -> Iterator[Store]:
@@ -47,31 +54,39 @@ class SearchEngine:
 
     def _rank(self, questions: list[str], queries: np.ndarray, request: Request) -> list[list[Hit]]:
         with self.reading() as store:
-            if self._ranker is None or store.settings["revision"] != self._ranker.revision:
-                require_same_model(self.folder, store.settings, self.fingerprint)
-                self._ranker = None  # frees the old vectors before the new ones are read
-                self._ranker = Ranker(store, self.checkpoint.model.config.metric)
-            return self._ranker.rank(store, questions, queries, request)
+            settings = store.settings
+            is_stale = request.is_hybrid(settings) and settings.get("terms") != TERMS
+            if not is_stale or self._relisted == settings["revision"]:
+                if self._ranker is None or settings["revision"] != self._ranker.revision:
+                    self._require_own_model(store)
+                    self._ranker = None  # frees the old vectors before the new ones are read
+                    self._ranker = Ranker(store, self.encoder.metric)
+                return self._ranker.rank(store, questions, queries, request)
+        try_to_relist(self.folder)  # where that fails, the ranker lists the words for itself
+        self._relisted = settings["revision"]
+        return self._rank(questions, queries, request)
 
     def results(
-        self, questions: Texts, request: Request, reranker: Reranker | None = None, team: Team = ALONE
+        self, questions: Texts, request: Request, reranker: "Reranker | None" = None, team: Team = ALONE
     ) -> Iterator[list[Hit]]:
         """Each question's hits, best first. An empty question has none."""
         if request.k < 1 or (request.probes is not None and request.probes < 1):
             raise UserError("-k and --probes must be 1 or more")
-        model, tokenizer, _ = self.checkpoint
+        encoder = self.encoder
         with checking(refusal=DPRError):
             items = list(each_text(questions, "question"))
-            rows, cut = model.tokenize(items, tokenizer, "question")
+        rows, cut = encoder.tokenize(items, "question")
         texts = [" ".join(titled_text(item, "question", 0)).strip() for item in items]
-        (empty_question,) = model.tokenize("", tokenizer, "question").rows
+        (empty_question,) = encoder.tokenize("", "question").rows
         if cut:
-            logger.warning("%d of %d questions were cut to %d tokens.", cut, len(rows), model.length_limit("question"))
+            logger.warning(
+                "%d of %d questions were cut to %d tokens.", cut, len(rows), encoder.facts.limits["question"]
+            )
         step = QUESTIONS_AT_ONCE * team.size
         first_stage = request._replace(k=max(request.k, reranker.depth)) if reranker else request
         for start in range(0, len(rows), step):
             some, asked = rows[start : start + step], texts[start : start + step]
-            queries = team.encode(self.checkpoint, some, "question")
+            queries = team.encode(encoder, some, "question")
             for row, question, hits in zip(some, asked, self._rank(asked, queries, first_stage)):
                 hits = [] if row == empty_question else hits
                 hits = reranker.rerank(question, hits) if reranker else hits

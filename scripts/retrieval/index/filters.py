@@ -75,15 +75,16 @@ class Filter(NamedTuple):
 
     where: tuple[tuple[str, tuple[str, ...]], ...]
     globs: tuple[str, ...] | None
+    without: tuple[str, ...] = ()  # files whose passages never pass
 
     @classmethod
-    def of(cls, where: Where | None, path: str | Iterable[str] | None) -> Self | None:
+    def of(cls, where: Where | None, path: str | Iterable[str] | None, without: tuple[str, ...] = ()) -> Self | None:
         if where is not None and not isinstance(where, Mapping):
             raise UserError(f"where must be a dict such as {{'team': 'billing'}}, not {where!r:.60}")
-        if not where and path is None:
+        if not where and path is None and not without:
             return None
         wanted = [(checked_text(key, "a key", "--where"), _values(key, given)) for key, given in (where or {}).items()]
-        return cls(tuple(wanted), None if path is None else (path,) if isinstance(path, str) else tuple(path))
+        return cls(tuple(wanted), None if path is None else (path,) if isinstance(path, str) else tuple(path), without)
 
 
 class Allowed:
@@ -123,9 +124,16 @@ def allowed_rows(connection: sqlite3.Connection, wanted: Filter) -> Allowed:
     if last is None:  # an empty index has no keys, so it cannot tell a wrong one
         return Allowed(np.zeros(1, bool))
     conditions = [_rows_where(connection, key, values) for key, values in wanted.where]
+    if wanted.without:
+        conditions.append(
+            numbers_in(connection.execute("SELECT group_concat(row) FROM passages WHERE live").fetchone()[0])
+        )
     if wanted.globs is not None:
         conditions.append(_rows_under(connection, wanted.globs))
     masks = np.zeros((len(conditions), last[0] + 1), bool)
     for mask, rows in zip(masks, conditions):
         mask[rows] = True
-    return Allowed(np.logical_and.reduce(masks))
+    passing = np.logical_and.reduce(masks)
+    if wanted.without:
+        passing[_rows_with(connection, "passages WHERE live AND file", wanted.without)] = False
+    return Allowed(passing)

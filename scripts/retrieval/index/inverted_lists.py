@@ -22,9 +22,10 @@ VECTORS_FOR_RANGES = 256  # with fewer than these, a sample does not show the ra
 TARGET_RECALL = 0.97
 TUNING_QUERIES = 500
 TUNING_NEIGHBOURS = 10
-ROWS_AT_ONCE = 16_384
+ROWS_AT_ONCE = 2048
 
 ReadVectors = Callable[[np.ndarray], np.ndarray]  # from rows of the store to their vectors
+ReadWindows = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # to the rows and vectors of their further windows
 
 
 def _sample(rows: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -32,10 +33,10 @@ def _sample(rows: np.ndarray, count: int, seed: int) -> np.ndarray:
 
 
 class InvertedLists:
-    """FAISS's id for a vector is its row in the store."""
+    """FAISS's id for a vector is its row in the store. `windows` counts the vectors that are not their row's first."""
 
-    def __init__(self, index: faiss.IndexIVF) -> None:
-        self.index = index
+    def __init__(self, index: faiss.IndexIVF, windows: int = 0) -> None:
+        self.index, self.windows = index, windows
 
     @classmethod
     def fitted(cls, kind: str, metric: str, rows: np.ndarray, read: ReadVectors) -> Self:
@@ -55,23 +56,25 @@ class InvertedLists:
 
     # Python opens the files, because FAISS's own code cannot open a path that is not ASCII on Windows.
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Path, windows: int = 0) -> Self:
         try:
             with path.open("rb") as file:
-                return cls(faiss.read_index(faiss.PyCallbackIOReader(file.read)))
+                return cls(faiss.read_index(faiss.PyCallbackIOReader(file.read)), windows)
         except (FileNotFoundError, RuntimeError):
-            raise UserError(
-                f"{path} is missing or damaged; delete it, and `triptych dpr index` makes it again"
-            ) from None
+            raise UserError(f"{path} is missing or damaged; `triptych dpr index` makes it again") from None
 
     def write(self, path: Path) -> None:
         with replacing_file(path) as draft, draft.open("wb") as file:
             faiss.write_index(self.index, faiss.PyCallbackIOWriter(lambda data: file.write(data)))
 
-    def add(self, rows: np.ndarray, read: ReadVectors) -> None:
+    def add(self, rows: np.ndarray, read: ReadVectors, read_windows: ReadWindows | None = None) -> None:
         for start in range(0, len(rows), ROWS_AT_ONCE):
             some = rows[start : start + ROWS_AT_ONCE]
             self.index.add_with_ids(read(some), some)
+            owners, further = read_windows(some) if read_windows else (some[:0], some[:0])
+            if len(owners):
+                self.index.add_with_ids(further, owners)
+                self.windows += len(owners)
 
     def remove(self, rows: np.ndarray) -> None:
         self.index.remove_ids(rows)
@@ -82,17 +85,34 @@ class InvertedLists:
         selector = None if allowed is None else faiss.IDSelectorBitmap(allowed.bitmap)
         return self.index.search(queries, k, params=faiss.SearchParametersIVF(nprobe=probes, sel=selector))
 
+    def _distinct(
+        self, query: np.ndarray, k: int, probes: int, allowed: Allowed | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Looks ever deeper, until the windows that it finds belong to k passages."""
+        depth = k
+        while True:
+            depth = min(4 * depth, self.index.ntotal)
+            is_all = depth == self.index.ntotal
+            (scores,), (rows,) = self._probe(query[None], depth, self.index.nlist if is_all else probes, allowed)
+            firsts = np.sort(np.unique(rows[rows >= 0], return_index=True)[1])[:k]
+            if len(firsts) == k or is_all:
+                return scores[firsts], rows[firsts]
+
     def search(self, queries: np.ndarray, k: int, probes: int | None = None, allowed: Allowed | None = None) -> Nearest:
-        count = self.index.ntotal if allowed is None else allowed.count
+        passages = self.index.ntotal - self.windows
+        count = passages if allowed is None else allowed.count
         if not (k := min(k, count)):
             return Nearest(np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64))
         # Under a filter, more lists are read, so that about as many vectors are scored as without one.
-        probes = math.ceil((probes or self.index.nprobe) * self.index.ntotal / count)
-        scores, rows = self._probe(queries, k, min(probes, self.index.nlist), allowed)
+        probes = min(math.ceil((probes or self.index.nprobe) * passages / count), self.index.nlist)
+        scores, rows = self._probe(queries, k, probes, allowed)
         # FAISS fills up with -1 where the probed lists hold fewer than k vectors. Such a query gets all the lists.
         if (short := rows[:, -1] < 0).any():
             scores[short], rows[short] = self._probe(queries[short], k, self.index.nlist, allowed)
         require_finite(np.where(rows < 0, np.nan, scores))  # FAISS passes over a score that is NaN
+        for number in range(len(queries) if self.windows else 0):
+            if len(np.unique(rows[number])) < k:
+                scores[number], rows[number] = self._distinct(queries[number], k, probes, allowed)
         if self.index.metric_type == faiss.METRIC_L2:
             scores = -np.sqrt(scores)  # it gives squared distances
         return Nearest(scores, rows)

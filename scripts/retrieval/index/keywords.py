@@ -7,15 +7,19 @@ small index has. A term is only ever compared as a value, so nothing in a questi
 
 import json
 import sqlite3
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+import Stemmer
 
-from triptych.retrieval.index.terms import JOINERS, passage_terms, question_words
+from triptych.retrieval.index.terms import JOINERS, TERMS_VERSION, passage_terms, question_words
 
+# All that decides a text's terms. An index that records anything else has its words listed again.
+TERMS = f"{TERMS_VERSION}, stemmer {Stemmer.version()}, Unicode {unicodedata.unidata_version}"
 # `terms` is a passage's terms with spaces between them. FTS5 needs exactly these again in order to forget a passage.
 SCHEMA = f"""
     CREATE TABLE IF NOT EXISTS passage_terms (row INTEGER PRIMARY KEY, length INTEGER, terms TEXT);
@@ -26,7 +30,7 @@ SCHEMA = f"""
     CREATE VIRTUAL TABLE IF NOT EXISTS occurrences USING fts5vocab (keywords, instance);
 """
 K1, B = 1.2, 0.75  # BM25's usual constants: how soon a term's repeats stop counting, and how much length does
-PASSAGES_AT_ONCE = 4096
+PASSAGES_AT_ONCE = 1024
 # A search reads the lists of a question's rarest terms, up to the larger of these two numbers of occurrences.
 OCCURRENCES_READ = 10_000
 OCCURRENCES_READ_A_PASSAGE = 0.1
@@ -60,7 +64,19 @@ def update(connection: sqlite3.Connection, anew: bool) -> None:
     execute("DELETE FROM passage_terms WHERE row IN dropped")
     # Rows are never reused, so the new passages are those after the last one that has terms.
     (last,) = execute("SELECT ifnull(max(row), 0) FROM passage_terms").fetchone()
-    unlisted = execute("SELECT row, title, text FROM passages WHERE row > ? ORDER BY row", (last,))
+    _add(connection, execute("SELECT row, title, text FROM passages WHERE row > ? AND live ORDER BY row", (last,)))
+
+
+def private_copy(source: sqlite3.Connection) -> sqlite3.Connection:
+    """The keyword index of the `source`'s passages, in a temporary file that goes when the connection does."""
+    connection = sqlite3.connect("", check_same_thread=False)
+    connection.executescript(SCHEMA)
+    with connection:
+        _add(connection, source.execute("SELECT row, title, text FROM passages WHERE live ORDER BY row"))
+    return connection
+
+
+def _add(connection: sqlite3.Connection, unlisted: sqlite3.Cursor) -> None:
     while batch := unlisted.fetchmany(PASSAGES_AT_ONCE):
         listed = [passage_terms(title, text) for _, title, text in batch]
         rows = [(row, len(terms), " ".join(terms)) for (row, _, _), terms in zip(batch, listed)]
@@ -80,6 +96,7 @@ class Matches(NamedTuple):
     rows: np.ndarray  # in rising order
     scores: np.ndarray  # BM25
     identifiers: np.ndarray  # the share of the question's weight that lies in identifiers which the passage has whole
+    coverage: np.ndarray  # the share that lies in any terms which it has
 
 
 class _Term(NamedTuple):
@@ -87,6 +104,7 @@ class _Term(NamedTuple):
     text: str
     weight: float  # its inverse document frequency
     identifier_share: float
+    share: float
 
 
 class Keywords:
@@ -95,7 +113,7 @@ class Keywords:
     def __init__(self, connection: sqlite3.Connection) -> None:
         query = "SELECT group_concat(row), group_concat(length) FROM passage_terms INDEXED BY by_length"
         rows, lengths = map(numbers_in, connection.execute(query).fetchone())
-        self.passages = len(rows)
+        self.rows, self.passages = np.sort(rows), len(rows)
         self.damping = np.zeros(rows.max(initial=0) + 1, np.float32)  # by row
         self.damping[rows] = K1 * (1 - B + B * lengths * len(rows) / max(1, lengths.sum()))
 
@@ -108,14 +126,23 @@ class Keywords:
         weights = {term: float(np.log((self.passages + 1) / (passages + 0.5))) for term, passages, _ in counts}
         whole = {word.terms[0]: word.is_identifier for word in words if word.terms[0] in weights}
         total = sum(weights[term] for term in whole)
+        unknown = len({word.terms[0] for word in words} - weights.keys())  # each weighs as the rarest word would
+        with_unknown = sum(weights.values()) + unknown * float(np.log((self.passages + 1) / 0.5))
         return sorted(
-            _Term(occurrences, term, weights[term], weights[term] / total if whole.get(term) else 0.0)
+            _Term(
+                occurrences,
+                term,
+                weights[term],
+                weights[term] / total if whole.get(term) else 0.0,
+                weights[term] / with_unknown,
+            )
             for term, _, occurrences in counts
         )
 
     def _add(self, by_row: np.ndarray, term: _Term, rows: np.ndarray, repeats: np.ndarray) -> None:
         by_row[0, rows] += term.weight * repeats / (repeats + self.damping[rows])
         by_row[1, rows] += term.identifier_share * (repeats > 0)
+        by_row[2, rows] += term.share * (repeats > 0)
 
     def search(
         self, connection: sqlite3.Connection, question: str, k: int, allowed: np.ndarray | None, others: np.ndarray
@@ -125,7 +152,7 @@ class Keywords:
         The rarer terms choose the best rows. Terms whose lists are too long to read are then counted in the chosen
         passages' own terms, so every score is complete.
         """
-        terms, by_row = self._terms(connection, question), np.zeros((2, len(self.damping)), np.float32)
+        terms, by_row = self._terms(connection, question), np.zeros((3, len(self.damping)), np.float32)
         budget = max(OCCURRENCES_READ, OCCURRENCES_READ_A_PASSAGE * self.passages)
         rare = int(np.searchsorted(np.cumsum([term.occurrences for term in terms]), budget, side="right"))
         for term in terms[:rare]:
@@ -145,4 +172,4 @@ class Keywords:
             texts = [f" {text.replace(' ', '  ')} " for (text,) in connection.execute(query, (str(rows.tolist()),))]
             for term in common:
                 self._add(by_row, term, rows, np.array([text.count(f" {term.text} ") for text in texts]))
-        return Matches(rows, by_row[0, rows], by_row[1, rows])
+        return Matches(rows, *by_row[:, rows])

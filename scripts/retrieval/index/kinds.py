@@ -5,6 +5,7 @@ runtime, and the two can crash a process that loads both.
 """
 
 import shutil
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -31,11 +32,11 @@ def require_possible(kind: str, metric: str) -> None:
 def open_vectors(store: Store, metric: str) -> Vectors:
     """Reads the live passages' vectors into memory."""
     if store.settings["kind"] == "exact" or not store.settings["fitted_rows"]:  # an empty index has no lists
-        return ExactVectors(*store.live_vectors(), metric)
+        return ExactVectors(*store.live_vectors(), store.live_windows(), metric)
     require_possible(store.settings["kind"], metric)
     from triptych.retrieval.index.inverted_lists import InvertedLists
 
-    return InvertedLists.read(_lists_file(store.folder, store.settings["generation"]))
+    return InvertedLists.read(_lists_file(store.folder, store.settings["generation"]), store.count_live_windows())
 
 
 def write_lists(store: StoreWriter, new: IndexSettings, metric: str) -> int:
@@ -44,14 +45,16 @@ def write_lists(store: StoreWriter, new: IndexSettings, metric: str) -> int:
 
     old, rows = store.settings, store.staying()
     fitted, old_file = old.get("fitted_rows", 0), _lists_file(store.folder, old.get("generation", 0))
-    is_alike = new["kind"] == old.get("kind") and new["fingerprint"] == old["fingerprint"]
-    if is_alike and fitted / REFIT_FACTOR < len(rows) < fitted * REFIT_FACTOR and old_file.exists():
-        lists = InvertedLists.read(old_file)
+    is_alike, lists = new["kind"] == old.get("kind") and new["salt"] == old["salt"], None
+    if is_alike and fitted / REFIT_FACTOR < len(rows) < fitted * REFIT_FACTOR:
+        with suppress(UserError):  # lists that are missing or damaged are fitted again
+            lists = InvertedLists.read(old_file)
+    if lists is not None:
         lists.remove(store.removed())
-        lists.add(store.added(), store.vectors)
+        lists.add(store.added(), store.vectors, store.windows)
     else:
         lists, fitted = InvertedLists.fitted(new["kind"], metric, rows, store.vectors), len(rows)
-        lists.add(rows, store.vectors)
+        lists.add(rows, store.vectors, store.windows)
         lists.tune_probes(rows, store.vectors)
     # Each generation has a new name, so it is given the mode of the last one before anything is written to it.
     path = _lists_file(store.folder, new["generation"])

@@ -1,8 +1,10 @@
-"""Opens an index of version 1 as one of version 2. No other module knows the difference.
+"""Opens an index of an earlier version as one of today's. No other module knows the difference.
 
-Nothing is written, so a read-only index opens too. The next update stores it as version 2.
+Nothing is written, so a read-only index opens too. The next update stores it in today's version.
 """
 
+import hashlib
+import json
 import sqlite3
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,20 @@ def from_version_1(connection: sqlite3.Connection, settings: dict[str, Any], pat
         connection.execute("CREATE TEMP TABLE fields (key TEXT, value TEXT, row INTEGER)")
     revision = f"{settings['generation']} {path.stat().st_mtime_ns}"
     return settings | {"hybrid": False, "backend": TORCH, "revision": revision}
+
+
+def from_version_2(connection: sqlite3.Connection, settings: dict[str, Any]) -> dict[str, Any]:
+    """Its fingerprint held the precision too, and its passages were truncated. It has no record of its folders."""
+    if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'windows'").fetchone():
+        connection.execute("CREATE TEMP TABLE windows (row INTEGER, vector BLOB)")
+    whole = settings["fingerprint"]
+    return settings | {
+        "fingerprint": {name: value for name, value in whole.items() if name not in ("precision", "backend")},
+        "salt": hashlib.blake2b(json.dumps(whole).encode(), digest_size=16).hexdigest(),
+        "precision": whole["precision"],
+        "keyword_weight": 0.5,
+        "truncate": True,
+    }
 
 
 def version_1_id(document: Document) -> str | None:

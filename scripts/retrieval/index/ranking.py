@@ -1,5 +1,6 @@
 """Ranks the passages of one revision of an index: by their vectors, or by vectors and keywords together."""
 
+import sqlite3
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -8,13 +9,14 @@ import numpy as np
 from triptych.errors import UserError
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.index.filters import Allowed, Filter, allowed_rows
-from triptych.retrieval.index.keywords import Keywords, Matches
+from triptych.retrieval.index.fingerprint import field_of
+from triptych.retrieval.index.fusion import FUSION_DEPTH, by_keywords, fuse, fuse_by_evidence
+from triptych.retrieval.index.keywords import TERMS, Keywords, private_copy
 from triptych.retrieval.index.kinds import open_vectors
-from triptych.retrieval.index.store import Store
-from triptych.retrieval.index.terms import TERMS_VERSION
-from triptych.retrieval.settings import KEYWORD_WEIGHT
+from triptych.retrieval.index.store import IndexSettings, Store
+from triptych.retrieval.index.vectors import Nearest
 
-FUSION_DEPTH = 100  # how many passages the vectors propose, and how many the keywords do
+MEAN_SAMPLE = 1024  # the index's mean vector is taken from at most this many passages
 FILTERS_KEPT = 32
 
 
@@ -31,21 +33,11 @@ class Request(NamedTuple):
     hybrid: bool | None = None  # None: as the index has it
     filter: Filter | None = None
     by_document: bool = False  # k then counts rows, each of which may have been cut into several passages
-    keyword_weight: float | None = None  # None: the default
+    keyword_weight: float | None = None  # None: as the index has it
+    only_keywords: bool = False  # for measuring that side of a hybrid search
 
-
-def fuse(vector_scores: np.ndarray, vector_rows: np.ndarray, matches: Matches, weight: float) -> np.ndarray:
-    """A score for each of `matches`, whose rows include `vector_rows`. Those come best first.
-
-    Each side's scores are scaled so that its best passage has 1, since neither has a scale that holds across models and
-    questions. A passage that has all of the question in whole identifiers gains 1, which no other can make up for.
-    """
-    best, last = vector_scores[0], vector_scores[:FUSION_DEPTH][-1]
-    by_vector = np.zeros(len(matches.rows), np.float32)
-    scaled = ((vector_scores - last) / (best - last)).clip(0) if best > last else vector_scores == best
-    by_vector[np.searchsorted(matches.rows, vector_rows)] = scaled
-    by_keyword = matches.scores / (matches.scores.max() or 1)
-    return (1 - weight) * by_vector + weight * by_keyword + matches.identifiers**2
+    def is_hybrid(self, settings: IndexSettings) -> bool:
+        return settings["hybrid"] if self.hybrid is None else self.hybrid
 
 
 def check_keyword_weight(weight: float | None, is_hybrid: bool) -> None:
@@ -60,6 +52,8 @@ class Ranker:
         self.revision = store.settings["revision"]
         self._vectors = open_vectors(store, metric)
         self._keywords: Keywords | None = None
+        self._own_words: sqlite3.Connection | None = None  # if the index's were listed by other rules
+        self._mean: np.ndarray | None = None
         self._filters: OrderedDict[Filter, Allowed] = OrderedDict()
 
     def _allowed(self, store: Store, wanted: Filter) -> Allowed:
@@ -70,26 +64,54 @@ class Ranker:
             self._filters.popitem(last=False)
         return self._filters[wanted]
 
+    def _typicality(self, store: Store, everyone: np.ndarray, rows: np.ndarray) -> np.ndarray | float:
+        """A mean says little of a few passages, and its scores are comparable only among vectors of length 1."""
+        made_by = store.settings["fingerprint"]
+        similarity = field_of(made_by, "similarity")
+        if len(everyone) < FUSION_DEPTH or not (
+            similarity == "cosine" or (similarity == "dot" and made_by["normalize"])
+        ):
+            return 0.0
+        if self._mean is None:
+            self._mean = store.vectors(everyone[:: -(-len(everyone) // MEAN_SAMPLE)]).mean(0)
+        return store.vectors(rows) @ self._mean
+
+    def _fused(
+        self,
+        store: Store,
+        keywords: Keywords,
+        question: str,
+        nearest: Nearest,
+        depth: int,
+        allowed: Allowed | None,
+        request: Request,
+    ) -> Nearest:
+        """`nearest` is what the vectors propose for this one question."""
+        mask, others = None if allowed is None else allowed.mask, nearest.rows[: 0 if request.only_keywords else None]
+        matches = keywords.search(self._own_words or store.connection, question, depth, mask, others)
+        if request.only_keywords:
+            fused = by_keywords(matches, 1)
+        elif weight := request.keyword_weight or store.settings["keyword_weight"]:
+            fused = fuse(*nearest, matches, weight)
+        else:
+            fused = fuse_by_evidence(*nearest, matches, self._typicality(store, keywords.rows, nearest.rows))
+        best = np.argsort(fused, kind="stable")[::-1][: request.k]  # a tie goes to the newer passage
+        return Nearest(fused[best], matches.rows[best])
+
     def _hits(self, store: Store, questions: list[str], queries: np.ndarray, request: Request) -> list[list[Hit]]:
         allowed = None if request.filter is None else self._allowed(store, request.filter)
-        is_hybrid = store.settings["hybrid"] if request.hybrid is None else request.hybrid
+        is_hybrid = request.is_hybrid(store.settings)
         check_keyword_weight(request.keyword_weight, is_hybrid)
         if is_hybrid and self._keywords is None:
-            if store.settings.get("terms") != TERMS_VERSION:
-                raise UserError(
-                    f"{store.folder} has no keyword index yet. `triptych dpr index DIR --out {store.folder} --hybrid`, "
-                    "where DIR is its model, adds one without embedding anything"
-                )
-            self._keywords = Keywords(store.connection)
+            self._own_words = None if store.settings.get("terms") == TERMS else private_copy(store.connection)
+            self._keywords = Keywords(self._own_words or store.connection)
         depth = max(request.k, FUSION_DEPTH) if is_hybrid else request.k
         results = []
         for question, scores, rows in zip(questions, *self._vectors.search(queries, depth, request.probes, allowed)):
             if is_hybrid and self._keywords is not None and len(rows):
-                mask = None if allowed is None else allowed.mask
-                matches = self._keywords.search(store.connection, question, depth, mask, rows)
-                fused = fuse(scores, rows, matches, request.keyword_weight or KEYWORD_WEIGHT)
-                best = np.argsort(fused, kind="stable")[::-1][: request.k]  # a tie goes to the newer passage
-                scores, rows = fused[best], matches.rows[best]
+                scores, rows = self._fused(
+                    store, self._keywords, question, Nearest(scores, rows), depth, allowed, request
+                )
             results.append([Hit(score, store.passage(row)) for score, row in zip(scores.tolist(), rows.tolist())])
         return results
 

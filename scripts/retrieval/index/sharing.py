@@ -14,40 +14,18 @@ import numpy as np
 import torch
 from torch import distributed
 
-from triptych.dpr.configuration_dpr import DPRError, Side
-from triptych.dpr.inputs import Texts
-from triptych.dpr.modeling_dpr import DPRModel
-from triptych.dpr.tokenizing import Tokenized
-from triptych.errors import UserError, checking
+from triptych.dpr.inputs import Side
+from triptych.errors import UserError
 from triptych.files.text import PathLike
-from triptych.hub.kinds import Checkpoint
 from triptych.options import Placement
-from triptych.retrieval.index.fingerprint import fingerprint, load_for_index
-from triptych.retrieval.index.store import Fingerprint
+from triptych.retrieval.index.encoders import ALONE, Encoder, Rows, Team
+from triptych.retrieval.index.fingerprint import Fingerprint
+from triptych.retrieval.index.models import load_encoder
 from triptych.trainer.batch_order import rank, world_size
 
 PATIENCE = timedelta(days=7)  # the others wait while the first reads a corpus. If it dies, torchrun ends them
 
-Rows = Sequence[Sequence[int]]
 ResultT = TypeVar("ResultT")
-
-
-def tokenized(checkpoint: Checkpoint[DPRModel], texts: Texts, side: Side) -> Tokenized:
-    with checking(refusal=DPRError):
-        return checkpoint.model.tokenize(texts, checkpoint.tokenizer, side)
-
-
-class Team:
-    """The processes that embed. This class is a team of one."""
-
-    size = 1
-
-    def encode(self, checkpoint: Checkpoint[DPRModel], rows: Rows, side: Side) -> np.ndarray:
-        with checking(refusal=DPRError):
-            return checkpoint.model.encode_tokens(rows, side).numpy()
-
-
-ALONE = Team()
 
 
 class _Share(NamedTuple):
@@ -76,8 +54,7 @@ class _Processes(Team):
             atexit.register(distributed.destroy_process_group)
         self.group = distributed.new_group(backend="gloo", timeout=PATIENCE)  # all that is sent is on the CPU
         self.size, self.model, self.device = world_size(), model, device
-        self.made_by: Fingerprint | None = None
-        self.checkpoint: Checkpoint[DPRModel] | None = None
+        self.encoder: Encoder | None = None
 
     def deal(self, messages: Sequence[_Share | _End] | None) -> _Share | _End:
         """The first process gives one message for each process, and each gets its own."""
@@ -85,14 +62,13 @@ class _Processes(Team):
         distributed.scatter_object_list(received, None if messages is None else list(messages), 0, self.group)
         return received[0]
 
-    def encode(self, checkpoint: Checkpoint[DPRModel], rows: Rows, side: Side) -> np.ndarray:
-        self.made_by = self.made_by or fingerprint(checkpoint)
-        placement = Placement(None, checkpoint.model.precision, checkpoint.model.backend)
-        shares = [_Share(self.made_by, placement, rows[number :: self.size], side) for number in range(self.size)]
+    def encode(self, encoder: Encoder, rows: Rows, side: Side) -> np.ndarray:
+        made_by, placement = encoder.facts.fingerprint, encoder.placement._replace(device=None)
+        shares = [_Share(made_by, placement, rows[number :: self.size], side) for number in range(self.size)]
         self.deal(shares)
         answers: list[Any] = [None] * self.size
-        distributed.gather_object(_or_refusal(ALONE.encode, checkpoint, shares[0].rows, side), answers, 0, self.group)
-        vectors = np.empty((len(rows), checkpoint.model.config.embedding_size), np.float32)
+        distributed.gather_object(_or_refusal(encoder.encode, shares[0].rows, side), answers, 0, self.group)
+        vectors = np.empty((len(rows), encoder.facts.size), np.float32)
         for number, answer in enumerate(answers):
             if isinstance(answer, UserError):
                 raise answer
@@ -100,11 +76,11 @@ class _Processes(Team):
         return vectors
 
     def _encode_share(self, share: _Share) -> np.ndarray:
-        if self.checkpoint is None:
-            self.checkpoint = load_for_index(self.model, None, share.placement._replace(device=self.device))
-            if fingerprint(self.checkpoint) != share.made_by:
+        if self.encoder is None:
+            self.encoder = load_encoder(self.model, share.placement._replace(device=self.device))
+            if self.encoder.facts.fingerprint != share.made_by:
                 raise UserError(f"process {rank()} finds another model at {self.model} than the first process does")
-        return ALONE.encode(self.checkpoint, share.rows, share.side)
+        return self.encoder.encode(share.rows, share.side)
 
     def serve(self) -> _End:
         while isinstance(message := self.deal(None), _Share):

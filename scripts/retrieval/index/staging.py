@@ -3,16 +3,20 @@
 A writer first stores the new passages, marked as not yet live. It then embeds them, a batch at a time. Last, one
 transaction makes them live, lists their keywords and metadata, and deletes the passages that they replace. So a reader
 sees the index either before a change or after it, and the vectors of a writer that was killed are there for its rerun.
+
+While it works, the file has a write-ahead log, so that no reader waits for it. At rest it has none, since a file with
+one cannot be opened in a read-only folder.
 """
 
 import errno
 import hashlib
 import json
 import logging
+import os
 import sqlite3
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -22,11 +26,21 @@ from triptych.files.locks import only_writer
 from triptych.retrieval.documents.passages import Document, Passage
 from triptych.retrieval.index import filters, keywords
 from triptych.retrieval.index.migration import version_1_id
-from triptych.retrieval.index.store import INDEX_VERSION, STORE_FILE, Fingerprint, IndexSettings, Store, is_index
+from triptych.retrieval.index.store import (
+    INDEX_VERSION,
+    STORE_FILE,
+    Damaged,
+    IndexSettings,
+    KnownFile,
+    Store,
+    is_index,
+    naming_damage,
+)
 
-DOCUMENTS_AT_ONCE = 8192
+PASSAGES_A_COMMIT = 8192
+CLOSING_SECONDS = 2  # how long a writer waits for a moment with no reader, in which to remove the log
 
-# A passage's `digest` covers its content and the model, so a passage with a known digest needs no new vector.
+# A passage's `digest` covers its content and the index's salt, so a passage with a known digest needs no new vector.
 _SCHEMA = """
     CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value TEXT);
     CREATE TABLE IF NOT EXISTS passages (
@@ -34,16 +48,23 @@ _SCHEMA = """
         id TEXT, title TEXT, text TEXT, file TEXT, line INTEGER);
     CREATE UNIQUE INDEX IF NOT EXISTS by_document ON passages (document, digest);
     CREATE TABLE IF NOT EXISTS vectors (row INTEGER PRIMARY KEY, vector BLOB);
+    -- The vectors of a long passage's windows, after the first.
+    CREATE TABLE IF NOT EXISTS windows (row INTEGER, vector BLOB);
+    CREATE INDEX IF NOT EXISTS by_passage ON windows (row);
+    CREATE TABLE IF NOT EXISTS files (name TEXT PRIMARY KEY, stamp TEXT, reason TEXT, failed INTEGER) WITHOUT ROWID;
 
     -- One writer's change: the documents that it gives or removes, the rows that hold a given document under a former
     -- id, the rows that hold the given documents' passages, those of them whose details are new, and the rows that it
-    -- will delete.
+    -- will delete. Then the files that it has read, and those that it will forget.
     CREATE TEMP TABLE named (document TEXT PRIMARY KEY, digest BLOB);
     CREATE TEMP TABLE former (row INTEGER PRIMARY KEY);
     CREATE TEMP TABLE kept (row INTEGER PRIMARY KEY, page INTEGER, metadata TEXT);
     CREATE TEMP TABLE revised (row INTEGER PRIMARY KEY);
     CREATE TEMP TABLE dropped (row INTEGER PRIMARY KEY);
+    CREATE TEMP TABLE read_files (name TEXT PRIMARY KEY, stamp TEXT, reason TEXT, failed INTEGER);
+    CREATE TEMP TABLE forgotten (name TEXT PRIMARY KEY);
 """
+_IS_LISTED = "IN (SELECT value FROM json_each(?))"
 _STAYING = "row NOT IN dropped"
 # This order decides which passages share a batch, and which ones the inverted lists are fitted to. With another, the
 # same corpus would give an approximate or int8 index that ranks a little differently.
@@ -52,7 +73,11 @@ _BY_DOCUMENT = "document, digest"
 logger = logging.getLogger(__name__)
 
 
-def _digest(value: object) -> bytes:
+def _listed(values: Iterable[object]) -> str:
+    return json.dumps(list(values), ensure_ascii=False)
+
+
+def digest_of(value: object) -> bytes:
     return hashlib.blake2b(json.dumps(value).encode(), digest_size=16).digest()
 
 
@@ -61,8 +86,35 @@ class StoreWriter(Store):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
+        self.salt = ""  # set before anything is staged
+
+    def begin(self) -> None:
+        self.execute("PRAGMA journal_mode = WAL")
+        self.execute("PRAGMA secure_delete = ON")  # or the text of a deleted file would linger in free pages
         self.connection.executescript(f"BEGIN; {_SCHEMA} {keywords.SCHEMA} {filters.SCHEMA} COMMIT;")
         self.load_settings()
+
+    def close(self) -> None:
+        """If readers never pause, the log stays until the next writer ends."""
+        with suppress(sqlite3.Error):
+            self.connection.rollback()
+            self.execute("PRAGMA busy_timeout = 0")
+        deadline = time.monotonic() + CLOSING_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                self.execute("PRAGMA main.wal_checkpoint(TRUNCATE)")  # this copies the log without locking readers out
+                self.execute("PRAGMA main.journal_mode = DELETE")
+                break
+            except sqlite3.DatabaseError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                    break
+                time.sleep(0.01)
+        super().close()
+
+    def files(self) -> dict[str, KnownFile]:
+        """Also those that the index has passages of, but no record."""
+        held = self.execute("SELECT DISTINCT file FROM passages WHERE file NOT NULL AND live")
+        return {name: KnownFile(None) for (name,) in held} | super().files()
 
     def _rows(self, condition: str, order: str = "row") -> np.ndarray:
         query = f"SELECT row FROM passages WHERE {condition} ORDER BY {order}"
@@ -73,12 +125,13 @@ class StoreWriter(Store):
         query = "SELECT title, text, row FROM passages WHERE document = ? AND live"
         old = {(title, text): row for title, text, row in self.execute(query, (document,))}
         moves = [(row, old[key]) for row, passage in new.items() if (key := (passage.title, passage.text)) in old]
-        self.connection.executemany("INSERT INTO vectors SELECT ?, vector FROM vectors WHERE row = ?", moves)
+        for table in ("vectors", "windows"):
+            self.connection.executemany(f"INSERT INTO {table} SELECT ?, vector FROM {table} WHERE row = ?", moves)
 
-    def _stage_document(self, document: Document, model: str, is_same_model: bool) -> bool:
+    def _stage_document(self, document: Document) -> bool:
         """Returns whether the document only repeats an earlier one of this change."""
         stored = [(one.id, one.title, one.text, one.file, one.line) for one in document.passages]
-        digests = [_digest([model, *fields]) for fields in stored]
+        digests = [digest_of([self.salt, *fields]) for fields in stored]
         whole = hashlib.blake2b(b"".join(digests), digest_size=16).digest()
         earlier = self.execute("SELECT digest FROM named WHERE document = ?", (document.id,)).fetchone()
         if earlier and earlier[0] != whole:
@@ -103,34 +156,35 @@ class StoreWriter(Store):
                 "INSERT OR IGNORE INTO kept SELECT row, ?, ? FROM passages WHERE document = ? AND digest = ?",
                 (passage.page, json.dumps(passage.metadata) if passage.metadata else None, *key),
             )
-        if new and is_same_model:
+        if new and self.salt == self.settings.get("salt"):
             self._inherit_vectors(document.id, new)
         return earlier is not None
 
-    def stage(self, documents: Iterable[Document], remove: Sequence[str], sync: bool, fingerprint: Fingerprint) -> None:
+    def stage(self, documents: Iterable[Document], remove: Sequence[str], sync: bool) -> None:
         """Stores the new passages as not yet live, and works out which rows the change will delete.
 
         With `sync` those are all rows but the given documents'. `remove` has documents' ids and files' paths.
         """
-        model, repeats, first_repeat = _digest(fingerprint).hex(), 0, ""
-        is_same_model, unwanted = self.settings.get("fingerprint") == fingerprint, set(remove)
+        repeats, first_repeat, uncommitted, unwanted = 0, "", 0, set(remove)
         with self.connection:
             for name in remove:
                 query = "REPLACE INTO named SELECT document, NULL FROM passages WHERE live AND "
                 if not self.execute(query + "(document = ?1 OR file = ?1)", (name,)).rowcount:
                     raise UserError(f"the index has no document {name!r} to remove")
-            for number, document in enumerate(documents, 1):
+            for document in documents:
                 names = {document.id, *(passage.file for passage in document.passages[:1])}
-                if unwanted.isdisjoint(names) and self._stage_document(document, model, is_same_model):
+                if unwanted.isdisjoint(names) and self._stage_document(document):
                     repeats, first_repeat = repeats + 1, first_repeat or document.where
-                if number % DOCUMENTS_AT_ONCE == 0:
-                    self.connection.commit()  # a long transaction would lock readers out
+                if (uncommitted := uncommitted + len(document.passages)) >= PASSAGES_A_COMMIT:
+                    uncommitted = 0
+                    self.connection.commit()  # or the log would grow as large as the whole change
             # A row that is neither live nor kept was left by a writer that did not finish.
             self.execute(
                 "INSERT INTO dropped SELECT row FROM passages WHERE row NOT IN (SELECT row FROM kept) "
                 "AND (? OR NOT live OR document IN (SELECT document FROM named) OR row IN former)",
                 (sync,),
             )
+            self.execute("INSERT OR IGNORE INTO forgotten SELECT name FROM files WHERE ?", (sync,))
         if repeats:
             logger.warning(
                 "%d rows repeat an earlier row's id, title and text, and are stored once, with the earlier row's "
@@ -139,14 +193,30 @@ class StoreWriter(Store):
                 first_repeat,
             )
 
-    def spare(self, is_unread: Callable[[str], bool]) -> int:
-        """Keeps what `sync` would delete only because its file could not be read. Returns how many passages."""
-        query = "SELECT row, file FROM passages WHERE live AND row IN dropped AND file NOT NULL "
-        leaving = self.execute(query + "AND document NOT IN (SELECT document FROM named)")
-        spared = [(row,) for row, file in leaving if is_unread(file)]
+    def note_files(self, files: Mapping[str, KnownFile]) -> None:
         with self.connection:
-            self.connection.executemany("DELETE FROM dropped WHERE row = ?", spared)
-        return len(spared)
+            rows = ((name, *known) for name, known in files.items())
+            self.connection.executemany("REPLACE INTO read_files VALUES (?, ?, ?, ?)", rows)
+
+    def drop_files(self, names: Iterable[str]) -> None:
+        """The change will delete the passages of these files, but for those that it has staged."""
+        query = f"REPLACE INTO dropped SELECT row FROM passages WHERE file {_IS_LISTED}"
+        with self.connection:
+            self.execute(f"{query} AND row NOT IN (SELECT row FROM kept)", (_listed(names),))
+
+    def forget_files(self, names: Iterable[str]) -> None:
+        with self.connection:
+            self.connection.executemany("REPLACE INTO forgotten VALUES (?)", zip(names))
+
+    def spare(self, names: Iterable[str]) -> int:
+        """Keeps what the index has of these files, unless the change names it. Returns how many passages those are."""
+        if (listed := _listed(names)) == "[]":
+            return 0
+        theirs = f"FROM passages WHERE file {_IS_LISTED} AND live AND document NOT IN (SELECT document FROM named)"
+        with self.connection:
+            self.execute(f"DELETE FROM forgotten WHERE name {_IS_LISTED}", (listed,))
+            self.execute(f"DELETE FROM dropped WHERE row IN (SELECT row {theirs})", (listed,))
+        return self.execute(f"SELECT count(*) {theirs}", (listed,)).fetchone()[0]
 
     def passages(self) -> Iterator[Passage]:
         """Those that will be live once the change is published. The new ones lack their details until then."""
@@ -164,39 +234,79 @@ class StoreWriter(Store):
     def staying(self) -> np.ndarray:
         return self._rows(_STAYING, _BY_DOCUMENT)
 
-    def put_vectors(self, rows: np.ndarray, vectors: np.ndarray) -> None:
-        with self.connection:
-            blobs = (vector.tobytes() for vector in vectors.astype("<f4"))
-            self.connection.executemany("INSERT INTO vectors VALUES (?, ?)", zip(rows.tolist(), blobs))
+    def count_staying(self) -> int:
+        return self.execute("SELECT (SELECT count(*) FROM passages) - (SELECT count(*) FROM dropped)").fetchone()[0]
 
-    def vectors(self, rows: np.ndarray) -> np.ndarray:
-        query = "SELECT vector FROM vectors WHERE row = ?"
-        return np.stack([np.frombuffer(self.execute(query, (row,)).fetchone()[0], "<f4") for row in rows.tolist()])
+    def put_vectors(self, rows: Sequence[int], vectors: np.ndarray) -> None:
+        """A row recurs for each of its passage's windows."""
+        with self.connection:
+            for before, row, vector in zip([None, *rows], rows, vectors.astype("<f4")):
+                table = "windows" if row == before else "vectors"
+                self.execute(f"INSERT INTO {table} VALUES (?, ?)", (row, vector.tobytes()))
+
+    def windows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._vectors("windows", f"row {_IS_LISTED}", _listed(rows.tolist()))
+
+    def put_settings(self, settings: Mapping[str, object]) -> None:
+        rows = [(name, json.dumps(value)) for name, value in {**settings, "revision": os.urandom(16).hex()}.items()]
+        self.connection.executemany("REPLACE INTO settings VALUES (?, ?)", rows)
+
+    def _publish_files(self) -> None:
+        """A file that loses a passage in any other way than by being read is read again next time."""
+        self.execute("UPDATE files SET stamp = '' WHERE name IN (SELECT file FROM passages WHERE row IN dropped)")
+        self.execute("DELETE FROM files WHERE name IN forgotten")
+        self.execute("REPLACE INTO files SELECT * FROM read_files")
+        removed = "SELECT file FROM passages JOIN named USING (document) WHERE named.digest IS NULL"
+        self.execute(f"UPDATE files SET stamp = '' WHERE name IN ({removed})")
 
     def publish(self, settings: IndexSettings) -> None:
         """Makes the change visible, in one transaction."""
-        stamped = {**settings, "version": INDEX_VERSION, "revision": uuid.uuid4().hex}
         with self.connection:
-            for table in ("passages", "vectors"):
+            self._publish_files()
+            for table in ("passages", "vectors", "windows"):
                 self.execute(f"DELETE FROM {table} WHERE row IN dropped")
             self.execute("UPDATE passages SET live = 1 WHERE NOT live")
             filters.update(self.connection)
             if "terms" in settings:
                 keywords.update(self.connection, anew=settings["terms"] != self.settings.get("terms"))
-            rows = [(name, json.dumps(value)) for name, value in stamped.items()]
-            self.connection.executemany("REPLACE INTO settings VALUES (?, ?)", rows)
+            self.put_settings({**settings, "version": INDEX_VERSION})
+
+
+def _remove_if_damaged(folder: Path) -> None:
+    try:
+        with naming_damage(folder), closing(Store(folder)) as store:
+            if store.execute("PRAGMA quick_check(1)").fetchone() == ("ok",):
+                return
+    except Damaged:
+        pass
+    logger.warning("%s was damaged, so nothing of it is used again.", folder / STORE_FILE)
+    for suffix in ("-wal", "-shm", "-journal"):
+        (folder / (STORE_FILE + suffix)).unlink(missing_ok=True)
+    os.truncate(folder / STORE_FILE, 0)  # the file keeps its permissions
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[StoreWriter]:
+def writing(folder: Path, replace_damaged: bool = False) -> Iterator[StoreWriter]:
     """The only writer. Its failures name its file: on a full disk, SQLite itself says only "disk I/O error"."""
     if not is_index(folder):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / STORE_FILE).touch()  # SQLite would make it with mode 644 at most, whatever the umask
     try:
-        with only_writer(folder / STORE_FILE), closing(StoreWriter(folder)) as store:
-            yield store
+        with only_writer(folder / STORE_FILE), naming_damage(folder):
+            if replace_damaged:
+                _remove_if_damaged(folder)
+            with closing(StoreWriter(folder)) as store:
+                store.begin()
+                yield store
     except (sqlite3.IntegrityError, sqlite3.ProgrammingError):  # these would be faults of ours
         raise
     except sqlite3.DatabaseError as error:
         raise OSError(errno.EIO, str(error), str(folder / STORE_FILE)) from error
+
+
+def try_to_relist(folder: Path) -> None:
+    """Lists the passages' words anew, unless the index is read-only or another writer has it."""
+    with suppress(UserError, OSError), writing(folder) as store, store.connection:
+        logger.info("Listing the words of %s, since it has none that match today's questions.", folder)
+        keywords.update(store.connection, anew=True)
+        store.put_settings({"terms": keywords.TERMS})

@@ -8,23 +8,39 @@ import os
 import sqlite3
 from array import array
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import NamedTuple, TypedDict, cast
 from urllib.parse import quote
 
 import numpy as np
 
 from triptych.errors import UserError
 from triptych.files.text import PathLike
+from triptych.options import OPEN_PLACEMENT, Placement
 from triptych.retrieval.documents.passages import Passage
-from triptych.retrieval.index.migration import from_version_1
+from triptych.retrieval.index.fingerprint import Fingerprint
+from triptych.retrieval.index.migration import from_version_1, from_version_2
 
 STORE_FILE = "passages.sqlite"
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 BUSY_SECONDS = 600
+# Rows are never reused, so all that a writer has staged comes after the last live one. This spares reading the texts.
+IS_LIVE = "row <= (SELECT row FROM passages WHERE live ORDER BY row DESC LIMIT 1)"
+DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
-Fingerprint = dict[str, object]
+
+class Damaged(UserError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"{path} is damaged ({cause}); `triptych dpr index` with --overwrite makes it again")
+
+
+class KnownFile(NamedTuple):
+    """A file as it was when the index last read it."""
+
+    stamp: str | None  # changes with the file. It is None if the index has no record of the file's folder
+    reason: str | None = None  # why it was not read wholly
+    failed: bool = False
 
 
 class IndexSettings(TypedDict, total=False):
@@ -33,10 +49,16 @@ class IndexSettings(TypedDict, total=False):
     version: int
     model: str  # the folder or repo id where a search finds the model
     fingerprint: Fingerprint
-    backend: str  # what computed the latest vectors
+    salt: str  # goes into each passage's digest. It changes when all the passages need new vectors
+    precision: str  # what the latest vectors were computed in
+    backend: str  # and with
+    truncate: bool  # whether only the start of a long passage is embedded
+    root: str  # the folder that files are named from, if there is one
+    root_from_index: str
     kind: str
     hybrid: bool  # whether a search uses keywords too, unless it says otherwise
-    terms: int  # the TERMS_VERSION of the keyword index, if there is one
+    keyword_weight: float | None  # None: by each question's evidence
+    terms: str  # the `keywords.TERMS` of the keyword index, if there is one
     fitted_rows: int  # how many passages there were when the inverted lists were last fitted
     generation: int  # counts the changes, and numbers the FAISS file
     revision: str  # new with every change; unlike `generation`, it does not recur when the folder is rebuilt
@@ -58,14 +80,15 @@ class Store:
         self.connection.close()
 
     def load_settings(self) -> None:
-        try:
-            settings = {name: json.loads(value) for name, value in self.execute("SELECT name, value FROM settings")}
-        except sqlite3.DatabaseError as error:
-            raise UserError(f"{self.path} cannot be read ({error}); `triptych dpr index` writes it") from None
+        if not self.execute("SELECT 1 FROM sqlite_master WHERE name = 'settings'").fetchone():
+            return
+        settings = {name: json.loads(value) for name, value in self.execute("SELECT name, value FROM settings")}
         if (version := settings.get("version", INDEX_VERSION)) > INDEX_VERSION:
             raise UserError(f"{self.path} is of a newer version than this code reads; upgrade it")
         if version == 1:
             settings = from_version_1(self.connection, settings, self.path)
+        if version <= 2:
+            settings = from_version_2(self.connection, settings)
         self.settings = cast(IndexSettings, settings)
 
     def _passages(self, condition: str, *values: object) -> Iterator[Passage]:
@@ -83,15 +106,33 @@ class Store:
     def passages(self) -> Iterator[Passage]:
         return self._passages("live")
 
-    def live_vectors(self) -> tuple[np.ndarray, np.ndarray]:
-        """The live passages' rows, in rising order, and their vectors."""
+    def files(self) -> dict[str, KnownFile]:
+        return {name: KnownFile(*known) for name, *known in self.execute("SELECT * FROM files")}
+
+    def vectors(self, rows: np.ndarray) -> np.ndarray:
+        """Those of the first windows, in the order of `rows`."""
+        numbers = bytearray()
+        for row in rows.tolist():
+            numbers += self.execute("SELECT vector FROM vectors WHERE row = ?", (row,)).fetchone()[0]
+        return np.frombuffer(numbers, "<f4").reshape(len(rows), -1)
+
+    def _vectors(self, table: str, condition: str, *values: object) -> tuple[np.ndarray, np.ndarray]:
         rows, numbers = array("q"), bytearray()
-        for row, vector in self.execute(
-            "SELECT row, vector FROM passages JOIN vectors USING (row) WHERE live ORDER BY row"
-        ):
+        for row, vector in self.execute(f"SELECT row, vector FROM {table} WHERE {condition} ORDER BY row", values):
             rows.append(row)
             numbers += vector
         return np.array(rows, np.int64), np.frombuffer(numbers, "<f4").reshape(len(rows), -1 if rows else 0)
+
+    def live_vectors(self) -> tuple[np.ndarray, np.ndarray]:
+        """The live passages' rows, in rising order, and the vectors of their first windows."""
+        return self._vectors("vectors", IS_LIVE)
+
+    def live_windows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The same for all further windows. A row recurs for each."""
+        return self._vectors("windows", IS_LIVE)
+
+    def count_live_windows(self) -> int:
+        return self.execute(f"SELECT count(*) FROM windows WHERE {IS_LIVE}").fetchone()[0]
 
 
 def is_index(folder: PathLike) -> bool:
@@ -99,14 +140,32 @@ def is_index(folder: PathLike) -> bool:
 
 
 @contextmanager
-def reading(folder: PathLike, hold_still: bool = True) -> Iterator[Store]:
-    """A finished index. With `hold_still`, writers wait for the block, so all that it reads belongs to one moment."""
+def naming_damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in DAMAGE:
+            raise Damaged(folder / STORE_FILE, error) from None
+        raise
+
+
+@contextmanager
+def reading(folder: PathLike, hold_still: bool = True, may_be_unfinished: bool = False) -> Iterator[Store]:
+    """With `hold_still`, all that the block reads belongs to one moment, and a writer cannot begin or end within it."""
     if not is_index(folder):
         raise UserError(f"{folder} is not an index: it has no {STORE_FILE}")
-    with closing(Store(Path(folder))) as store:
+    with naming_damage(Path(folder)), closing(Store(Path(folder))) as store:
         if hold_still:
             store.execute("BEGIN")
         store.load_settings()
-        if not store.settings:
+        if not store.settings and not may_be_unfinished:
             raise UserError(f"{folder} is unfinished; repeat the `triptych dpr index` command to continue it")
         yield store
+
+
+def placement_of(folder: PathLike | None) -> Placement:
+    """What made the index, if there is one. The caller is about to open it, and reports what is wrong with it then."""
+    if folder is not None:
+        with suppress(UserError), reading(folder) as store:
+            return Placement(None, store.settings["precision"], store.settings["backend"])
+    return OPEN_PLACEMENT

@@ -1,28 +1,29 @@
 """Writes an index: adds, replaces and removes documents, one writer at a time."""
 
 import logging
-import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import TypedDict
 
-from triptych.dpr.modeling_dpr import DPRModel
-from triptych.errors import UserError
+import numpy as np
+
 from triptych.files.text import PathLike
 from triptych.files.writing import check_output
-from triptych.hub.kinds import Checkpoint
-from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.documents.passages import Document
-from triptych.retrieval.index.fingerprint import fingerprint, require_same_model
+from triptych.retrieval.index.encoders import ALONE, Encoder, Team
+from triptych.retrieval.index.fingerprint import require_same_model
+from triptych.retrieval.index.keywords import TERMS
 from triptych.retrieval.index.kinds import remove_unused_lists, require_possible, write_lists
-from triptych.retrieval.index.sharing import ALONE, Team, tokenized
-from triptych.retrieval.index.staging import StoreWriter, writing
-from triptych.retrieval.index.store import Fingerprint, IndexSettings, is_index
-from triptych.retrieval.index.terms import TERMS_VERSION
+from triptych.retrieval.index.progress import progress
+from triptych.retrieval.index.staging import StoreWriter, digest_of, writing
+from triptych.retrieval.index.store import IndexSettings, is_index
+from triptych.retrieval.index.windows import window_rows
 from triptych.retrieval.settings import Indexing
 
-PASSAGES_AT_ONCE = 512  # by each process. Their vectors are stored together, so a kill loses no more work than this
-LOG_SECONDS = 15
+# By each process. Their vectors are stored together, so a kill loses no more work than this.
+PASSAGES_AT_ONCE, GPU_PASSAGES_AT_ONCE = 64, 512
+FEW_PASSAGES = 200  # cached graphs are done with so many before torch has started
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +37,21 @@ class IndexChange(TypedDict):
     added: int
     removed: int
     embedded: int
-    cut: int  # those of the embedded ones that were longer than the model's limit
+    cut: int  # those of the embedded ones that were truncated
     left_out: list[dict[str, str]]  # the `file` and the `reason`, for each of a folder's files that was not read wholly
+
+
+class Source:
+    """What a change adds: any documents. `sources.py` has those that come from files."""
+
+    def __init__(self, documents: Iterable[Document] = ()) -> None:
+        self.documents = documents
+        self.left_out: list[dict[str, str]] = []
+
+    def stage(self, store: StoreWriter, indexing: Indexing) -> IndexSettings:
+        """Returns the settings that the index is to record of this source."""
+        store.stage(self.documents, indexing.remove, indexing.sync or indexing.overwrite)
+        return {}
 
 
 def check_index_output(folder: PathLike, overwrite: bool) -> None:
@@ -46,81 +60,95 @@ def check_index_output(folder: PathLike, overwrite: bool) -> None:
         check_output(folder, overwrite)
 
 
-def _embed(store: StoreWriter, checkpoint: Checkpoint[DPRModel], team: Team) -> tuple[int, int]:
-    """Gives a vector to each passage that has none. Returns how many those were, and how many of them were cut."""
-    waiting, cut, step = store.unembedded(), 0, PASSAGES_AT_ONCE * team.size
-    started = logged = time.monotonic()
-    for start in range(0, len(waiting), step):
-        rows = waiting[start : start + step]
-        passages = (store.passage(row).for_model() for row in rows.tolist())  # lazily, since one may be huge
-        tokens = tokenized(checkpoint, passages, "passage")
-        store.put_vectors(rows, team.encode(checkpoint, tokens.rows, "passage"))
-        cut, done = cut + tokens.cut, start + len(rows)
-        if time.monotonic() - logged > LOG_SECONDS:
-            logged = time.monotonic()
-            left = round((logged - started) * (len(waiting) / done - 1))
-            logger.info("%d of %d passages  %d:%02d left", done, len(waiting), *divmod(left, 60))
+def _for_passages(encoder: Encoder, count: int, store: StoreWriter) -> Encoder:
+    """Cached graphs give way to the model if they lack its passage tower, or if it is faster at a large job."""
+    is_slower = count > FEW_PASSAGES and encoder.placement.backend != "onnx"
+    if not count or encoder.load is None or ("passage" in encoder.towers and not is_slower):
+        return encoder
+    loaded = encoder.load()
+    require_same_model(
+        store.folder, store.settings.get("model", ""), encoder.facts.fingerprint, loaded.facts.fingerprint
+    )
+    return loaded
+
+
+def _embed(store: StoreWriter, encoder: Encoder, truncate: bool, team: Team) -> tuple[int, int]:
+    """Gives vectors to each passage that has none. Returns how many those were, and how many were truncated."""
+    waiting, cut = store.unembedded(), 0
+    encoder = _for_passages(encoder, len(waiting), store)
+    step = team.size * (PASSAGES_AT_ONCE if encoder.placement.device == "cpu" else GPU_PASSAGES_AT_ONCE)
+    with progress("Embedding", len(waiting), "passages") as advance:
+        for start in range(0, len(waiting), step):
+            rows = waiting[start : start + step].tolist()
+            passages = map(store.passage, rows)  # lazily, since one may be huge
+            windows: Iterator[tuple[int, list[int]]]
+            if truncate:
+                tokens = encoder.tokenize((passage.for_model() for passage in passages), "passage")
+                windows, cut = zip(rows, tokens.rows), cut + tokens.cut
+            else:
+                windows = ((row, ids) for row, own in zip(rows, window_rows(passages, encoder)) for ids in own)
+            owners, vectors = [], []
+            while some := list(islice(windows, 2 * step)):
+                owners += [row for row, _ in some]
+                vectors.append(team.encode(encoder, [ids for _, ids in some], "passage"))
+            store.put_vectors(owners, np.concatenate(vectors))
+            advance(len(rows))
     if cut:
-        limit = checkpoint.model.length_limit("passage")
-        logger.warning("%d of %d passages were cut to %d tokens.", cut, len(waiting), limit)
+        logger.warning("%d of %d passages were cut to %d tokens.", cut, len(waiting), encoder.facts.limits["passage"])
     return len(waiting), cut
 
 
-def embed_and_publish(
-    store: StoreWriter, checkpoint: Checkpoint[DPRModel], new: IndexSettings, team: Team
-) -> IndexChange:
+def embed_and_publish(store: StoreWriter, encoder: Encoder, new: IndexSettings, team: Team) -> IndexChange:
     """Completes the change that is staged in `store`. `new` has the settings that the caller chooses."""
-    embedded, cut = _embed(store, checkpoint, team)
+    embedded, cut = _embed(store, encoder, new["truncate"], team)
     change = IndexChange(
         kind=new["kind"],
         hybrid=new["hybrid"],
-        passages=len(store.staying()),
+        passages=store.count_staying(),
         added=len(store.added()),
         removed=len(store.removed()),
         embedded=embedded,
         cut=cut,
         left_out=[],
     )
-    generation = store.settings.get("generation", 0) + 1
-    new = {**new, "backend": checkpoint.model.backend, "generation": generation, "fitted_rows": 0}
+    new = {**new, "generation": store.settings.get("generation", 0) + 1, "fitted_rows": 0}
     if new["kind"] != "exact" and change["passages"]:
-        new["fitted_rows"] = write_lists(store, new, checkpoint.model.config.metric)
+        new["fitted_rows"] = write_lists(store, new, encoder.metric)
     store.publish(new)
     remove_unused_lists(store.folder, new)
     return change
 
 
-def write_index(
-    checkpoint: Checkpoint[DPRModel],
-    name: str,
-    documents: Iterable[Document],
-    out: PathLike,
-    indexing: Indexing,
-    source: PathLike | None = None,
-    *,
-    made_by: Fingerprint | None = None,
-    team: Team = ALONE,
-) -> IndexChange:
-    """`name` is where a search will find the model. `source` is the corpus, if there is one; it must not be empty.
+def new_settings(encoder: Encoder, name: str, indexing: Indexing, old: IndexSettings) -> IndexSettings:
+    """What `indexing` leaves open stays as it was. `overwrite` keeps only the kind and whether searches are hybrid."""
+    kept = IndexSettings() if indexing.overwrite else old
+    truncate = kept.get("truncate", False) if indexing.truncate is None else indexing.truncate
+    made_by, (_, precision, backend) = encoder.facts.fingerprint, encoder.placement
+    is_alike = kept.get("truncate") == truncate
+    return IndexSettings(
+        model=name,
+        fingerprint=made_by,
+        salt=kept["salt"] if is_alike else digest_of([made_by, truncate, precision, backend]).hex(),
+        precision=str(precision),
+        backend=str(backend),
+        kind=indexing.kind or old.get("kind", "exact"),
+        hybrid=old.get("hybrid", True) if indexing.hybrid is None else indexing.hybrid,
+        keyword_weight=kept.get("keyword_weight"),
+        truncate=truncate,
+        terms=TERMS,
+    )
 
-    `made_by` is the checkpoint's fingerprint, if the caller has it already.
-    """
-    folder, made_by = Path(out), made_by or fingerprint(checkpoint)
-    with writing(folder) as store:
-        settings = store.settings
-        if settings and not indexing.overwrite:
-            require_same_model(folder, settings, made_by)
-        kind = indexing.kind or settings.get("kind", "exact")
-        require_possible(kind, checkpoint.model.config.metric)
-        store.stage(documents, indexing.remove, indexing.sync or indexing.overwrite, made_by)
-        spares = indexing.sync and not indexing.overwrite
-        if spares and isinstance(documents, Corpus) and (spared := store.spare(documents.failed)):
-            logger.warning("--sync keeps %d passages of files that could not be read this time.", spared)
-        if source is not None and not len(store.staying()) and not indexing.remove:
-            raise UserError(f"{source} has no passages")
-        hybrid = settings.get("hybrid", False) if indexing.hybrid is None else indexing.hybrid
-        new = IndexSettings(model=name, fingerprint=made_by, kind=kind, hybrid=hybrid, terms=TERMS_VERSION)
-        change = embed_and_publish(store, checkpoint, new, team)
-    if isinstance(documents, Corpus):
-        change["left_out"] = [{"file": item.file, "reason": item.reason} for item in documents.left_out]
-    return change
+
+def write_index(
+    encoder: Encoder, name: str, source: Source, out: PathLike, indexing: Indexing, team: Team = ALONE
+) -> IndexChange:
+    """`name` is where a search will find the model."""
+    folder = Path(out)
+    with writing(folder, replace_damaged=indexing.overwrite) as store:
+        if (old := store.settings) and not indexing.overwrite:
+            require_same_model(folder, old["model"], old["fingerprint"], encoder.facts.fingerprint)
+        new = new_settings(encoder, name, indexing, old)
+        require_possible(new["kind"], encoder.metric)
+        store.salt = new["salt"]
+        change = embed_and_publish(store, encoder, {**new, **source.stage(store, indexing)}, team)
+    return {**change, "left_out": source.left_out}

@@ -1,0 +1,96 @@
+"""The search that a user gets with no flags: how its encoder and its fusion were chosen, and its figures."""
+
+import json
+import random
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from common import RUNS, arguments, record
+from dpr_hybrid import ENCODERS, default_index, model
+
+from triptych.options import FILE_DEFAULTS
+from triptych.retrieval.evaluation import Figures, evaluate
+from triptych.retrieval.questions.datasets import read_evaluation_set
+from triptych.retrieval.settings import Sources
+
+CHOOSING_SPLITS = {"scifact": "train", "cosqa": "dev"}  # nothing is chosen on a test split
+PARTS = {"scifact": (200, 0), "cosqa": (500, 800), "xquad": (300, 240)}  # questions, and the fewest documents
+WEIGHTS = (0.15, 0.3, 0.5)
+RERANKER, RERANK_DEPTH, RERANKED_QUESTIONS = "cross-encoder/ms-marco-MiniLM-L6-v2", 10, 100
+
+
+def _scores(figures: Figures) -> dict[str, float]:
+    sides = {"search": figures} | {name: own for name, own in figures.items() if isinstance(own, dict)}
+    return {name: own["nDCG@10"] for name, own in sides.items()}  # type: ignore[misc]
+
+
+def _lines(path: Path, rows: list[dict[str, object]]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def _part(name: str, data: Path, questions: int, documents: int) -> tuple[Path, Path]:
+    """Some of the questions, and a corpus of their passages, filled up with others."""
+    source = data / ("squad/xquad.en.json" if name == "xquad" else name)
+    dataset, draw = (
+        read_evaluation_set(source, Sources(split=CHOOSING_SPLITS.get(name)), FILE_DEFAULTS),
+        random.Random(0),
+    )
+    passages = {key: passage.for_model() for key, passage in dataset.passages.items()}
+    if name != "xquad":
+        rows = map(json.loads, (source / "corpus.jsonl").read_text().splitlines())
+        passages = {row["_id"]: {"title": row["title"], "text": row["text"]} for row in rows}
+    asked = draw.sample(dataset.questions, questions)
+    wanted = list(dict.fromkeys(key for question in asked for key in question.positives))
+    kept = list(dict.fromkeys([*wanted, *draw.sample(list(passages), documents)]))[: max(documents, len(wanted))]
+    pairs: list[dict[str, object]] = [{"query": q.text, "pos": [passages[key] for key in q.positives]} for q in asked]
+    corpus = _lines(RUNS / f"data/{name}-part.jsonl", [{"id": key, **passages[key]} for key in kept])
+    return _lines(RUNS / f"data/{name}-questions.jsonl", pairs), corpus
+
+
+def encoders(data: Path) -> Mapping[str, object]:
+    figures = {}
+    for name, sizes in PARTS.items():
+        questions, corpus = _part(name, data, *sizes)
+        for encoder in ENCODERS:
+            found = evaluate(model(encoder), questions, bm25=False, sources=Sources(corpus=str(corpus)))
+            figures[f"{name} {encoder}"] = _scores(found)
+    return figures
+
+
+def fusion(data: Path) -> Mapping[str, object]:
+    figures = {}
+    for name, split in CHOOSING_SPLITS.items():
+        index, sources = default_index(data / name), Sources(split=split)
+        for weight in (None, *WEIGHTS):
+            found = evaluate(
+                model("granite"), data / name, index=index, keyword_weight=weight, bm25=False, sources=sources
+            )
+            figures[f"{name} {weight or 'default'}"] = _scores(found)
+    return figures
+
+
+def test(data: Path) -> Mapping[str, object]:
+    return {name: evaluate(model("granite"), data / name, index=default_index(data / name)) for name in CHOOSING_SPLITS}
+
+
+def reranker(data: Path) -> Mapping[str, object]:
+    figures = {}
+    for name, (_, documents) in PARTS.items():
+        questions, corpus = _part(name, data, RERANKED_QUESTIONS, documents)
+        index = default_index(corpus if name == "xquad" else data / name)
+        for label, rerank in (("plain", None), ("reranked", RERANKER)):
+            found = evaluate(
+                model("granite"), questions, index=index, rerank=rerank, rerank_depth=RERANK_DEPTH, bm25=False
+            )
+            figures[f"{name} {label}"] = _scores(found)
+    return figures
+
+
+if __name__ == "__main__":
+    benchmarks: dict[str, Callable[[Path], Mapping[str, object]]] = {
+        f.__name__: f for f in (encoders, fusion, test, reranker)
+    }
+    given = arguments(__doc__, list(benchmarks))
+    for part in given.only:
+        record(f"dpr-search-{part}", dict(benchmarks[part](given.data)))

@@ -1,0 +1,78 @@
+"""What turns an index's texts into vectors. Nothing here imports torch: `models.py` makes an encoder from a model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from triptych.dpr.inputs import DPRError, Side, Texts
+from triptych.dpr.tokenizing import FastTokenizer, Tokenized, tokenize
+from triptych.errors import UserError, checking
+from triptych.options import Placement
+from triptych.retrieval.index.fingerprint import Fingerprint, field_of
+
+if TYPE_CHECKING:
+    from triptych.dpr.modeling_dpr import DPRModel
+    from triptych.hub.kinds import Checkpoint
+
+SIDES: tuple[Side, ...] = ("question", "passage")
+
+Rows = Sequence[Sequence[int]]  # of token ids
+Tower = Callable[[Rows], np.ndarray]  # gives a finished float32 vector for each row
+
+
+class Facts(NamedTuple):
+    """All that an index has to know of a model, besides its towers and its tokenizer."""
+
+    fingerprint: Fingerprint
+    limits: dict[str, int]  # in tokens, by side
+    size: int  # of a vector
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """It comes either from a loaded `checkpoint`, or from cached graphs. Then it can `load` the model if need be."""
+
+    facts: Facts
+    tokenizer: FastTokenizer
+    towers: Mapping[Side, Tower]
+    placement: Placement  # of the model's passage tower
+    checkpoint: "Checkpoint[DPRModel] | None" = None
+    load: "Callable[[], Encoder] | None" = None
+
+    @property
+    def metric(self) -> str:
+        similarity = field_of(self.facts.fingerprint, "similarity")
+        return "dot" if similarity == "cosine" else similarity
+
+    def tokenize(self, texts: Texts, side: Side, limit: int | None = None) -> Tokenized:
+        rules = SimpleNamespace(**self.facts.fingerprint)
+        with checking(refusal=DPRError):
+            prefix = getattr(rules, f"{side}_prefix")
+            return tokenize(texts, self.tokenizer, rules, side, prefix, limit or self.facts.limits[side])
+
+    def encode(self, rows: Rows, side: Side) -> np.ndarray:
+        if not len(rows):
+            return np.empty((0, self.facts.size), np.float32)
+        with checking(refusal=DPRError), np.errstate(all="ignore"):
+            vectors = self.towers[side](rows)
+        # In int8 an overflow can end as a vector of zeros.
+        if not np.isfinite(vectors).all() or any(len(row) and not own.any() for row, own in zip(rows, vectors)):
+            raise UserError(
+                f"the model's vector for a {side} is not finite or is zero; its weights are damaged, or they diverged"
+            )
+        return vectors
+
+
+class Team:
+    """The processes that embed. This class is a team of one, and `sharing.py` has the other kind."""
+
+    size = 1
+
+    def encode(self, encoder: Encoder, rows: Rows, side: Side) -> np.ndarray:
+        return encoder.encode(rows, side)
+
+
+ALONE = Team()

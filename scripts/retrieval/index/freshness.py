@@ -1,0 +1,133 @@
+"""Compares a folder with what an index has of it: which files must be read, and which have gone.
+
+An index names every file by its path from one folder, its *root*, which is the first that it was given. So a file of a
+second folder is called something like `../other/README.md`, and can take no other file's place.
+"""
+
+import json
+import logging
+import os
+import posixpath
+import time
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from triptych.options import FileOptions
+from triptych.retrieval.documents.file_kinds import READING_VERSION
+from triptych.retrieval.documents.folders import Fate, LeftOut, Listing
+from triptych.retrieval.index.store import IndexSettings, KnownFile
+from triptych.retrieval.settings import Indexing
+
+SECOND = 10**9
+# A file can be written twice within one tick of its clock. So the stamp of a file this young proves nothing.
+FINE_TICK, COARSE_TICK = SECOND // 50, 2 * SECOND
+
+logger = logging.getLogger(__name__)
+
+
+def _relative(path: str, start: str) -> str:
+    try:
+        return Path(os.path.relpath(path, start)).as_posix()
+    except ValueError:  # they are on two of Windows's drives
+        return Path(path).as_posix()
+
+
+class Naming(NamedTuple):
+    """Between a file's path in `folder` and its name in the index. Without a root, that name is its full path."""
+
+    folder: str
+    root: str | None
+
+    def stored(self, name: str) -> str:
+        if self.folder == self.root:
+            return name
+        path = posixpath.join(self.folder, name)
+        return path if self.root is None else _relative(path, self.root)
+
+    def within(self, stored: str) -> str | None:
+        """None for a file of another folder."""
+        if self.folder == self.root and not stored.startswith("../") and not os.path.isabs(stored):
+            return stored
+        path = Path(os.path.normpath(os.path.join(self.root or "", stored)))
+        return path.relative_to(self.folder).as_posix() if path.is_relative_to(self.folder) else None
+
+    def as_settings(self, index: Path) -> IndexSettings:
+        if self.root is None:
+            return {}
+        return {"root": self.root, "root_from_index": _relative(self.root, os.path.realpath(index))}
+
+
+def naming_for(
+    folder: Path, index: Path, settings: IndexSettings, known: Mapping[str, KnownFile], is_only: bool
+) -> Naming:
+    """`is_only` says that the index will hold nothing but this folder."""
+    here = folder.resolve().as_posix()
+    if _relative(here, os.path.realpath(index)) == settings.get("root_from_index"):  # they may have moved together
+        return Naming(here, here)
+    if "root" in settings and known:
+        naming = Naming(here, settings["root"])
+        if not is_only or any(naming.within(name) is not None for name in known):
+            return naming
+    # Files that came with no root are taken for this folder's if it has at least half of them.
+    rootless = [name for name in known if not os.path.isabs(name)]
+    is_theirs = is_only or 2 * sum(os.path.lexists(folder / name) for name in rootless) >= len(rootless)
+    return Naming(here, here if is_theirs else None)
+
+
+def _stamp(status: os.stat_result, reading: int, now: int) -> str:
+    """The time of the last change of status is part of it, since a program may put the time of writing back."""
+    changed = max(status.st_mtime_ns, status.st_ctime_ns)
+    if 0 <= now - changed < (FINE_TICK if changed % SECOND else COARSE_TICK):
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {reading}"
+
+
+class Survey:
+    """`to_read` and `stamps` go by paths within the folder, and all else by the index's names.
+
+    A file that could not be read is tried again only once it changes, unless `retry` is set.
+    """
+
+    def __init__(
+        self,
+        listing: Listing,
+        naming: Naming,
+        known: Mapping[str, KnownFile],
+        indexing: Indexing,
+        files: FileOptions,
+        retry: bool = True,
+    ) -> None:
+        self.listing, self.naming = listing, naming
+        how = [READING_VERSION, indexing.how_files_are_read(), vars(files)]
+        reading, now = zlib.crc32(json.dumps(how).encode()), time.time_ns()
+        self.stamps = {name: _stamp(status, reading, now) for name, status in listing.files.items()}
+        self.to_read: list[str] = []
+        self.left_out: list[LeftOut] = []  # as it was found when the unchanged files were read
+        self.unchanged: list[str] = []
+        for name, stamp in self.stamps.items():
+            was = known.get(stored := naming.stored(name))
+            if indexing.overwrite or not stamp or was is None or was.stamp != stamp or (retry and was.failed):
+                self.to_read.append(name)
+                continue
+            self.unchanged.append(stored)
+            if was.reason:
+                self.left_out.append(LeftOut(name, was.reason, was.failed))
+        self.gone: list[str] = []  # what has vanished, or must not be searched
+        self.unreachable: list[str] = []
+        self.passed_over: list[str] = []  # what is there, but is not asked for this time
+        self.doubtful: list[str] = []  # what is not here, but may have come from another folder
+        for stored, was in known.items():
+            if (own := naming.within(stored)) is None:
+                continue
+            if (fate := listing.fate(own)) is Fate.LISTED:
+                if naming.stored(own) != stored:  # it was named before the index had a root
+                    self.gone.append(stored)
+            elif fate is Fate.GONE and was.stamp is None and not indexing.sync:
+                self.doubtful.append(stored)
+            elif fate in (Fate.GONE, Fate.BARRED) or (fate is Fate.EXCLUDED and indexing.sync):
+                self.gone.append(stored)
+            else:
+                (self.unreachable if fate is Fate.UNREACHABLE else self.passed_over).append(stored)
+        self.is_new = not any(naming.within(stored) is not None for stored in known)

@@ -1,0 +1,65 @@
+"""A tower in ONNX Runtime or OpenVINO. numpy computes the little that follows the encoder, as dpr/towers.py does."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from triptych.retrieval.index.encoders import Rows
+from triptych.retrieval.index.fingerprint import Fingerprint, field_of
+from triptych.runtimes.packed_encoder import Layout, PackedEncoder, Row
+from triptych.runtimes.sessions import SESSIONS, GraphSource
+
+POOLER_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "tanh": np.tanh,
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "relu": lambda x: x.clip(min=0),
+}
+
+
+class TowerParts(NamedTuple):
+    graph: GraphSource
+    layout: Layout
+    tables: Mapping[str, np.ndarray]  # the encoder's, and the tensors of what follows it, under their own names
+    singly: bool  # whether the graph takes one text at a time
+
+
+def _mean(states: np.ndarray) -> np.ndarray:
+    return states.sum(0) / max(1, len(states))
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
+
+
+class GraphTower:
+    def __init__(self, parts: TowerParts, fingerprint: Fingerprint, backend: str, precision: str, threads: int) -> None:
+        self.tables, self.singly, self.field = parts.tables, parts.singly, partial(field_of, fingerprint)
+        open_session = partial(SESSIONS[backend], parts.graph, precision, threads=threads)
+        self.encoder = PackedEncoder(parts.layout, parts.tables, open_session, threads)
+
+    def _linear(self, name: str, x: np.ndarray) -> np.ndarray:
+        return x @ self.tables[f"{name}.weight"].T + self.tables[f"{name}.bias"]
+
+    def _sum_of_tokens(self, row: np.ndarray) -> np.ndarray:
+        ids, counts = np.unique(row, return_counts=True)
+        return np.sqrt(counts) @ self.tables["token_vectors.weight"][ids]
+
+    def __call__(self, rows: Rows) -> np.ndarray:
+        pooler, is_cosine = self.field("pooler_type"), self.field("similarity") == "cosine"
+        wanted = slice(None) if pooler == "mean" else slice(1)
+        vectors = np.stack(self.encoder([Row(ids, wanted) for ids in rows], _mean, self.singly))
+        if pooler == "ffn_pooler":
+            vectors = POOLER_ACTIVATIONS[self.field("pooler_activation")](self._linear("pooler.dense", vectors))
+        if "encode_proj.weight" in self.tables:
+            vectors = self._linear("encode_proj", vectors)
+        vectors = (_unit(vectors) if self.field("normalize") else vectors)[:, : self.field("truncate_dim")]
+        vectors = _unit(vectors) if is_cosine else vectors
+        if self.field("token_vector_size"):
+            weight = self.field("token_vector_weight")
+            sums = _unit(np.stack([self._sum_of_tokens(np.array(row, np.int64)) for row in rows]))
+            vectors = np.concatenate([vectors, sums * weight**0.5], axis=1)
+            vectors = vectors / (1 + weight) ** 0.5 if self.field("normalize") or is_cosine else vectors
+        return vectors.astype(np.float32)

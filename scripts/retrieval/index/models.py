@@ -1,0 +1,130 @@
+"""Loads a model as an `Encoder`, on the fastest backend here, and converts its towers to graphs. This needs torch."""
+
+import hashlib
+import json
+import threading
+from functools import partial
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+
+from triptych.dpr.inputs import Side
+from triptych.dpr.modeling_dpr import DPRModel
+from triptych.dpr.products import has_bfloat16
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.hub import checkpoints
+from triptych.hub.devices import BACKEND_PRECISIONS, find_device, place_model
+from triptych.hub.kinds import Checkpoint
+from triptych.mimir.fingerprint import weights_digest
+from triptych.options import OPEN_PLACEMENT, TORCH, Placement
+from triptych.retrieval.index.encoders import SIDES, Encoder, Facts, Rows, Tower
+from triptych.retrieval.index.fingerprint import OPTIONAL_FIELDS, VECTOR_FIELDS, Fingerprint
+from triptych.retrieval.index.graph_towers import POOLER_ACTIVATIONS, GraphTower, TowerParts
+from triptych.retrieval.index.store import placement_of
+from triptych.retrieval.kind import DPR
+from triptych.runtimes.encoder import as_array, layout_and_tables
+from triptych.runtimes.encoder_graphs import Rounding, design_of, encoder_graph, fits_a_graph
+
+AFTER_THE_ENCODER = ("pooler.dense.", "encode_proj.", "token_vectors.")
+
+
+def fingerprint(checkpoint: Checkpoint[DPRModel]) -> Fingerprint:
+    """It reads every weight, which takes about a second a gigabyte. Indexes store it, so its form must not change."""
+    model, tokenizer, _ = checkpoint
+    vocabulary = json.dumps(sorted(tokenizer.get_vocab().items()))
+    return {
+        "weights": weights_digest(model),
+        "vocabulary": hashlib.sha256(vocabulary.encode()).hexdigest(),
+        **{name: getattr(model.config, name) for name in VECTOR_FIELDS},
+        **{name: value for name, usual in OPTIONAL_FIELDS.items() if (value := getattr(model.config, name)) != usual},
+    }
+
+
+def _require_convertible(model: DPRModel) -> None:
+    for side in SIDES:
+        design_of(model.tower(side))
+    if model.config.pooler_type == "ffn_pooler" and model.config.pooler_activation not in POOLER_ACTIVATIONS:
+        raise UserError(f"--backend knows a pooler with {', '.join(POOLER_ACTIVATIONS)}, and this model's has another")
+
+
+def is_convertible(model: DPRModel, precision: str | None) -> bool:
+    try:
+        _require_convertible(model)
+    except UserError:
+        return False
+    return all(fits_a_graph(model.tower(side), precision == "int8") for side in SIDES)
+
+
+def tower_parts(model: DPRModel, side: Side, backend: str, precision: str) -> TowerParts:
+    """Questions come one at a time, so in ONNX Runtime theirs is the graph that is quicker for a single text."""
+    tower, is_int8 = model.tower(side), precision == "int8"
+    singly = is_int8 and side == "question" and backend == "onnx"
+    layout, tables = layout_and_tables(tower)
+    tables |= {name: as_array(own) for name, own in tower.named_parameters() if name.startswith(AFTER_THE_ENCODER)}
+    graph = encoder_graph(tower, Rounding(is_int8, is_portable=backend == "onnx", one_scale=singly))
+    return TowerParts(graph, layout, tables, singly)
+
+
+class _ConvertedOnFirstUse:
+    def __init__(self, model: DPRModel, side: Side, made_by: Fingerprint, backend: str) -> None:
+        self._parts = partial(tower_parts, model, side, backend, model.precision)
+        self._settings = (made_by, backend, model.precision, torch.get_num_threads())
+        self._lock = threading.Lock()
+        self._tower: Tower | None = None
+
+    def __call__(self, rows: Rows) -> np.ndarray:
+        with self._lock:
+            self._tower = self._tower or GraphTower(self._parts(), *self._settings)
+        return self._tower(rows)
+
+
+def _in_torch(model: DPRModel, side: Side, rows: Rows) -> np.ndarray:
+    return model.encode_tokens(rows, side).numpy()
+
+
+def as_encoder(checkpoint: Checkpoint[DPRModel], backend: str = TORCH, for_questions: str | None = None) -> Encoder:
+    """The model stays on its device, in its precision. `for_questions` is their backend, if they have their own."""
+    model, made_by = checkpoint.model, fingerprint(checkpoint)
+    towers: dict[Side, Tower] = {
+        side: partial(_in_torch, model, side) if own == TORCH else _ConvertedOnFirstUse(model, side, made_by, own)
+        for side, own in zip(SIDES, (for_questions or backend, backend))
+    }
+    facts = Facts(made_by, {side: model.length_limit(side) for side in SIDES}, model.config.embedding_size)
+    placement = Placement(str(model.device), model.precision, backend)
+    return Encoder(facts, checkpoint.tokenizer, towers, placement, checkpoint)
+
+
+def _settled(model: DPRModel, wanted: Placement, made: Placement) -> Placement:
+    """Fills in what is not `wanted`: as the index was `made` where that works here, and otherwise the fastest."""
+    named = None if wanted.precision == "auto" else wanted.precision
+    names_accelerator = wanted.device not in (None, "auto", "cpu")
+    precision = named or (None if names_accelerator and made.precision == "int8" else made.precision)
+
+    def can_run(backend: str | None) -> bool:
+        if backend not in BACKEND_PRECISIONS:
+            return backend == TORCH
+        is_here = not names_accelerator and (backend == "onnx" or find_spec(backend) is not None)
+        return (
+            is_here and precision in (None, *BACKEND_PRECISIONS[backend]) and is_convertible(model, precision or "int8")
+        )
+
+    fastest = [TORCH]
+    if wanted.backend or precision == "int8" or find_device(wanted.device).type == "cpu":
+        # OpenVINO's lead comes from attention in bfloat16. On a CPU without that, it is the slower of the two.
+        fastest = [*["openvino"] * has_bfloat16(torch.device("cpu")), "onnx", TORCH]
+    backend = wanted.backend or next(filter(can_run, [made.backend, *fastest]))
+    if backend in BACKEND_PRECISIONS and not named and precision not in BACKEND_PRECISIONS[backend]:
+        precision = "int8"
+    return Placement(wanted.device, precision or wanted.precision, backend)
+
+
+def load_encoder(name: PathLike, wanted: Placement = OPEN_PLACEMENT, index: PathLike | None = None) -> Encoder:
+    checkpoint = checkpoints.load(DPR, name)
+    placed = place_model(checkpoint.model, _settled(checkpoint.model, wanted, placement_of(index)))
+    if placed.backend == TORCH:
+        return as_encoder(checkpoint)
+    _require_convertible(checkpoint.model)
+    is_open = wanted.backend is None and placed.precision in BACKEND_PRECISIONS["onnx"]
+    return as_encoder(checkpoint, str(placed.backend), "onnx" if is_open else None)

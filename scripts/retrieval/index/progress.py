@@ -1,0 +1,34 @@
+"""Shows how far long work has come: as a bar on a terminal, and elsewhere as a line of the log now and then."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+BAR_SECONDS, LOG_SECONDS = 1, 10  # work that ends sooner shows nothing
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def progress(doing: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
+    """Yields a function, which is told how many more are done."""
+    if total > 1 and sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
+        from tqdm import tqdm
+
+        with tqdm(desc=doing, total=total, unit=f" {unit}", delay=BAR_SECONDS, leave=False, smoothing=0) as bar:
+            yield bar.update
+        return
+    done, started = 0, time.monotonic()
+    logged = started
+
+    def advance(count: int) -> None:
+        nonlocal done, logged
+        done += count
+        if time.monotonic() - logged > LOG_SECONDS and 0 < done < total:
+            logged = time.monotonic()
+            left = round((logged - started) * (total / done - 1))
+            logger.info("%s: %d of %d %s  %d:%02d left", doing, done, total, unit, *divmod(left, 60))
+
+    yield advance

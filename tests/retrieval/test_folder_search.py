@@ -1,0 +1,188 @@
+"""`triptych search`, with a tiny model in the default one's place."""
+
+import json
+import os
+import shutil
+import stat
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from triptych.hub.encoders import MULTILINGUAL_ENCODER
+from triptych.retrieval import presets
+from triptych.retrieval.documents.corpus import FolderReader
+from triptych.retrieval.index import freshness, writer
+from triptych.retrieval.index.staging import StoreWriter, writing
+from triptych.retrieval.searching import Index
+from triptych.retrieval.user_cache import default_model_folder, index_of
+
+
+@pytest.fixture
+def built(tmp_path, monkeypatch):
+    """The encoders that were asked for."""
+    asked, build = [], presets.build
+
+    def tiny_one(preset, encoder):
+        torch.manual_seed(bool(encoder))
+        return asked.append(encoder) or build("tiny")
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(presets, "build", tiny_one)
+    monkeypatch.setattr(freshness, "FINE_TICK", 0)
+    return asked
+
+
+@pytest.fixture
+def docs(tmp_path, built):
+    folder = tmp_path / "docs"
+    (folder / "sub").mkdir(parents=True)
+    (folder / "sub/keys.md").write_text("# Lost\nTell the team.\nRevoke the keys at once.\n\n# Cows\n\x1b[2Jmilk\n")
+    (folder / "tides.txt").write_text("the moon")
+    return folder
+
+
+@pytest.fixture
+def found(cli, docs):
+    def search(*flags, question="anything"):
+        status, out, err = cli("search", question, docs, "--json", *flags)
+        assert status == 0, err
+        return {hit["file"]: hit["text"] for hit in json.loads(out)}
+
+    return search
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    names, documents = [], FolderReader.documents
+    monkeypatch.setattr(FolderReader, "documents", lambda self, name: names.append(name) or documents(self, name))
+    return names
+
+
+def test_hits_show_their_place_and_mark_their_matching_lines(docs, cli, monkeypatch):
+    monkeypatch.chdir(docs.parent)
+    status, out, err = cli("search", "revoking a key", "docs", "-k", 1)
+    assert status == 0 and "Indexing 2 files" in err
+    assert out == "docs/sub/keys.md:1  Lost\n    # Lost\n    Tell the team.\n  > Revoke the keys at once.\n"
+    monkeypatch.chdir(docs)
+    _, out, err = cli("search", "-k", 1, "2Jmilk")
+    assert out.startswith("sub/keys.md:5  Cows\n") and "\x1b" not in out and not err
+    assert cli("search", "moon", "--path", "*.txt")[1] == "tides.txt:1  tides\n  > the moon\n"
+    assert sorted(path.name for path in docs.rglob("*")) == ["keys.md", "sub", "tides.txt"]
+
+
+def test_it_is_fresh_and_reads_only_what_changed(docs, found, reads):
+    assert len(found()) == len(reads) == 2
+    assert len(found()) == len(reads) == 2
+    before = (docs / "tides.txt").stat()
+    time.sleep(0.02)
+    (docs / "tides.txt").write_text("the SUN!")  # the same size, and then the same time
+    os.utime(docs / "tides.txt", ns=(before.st_atime_ns, before.st_mtime_ns))
+    (docs / "sub/keys.md").unlink()
+    (docs / "new.yml").write_text("a: b")
+    assert found() == {"tides.txt": "the SUN!", "new.yml": "a: b"} and reads[2:] == ["new.yml", "tides.txt"]
+    for path in docs.glob("*.*"):
+        path.unlink()
+    assert found() == {}
+
+
+def test_a_damaged_file_is_named_each_time_and_read_once(docs, cli, reads):
+    (docs / "bad.txt").write_bytes(b"\xff")
+    assert all("Could not read bad.txt" in cli("search", "moon", docs)[2] for _ in range(2))
+    assert reads.count("bad.txt") == 1
+
+
+def test_what_git_ignores_leaves_the_index(docs, found):
+    (docs / "notes.txt").write_text("the password is hunter2")
+    assert "notes.txt" in found()
+    (docs / ".gitignore").write_text("notes.txt\n")
+    assert "notes.txt" not in found()
+    assert b"the password is" not in (index_of(docs) / "passages.sqlite").read_bytes()
+    assert "notes.txt" in found("--no-ignore") and "notes.txt" not in found()
+
+
+def test_a_narrower_choice_hides_files_and_keeps_their_vectors(found, reads):
+    assert len(found()) == 2
+    assert list(found("--include", "*.txt")) == ["tides.txt"] == list(found("--exclude", "sub"))
+    assert len(found()) == len(reads) == 2
+
+
+def test_only_its_owner_can_read_the_index_and_forget_removes_it(docs, found, cli):
+    found()
+    index = index_of(docs)
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in (index.parent, index, index / "passages.sqlite")]
+    assert modes == [0o700, 0o700, 0o600]
+    shutil.rmtree(docs)
+    assert "no such folder" in cli("search", "moon", docs)[2]
+    assert "Removed" in cli("search", "--forget", docs)[1] and not index.exists()
+    assert "has no index" in cli("search", "--forget", docs)[1]
+
+
+def test_an_interrupted_first_build_goes_on(docs, found, cli, monkeypatch):
+    stored, put_vectors = [], StoreWriter.put_vectors
+
+    def once_interrupted(self, rows, vectors):
+        stored.append(rows)
+        if len(stored) == 2:
+            raise KeyboardInterrupt
+        put_vectors(self, rows, vectors)
+
+    monkeypatch.setattr(writer, "PASSAGES_AT_ONCE", 1)
+    monkeypatch.setattr(writer, "GPU_PASSAGES_AT_ONCE", 1)
+    monkeypatch.setattr(StoreWriter, "put_vectors", once_interrupted)
+    assert cli("search", "moon", docs)[0] == 130
+    assert len(found()) == 2 and len(stored) == 4  # three passages, and the one that was interrupted
+
+
+def test_the_index_keeps_its_model_until_another_is_named(docs, found, built, reads, tiny):
+    found("--multilingual")
+    found()
+    assert built == [MULTILINGUAL_ENCODER] and len(reads) == 2
+    found("--no-multilingual")
+    assert built == [MULTILINGUAL_ENCODER, None] and len(reads) == 4
+    found("--model", tiny["dpr"])
+    assert len(found()) == 2 and Index(index_of(docs)).search("moon")
+    with Index.create() as index:
+        assert index.add("honey")["hybrid"] and len(built) == 2
+
+
+@pytest.mark.parametrize("part", ["index", "question.onnx", "tokenizer.json", "contents.json", "model"])
+def test_whatever_is_damaged_in_the_cache_is_made_again(part, docs, found):
+    before, model = found(), default_model_folder(False)
+    path = {"index": index_of(docs) / "passages.sqlite", "model": model / "model.safetensors"}.get(part)
+    path = path or model.with_name("english.graphs") / part
+    size = path.stat().st_size
+    os.truncate(path, size // 2)
+    assert found() == before and path.stat().st_size > size // 2
+
+
+def test_a_search_goes_on_while_another_command_updates(docs, found):
+    found()
+    (docs / "tides.txt").unlink()
+    with writing(index_of(docs)), ThreadPoolExecutor(1) as thread:
+        assert list(thread.submit(found).result()) == ["sub/keys.md"]
+
+
+def test_refusals(docs, cli, tmp_path):
+    (tmp_path / "empty").mkdir()
+    for words, cause in (
+        ((), "give a question"),
+        (("a", docs / "tides.txt"), "is a file"),
+        (("a", tmp_path / "empty"), "has no file that can be read"),
+        (("a", docs, "--forget"), "no question"),
+        (("a", docs, "--where", "team"), "KEY=VALUE"),
+        (("a", docs, "--model", docs, "--multilingual"), "does not go with"),
+    ):
+        status, _, err = cli("search", *words)
+        assert status == 1 and cause in err
+
+
+def test_neither_a_search_nor_a_small_update_imports_torch(docs, found):
+    found()
+    (docs / "tides.txt").write_text("the sun")
+    program = "import sys; from triptych.cli import main; main(['search', 'sun', sys.argv[1]]); print(*sys.modules)"
+    out = subprocess.run([sys.executable, "-c", program, docs], capture_output=True, text=True, timeout=60).stdout
+    assert "> the sun" in out and not {"torch", "transformers", "huggingface_hub", "onnx"} & set(out.split())
