@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 
 import cssselect
 import tinycss2
-from lxml.etree import XPathError
+from lxml import etree
 
 PROPERTIES = {
     "display", "visibility", "content-visibility", "vertical-align", "text-decoration", "text-decoration-line",
@@ -19,7 +19,7 @@ OWN_PROPERTIES = {"opacity", "font-size", "mso-hide"}
 FONTS = ("symbol", "wingdings")
 MAX_RULES = 5000
 # A browser too passes over a selector that it does not know. The last two are for one that is too deep or malformed.
-UNKNOWN_SELECTOR = (cssselect.SelectorError, XPathError, RecursionError, ValueError)
+UNKNOWN_SELECTOR = (cssselect.SelectorError, etree.XPathError, RecursionError, ValueError)
 
 Style = dict[str, str]
 Declarations = tuple[tuple[str, str, bool], ...]  # the property, its value, and whether that is !important
@@ -53,7 +53,22 @@ def _rules(rules: Iterable[Any]) -> Iterator[Any]:
             yield from _rules(tinycss2.parse_rule_list(rule.content) if applies else ())
 
 
-def sheet_declarations(root: Any) -> dict[Element, Declarations]:
+def _searchable(root: Element) -> dict[Any, Element]:
+    """A copy of the tree that XPath can search, without its text. Maps each copy to its element, the root's first."""
+    copies = {root: etree.Element("html")}
+    for parent in root.iter():
+        for child in parent:
+            copies[child] = etree.SubElement(copies[parent], "unknown")
+    for element, copy in copies.items():
+        with suppress(ValueError):  # HTML allows names and characters that XML does not
+            copy.tag = element.tag
+        for name, value in element.items():
+            with suppress(ValueError):
+                copy.set(name, value)
+    return {copy: element for element, copy in copies.items()}
+
+
+def sheet_declarations(root: Element) -> dict[Element, Declarations]:
     """What the page's `style` elements say of each element, the weakest rule first. No other file is fetched."""
     selectors: list[tuple[cssselect.Selector, Declarations]] = []
     unused = {sheet for name in ("noscript", "template") for one in root.iter(name) for sheet in one.iter("style")}
@@ -68,10 +83,11 @@ def sheet_declarations(root: Any) -> dict[Element, Declarations]:
                         parsed = cssselect.parse(tinycss2.serialize(rule.prelude))
                         selectors += [(one, declarations) for one in parsed if one.pseudo_element is None]
     found: dict[Element, Declarations] = {}
+    elements = _searchable(root) if selectors else {}
     for selector, declarations in sorted(selectors, key=lambda pair: pair[0].specificity()):
         with suppress(*UNKNOWN_SELECTOR):
-            for element in root.xpath(cssselect.HTMLTranslator().selector_to_xpath(selector)):
-                found[element] = (*found.get(element, ()), *declarations)
+            for copy in next(iter(elements)).xpath(cssselect.HTMLTranslator().selector_to_xpath(selector)):
+                found[elements[copy]] = (*found.get(elements[copy], ()), *declarations)
     return found
 
 
