@@ -27,19 +27,14 @@ def chosen_encoder(encoder: str | None, multilingual: bool) -> str | None:
     return MULTILINGUAL_ENCODER if multilingual else encoder
 
 
-def load_encoder(name: PathLike, needed: Sequence[str] = ()) -> tuple[Checkpoint[PreTrainedModel], Path]:
-    """A built-in transformers encoder with all of its weights, and the folder that it lies in.
-
-    `needed` are the other files that the caller reads there, as `local_folder` describes.
-    """
-    folder = local_folder(name, torch_files=True, needed=needed)
-    stated_model_type(folder)  # names a missing config.json
+def load_pretrained(auto_class: Any, folder: Path, name: PathLike) -> PreTrainedModel:
+    """A built-in transformers model in float32, with all of its weights."""
     verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # transformers would warn about a language-model head, which we do not need
+    logging.set_verbosity_error()  # transformers would warn about heads and ties, which we do not need
     try:
         with checking(name):
             # With `weights_only`, an older pytorch_model.bin can give tensors, but can run no code.
-            model, info = AutoModel.from_pretrained(
+            model, info = auto_class.from_pretrained(
                 folder, dtype=torch.float32, trust_remote_code=False, weights_only=True, output_loading_info=True
             )
     except UnpicklingError:
@@ -47,7 +42,18 @@ def load_encoder(name: PathLike, needed: Sequence[str] = ()) -> tuple[Checkpoint
     finally:
         logging.set_verbosity(verbosity)
     if missing := sorted(key for key in info["missing_keys"] if not key.startswith("pooler.")):
-        raise UserError(f"{name} lacks {len(missing)} of its encoder's tensors, such as {missing[0]}")
+        raise UserError(f"{name} lacks {len(missing)} of its tensors, such as {missing[0]}")
+    return model
+
+
+def load_encoder(name: PathLike, needed: Sequence[str] = ()) -> tuple[Checkpoint[PreTrainedModel], Path]:
+    """A built-in transformers encoder with all of its weights, and the folder that it lies in.
+
+    `needed` are the other files that the caller reads there, as `local_folder` describes.
+    """
+    folder = local_folder(name, torch_files=True, needed=needed)
+    stated_model_type(folder)  # names a missing config.json
+    model = load_pretrained(AutoModel, folder, name)
     tokenizer = load_tokenizer(folder, model.config)
     if tokenizer.pad_token_id is None and not (folder / "tokenizer_config.json").is_file():
         raise UserError(f"{name} has no tokenizer_config.json, which names its special tokens")

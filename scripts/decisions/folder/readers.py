@@ -1,12 +1,15 @@
 """Puts a pretrained reader into a model."""
 
+from pathlib import Path
+
 import torch
 from transformers import AutoModelForSeq2SeqLM
 
-from triptych.errors import UserError, checking
-from triptych.hub.cards import as_text, read_provenance
+from triptych.errors import UserError
+from triptych.hub.cards import as_text, data_name, read_provenance
 from triptych.hub.checkpoints import load_tokenizer
 from triptych.hub.downloads import local_folder
+from triptych.hub.encoders import load_pretrained
 from triptych.hub.repository import stated_model_type
 from triptych.mimir.modeling_mimir import MimirModel
 from triptych.mimir.reader import Reader
@@ -24,19 +27,14 @@ def add_reader(model: MimirModel, name: str) -> None:
     folder = local_folder(name, torch_files=True)
     if (model_type := stated_model_type(folder)) not in ("t5", "mt5"):
         raise UserError(f"the reader must be a T5 or an mT5, but {name} is a {model_type}")
-    with checking(name):
-        source, info = AutoModelForSeq2SeqLM.from_pretrained(
-            folder, dtype=torch.float32, weights_only=True, output_loading_info=True
-        )
-    if missing := sorted(info["missing_keys"]):
-        raise UserError(f"{name} lacks {len(missing)} of a reader's tensors, such as {missing[0]}")
+    source = load_pretrained(AutoModelForSeq2SeqLM, folder, name)
     tokenizer = load_tokenizer(folder, source.config)
     stored = torch.frombuffer(bytearray(tokenizer.backend_tokenizer.to_str(), "utf-8"), dtype=torch.uint8)
     # The first T5 scales its decoder's output, since its embeddings double as its output layer. Later ones do neither.
     is_scaled = getattr(source.config, "scale_decoder_outputs", False)
     licence = read_provenance(folder, name).licence
     settings = {
-        "name": folder.name if folder.is_absolute() and name.startswith(("/", ".")) else name,
+        "name": data_name(name) if Path(name).is_dir() else name,  # a local path is not for publishing
         "licence": licence.get("license_name", licence["license"]),
         "network": {field: getattr(source.config, field, 0) for field in NETWORK_FIELDS},
         "output_scale": source.config.d_model**-0.5 if is_scaled else 1.0,
