@@ -141,10 +141,14 @@ def esco(data: Path, split: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    flags = {"split": "dev or test (default: test)", "every": "give the peer only every Nth row (default: 1)"}
+    flags = {
+        "split": "dev or test (default: test)",
+        "every": "give the peer only every Nth row (default: 1)",
+        "tasks": "only these, as one text with spaces",
+    }
     given = arguments(__doc__, ["suite", "peer", "esco"], **flags)
     split, every = given.split or "test", int(given.every or 1)
-    suite = tasks_of(given.data, split)
+    suite = {task: rows for task, rows in tasks_of(given.data, split).items() if task in (given.tasks or task).split()}
     if "esco" in given.only:
         record(f"mimir-esco-{split}", esco(given.data, split))
     if "suite" in given.only:

@@ -15,7 +15,7 @@ from .decisions import VERIFY_PREFIX
 from .excerpts import Part, excerpt, parts_of
 from .match import EVIDENCE_SCALE
 from .processing_mimir import MimirProcessor
-from .prompts import EMPTY_CONTEXT, NAMES, SIMILARITY_SCALE, Weighing, log_length, weighing_of, worded
+from .prompts import EMPTY_CONTEXT, NAMES, SIMILARITY_SCALE, Weighing, weighing_of, worded
 from .reader import Prompt, Reader
 from .records import Record
 from .similarity import MOST_CLASSES, TextVectors
@@ -105,14 +105,13 @@ class OpenQuestions:
         is_long = kind in LISTS_OPTIONS and sum(map(reader.length, texts.values())) > LISTED_TOKENS
         request.each_alone = kind == "multi_choice" or is_long
         question = reader.cut(decision.question, min(self.model.config.question_cap, LISTED_TOKENS))
+        context = " ".join(part.text for part in request.parts)
         for group in [[index] for index in request.shortlist] if request.each_alone else [request.shortlist]:
-            word = partial(worded, kind, question, [texts[index] for index in group], request.each_alone)
+            word = partial(worded, kind, question, [texts[index] for index in group], request.each_alone, len(context))
             of_nothing = word(EMPTY_CONTEXT)
             request.asked.append(word(self._shown(reader, request, group, WINDOW - reader.length(of_nothing.text))))
             request.asked_of_nothing.append(of_nothing)
-        weighing = weighing_of(kind, list(texts.values()), request.each_alone)
-        context = " ".join(part.text for part in request.parts)
-        request.weighing = weighing._replace(bias=weighing.bias + weighing.by_length * log_length(context))
+        request.weighing = weighing_of(kind, list(texts.values()), request.each_alone, len(context))
         listed = "" if request.each_alone else " ".join(texts.values())
         request.legibility = min(map(reader.legibility, (context, question, listed)))
 

@@ -1,6 +1,6 @@
 """How each type of decision is put to the reader, and how much its answer counts.
 
-The wordings follow those that FLAN-T5 was tuned on. They and the constants were chosen on twelve small tasks, which
+The wordings follow those that FLAN-T5 was tuned on. They and the constants were fitted on small public tasks, which
 Triptych's docs/measurements.md lists.
 """
 
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from .decisions import VERIFY_PREFIX
 from .reader import Prompt
 
+LONGEST_MESSAGE = 200  # characters. A yes or no about so short a text has a wording that does better there
 EMPTY_CONTEXT = "N/A"
 VERDICT_WORDS = ("yes", "no", "it is not possible to tell")  # in the order of decisions.VERDICTS
 
@@ -24,7 +25,6 @@ class Weighing(NamedTuple):
     reader: float
     lean: float
     bias: float = 0.0  # is added to a "yes"
-    by_length: float = 0.0  # and so is this times `log_length`, since a longer context draws the reader towards yes
     similarity: float = 0.0  # the share of SIMILARITY_SCALE by which the option's cosine with the context is added
 
 
@@ -32,26 +32,33 @@ SIMILARITY_SCALE = 48.0
 NAMES = Weighing(0.35, 0.8, similarity=1.0)
 SENTENCES = Weighing(0.6, 0.5, similarity=0.25)  # which of several sentences fits is seldom a matter of resemblance
 LEVELS = Weighing(0.62, 0.5)
-YES_NO = Weighing(0.75, 0.85, bias=-0.35, by_length=-0.5)
+YES_NO = Weighing(0.75, 0.85, bias=-0.35)
+YES_NO_OF_A_MESSAGE = Weighing(1.7, 0.45, bias=0.15)
 VERDICTS = Weighing(0.6, 1.0)
 EACH_ALONE = Weighing(1.2, 0.6, bias=1.0)
 
 
-def log_length(context: str) -> float:
-    """0 for 100 characters. It is held within the lengths that its weight was fitted on."""
-    return math.log(min(max(len(context), 30), 1000) / 100)
-
-
-def weighing_of(kind: str, options: Sequence[str], each_alone: bool) -> Weighing:
-    if kind in ("yes_no", "verify", "rate"):
-        return {"yes_no": YES_NO, "verify": VERDICTS, "rate": LEVELS}[kind]
+def weighing_of(kind: str, options: Sequence[str], each_alone: bool, characters: int) -> Weighing:
+    """`characters` is the context's length."""
+    if kind == "yes_no" and characters <= LONGEST_MESSAGE:
+        return YES_NO_OF_A_MESSAGE
+    if kind == "yes_no":  # a longer passage draws the reader towards yes, at least as far as that was measured
+        return YES_NO._replace(bias=YES_NO.bias - 0.5 * math.log(min(characters, 1000) / 100))
+    if kind in ("verify", "rate"):
+        return VERDICTS if kind == "verify" else LEVELS
     if each_alone:
         return EACH_ALONE._replace(similarity=0.0 if kind == "multi_choice" else SENTENCES.similarity)
     return SENTENCES if all(option.endswith((".", "!", "?")) for option in options) else NAMES
 
 
-def worded(kind: str, question: str, options: Sequence[str], each_alone: bool, context: str) -> Prompt:
-    """With `each_alone` there is one option, and the reader says no or yes to it."""
+def worded(kind: str, question: str, options: Sequence[str], each_alone: bool, characters: int, context: str) -> Prompt:
+    """With `each_alone` there is one option, and the reader says no or yes to it.
+
+    `characters` is the length of the real context, so that the empty one is put in the same words.
+    """
+    if kind == "yes_no" and characters <= LONGEST_MESSAGE:
+        opening = "Read the message and answer the question."
+        return Prompt(f"{opening}\n\nMessage: {context}\n\nQuestion: {question} Yes or no?", ("no", "yes"))
     if kind == "verify":
         yes, no, neither = VERDICT_WORDS
         asked = f"Hypothesis: {question.removeprefix(VERIFY_PREFIX)}\nDoes the premise entail the hypothesis?"

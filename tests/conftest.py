@@ -80,7 +80,7 @@ def keyword_reader(monkeypatch):
     seen = []
 
     def scores(prompt):
-        context, _, asked = prompt.text.partition("\nHypothesis:" if "Hypothesis:" in prompt.text else "\n\n")
+        context, _, asked = prompt.text.rpartition("\nHypothesis:" if "Hypothesis:" in prompt.text else "\n\n")
         if "yes" not in prompt.answers:
             return [100.0 * (answer in context) for answer in prompt.answers]
         holds = "".join(re.findall('"(.+?)"', asked)[-1:]) in context
