@@ -10,7 +10,7 @@ from triptych.decisions.measuring.judging import judge
 from triptych.errors import UserError
 from triptych.mimir.pipeline_mimir import REQUESTS_AT_ONCE, DecisionPipeline
 
-MOST_ROWS = 5000  # the reader takes about ten minutes for so many short ones, on two cores
+MOST_ROWS = 5000  # the reader takes a quarter of an hour or more for so many, on two cores
 AGREEMENT_ROWS = 200
 LOW_AGREEMENT = 0.75
 
