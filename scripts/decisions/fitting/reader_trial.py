@@ -25,6 +25,7 @@ FEWEST_TRIAL_ROWS = 8
 FEWEST_ROWS_AN_OPTION = 3
 ACCURATE_ENOUGH = 0.9  # a match path that is right this often is not worth ten times the time and size
 PROMISE, CLEAR_GAIN = 0.97, 0.92  # the blend's loss, as a share of the match path's own
+OVERTAKEN = 1.15  # the reader's own loss, likewise. From here on, tuning gains more than a blend does
 MOST_BIASES = 10
 # A blend is drawn towards the answer with no labels. At exactly zero, the match path's weight would get no gradient.
 FIRST_WEIGHTS = (0.05, 1.0)
@@ -65,8 +66,11 @@ def _fit(
     return (first + change).detach(), float(loss().detach())
 
 
-def _compare(kind: str, own: Tensor, read: Tensor, rows: Observed, texts: Sequence[str]) -> Trial:
-    _, alone = _fit(kind, [own], rows, [1.0], len(texts))
+def _compare(kind: str, own: Tensor, read: Tensor, rows: Observed, texts: Sequence[str]) -> Trial | None:
+    """None if the labels have already taken the match path well past the reader."""
+    (_, alone), (_, reader_alone) = (_fit(kind, [logits], rows, [1.0], len(texts)) for logits in (own, read))
+    if reader_alone > OVERTAKEN * alone:
+        return None
     weights, together = _fit(kind, [own, read], rows, FIRST_WEIGHTS, len(texts))
     own_weight, reader_weight = weights[:2].clamp(min=0).tolist()
     blend = Blend(own=own_weight, reader=reader_weight, biases=dict(zip(texts, weights[2:].tolist())))
@@ -106,6 +110,6 @@ def try_reader(match: MatchPath, task: int, observed: Observed, rows: Sequence[R
             logits[index, : len(row)] = row
         first, done = torch.arange(count), count
         trial = _compare(problem.kind, own[first], logits[first], tried.take(first), texts if has_biases else ())
-        if trial.gain > bar:
+        if trial is None or trial.gain > bar:
             return None
     return trial
