@@ -34,11 +34,11 @@ def _optional_json(path: Path) -> dict[str, Json]:
     return read_json(path) if path.is_file() else {}
 
 
-def _pooler_type(pooling: dict[str, Json], name: str) -> str:
+def _pooler_type(pooling: dict[str, Json], name: str, has_prompts: bool) -> str:
     flagged = [POOLING_FLAGS.get(key, key) for key, on in pooling.items() if key.startswith("pooling_mode_") and on]
     modes = pooling.get("pooling_mode", flagged)
     modes = [modes] if isinstance(modes, str) else modes
-    if modes not in (["cls"], ["mean"]) or not pooling.get("include_prompt", True):
+    if modes not in (["cls"], ["mean"]) or (has_prompts and not pooling.get("include_prompt", True)):
         raise UserError(
             f"{name} pools in a way that DPR cannot ({', '.join(modes)}); it has cls and mean over all tokens"
         )
@@ -69,21 +69,21 @@ def stated_fields(folder: Path, name: str, tokenizer: PreTrainedTokenizerBase, w
     if not (folder / "modules.json").is_file():
         return {}
     pooling: Fields = {}
-    normalize = False
+    normalize, settings = False, _optional_json(folder / "config_sentence_transformers.json")
+    prompts = settings.get("prompts") or {}
+    if not any(prompts.values()) and any(map(E5_NAME.search, (name, os.path.abspath(folder), str(folder.resolve())))):
+        prompts = {"query": "query: ", "passage": "passage: "}
     for module in read_json(folder / "modules.json"):
         kind = module["type"].rpartition(".")[2]
         if kind == "Pooling":
-            pooling = {"pooler_type": _pooler_type(read_json(folder / module["path"] / "config.json"), name)}
+            stated = read_json(folder / module["path"] / "config.json")
+            pooling = {"pooler_type": _pooler_type(stated, name, any(prompts.values()))}
         elif kind == "Normalize":
             normalize = True
         elif kind != "Transformer":
             raise UserError(f"{name} has a {kind} module, which DPR has no place for")
-    settings = _optional_json(folder / "config_sentence_transformers.json")
     text = _optional_json(folder / "sentence_bert_config.json")
     limit = text.get("max_seq_length") or min(tokenizer.model_max_length, 2**20)
-    prompts = settings.get("prompts") or {}
-    if not any(prompts.values()) and any(map(E5_NAME.search, (name, os.path.abspath(folder), str(folder.resolve())))):
-        prompts = {"query": "query: ", "passage": "passage: "}
     return {
         **pooling,
         **_scoring(settings, normalize, width),

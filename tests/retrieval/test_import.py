@@ -5,6 +5,7 @@ from support import close, randomise
 from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel
 
 from triptych.hub.encoders import offline_tokenizer
+from triptych.retrieval.sentence_folders import _pooler_type
 
 SIZES = {
     "vocab_size": 260,
@@ -86,3 +87,10 @@ def test_a_cerebras_file(old, bert, cli, tmp_path):
     assert_same_vectors(tmp_path / "out", *originals, passage=[f"{TITLE} {TEXT}"])
     torch.save({"model": tensors | {"ctx_encoder.position_embed_helper.slopes": torch.ones(4)}}, tmp_path / "dpr.pt")
     assert "ALiBi" in cli(*command, "--overwrite", "--params", tmp_path / "params.yaml")[2]
+
+
+def test_leaving_the_prompt_out_of_the_pooling_matters_only_where_there_is_one():
+    pooling = {"pooling_mode_cls_token": True, "include_prompt": False}
+    assert _pooler_type(pooling, "encoder", has_prompts=False) == "cls"
+    with pytest.raises(ValueError, match="pools in a way that DPR cannot"):
+        _pooler_type(pooling, "encoder", has_prompts=True)
