@@ -41,6 +41,17 @@ texts = json.load(open(f"{folder}/texts.json"))
 for row in np.argsort(-scores)[:10]:
     print(scores[row], texts[row][:300], flush=True)
 """
+# A process's peak memory starts from its parent's, so the parent has to be a small one.
+MEASURE = """
+import os, subprocess, sys, time
+started = time.perf_counter()
+process = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+assert process.stdout.readline(), "it printed nothing"
+seconds = time.perf_counter() - started
+process.stdout.read()
+usage = os.wait4(process.pid, 0)[2]
+print([seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024])
+"""
 
 
 class Run(NamedTuple):
@@ -50,17 +61,9 @@ class Run(NamedTuple):
 
 
 def _run(words: list[str]) -> Run:
-    started, environment = time.perf_counter(), os.environ | {"PYTHONUNBUFFERED": "1"}
-    # The shell forks first, or the peak would start from this process's own.
-    words = ["sh", "-c", '"$@"; exit', "sh", *words]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as process:
-        assert process.stdout is not None
-        if not process.stdout.readline():
-            raise SystemExit(f"{words} printed nothing")
-        seconds = time.perf_counter() - started
-        process.stdout.read()
-        usage = os.wait4(process.pid, 0)[2]
-    return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled, as the peer's is
+    return Run(*json.loads(subprocess.check_output([sys.executable, "-c", MEASURE, *words], env=environment)))
 
 
 def _book_lines(data: Path) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import sentence_transformers
+import torch
 from sentence_transformers import SentenceTransformer
 from timing import apart
 
@@ -43,4 +44,10 @@ def int8(encoder: str, singly: bool, backend: str, folder: str, sample: list[str
     os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
     if not Path(folder, FILES[backend]).exists():
         apart(_convert, encoder, backend, folder, sample)
-    return _calling(SentenceTransformer(folder, backend=backend, model_kwargs={"file_name": FILES[backend]}), singly)
+    settings: dict[str, object] = {"file_name": FILES[backend]}
+    if backend == "onnx":  # ONNX Runtime does not follow OMP_NUM_THREADS, as the other contestants do
+        import onnxruntime
+
+        settings["session_options"] = options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+    return _calling(SentenceTransformer(folder, backend=backend, model_kwargs=settings), singly)

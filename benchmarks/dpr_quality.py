@@ -27,7 +27,7 @@ from triptych.retrieval.settings import Mining, Recipe, Sources
 from triptych.retrieval.training import train
 
 MINILM, MODERNBERT = ENCODERS["minilm"], ENCODERS["granite"]
-MINUTES, SHORT_MINUTES = 15, 7
+MINUTES = 15
 BATCH_SIZE = 32
 LEARNING_RATE = 1e-4
 NEGATIVES = 16
@@ -82,27 +82,25 @@ def precisions(data: Path) -> Mapping[str, object]:
     return {name: plain(precision=name, backend="torch") for name in LOWER_PRECISIONS}
 
 
-def mined(data: Path, precision: str = "float32") -> Path:
+def mined(data: Path) -> Path:
     """The train split with the untrained model's hard negatives, which both trainers get."""
     path = RUNS / "data/scifact_mined.jsonl"
     if not path.exists():
         model = minilm()
-        mine(
-            model, data / "scifact", path, index=indexed("minilm", data, precision), mining=Mining(negatives=NEGATIVES)
-        )
+        mine(model, data / "scifact", path, index=indexed("minilm", data), mining=Mining(negatives=NEGATIVES))
     return path
 
 
-def trained(name: str, pairs: Path, minutes: float, recipe: Recipe) -> Path:
+def trained(name: str, pairs: Path, recipe: Recipe, epochs: float, minutes: float | None = None) -> Path:
     if not (RUNS / name).exists():
-        run = RunOptions(max_minutes=minutes, epochs=100, batch_size=BATCH_SIZE, learning_rate=LEARNING_RATE)
+        run = RunOptions(max_minutes=minutes, epochs=epochs, batch_size=BATCH_SIZE, learning_rate=LEARNING_RATE)
         train(pairs, RUNS / name, encoder=MINILM, recipe=recipe, run=run)
     return RUNS / name
 
 
 def ours(data: Path) -> Mapping[str, object]:
     """The trainer alone: all the pairs, and no blend."""
-    model = trained("scifact", mined(data), MINUTES, Recipe(holdout=0))
+    model = trained("scifact", mined(data), Recipe(holdout=0), 100, MINUTES)
     return evaluate(model, data / "scifact", index=indexed("scifact", data), bm25=False)
 
 
@@ -115,7 +113,7 @@ def unshared(data: Path) -> Mapping[str, object]:
     kept = {query: grades for query, grades in test_qrels.items() if seen.isdisjoint(grades)}
     path = RUNS / "data/scifact_unshared.qrels"
     path.write_text("".join(f"{query} 0 {name} {kept[query][name]}\n" for query in kept for name in kept[query]))
-    models = {"before": minilm(), "after": trained("blended", mined(data, "int8"), SHORT_MINUTES, Recipe())}
+    models = {"before": minilm(), "after": trained("blended", data / "scifact", Recipe(), epochs=1)}
     return {
         f"{name} {part}": evaluate(
             model, data / "scifact", index=indexed(model.name, data, "int8"), hybrid=True, bm25=False, sources=sources

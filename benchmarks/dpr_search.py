@@ -14,9 +14,9 @@ from triptych.retrieval.questions.datasets import read_evaluation_set
 from triptych.retrieval.settings import Sources
 
 CHOOSING_SPLITS = {"scifact": "train", "cosqa": "dev"}  # nothing is chosen on a test split
-PARTS = {"scifact": (200, 0), "cosqa": (500, 800), "xquad": (300, 240)}  # questions, and the fewest documents
+PARTS = {"scifact": (100, 0), "cosqa": (200, 300), "xquad": (100, 80)}  # questions, and the fewest documents
 WEIGHTS = (0.15, 0.3, 0.5)
-RERANKER, RERANK_DEPTH, RERANKED_QUESTIONS = "cross-encoder/ms-marco-MiniLM-L6-v2", 10, 100
+RERANKER, RERANK_DEPTH, RERANKED_QUESTIONS = "cross-encoder/ms-marco-MiniLM-L6-v2", 10, 50
 
 
 def _scores(figures: Figures) -> dict[str, float]:

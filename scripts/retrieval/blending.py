@@ -15,12 +15,15 @@ from torch import Tensor
 
 from triptych.dpr.modeling_dpr import DPRModel
 from triptych.hub.kinds import Checkpoint
+from triptych.options import Placement
 from triptych.retrieval.contrastive import Triple
 from triptych.retrieval.documents.passages import Passage
+from triptych.retrieval.index.encoders import SIDES
+from triptych.retrieval.index.models import placed_encoder
 
 SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)  # of the new weights
 FEWEST_GROUPS, MOST_GROUPS = 5, 300  # that are kept back. They are never more than half of all
-MOST_QUESTIONS, MOST_RIVALS = 1000, 600
+MOST_QUESTIONS, MOST_RIVALS = 1000, 300
 
 logger = logging.getLogger(__name__)
 
@@ -87,9 +90,14 @@ class Check:
         self.relevant = torch.tensor([[name in one.relevant for name in names] for one in asked])
 
     def quality(self, checkpoint: Checkpoint[DPRModel]) -> Quality:
-        model, tokenizer, _ = checkpoint
-        questions = model.encode_tokens(model.tokenize(self.questions, tokenizer, "question").rows, "question")
-        passages = model.encode_tokens(model.tokenize(self.passages, tokenizer, "passage").rows, "passage")
+        """The model computes as it would for an index, which on a CPU is twice as fast as in float32."""
+        model = checkpoint.model
+        encoder = placed_encoder(checkpoint, Placement(str(model.device)))
+        questions, passages = (
+            torch.from_numpy(encoder.encode(encoder.tokenize(texts, side).rows, side))
+            for side, texts in zip(SIDES, (self.questions, self.passages))
+        )
+        model.set_precision("float32")
         scores = model.similarity(questions, passages) / model.config.softmax_temperature
         best = scores.masked_fill(~self.relevant, -torch.inf).amax(1)
         ranks = 1 + ((scores >= best[:, None]) & ~self.relevant).sum(1)
@@ -103,7 +111,7 @@ def weights_of(model: DPRModel) -> dict[str, Tensor]:
 @torch.no_grad()
 def keep_best_blend(checkpoint: Checkpoint[DPRModel], old: Mapping[str, Tensor], check: Check) -> str:
     """Leaves that blend in the model, and returns a sentence about it for the card."""
-    model, new = checkpoint.model.eval().set_precision("float32"), weights_of(checkpoint.model)  # for quicker kernels
+    model, new = checkpoint.model.eval(), weights_of(checkpoint.model)
 
     def blend(share: float) -> None:
         for name, parameter in model.named_parameters():

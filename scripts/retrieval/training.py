@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from transformers import set_seed
 
-from triptych.dpr.configuration_dpr import DPRConfig, DPRError, Side
+from triptych.dpr.configuration_dpr import DPRConfig, Side
 from triptych.dpr.modeling_dpr import DPRModel
-from triptych.errors import UserError, checking
+from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
@@ -223,8 +223,7 @@ def train(
         description = f"Trained on {len(trainer.triples):,} pairs of {as_text(data_name(data))}: {trainer.summary()}."
         if trainer.kept_back:
             check = Check(trainer.triples, trainer.kept_back, dataset.passages, run.seed)
-            with checking(refusal=DPRError):
-                description += " " + keep_best_blend(checkpoint, old, check)
+            description += " " + keep_best_blend(checkpoint, old, check)
 
         def measure(judge: Judge) -> Figures:
             return judge.measure(as_encoder(checkpoint))[0]

@@ -165,7 +165,7 @@ class Keywords:
             # A short passage with an identifier's parts can outscore the long one that has it whole, which must stay.
             merit = by_row[0, found] + by_row[0].max() * by_row[1, found]
             found = found[np.argpartition(merit, -k)[-k:]]
-        rows = np.union1d(found, others)
+        rows = np.array(sorted({*found.tolist(), *others.tolist()}), np.int64)  # np.union1d would import numpy.ma
         if common := terms[rare:]:
             query = "SELECT terms FROM passage_terms WHERE row IN (SELECT value FROM json_each(?)) ORDER BY row"
             # With two spaces between terms, neighbours do not share one, and `count` sees each of them.

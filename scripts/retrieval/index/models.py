@@ -120,11 +120,15 @@ def _settled(model: DPRModel, wanted: Placement, made: Placement) -> Placement:
     return Placement(wanted.device, precision or wanted.precision, backend)
 
 
-def load_encoder(name: PathLike, wanted: Placement = OPEN_PLACEMENT, index: PathLike | None = None) -> Encoder:
-    checkpoint = checkpoints.load(DPR, name)
+def placed_encoder(checkpoint: Checkpoint[DPRModel], wanted: Placement, index: PathLike | None = None) -> Encoder:
+    """Moves the model, and sets its precision."""
     placed = place_model(checkpoint.model, _settled(checkpoint.model, wanted, placement_of(index)))
     if placed.backend == TORCH:
         return as_encoder(checkpoint)
     _require_convertible(checkpoint.model)
     is_open = wanted.backend is None and placed.precision in BACKEND_PRECISIONS["onnx"]
     return as_encoder(checkpoint, str(placed.backend), "onnx" if is_open else None)
+
+
+def load_encoder(name: PathLike, wanted: Placement = OPEN_PLACEMENT, index: PathLike | None = None) -> Encoder:
+    return placed_encoder(checkpoints.load(DPR, name), wanted, index)
