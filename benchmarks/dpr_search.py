@@ -44,8 +44,8 @@ def _part(name: str, data: Path, questions: int, documents: int) -> tuple[Path, 
     wanted = list(dict.fromkeys(key for question in asked for key in question.positives))
     kept = list(dict.fromkeys([*wanted, *draw.sample(list(passages), documents)]))[: max(documents, len(wanted))]
     pairs: list[dict[str, object]] = [{"query": q.text, "pos": [passages[key] for key in q.positives]} for q in asked]
-    corpus = _lines(RUNS / f"data/{name}-part.jsonl", [{"id": key, **passages[key]} for key in kept])
-    return _lines(RUNS / f"data/{name}-questions.jsonl", pairs), corpus
+    corpus = _lines(RUNS / f"data/{name}-{questions}-part.jsonl", [{"id": key, **passages[key]} for key in kept])
+    return _lines(RUNS / f"data/{name}-{questions}-questions.jsonl", pairs), corpus
 
 
 def encoders(data: Path) -> Mapping[str, object]:

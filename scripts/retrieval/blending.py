@@ -18,7 +18,6 @@ from triptych.hub.kinds import Checkpoint
 from triptych.options import Placement
 from triptych.retrieval.contrastive import Triple
 from triptych.retrieval.documents.passages import Passage
-from triptych.retrieval.index.encoders import SIDES
 from triptych.retrieval.index.models import placed_encoder
 
 SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)  # of the new weights
@@ -93,10 +92,8 @@ class Check:
         """The model computes as it would for an index, which on a CPU is twice as fast as in float32."""
         model = checkpoint.model
         encoder = placed_encoder(checkpoint, Placement(str(model.device)))
-        questions, passages = (
-            torch.from_numpy(encoder.encode(encoder.tokenize(texts, side).rows, side))
-            for side, texts in zip(SIDES, (self.questions, self.passages))
-        )
+        questions = torch.from_numpy(encoder.encode(encoder.tokenize(self.questions, "question").rows, "question"))
+        passages = torch.from_numpy(encoder.encode(encoder.tokenize(self.passages, "passage").rows, "passage"))
         model.set_precision("float32")
         scores = model.similarity(questions, passages) / model.config.softmax_temperature
         best = scores.masked_fill(~self.relevant, -torch.inf).amax(1)
