@@ -9,7 +9,7 @@ before the first changed decision is already final, so the loop ends, and its re
 In shapes, B is the batch, T the bytes of a row, and D the model's width.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self, cast
@@ -30,6 +30,7 @@ from .generation import CACHE_KEYWORDS, ByteGenerationMixin
 from .layers import QuietLinear, is_plain
 from .levels import Level, Scored
 from .light_decoder import LightDecoder
+from .line_surprise import LineReader
 from .local_context import LocalContext, PositionTable
 from .losses import Decisions, light_close_loss, next_ids, pooling_losses
 from .mixer import GatedNorm, Mamba2
@@ -321,6 +322,16 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
             return wide(head(hidden.to(dtype)))
 
         return step
+
+    def score_lines(self, lines: Iterable[str | bytes], digits_alike: bool = False) -> list[Tensor]:
+        """For each line, read alone: the surprise in bits of each of its bytes, and then of its end.
+
+        With `digits_alike`, a digit is surprising only where no digit was expected.
+        """
+        if isinstance(lines, str | bytes):
+            raise TypeError("score_lines takes a list of lines, or an open file")
+        encoded = (line.encode("utf-8", "surrogateescape") if isinstance(line, str) else line for line in lines)
+        return LineReader(self, digits_alike).alone([line.removesuffix(b"\n").removesuffix(b"\r") for line in encoded])
 
     def _losses(self, logits: Tensor, targets: Tensor, reading: Reading) -> dict[str, Tensor]:
         """The output's loss fields, by name."""

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from triptych.byte_lm.sources import blocks_of, find_files, is_gzip, report
+from triptych.byte_lm.sources import blocks_of, find_files, report
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET
 from triptych.errors import UserError
-from triptych.files.text import PathLike
+from triptych.files.text import PathLike, is_packed
 
 BOS, EOS = 1, 2
 IDENTITY_SAMPLES = 64
@@ -35,19 +35,19 @@ def byte_ids(data: bytes | np.ndarray) -> np.ndarray:
 class CorpusFile(NamedTuple):
     path: Path
     size: int
-    unpacked_at: int | None  # for a .gz file: where its content starts in the corpus's temporary file
+    unpacked_at: int | None  # for a packed file: where its content starts in the corpus's temporary file
 
 
 class ByteCorpus:
     def __init__(self, paths: Sequence[PathLike], outputs: Sequence[Path] = ()) -> None:
         """`outputs` are folders that the run writes, which are left out.
 
-        A .gz file cannot be read at random places, so it is unpacked into a temporary file.
+        A packed file cannot be read at random places, so it is unpacked into a temporary file.
         """
         files = []
         with TemporaryFile() as unpacked:
             for path, name in find_files(paths, outputs).items():
-                if is_gzip(name):
+                if is_packed(name):
                     start = unpacked.tell()
                     unpacked.writelines(blocks_of(name, UNPACKED_BLOCK_BYTES))
                     files.append(CorpusFile(path, unpacked.tell() - start, start))
@@ -62,7 +62,7 @@ class ByteCorpus:
         if not self.files:
             raise UserError(f"there are no bytes to train on in {', '.join(map(str, paths))}")
         if count := sum(file.unpacked_at is not None for file in self.files):
-            logger.info("Unpacked %d of the %d files from gzip.", count, len(self.files))
+            logger.info("Unpacked %d of the %d files.", count, len(self.files))
         self.bytes = sum(file.size for file in self.files)
         self._starts = [0, *accumulate(file.size + 2 for file in self.files)]
 

@@ -1,4 +1,4 @@
-"""Scores each line of a log, or of any file of records, and finds the odd ones."""
+"""Scores each line of a file of records with a trained byte model."""
 
 import heapq
 import os
@@ -11,10 +11,12 @@ import numpy as np
 
 from triptych.byte_lm.adapting import STEP_BYTES, Learner
 from triptych.byte_lm.line_reading import Line, lines_of_file, lines_of_items
-from triptych.byte_lm.line_surprise import LineReader
+from triptych.byte_lm.logs.novelty import most_surprising_run
+from triptych.byte_lm.reading import check_finite
 from triptych.byte_lm.scoring import load_model
 from triptych.byte_lm.settings import LINE_DEFAULTS, LineScoring
 from triptych.byte_lm.sources import as_text, check_exists
+from triptych.byte_mamba.line_surprise import LineReader
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.files.text import PathLike
 from triptych.options import Placement
@@ -72,11 +74,7 @@ def whole_characters(data: bytes, start: int, end: int) -> tuple[int, int]:
 
 
 def _most_surprising_span(data: bytes, bits: np.ndarray) -> Span:
-    """The run of bytes whose bits exceed the line's mean by the most in total. So it is as long as the odd part is."""
-    excess = np.concatenate([[0.0], np.cumsum(bits - bits.mean())])  # the total before each byte, and after the last
-    # The best run that ends at a byte starts where the total so far was lowest.
-    end = 1 + int(np.argmax(excess[1:] - np.minimum.accumulate(excess[:-1])))
-    start, end = whole_characters(data, int(np.argmin(excess[:end])), end)
+    start, end = whole_characters(data, *most_surprising_run(bits))
     return Span(start, end, float(bits[start:end].sum()), as_text(data[start:end]))
 
 
@@ -117,7 +115,8 @@ def _scores(model: ByteMambaForCausalLM, groups: Iterable[list[Line]], settings:
     read = reader.in_context if settings.in_context else reader.alone
     for group in groups:
         for line, byte_bits in zip(group, read([line.data for line in group])):
-            yield summarise(line, byte_bits, settings.rank_by)
+            check_finite(byte_bits)
+            yield summarise(line, byte_bits.numpy(), settings.rank_by)
 
 
 def score_lines(
@@ -131,7 +130,7 @@ def score_lines(
     """Yields each line's score in order, or with `settings.top` those of the oddest lines, the oddest first.
 
     `model` is a folder or a repository, to be loaded with `precision` on `device`, or else a model in eval mode.
-    `source` is a file's path, `-` for standard input, or the lines themselves. A .gz file is unpacked.
+    `source` is a file's path, `-` for standard input, or the lines themselves. A packed file is unpacked.
     """
     if isinstance(source, str | os.PathLike):
         check_exists(source)

@@ -103,7 +103,7 @@ def score(
 ) -> Score:
     """Scores the file at `path` with the model in the folder or repository `model`.
 
-    A .gz file is unpacked, and `-` is standard input. With `adapt`, a copy of the model learns as it reads.
+    A packed file is unpacked, and `-` is standard input. With `adapt`, a copy of the model learns as it reads.
     """
     check_exists(path)
     return score_file(load_model(model, Placement(device, precision)), path, adapt)

@@ -1,6 +1,6 @@
 """Which files the byte model's commands read, and what they take as a file's bytes.
 
-A file whose name ends in .gz stands for its unpacked content. Every other file is read exactly as it is stored.
+A file whose name ends in .gz, .bz2 or .xz stands for its unpacked content. Any other is read as it is stored.
 """
 
 import logging
@@ -12,14 +12,10 @@ from pathlib import Path
 from triptych.errors import UserError
 from triptych.files.text import STANDARD_INPUT, PathLike, open_bytes
 
-OTHER_ARCHIVES = (".bz2", ".xz", ".zst", ".zip", ".7z", ".tgz")
+OTHER_ARCHIVES = (".zst", ".zip", ".7z", ".tgz")
 MOST_NAMED = 5  # a warning names this many files, and counts the rest
 
 logger = logging.getLogger(__name__)
-
-
-def is_gzip(path: PathLike) -> bool:
-    return Path(path).suffix.lower() == ".gz"
 
 
 def name_of(path: PathLike) -> str:
@@ -97,5 +93,5 @@ def find_files(paths: Sequence[PathLike], outputs: Sequence[Path] = ()) -> dict[
     for reason, skipped in left_out.items():
         report(f"Left out, as {reason}", skipped)
     archives = [name for name in found.values() if name.suffix.lower() in OTHER_ARCHIVES]
-    report("Read as stored, since only .gz files are unpacked", archives)
+    report("Read as stored, since only .gz, .bz2 and .xz files are unpacked", archives)
     return found

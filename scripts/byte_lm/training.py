@@ -21,7 +21,8 @@ from transformers import set_seed
 
 from triptych.byte_lm.corpus import BOS, ByteCorpus
 from triptych.byte_lm.kind import BYTE_MAMBA
-from triptych.byte_lm.muon import Group, Muon
+from triptych.byte_lm.muon import Muon
+from triptych.byte_lm.optimizer import optimizer_for
 from triptych.byte_lm.presets import build
 from triptych.byte_lm.scoring import BLOCK_BYTES, Score, check_vocabulary, score_blocks
 from triptych.byte_lm.settings import RECIPE_DEFAULTS, Recipe
@@ -29,10 +30,7 @@ from triptych.byte_lm.sources import blocks_of
 from triptych.byte_lm.trained_bytes import save_digests, trained_digests, unseen_bytes
 from triptych.byte_lm.trained_card import purpose_of
 from triptych.byte_mamba.cache import ByteMambaCache, map_tensors, state_layout
-from triptych.byte_mamba.decoder import SHARES, Decoder
-from triptych.byte_mamba.local_context import PositionTable
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
-from triptych.byte_mamba.ngrams import NgramTable
 from triptych.byte_mamba.products import has_bfloat16
 from triptych.errors import UserError
 from triptych.files.text import PathLike
@@ -47,16 +45,8 @@ from triptych.trainer.workspace import Workspace
 
 COMMAND = "byte-mamba train"
 BATCH_SIZE = 16
-RATE_TIMES_WIDTH = 1.0  # the default learning rate is this divided by the width, since wider layers need a lower one
-# The position table learns at this share of the rate. Its gradient is mostly noise, which at the full rate would drown
-# the byte embeddings that it is added to.
-POSITION_RATE_SHARE = 0.02
-WEIGHT_DECAY = 0.1
-NGRAM_RATE_SHARE = 2.0
-NGRAM_WEIGHT_DECAY = 0.1
 STRETCH_WINDOWS = 8
 STRETCHES_A_STATE = 16  # after so many stretches a row starts afresh from BOS, as a prompt does
-SMALLEST_MUON_SIDE = 16  # a narrower matrix, such as a head's last layer, is left to AdamW
 
 ROWS_FILE = "rows-{rank}.safetensors"  # in a checkpoint: the state of one process's rows
 # Migration: a sharded run of 0.1 saved no config. Only its `small` differs from today's preset of the same name.
@@ -82,29 +72,8 @@ class ByteTrainer(ClockedTrainer):
         super().__init__(model, run, workspace, steps, [recipe, corpus.identity()], recipe.fsdp)
 
     def create_optimizer(self, *_: object, **__: object) -> Muon:
-        # These dicts serve as ordered sets. A checkpoint matches its optimiser state to the parameters by their order.
-        layers = [module for module in self.model.modules() if isinstance(module, nn.Linear | nn.Conv1d)]
-        matrices = {
-            layer.weight: None
-            for layer in layers
-            if layer is not self.model.lm_head and min(layer.weight.shape[:2]) >= SMALLEST_MUON_SIDE
-        }
-        positions = {module.weight: None for module in self.model.modules() if isinstance(module, PositionTable)}
-        rate = self.run.learning_rate or RATE_TIMES_WIDTH / self.model.config.greatest_width
-        # The decoder's first layer is five matrices side by side. Taken as one, it would use 40% of Muon's time.
-        joined = {module.up.weight: None for module in self.model.modules() if isinstance(module, Decoder)}
-        as_matrices = {"orthogonal": self.recipe.optimizer == "muon", "weight_decay": WEIGHT_DECAY}
-        tables = {module.weight: None for module in self.model.modules() if isinstance(module, NgramTable)}
-        groups: list[Group] = [
-            {"params": [p for p in matrices if p not in joined], **as_matrices},
-            {"params": list(joined), "parts": SHARES, **as_matrices},
-            {"params": list(positions), "lr": POSITION_RATE_SHARE * rate},
-            {"params": [p for p in self.model.parameters() if p not in matrices | positions | tables]},
-        ]
-        if tables:
-            groups.append({"params": list(tables), "lr": NGRAM_RATE_SHARE * rate, "weight_decay": NGRAM_WEIGHT_DECAY})
         dtype = torch.bfloat16 if self.run.mixed_precision and has_bfloat16(self.args.device) else torch.float32
-        self.optimizer = Muon(groups, dtype, lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+        self.optimizer = optimizer_for(self.model, self.run.learning_rate, self.recipe.optimizer == "muon", dtype)
         return self.optimizer
 
     def next_batch(self) -> Batch:

@@ -9,12 +9,12 @@ from triptych.byte_lm.settings import LineScoring, Recipe, Sampling
 from triptych.cli.allocator import keep_freed_memory
 from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
 from triptych.cli.start_up import importing
-from triptych.cli.terminal import print_figures, printable
+from triptych.cli.terminal import in_colour, print_figures, printable
 from triptych.errors import UserError
-from triptych.files.writing import check_output_file, write_text
+from triptych.files.writing import check_report, write_text
 from triptych.options import Placement, RunOptions
 
-SUMMARY = "train the byte model, find odd lines, score, generate, and see its pools"
+SUMMARY = "train the byte model, score lines and files, generate, and see its pools"
 
 
 def _train(arguments: Namespace) -> None:
@@ -46,16 +46,6 @@ def _generate(arguments: Namespace) -> None:
     print()
 
 
-def _in_colour() -> bool:
-    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-
-
-def _check_page(arguments: Namespace, source: str) -> None:
-    if os.path.isfile(source) and os.path.exists(arguments.html) and os.path.samefile(source, arguments.html):
-        raise UserError(f"--html {arguments.html} would replace the file to read; choose another name")
-    check_output_file(arguments.html, arguments.overwrite)
-
-
 def _score_lines(arguments: Namespace, settings: LineScoring) -> None:
     from triptych.byte_lm.lines import score_lines
     from triptych.byte_lm.sources import name_of
@@ -63,11 +53,11 @@ def _score_lines(arguments: Namespace, settings: LineScoring) -> None:
 
     page = None
     if arguments.html:
-        _check_page(arguments, arguments.file)
+        check_report(arguments.html, [arguments.file], arguments.overwrite)
         page = Page(arguments.html, f"{'The oddest' if settings.top else 'The'} lines of {name_of(arguments.file)}")
     model, file = arguments.model, arguments.file
     scores = score_lines(model, file, settings, precision=arguments.precision, device=arguments.device)
-    show(scores, arguments.json, _in_colour(), page)
+    show(scores, arguments.json, in_colour(), page)
 
 
 def _score(arguments: Namespace) -> None:
@@ -95,17 +85,17 @@ def _pools(arguments: Namespace) -> None:
         data = next(blocks_of(Path(arguments.text), MOST_BYTES + 1), b"")
     check_length(data)
     if arguments.html:
-        _check_page(arguments, arguments.text)
+        check_report(arguments.html, [arguments.text], arguments.overwrite)
     pools = find_pools(load_model(arguments.model, Placement(arguments.device, arguments.precision)), data)
     if arguments.html:
         write_text(arguments.html, as_page(pools))
-    print(for_terminal(pools, colour=_in_colour()))
+    print(for_terminal(pools, colour=in_colour()))
 
 
 def add_commands(commands: Commands) -> None:
     train = add_command(commands, "train", "train on the raw bytes of files and folders", _train, Recipe, RunOptions)
     train.add_argument(
-        "data", nargs="+", metavar="FILES_OR_DIRS", help="files of any kind, or folders of them; .gz is unpacked"
+        "data", nargs="+", metavar="FILES_OR_DIRS", help="files of any kind, or folders of them"
     )
     train.add_argument("--out", required=True, metavar="DIR", help="the folder to save the model in")
     train.add_argument("--from", dest="start", metavar="DIR", help="a byte model to go on training")
@@ -121,7 +111,7 @@ def add_commands(commands: Commands) -> None:
     generate.add_argument("prompt", metavar="PROMPT", help="the text to continue")
     generate.add_argument("--raw", action="store_true", help="write only the new bytes, as they are")
     score.add_argument(
-        "file", metavar="FILE", help="a file of any kind and size, or - for standard input; .gz is unpacked"
+        "file", metavar="FILE", help="a file of any kind and size, or - for standard input"
     )
     score.add_argument("--lines", action="store_true", help="score each line, as soon as it arrives")
     score.add_argument("--json", action="store_true", help="print one JSON object, or with --lines one for each line")

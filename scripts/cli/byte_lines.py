@@ -10,11 +10,10 @@ from string import Template
 from triptych.byte_lm.lines import LineScore, whole_characters
 from triptych.byte_lm.sources import as_text, characters_of
 from triptych.cli.byte_pools import shade
-from triptych.cli.terminal import print_json, printable
+from triptych.cli.terminal import marked, print_json, printable
 from triptych.files.writing import write_text
 
 HEADER = f"{'line':>7}  {'bits':>8}  {'per byte':>8}  text, with its most surprising span marked"
-PLAIN_MARKS, COLOUR_MARKS = ("«", "»"), ("\x1b[30;48;5;217m", "\x1b[0m")
 LINE_END = "↵"
 SHOWN_BYTES = 200  # a terminal shows this much of a span, and of the text on either side of it
 SHADES = 8  # the page's style has a class for each, from 1 up; 0 is no shade
@@ -35,8 +34,7 @@ def for_terminal(score: LineScore, colour: bool) -> str:
     before = "…" * (first > 0) + as_text(data[first:start])
     span = as_text(data[start:span_cut]) + "…" * (span_cut < end)
     after = as_text(data[end:last]).removesuffix("\n") + "…" * (last < len(data) - 1 or score.unscored_bytes > 0)
-    opening, closing = COLOUR_MARKS if colour else PLAIN_MARKS
-    text = f"{_visible(before)}{opening}{_visible(span)}{closing}{_visible(after)}"
+    text = f"{_visible(before)}{marked(_visible(span), colour)}{_visible(after)}"
     return f"{score.line:7}  {score.bits:8.1f}  {score.bits_per_byte:8.2f}  {text}"
 
 

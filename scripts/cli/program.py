@@ -11,10 +11,10 @@ import sys
 from collections.abc import Sequence
 
 from triptych.catalog import BYTE_MAMBA, DPR, MIMIR
-from triptych.cli import ask_command, byte_commands, dpr_commands, mimir_commands, repository_commands, search_command
+from triptych.cli import ask_command, byte_commands, dpr_commands, logs_command, mimir_commands, repository_commands, search_command
 from triptych.cli.messages import explain
 from triptych.cli.start_up import choose_progress_bars
-from triptych.cli.terminal import one_line, printable
+from triptych.cli.terminal import one_line, printable, stop_printing
 
 DEBUG_VARIABLE = "TRIPTYCH_DEBUG"
 INTERRUPTED = 130  # the shell's status for a program that Ctrl-C ended
@@ -31,6 +31,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     ask_command.add_commands(commands)
     search_command.add_commands(commands)
+    logs_command.add_commands(commands)
     repository_commands.add_commands(commands)
     for name, summary, add_commands in MODEL_COMMANDS:
         group = commands.add_parser(name, help=summary, description=summary)
@@ -59,13 +60,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return arguments.handler(arguments) or 0
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
+        stop_printing()
         return 0
     except Exception as error:
         if os.environ.get(DEBUG_VARIABLE) or (message := explain(error)) is None:
             raise
         print(f"triptych: {one_line(message)}", file=sys.stderr)
-        return 1
+        return getattr(arguments, "error_status", 1)
     finally:
         logger.removeHandler(handler)

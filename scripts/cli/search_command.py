@@ -1,7 +1,6 @@
 """`triptych search`: its flags, and how it prints a hit's matching lines."""
 
 import os
-import sys
 import textwrap
 from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 from triptych.cli.dpr_commands import add_filters, add_optional_argument, add_ranking
 from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
 from triptych.cli.start_up import choose_progress_bars, importing, no_progress_bars
-from triptych.cli.terminal import one_line, printable
+from triptych.cli.terminal import in_colour, one_line, printable
 from triptych.errors import UserError
 from triptych.options import FileOptions
 from triptych.retrieval.settings import FolderFiles
@@ -39,7 +38,7 @@ def print_places(folder: str, question: str, hits: Sequence["Hit"]) -> None:
     from triptych.retrieval.index.terms import question_words
 
     asked = {term for word in question_words(question) for term in word.terms}
-    bold, plain = (BOLD, PLAIN) if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else ("", "")
+    bold, plain = (BOLD, PLAIN) if in_colour() else ("", "")
     start = "" if Path(folder) == Path() else os.path.join(folder, "")
     for number, (_, passage) in enumerate(hits):
         place = printable(start + passage.place).replace("\n", "\\n")

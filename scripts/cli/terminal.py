@@ -1,7 +1,9 @@
 """Printing. Users' text stays text: nothing in it can move the cursor or reorder a line."""
 
 import json
+import os
 import re
+import sys
 from collections.abc import Mapping
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -14,6 +16,19 @@ def printable(text: object) -> str:
 
 def one_line(text: object) -> str:
     return printable(" ".join(str(text).split()))
+
+
+def in_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+
+def marked(text: str, colour: bool) -> str:
+    return f"\x1b[30;48;5;217m{text}\x1b[0m" if colour else f"«{text}»"
+
+
+def stop_printing() -> None:
+    """For when the reader, such as `head`, has all that it wants. Python would complain again as it ends."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def print_json(value: object) -> None:

@@ -1,9 +1,11 @@
-"""Lines of text and JSON from users' files, with errors that name the place. Any file may be gzipped."""
+"""Lines of text and JSON from users' files, with errors that name the place. Any file may be packed."""
 
+import bz2
 import codecs
 import gzip
 import io
 import json
+import lzma
 import re
 import sys
 import zlib
@@ -20,6 +22,12 @@ ALWAYS_UNPACKED_BYTES = 256 * MEBIBYTE
 MAX_PACKING_RATIO = 100  # real tables and texts shrink to between a third and a thirtieth
 STANDARD_INPUT = "-"
 WORKBOOK_SUFFIX, PARQUET_SUFFIX = ".xlsx", ".parquet"
+PackedFile: TypeAlias = gzip.GzipFile | bz2.BZ2File | lzma.LZMAFile
+_PACKINGS: dict[str, tuple[str, type[PackedFile]]] = {
+    ".gz": ("gzip", gzip.GzipFile),
+    ".bz2": ("bzip2", bz2.BZ2File),
+    ".xz": ("xz", lzma.LZMAFile),
+}
 _OPENS_A_DOCUMENT = re.compile(r"\s*([\[{]\s*$|\[\s*{)")
 # The encoding that each byte-order mark names. UTF-32's marks come first, since one of them starts like UTF-16's.
 _MARKS = {
@@ -33,13 +41,13 @@ PathLike = str | Path
 Json: TypeAlias = Any  # whatever a file holds; its shape is known only once the caller has checked it
 
 
-def _is_gzipped(path: PathLike) -> bool:
-    return Path(path).suffix.lower() == ".gz"
+def is_packed(path: PathLike) -> bool:
+    return Path(path).suffix.lower() in _PACKINGS
 
 
 def format_suffix(path: PathLike) -> str:
     """The suffix that tells a file's format, in lower case: `.csv` for both `a.CSV` and `a.csv.gz`."""
-    return Path(Path(path).stem if _is_gzipped(path) else path).suffix.lower()
+    return Path(Path(path).stem if is_packed(path) else path).suffix.lower()
 
 
 def find_file(path: Path) -> Path:
@@ -53,18 +61,21 @@ def place(path: PathLike, line: int) -> str:
 
 
 @contextmanager
-def open_bytes(path: PathLike) -> Iterator[io.BufferedReader | gzip.GzipFile]:
-    """A file's content, unpacked if its name ends in `.gz`. The path `-` is standard input."""
-    if not _is_gzipped(path):
+def open_bytes(path: PathLike) -> Iterator[io.BufferedReader | PackedFile]:
+    """A file's content, unpacked if its name ends in .gz, .bz2 or .xz. The path `-` is standard input."""
+    if not is_packed(path):
         from_pipe = path == STANDARD_INPUT
         with open(sys.stdin.fileno() if from_pipe else path, "rb", closefd=not from_pipe) as file:
             yield file
         return
+    packing, opener = _PACKINGS[Path(path).suffix.lower()]
     try:
-        with gzip.GzipFile(path) as unpacked:
+        with opener(path) as unpacked:
             yield unpacked
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{path} is cut short, damaged or not a gzip file ({error})") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if getattr(error, "errno", None):  # the system's own errors have a number, and a decoder's have none
+            raise
+        raise UserError(f"{path} is cut short, damaged or not a {packing} file ({error})") from None
 
 
 def unpacked_limit(path: PathLike) -> int:
@@ -78,7 +89,7 @@ def too_large(path: PathLike, limit: int, reason: str = "") -> UserError:
 
 @contextmanager
 def open_seekable(path: PathLike) -> Iterator[BinaryIO]:
-    """Like `open_bytes`, for formats that are read from their end. A pipe or a gzip file is taken into memory."""
+    """Like `open_bytes`, for formats that are read from their end. A pipe or a packed file is taken into memory."""
     with open_bytes(path) as file:
         if isinstance(file, io.BufferedReader) and file.seekable():
             yield file
@@ -91,7 +102,7 @@ def open_seekable(path: PathLike) -> Iterator[BinaryIO]:
         yield content
 
 
-def marked_encoding(file: io.BufferedReader | gzip.GzipFile) -> str | None:
+def marked_encoding(file: io.BufferedReader | PackedFile) -> str | None:
     """The encoding that the file's byte-order mark names, if it has one. Nothing is consumed."""
     return next((encoding for encoding, marks in _MARKS.items() if file.peek(4).startswith(marks)), None)
 
@@ -102,7 +113,7 @@ def _not_text(where: str, encoding: str, marked: str | None) -> UserError:
         return UserError(f"{where}, though the file's byte-order mark says so; it is damaged, or joined from several")
     return UserError(
         f"{where}; it has a NUL, or bytes of another encoding. Name that with --encoding, such as cp1252. "
-        "A file that is not text must end in .xlsx, .parquet or .gz"
+        "A file that is not text must end in .xlsx, .parquet, .gz, .bz2 or .xz"
     )
 
 
@@ -114,7 +125,7 @@ def read_lines(path: PathLike, encoding: str = "utf-8", limit: int = MAX_LINE_CH
         raise UserError(f"--encoding {encoding} is not a text encoding that Python knows") from None
     with open_bytes(path) as file:
         marked, number, characters = marked_encoding(file), 0, 0
-        most = unpacked_limit(path) if _is_gzipped(path) else sys.maxsize
+        most = unpacked_limit(path) if is_packed(path) else sys.maxsize
         # Python decodes a block at a time, so a strict decoder would fail lines before the faulty one.
         with io.TextIOWrapper(file, marked or encoding, errors="surrogateescape") as text:
             try:

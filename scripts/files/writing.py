@@ -17,7 +17,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -82,6 +82,13 @@ def check_output_file(path: PathLike, overwrite: bool) -> None:
         _check_parent(path)
         if not overwrite and path.exists() and path.stat().st_size:
             raise UserError(f"{path} exists already; choose another name, or pass --overwrite to replace it")
+
+
+def check_report(path: PathLike, sources: Iterable[PathLike], overwrite: bool) -> None:
+    """Like `check_output_file`, for a file about the `sources`. Not even `overwrite` lets it replace one of them."""
+    if os.path.exists(path) and any(os.path.isfile(source) and os.path.samefile(source, path) for source in sources):
+        raise UserError(f"{path} would replace the file to read; choose another name")
+    check_output_file(path, overwrite)
 
 
 def needs_overwrite(folder: PathLike, source: PathLike | None = None) -> bool:

@@ -1,7 +1,9 @@
+import bz2
 import codecs
 import gzip
 import io
 import json
+import lzma
 import math
 import os
 import sys
@@ -18,12 +20,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triptych import UserError
-from triptych.byte_lm import line_reading, line_surprise, lines
+from triptych.byte_lm import line_reading, lines
 from triptych.byte_lm.line_reading import Line, split_lines
 from triptych.byte_lm.lines import score_lines, summarise
 from triptych.byte_lm.presets import build
 from triptych.byte_lm.settings import RANKINGS, LineScoring, Recipe
 from triptych.byte_lm.training import train
+from triptych.byte_mamba import line_surprise
 from triptych.cli import byte_lines, main
 from triptych.options import RunOptions
 
@@ -75,6 +78,14 @@ def test_the_values_are_those_of_a_plain_call(model, log, monkeypatch, in_contex
         assert (score.bits, score.bits_per_byte) == pytest.approx((sum(bits), sum(bits) / len(bits)))
 
 
+def test_the_model_alone_scores_lines_as_the_command_does(model, log):
+    ours = [score.byte_bits for score in score_lines(model, log)]
+    with log.open("rb") as file:
+        assert all(bits.tolist() == pytest.approx(own) for bits, own in zip(model.score_lines(file), ours, strict=True))
+    with pytest.raises(TypeError, match="list of lines"):
+        model.score_lines("one line")
+
+
 def test_lines_share_passes_of_bounded_size_and_a_repeat_is_read_once(model, monkeypatch):
     monkeypatch.setattr(line_surprise, "PASS_BYTES", 192)
     shapes = []
@@ -98,6 +109,8 @@ def test_a_file_scores_the_same_however_it_was_saved(model, log, tmp_path, in_co
         "windows": codecs.BOM_UTF8 + b"\r\n".join(LINES) + b"\r\n",
         "unended": b"\n".join(LINES),
         "log.gz": gzip.compress(log.read_bytes()),
+        "log.xz": lzma.compress(log.read_bytes()),
+        "log.BZ2": bz2.compress(log.read_bytes()),
     }
     for name, content in saved.items():
         (tmp_path / name).write_bytes(content)
@@ -208,11 +221,14 @@ def test_an_empty_file_has_no_lines(score, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("wide", "a\nb\n".encode("utf-16"), "UTF-16"),
+        ("wide", "a\nb\n".encode("utf-16-le"), "UTF-16"),
+        ("big", "a\nb\n".encode("utf-16-be"), "UTF-16"),
+        ("unnamed", lzma.compress(b"a\n"), "packed with xz"),
+        ("plain.bz2", b"a\n", "not a bzip2 file"),
         ("packed", gzip.compress(b"a\n", mtime=0), "packed with gzip"),
         ("cut.gz", gzip.compress(b"a\nb\n", mtime=0)[:-6], "cut short"),
     ],
-    ids=["utf-16", "unnamed gzip", "cut gzip"],
+    ids=["utf-16-le", "utf-16-be", "unnamed xz", "false bzip2", "unnamed gzip", "cut gzip"],
 )
 def test_input_that_is_not_lines_is_refused(score, tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
@@ -268,7 +284,6 @@ def test_the_page_shades_by_surprise_and_says_what_it_lacks(tmp_path, monkeypatc
     assert "page is full: 2." in text and "stopped before the end" in text and "page is full" in caplog.text
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_a_model_trained_on_a_crlf_log_finds_planted_lines_in_an_lf_one(tmp_path):
     normal = [f"job {number} ended well on node {number % 7}" for number in range(100, 520)]
