@@ -1,209 +1,244 @@
-"""Finding a supercomputer log's alerts: the byte model beside a byte 5-gram model and xz.
+"""`triptych logs` beside four methods without a model. All get the same kinds of line, and the same other signals.
 
-Each method learns from the normal lines of the log's first half, and scores the lines of the second half. The measure
-is AUROC: the chance that an alert scores above a normal line.
-
-Settings are chosen in a rehearsal within the first half. There each method learns from the earlier two thirds of the
-normal lines, and has to tell the first half's alerts from the later third. So, as in the test, the normal lines come
-from a later time than any that the method has seen. The test reports the chosen settings and our defaults.
+choosing: each method's settings are chosen on the first half of BGL, and on logs with planted faults.
+quality: the chosen settings, on BGL's second half and four failed runs of a build system. Ours are the defaults.
+quiet: how many findings a normal day gives.
+speed: the whole command, beside Drain3.
 """
 
+import json
 import lzma
-import math
-from collections import Counter, defaultdict
+import re
+import statistics
+import subprocess
+import sys
+import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from common import arguments, record
-from sklearn.metrics import roc_auc_score
+from common import RUNS, arguments, record
+from drain3 import TemplateMiner
+from drain3.template_miner_config import TemplateMinerConfig
+from planted_logs import FORMATS, Task, many_kinds, planted
+from sklearn.metrics import average_precision_score, roc_auc_score
+from timing import apart, peak_mb
 
-from triptych.byte_lm.line_reading import Line
-from triptych.byte_lm.lines import SHORT_LINE_BYTES, score_lines, summarise
-from triptych.byte_lm.scoring import load_model
-from triptych.byte_lm.settings import LINE_DEFAULTS, RANKINGS, LineScoring, Recipe
-from triptych.byte_lm.training import train
+from triptych.byte_lm.findings import count_lines, examine
+from triptych.byte_lm.logs.folding import WORD, fold, split_values, without_colour
+from triptych.byte_lm.logs.line_model import learn_lines
+from triptych.byte_lm.logs.novelty import Learn, Surprise, learn_normal, with_repeats
+from triptych.byte_lm.logs.ranking import Finding, all_findings
+from triptych.byte_lm.logs.records import Joiner
+from triptych.byte_lm.logs.tally import Tally
+from triptych.byte_lm.sources import as_text
 from triptych.cli.allocator import keep_freed_memory
-from triptych.options import RunOptions
 
-MINUTES = 2
-ORDER = 5
-DISCOUNTS = (0.75, 0.1, 0.3, 0.5, 0.9, 0.98)
-# LZMA's bits of literal context and of position. xz's own are (3, 2); the others suit text, which has no alignment.
-XZ_BITS = ((3, 2), (3, 0), (4, 0))
-XZ_DICTIONARY = 2**20  # holds the whole log
-RESAMPLES = 1000
+FAILED_RUNS = ("dib-01", "mock-01", "syslog-01", "testr-nodepool-01")
+# A method's bits are multiplied by a scale, and by a power of the line's length.
+SCALES, LENGTH_POWERS = (1, 4, 16), (0.0, -0.5, 0.5)
+DIGIT_TOKEN = re.compile(rb"\S*\d\S*")
 
-Setting = tuple[str, str]  # how a method gets its bits, and what it ranks by
-Scores = dict[Setting, list[float]]  # each line's oddness; of equally good settings, the first is chosen
-WAYS = {
-    "alone": LineScoring(),
-    "in context": LineScoring(in_context=True),
-    "alone with digits alike": LineScoring(digits_alike=True),
+
+def spread(bits: Callable[[str], float]) -> Surprise:
+    return lambda names: [np.full(len(name), bits(name) / len(name)) for name in names]
+
+
+def unseen_words(known: Sequence[str]) -> Surprise:
+    words = {word for name in known for word in WORD.findall(name.lower())}
+    return spread(lambda name: 1 + 10 * len(set(WORD.findall(name.lower())) - words))
+
+
+def unseen_trigrams(known: Sequence[str]) -> Surprise:
+    def trigrams(name: str) -> set[str]:
+        return {name[at : at + 3] for at in range(len(name) - 2)}
+
+    seen = set().union(*map(trigrams, known))
+    return spread(lambda name: 1 + 3 * len(trigrams(name) - seen))
+
+
+def xz(known: Sequence[str]) -> Surprise:
+    """How much a line adds to the packed size of the normal kinds."""
+
+    def packed(text: str) -> int:
+        filters = [{"id": lzma.FILTER_LZMA2, "preset": 6, "dict_size": 2**20, "pb": 0}]
+        return len(lzma.compress(text.encode("utf-8", "replace"), lzma.FORMAT_RAW, filters=filters))
+
+    before = packed(text := "".join(f"{name}\n" for name in known))
+    return spread(cache(lambda name: 8 * max(1, packed(f"{text}{name}\n") - before)))
+
+
+def drain3(similarity: float, known: Sequence[str]) -> Surprise:
+    """A line is new if it fits none of the templates that Drain3 has mined."""
+    config = TemplateMinerConfig()
+    config.drain_sim_th = similarity
+    miner = TemplateMiner(config=config)
+    for name in known:
+        miner.add_log_message(name)
+    return spread(lambda name: 1 if miner.match(name, "always") else len(name))
+
+
+def byte_model(known: Sequence[str]) -> Surprise:
+    model, bits = learn_lines(known), {}
+
+    def surprise(names: Sequence[str]) -> list[np.ndarray]:
+        unscored = [name for name in names if name not in bits]
+        bits.update(zip(unscored, model(unscored)))
+        return [bits[name] for name in names]
+
+    return surprise
+
+
+METHODS: dict[str, dict[str, Learn]] = {
+    "byte model": {"": byte_model},
+    "unseen words": {"": unseen_words},
+    "unseen trigrams": {"": unseen_trigrams},
+    "xz": {"": xz},
+    "Drain3": {str(similarity): partial(drain3, similarity) for similarity in (0.4, 0.7, 0.9)},
+    "every new kind alike": {"": lambda _: spread(lambda name: (len(name) + 16) ** 0.5 * 4)},
 }
-AS_ZEROS, ZEROED = bytes.maketrans(b"123456789", b"0" * 9), " with digits as zeros"
-DEFAULTS: Setting = ("alone", LINE_DEFAULTS.rank_by)
 
 
-class Task(NamedTuple):
-    normal: list[bytes]  # to learn from
-    lines: list[bytes]  # to score, in the log's order
-    is_alert: list[bool]
+def written(name: str, lines: Sequence[bytes]) -> Path:
+    (path := RUNS / "data" / f"{name}.log").write_bytes(b"".join(line + b"\n" for line in lines))
+    return path
 
 
-Method = Callable[[Task, str | None], Scores]  # given a way to get its bits, it may leave the other ways out
+def bgl(data: Path, split: int, end: int) -> Task:
+    """It learns from the normal lines before `split`, and is asked about all lines from there to `end`."""
+    rows = [line.split(b" ", 1) for line in (data / "bgl" / "BGL_2k.log").read_bytes().splitlines()]
+    normal = [line for label, line in rows[:split] if label == b"-"]
+    return Task(normal, [line for _, line in rows[split:end]], [label != b"-" for label, _ in rows[split:end]])
 
 
-def rehearsal_and_test(log: Path) -> tuple[Task, Task]:
-    labels, lines = zip(*(line.split(b" ", 1) for line in log.read_bytes().splitlines()))
-    is_alert, half = [label != b"-" for label in labels], len(lines) // 2
-
-    def task(learned: Sequence[int], scored: Sequence[int]) -> Task:
-        return Task([lines[at] for at in learned], [lines[at] for at in scored], [is_alert[at] for at in scored])
-
-    normal = [at for at in range(half) if not is_alert[at]]
-    earlier = normal[: len(normal) * 2 // 3]
-    return task(earlier, sorted(set(range(half)) - set(earlier))), task(normal, range(half, len(lines)))
+def failed_run(folder: Path) -> Task:
+    good, failed = ((folder / name).read_bytes().removesuffix(b"\n").split(b"\n") for name in ("good.log", "failed.log"))
+    odd = set(json.loads((folder / "anomalies.json").read_text()))
+    return Task(good, failed, [number in odd for number in range(1, len(failed) + 1)])
 
 
-def as_file(lines: Sequence[bytes]) -> bytes:
-    return b"".join(line + b"\n" for line in lines)
-
-
-def ranked(way: str, lines: Sequence[bytes], bits: Sequence[np.ndarray]) -> Scores:
-    """Each of the rankings that `score --lines` has."""
+def choosing_tasks(data: Path) -> dict[str, list[Task]]:
     return {
-        (way, rank_by): [summarise(Line(0, line, 0), own, rank_by).oddness for line, own in zip(lines, bits)]
-        for rank_by in RANKINGS
+        "bgl": [bgl(data, split, 1000) for split in (100, 330, 700)],
+        "planted": [planted(form, seed) for form in FORMATS for seed in range(2)],
     }
 
 
-def byte_model(recipe: Recipe, run: RunOptions, task: Task, _: str | None) -> Scores:
-    scores: Scores = {}
-    with TemporaryDirectory() as scratch:
-        log, folder = Path(scratch) / "normal.log", Path(scratch) / "model"
-        log.write_bytes(as_file(task.normal))
-        train(log, folder, recipe=recipe, run=run)
-        model = load_model(folder)
-        for way, settings in WAYS.items():
-            scores |= ranked(way, task.lines, [line.byte_bits for line in score_lines(model, task.lines, settings)])
-    return scores
+def places_in_ranking(task: Task, log: Tally, findings: list[Finding]) -> dict[int, int]:
+    """For each line that is not blank, the rank of the first finding that stands for it."""
+    ranks, joiner = {finding.subject: rank for rank, finding in enumerate(findings)}, Joiner()
+    texts = (without_colour(as_text(line)).rstrip() for line in task.lines)
+    records = [joiner.add(number, text) for number, text in enumerate(texts) if text] + [joiner.close()]
+    places = {}
+    for lines in records:
+        names = [log.name_of(fold(text)) for _, text in lines]
+        whole = ("", *dict.fromkeys(filter(log.is_new, names)))
+        for (number, text), name in zip(lines, names):
+            subjects = [(name,), *((name, *field) for field in enumerate(split_values(text)[1]))]
+            is_in_record = whole in ranks and len(lines) > 1 and log.is_new(name)
+            places[number] = ranks[whole] if is_in_record else min(ranks.get(one, len(findings) - 1) for one in subjects)
+    return places
 
 
-class KneserNey:
-    """A byte n-gram model with interpolated Kneser-Ney smoothing, down to a uniform choice of byte."""
-
-    def __init__(self, lines: Sequence[bytes]) -> None:
-        self.following: dict[bytes, Counter[int]] = defaultdict(Counter)  # by context, of any length
-        counts = Counter(gram for line in lines for gram in self.grams(line))
-        for _ in range(ORDER):
-            for gram, count in counts.items():
-                self.following[gram[:-1]][gram[-1]] = count
-            # A shorter gram counts once for each distinct byte that has come before it.
-            counts = Counter(gram[1:] for gram in counts)
-
-    @staticmethod
-    def grams(line: bytes) -> list[bytes]:
-        """One that ends at each byte, and one at the line's end."""
-        padded = b"\n" * (ORDER - 1) + line + b"\n"
-        return [padded[at : at + ORDER] for at in range(len(line) + 1)]
-
-    def probability(self, gram: bytes, discount: float) -> float:
-        probability = 1 / 256
-        for start in reversed(range(ORDER)):
-            if seen := self.following.get(gram[start:-1]):
-                own = max(seen[gram[-1]] - discount, 0)
-                probability = (own + discount * len(seen) * probability) / seen.total()
-        return probability
-
-    def bits(self, line: bytes, discount: float) -> np.ndarray:
-        return np.array([-math.log2(self.probability(gram, discount)) for gram in self.grams(line)])
-
-
-def five_gram(task: Task, only: str | None) -> Scores:
-    model = KneserNey(task.normal)
-    scores: Scores = {}
-    for discount in DISCOUNTS:
-        if only in (None, way := f"discount {discount}"):
-            scores |= ranked(way, task.lines, [model.bits(line, discount) for line in task.lines])
-    return scores
-
-
-def xz_bits(data: bytes, literal_bits: int, position_bits: int) -> int:
-    """Without xz's container, which would round the size up to four bytes."""
-    options = {"id": lzma.FILTER_LZMA2, "preset": 9, "dict_size": XZ_DICTIONARY}
-    return 8 * len(lzma.compress(data, lzma.FORMAT_RAW, filters=[options | {"lc": literal_bits, "pb": position_bits}]))
-
-
-def xz(task: Task, only: str | None) -> Scores:
-    """How much a line adds to the packed size of the normal lines. That has no figure for each byte, so no span."""
-    known = as_file(task.normal)
-    scores: Scores = {}
-    for lc, pb in XZ_BITS:
-        if only in (None, way := f"lc={lc} pb={pb}"):
-            before = xz_bits(known, lc, pb)
-            added = [float(xz_bits(known + line + b"\n", lc, pb) - before) for line in task.lines]
-            lengths = [max(len(line) + 1, SHORT_LINE_BYTES) for line in task.lines]
-            scores[way, "bits_per_byte"] = [bits / length for bits, length in zip(added, lengths)]
-            scores[way, "bits"] = added
-    return scores
-
-
-def also_with_zeros(method: Method, task: Task, only: str | None) -> Scores:
-    """What `--digits-alike` is to us: the baseline may also read every digit as 0."""
-    scores = {} if only and only.endswith(ZEROED) else method(task, only)
-    if only is None or only.endswith(ZEROED):
-        normal, lines = ([line.translate(AS_ZEROS) for line in part] for part in (task.normal, task.lines))
-        found = method(Task(normal, lines, task.is_alert), only and only.removesuffix(ZEROED))
-        scores |= {(way + ZEROED, rank_by): own for (way, rank_by), own in found.items()}
-    return scores
-
-
-def lead_interval(is_alert: Sequence[bool], ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
-    """A 95% bootstrap interval for our lead in AUROC. It takes lines as independent, though alerts come in bursts."""
-    labels, generator = np.array(is_alert), np.random.default_rng(0)
-    classes, leads = (np.flatnonzero(labels), np.flatnonzero(~labels)), []
-    for _ in range(RESAMPLES):
-        drawn = np.concatenate([generator.choice(members, len(members)) for members in classes])
-        first, second = (roc_auc_score(labels[drawn], np.array(scores)[drawn]) for scores in (ours, theirs))
-        leads.append(first - second)
-    return np.quantile(leads, [0.025, 0.975]).tolist()
-
-
-def logs(log: Path, recipe: Recipe, run: RunOptions) -> dict[str, Any]:
-    rehearsal, test = rehearsal_and_test(log)
-    methods: dict[str, Method] = {
-        "byte_model": partial(byte_model, recipe, run),
-        "five_gram": partial(also_with_zeros, five_gram),
-        "xz": partial(also_with_zeros, xz),
+def measured(task: Task, log: Tally, findings: list[Finding]) -> dict[str, float]:
+    places = places_in_ranking(task, log, findings)
+    alerts = {rank for number, rank in places.items() if task.is_alert[number]}
+    oddness = [findings[places[number]].oddness if number in places else 0 for number in range(len(task.lines))]
+    # A grouping that is not ours: lines are alike if they differ only in the tokens that hold a digit.
+    plain: dict[bytes, tuple[bool, float]] = {}
+    for line, is_alert, own in zip(task.lines, task.is_alert, oddness):
+        was_alert, most = plain.get(key := DIGIT_TOKEN.sub(b"0", line), (False, 0))
+        plain[key] = (is_alert or was_alert, max(own, most))
+    is_alert = [rank in alerts for rank in range(len(findings))]
+    return {
+        "average_precision": average_precision_score(is_alert, [finding.oddness for finding in findings]),
+        "average_precision_by_digit_tokens": average_precision_score(*zip(*plain.values())),
+        "auroc_over_lines": roc_auc_score(task.is_alert, oddness),
+        "first_alert": min(alerts) + 1,
+        "findings": sum(finding.is_odd for finding in findings),
+        "alerts_found": sum(findings[rank].is_odd for rank in alerts),
+        "alerts": len(alerts),
     }
-    figures: dict[str, Any] = {
-        name: {"learned_lines": len(task.normal), "scored_lines": len(task.lines), "alerts": sum(task.is_alert)}
-        for name, task in (("rehearsal", rehearsal), ("test", test))
+
+
+def trials(task: Task, learn: Learn, settings: Sequence[Sequence[float]]) -> list[dict[str, float]]:
+    """What `examine` does, with `learn` in place of the byte model, for each scale and power."""
+    normal = count_lines([written("normal", task.normal)])
+    log, learned = count_lines([written("today", task.lines)], normal), cache(learn)
+    new = {name: kind for name, kind in log.kinds.items() if log.is_new(name)}
+
+    def rescaled(scale: float, power: float, known: Sequence[str]) -> Surprise:
+        return lambda names: [bits * scale * (len(bits) / 60) ** power for bits in learned(tuple(known))(names)]
+
+    judges = (learn_normal(normal, partial(rescaled, *setting)) for setting in settings)
+    return [measured(task, log, all_findings(log, with_repeats(judge(new), log))) for judge in judges]
+
+
+def choosing(data: Path) -> dict[str, Any]:
+    settings, figures = list(product(SCALES, LENGTH_POWERS)), {}
+    for method, variants in METHODS.items():
+        tried = {}
+        for variant, learn in variants.items():
+            by_source = [
+                np.mean([[own["average_precision"] for own in trials(task, learn, settings)] for task in tasks], axis=0)
+                for tasks in choosing_tasks(data).values()
+            ]
+            tried |= {(variant, *setting): own for setting, own in zip(settings, np.transpose(by_source).tolist())}
+        best = max(tried, key=lambda setting: sum(tried[setting]))
+        figures[method] = {"chosen": best, "bgl_and_planted": tried[best], "unscaled": tried[best[0], 1, 0.0]}
+    return figures
+
+
+def quality(data: Path) -> dict[str, Any]:
+    tasks = {"bgl": bgl(data, 1000, 2000)} | {name: failed_run(data / "failed_runs" / name) for name in FAILED_RUNS}
+    chosen, figures = json.loads((RUNS / "byte-logs-choosing.json").read_text()), {}
+    for method, variants in METHODS.items():
+        variant, *setting = ("", 1, 0.0) if method == "byte model" else chosen[method]["chosen"]
+        own = {name: trials(task, variants[variant], [setting])[0] for name, task in tasks.items()}
+        means = ("average_precision", "average_precision_by_digit_tokens")
+        figures[method] = {f"mean_{name}": statistics.mean(one[name] for one in own.values()) for name in means} | own
+    return figures
+
+
+def quiet(_: Path) -> dict[str, Any]:
+    tasks = {f"{form} {seed}": planted(form, seed, faults=0, harmless=0) for form in FORMATS for seed in (10, 11)}
+    return {
+        name: len(examine(written("today", task.lines), normal=written("normal", task.normal)).findings)
+        for name, task in tasks.items()
     }
-    chosen_scores = {}
-    for name, method in methods.items():
-        tried = {setting: roc_auc_score(rehearsal.is_alert, own) for setting, own in method(rehearsal, None).items()}
-        chosen = max(tried, key=tried.__getitem__)
-        scores = method(test, chosen[0])
-        chosen_scores[name] = scores[chosen]
-        figures[name] = {
-            "auroc": roc_auc_score(test.is_alert, scores[chosen]),
-            "chosen": ", ".join(chosen),
-            "rehearsal_auroc": {", ".join(setting): auroc for setting, auroc in tried.items()},
-        }
-        if name == "byte_model":
-            figures[name]["auroc_with_defaults"] = roc_auc_score(test.is_alert, scores[DEFAULTS])
-        else:
-            interval = lead_interval(test.is_alert, chosen_scores["byte_model"], scores[chosen])
-            figures[name]["byte_model_lead_interval"] = interval
+
+
+def drain3_on(paths: list[Path]) -> dict[str, float]:
+    miner, started = TemplateMiner(config=TemplateMinerConfig()), time.perf_counter()
+    for path in paths:
+        with path.open(encoding="utf-8") as file:
+            for line in file:
+                miner.add_log_message(line.rstrip())
+    return {"seconds": time.perf_counter() - started, "templates": len(miner.drain.clusters), "peak_mb": peak_mb()}
+
+
+def speed(_: Path) -> dict[str, Any]:
+    program = (
+        "import sys; from triptych.cli import main; main(sys.argv[1:]); "
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    figures = {}
+    for lines in (5000, 1_000_000):
+        paths = [written("normal", many_kinds(1, min(lines, 100_000))), written("today", many_kinds(2, lines))]
+        started = time.perf_counter()
+        words = [sys.executable, "-c", program, "logs", str(paths[1]), "--normal", str(paths[0]), "--json"]
+        *findings, peak = subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout.splitlines()
+        ours = {"seconds": time.perf_counter() - started, "findings": len(findings), "peak_mb": int(peak) // 1024}
+        figures[f"{lines} lines"] = {"ours": ours, "Drain3": apart(drain3_on, paths)}
     return figures
 
 
 if __name__ == "__main__":
-    given = arguments(__doc__, ["logs"])
-    keep_freed_memory()  # as `triptych byte-mamba train` does; the steps that fit in the minutes depend on it
-    record("byte-logs", logs(given.data / "bgl" / "BGL_2k.log", Recipe(), RunOptions(max_minutes=MINUTES)))
+    parts = {part.__name__: part for part in (choosing, quality, quiet, speed)}
+    given = arguments(__doc__, list(parts))
+    keep_freed_memory()  # as the command does
+    for name in given.only:
+        record(f"byte-logs-{name}", parts[name](given.data))
