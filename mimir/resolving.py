@@ -30,7 +30,7 @@ class Request(NamedTuple):
             logger.warning_once(f"The key or column {key!r} is no part of the request, so the model does not read it.")
 
 
-def _column_key(name: object) -> str:
+def column_key(name: object) -> str:
     """A task saves its columns' names in lower case, with underscores for spaces."""
     return "_".join(str(name).casefold().split())
 
@@ -39,7 +39,7 @@ def series_as_row(given: object, tasks: Tasks) -> object:
     """A pandas Series is usually a column of texts. If its index names a task's columns, it is one row instead."""
     if hasattr(given, "to_frame") and hasattr(given, "index"):
         columns = {name for task in tasks.values() if "columns" in task for name in needed_columns(task["columns"])}
-        if (columns | {"context", "text"}) & set(map(_column_key, given.index)):
+        if (columns | {"context", "text"}) & set(map(column_key, given.index)):
             return next(_frame_requests(given.to_frame().T))
     return given
 
@@ -103,7 +103,7 @@ def _is_row(request: Mapping[str, object], layout: TableLayout) -> bool:
     columns = {*layout["text"], *layout["fields"]}
     if columns == {"context"}:
         return not isinstance(request["context"], Mapping | list | tuple | DataFrame)
-    return bool(columns & set(map(_column_key, request)) - {"context"})
+    return bool(columns & set(map(column_key, request)) - {"context"})
 
 
 def _task_and_decision(
@@ -142,7 +142,7 @@ def resolve_request(request: object, tasks: Tasks, task_name: str | None = None)
     name, decision = _task_and_decision(request, tasks, task_name)
     known = {*REQUEST_KEYS, *(tasks[name]["varying"] if name else ())}
     if name and "columns" in tasks[name] and _is_row(request, layout := tasks[name]["columns"]):
-        row = row_request({_column_key(key): cell for key, cell in request.items()}, name, tasks[name])
+        row = row_request({column_key(key): cell for key, cell in request.items()}, name, tasks[name])
         context, decision = row.context, row.decision | decision
         known |= {*needed_columns(layout), layout["label"]}
     else:
@@ -153,4 +153,4 @@ def resolve_request(request: object, tasks: Tasks, task_name: str | None = None)
         if context is None and name and not tasks[name]["varying"]:
             context = ""  # an empty cell, which the pipeline answers with an error row
         known.add(source)
-    return Request(context, decision, name, tuple(str(key) for key in request if _column_key(key) not in known))
+    return Request(context, decision, name, tuple(str(key) for key in request if column_key(key) not in known))

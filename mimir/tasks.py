@@ -27,6 +27,15 @@ class Conditions(TypedDict):
     serving_step: int | None
 
 
+class Usual(TypedDict):
+    """How many of a calibration's rows had each outcome. Later rows are compared with that."""
+
+    rows: int
+    deferred: int
+    out_of_scope: int
+    answers: dict[str, int]
+
+
 class Calibration(TypedDict):
     version: int
     fitted_on: Conditions
@@ -42,6 +51,7 @@ class Calibration(TypedDict):
     threshold_rows: int  # how many other rows tested the threshold
     decided_rows: int  # how many of those reached it
     decided_wrong_rows: int  # and how many of those were wrong
+    usual: NotRequired[Usual]
     advice: NotRequired[str]  # what would pass, if no threshold did
     withdrawn: NotRequired[str]  # why a stored threshold is not used; see migration.py
 

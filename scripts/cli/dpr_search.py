@@ -30,10 +30,6 @@ def print_hits(hits: Sequence[Hit]) -> None:
         print(textwrap.indent(textwrap.fill(excerpt, 100), "    "))
 
 
-def _listed(hits: Sequence[Hit]) -> list[Json]:
-    return [{"rank": rank, "score": hit.score} | hit.passage.as_json() for rank, hit in enumerate(hits, 1)]
-
-
 def _where(conditions: Sequence[str]) -> dict[str, list[str]]:
     where: dict[str, list[str]] = {}
     for condition in conditions:
@@ -47,7 +43,7 @@ def _where(conditions: Sequence[str]) -> dict[str, list[str]]:
 def answer(search: Search, question: str, as_json: bool, show: Callable[[list[Hit]], None] = print_hits) -> None:
     (hits,) = search([question])
     if as_json:
-        print_json(_listed(hits))
+        print_json(listed(hits))
     elif hits:
         show(hits)
     else:
@@ -60,7 +56,7 @@ def _answer_file(search: Search, questions: Sequence["Question"], as_json: bool)
     results = search([question.text for question in questions], by_document=not as_json)
     for question, hits in zip(questions, results):
         if as_json:
-            print_json({"id": question.id, "hits": _listed(hits)})
+            print_json({"id": question.id, "hits": listed(hits)})
         else:
             scores = {hit.passage.ranked_id: hit.score for hit in hits}
             sys.stdout.writelines(map(printable, run_lines(question.id, scores)))

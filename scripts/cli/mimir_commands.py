@@ -117,7 +117,8 @@ def _suggest(arguments: Namespace) -> None:
     suggestions = suggest(
         arguments.model,
         arguments.data,
-        count=arguments.count,
+        count=arguments.count if arguments.random is None else arguments.random,
+        at_random=arguments.random is not None,
         out=arguments.out,
         overwrite=arguments.overwrite,
         task=arguments.task,
@@ -183,7 +184,9 @@ def add_commands(commands: Commands) -> None:
         help="write the wrong rows to this .csv, .xlsx or .jsonl file, the likeliest label mistakes first",
     )
     suggest.add_argument("data", metavar="FILE", help="unlabelled rows: JSON Lines, a table, or a .txt file")
-    suggest.add_argument("--count", type=int, default=20, metavar="N", help="how many rows to pick (default: 20)")
+    amount = suggest.add_mutually_exclusive_group()
+    amount.add_argument("--count", type=int, default=20, metavar="N", help="how many rows to pick (default: 20)")
+    amount.add_argument("--random", type=int, metavar="N", help="draw N rows by chance, to check the error bound")
     suggest.add_argument(
         "--out", metavar="FILE", help="write them to this .csv, .xlsx or .jsonl file, ready to be labelled"
     )

@@ -15,6 +15,7 @@ from triptych.decisions.data.reading import Roles, read_rows
 from triptych.decisions.data.rows import BadRow, Row
 from triptych.decisions.folder.cache import kept_on_disk
 from triptych.decisions.kind import MIMIR
+from triptych.decisions.measuring.drift import Drift
 from triptych.decisions.settings import Question
 from triptych.errors import UserError, checking
 from triptych.files.text import STANDARD_INPUT, PathLike, read_json
@@ -133,13 +134,21 @@ def answered_rows(
     rows = read_rows(path, pipeline.layout, roles_asked(pipeline, task, asked, files), files, labelled=False)
     # A program on the other end of a pipe may wait for each answer before it asks again.
     at_once = 1 if path == STANDARD_INPUT else REQUESTS_AT_ONCE if pipeline.model.reader is None else READ_AT_ONCE
+    drifts: dict[str, Drift] = {}
     while group := list(islice(rows, at_once)):
         answers = iter(pipeline.answer([row.prepared for row in group if isinstance(row, Row)], max_evidence))
         for row in group:
             result = next(answers) if isinstance(row, Row) else Failure(error=row.error)
             if isinstance(row, Row) and "error" in result:
                 result = Failure(error=f"{row.where}: {result.get('error')}")
+            elif isinstance(row, Row) and row.task is not None:
+                if row.task not in drifts:
+                    drifts[row.task] = Drift(pipeline.tasks[row.task], pipeline.calibration(row.task))
+                drifts[row.task].add(cast(Result, result))
             yield row, cast(AnsweredRow | FailedRow, {**_origin(row), **result})
+    for name, drift in drifts.items():
+        if change := drift.describe(name):
+            logger.warning("%s", change)
 
 
 def decide(

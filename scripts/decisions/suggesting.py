@@ -1,6 +1,7 @@
 """Picks the rows of a file that are most worth labelling next. measuring/varied_rows.py explains how."""
 
 import logging
+import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import islice
@@ -23,7 +24,7 @@ from triptych.files.text import PathLike, format_suffix
 from triptych.mimir.answers import Answer, Result
 from triptych.mimir.encoding import gather_records
 from triptych.mimir.layers import masked_mean
-from triptych.mimir.pipeline_mimir import REQUESTS_AT_ONCE, DecisionPipeline
+from triptych.mimir.pipeline_mimir import BLANK_CONTEXT, REQUESTS_AT_ONCE, DecisionPipeline
 from triptych.mimir.records import Record
 from triptych.mimir.tasks import Task, needed_columns
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
@@ -77,7 +78,7 @@ class Pool:
     def add(self, rows: Iterable[Row | BadRow], with_labelled: bool = False) -> None:
         waiting = (row for row in rows if self._is_new(row, with_labelled))
         while group := cast(list[Row], list(islice(waiting, REQUESTS_AT_ONCE))):
-            self._answer(group)
+            self.answer(group, [row.digest for row in group])
 
     def _is_new(self, row: Row | BadRow, with_labelled: bool) -> bool:
         if isinstance(row, BadRow):
@@ -92,10 +93,10 @@ class Pool:
             return self.copies[row.digest] == 1
         return False
 
-    def _answer(self, rows: Sequence[Row]) -> None:
+    def answer(self, rows: Sequence[Row], keys: Sequence[str]) -> None:
         scores = self.pipeline.score([row.record for row in rows])
         outcomes = self.pipeline.postprocess([(row.prepared, own) for row, own in zip(rows, scores)], max_evidence=0)
-        for row, own, outcome in zip(rows, scores, outcomes):
+        for row, key, own, outcome in zip(rows, keys, scores, outcomes):
             if error := outcome.get("error"):
                 self.faults.append(f"{row.where}: {error}")
                 continue
@@ -109,7 +110,7 @@ class Pool:
                 row=cells,
             )
             vector = _mean_states(self.pipeline, row.record) if own.vector is None else own.vector
-            self.candidates[row.digest] = Candidate(suggestion, row.task, vector.float().numpy())
+            self.candidates[key] = Candidate(suggestion, row.task, vector.float().numpy())
 
     def report(self, path: PathLike, count: int) -> None:
         if not self.candidates and self.trained_rows:
@@ -120,7 +121,7 @@ class Pool:
             logger.warning("Left out %d rows that get no answer; one is %s.", len(self.faults), self.faults[0])
         if self.trained_rows:
             logger.info("Left out %d rows that the model was trained on.", self.trained_rows)
-        if repeats := sum(self.copies[digest] - 1 for digest in self.candidates):
+        if repeats := sum(copies - 1 for digest, copies in self.copies.items() if digest in self.candidates):
             logger.info("%d rows repeat an earlier one, which stands for them.", repeats)
         if len(self.candidates) < count:
             logger.warning("There are only %d rows to choose from, so all are suggested.", len(self.candidates))
@@ -131,6 +132,45 @@ class Pool:
         unsure = varied_rows.shortlist(uncertainties, count)
         vectors = np.stack([candidates[index].vector for index in unsure])
         return [candidates[unsure[i]] for i in varied_rows.choose(vectors, (uncertainties * copies)[unsure], count)]
+
+
+def _fair_sample(pipeline: DecisionPipeline, rows: Iterable[Row | BadRow], count: int, path: PathLike) -> list[Candidate]:
+    """Every row that can be answered is as likely as any other, in the file's order.
+
+    Repeats count each time, and so do rows that were trained on, since the bound is about all the rows that arrive.
+    """
+    pool, chance, sample, seen = Pool(pipeline, set()), random.Random(0), list[Row](), 0
+    for row in rows:
+        if isinstance(row, BadRow):
+            pool.faults.append(row.error)
+        elif row.prepared.is_blank(pipeline.tasks):
+            pool.faults.append(f"{row.where}: {BLANK_CONTEXT}")
+        else:  # reservoir sampling, so that a file of any size is read once
+            seen += 1
+            if len(sample) < count:
+                sample.append(row)
+            elif (place := chance.randrange(seen)) < count:
+                sample[place] = row
+    pool.answer(sorted(sample, key=lambda row: row.line), keys=[str(place) for place in range(len(sample))])
+    pool.report(path, count)
+    return list(pool.candidates.values())
+
+
+def _most_useful(
+    pipeline: DecisionPipeline, model: PathLike, rows: Iterable[Row | BadRow], count: int, path: PathLike
+) -> list[Candidate]:
+    trained = read_trained_rows(Path(model))
+    if trained is None and pipeline.tasks:
+        logger.warning("%s has no record of its training rows, so some of them may be suggested.", model)
+    pool = Pool(pipeline, trained or set())
+    pool.add(rows)
+    if pool.labelled and not pool.copies and not pool.trained_rows:
+        logger.warning("Every row of %s has a label already, so the choice is among all of them.", path)
+        pool.add(pool.labelled, with_labelled=True)
+    elif pool.labelled_rows:
+        logger.info("Left out %d rows that have a label already.", pool.labelled_rows)
+    pool.report(path, count)
+    return pool.most_useful(count)
 
 
 def _suffixes_for(data: PathLike, files: FileOptions) -> Sequence[str]:
@@ -153,6 +193,7 @@ def suggest(
     data: PathLike,
     *,
     count: int = 20,
+    at_random: bool = False,
     out: PathLike | None = None,
     overwrite: bool = False,
     task: str | None = None,
@@ -172,25 +213,17 @@ def suggest(
     Rows that have a label, or that the model was trained on, are left out. With `out`, the chosen rows are also
     written to that .csv, .xlsx or .jsonl file, ready to be labelled and trained on. `question`, `options`
     and the like ask something other than a saved task, as in `decide`.
+
+    `at_random` draws a fair sample of all the rows instead. Its labels show how often the model is wrong.
     """
     if count < 1:
-        raise UserError(f"--count must be one or more, not {count}")
+        raise UserError(f"{'--random' if at_random else '--count'} must be one or more, not {count}")
     if out is not None:
         review_files.check_review_file(out, data, overwrite, _suffixes_for(data, files))
     pipeline = load_pipeline(model, Placement(device, precision, backend))
-    trained = read_trained_rows(Path(model))
-    if trained is None and pipeline.tasks:
-        logger.warning("%s has no record of its training rows, so some of them may be suggested.", model)
     asked = Question(question=question, options=options, options_file=options_file, levels=levels, type=type, text=text)
-    roles, pool = roles_asked(pipeline, task, asked, files), Pool(pipeline, trained or set())
-    pool.add(read_rows(data, pipeline.layout, roles, files, labelled=False))
-    if pool.labelled and not pool.copies and not pool.trained_rows:
-        logger.warning("Every row of %s has a label already, so the choice is among all of them.", data)
-        pool.add(pool.labelled, with_labelled=True)
-    elif pool.labelled_rows:
-        logger.info("Left out %d rows that have a label already.", pool.labelled_rows)
-    pool.report(data, count)
-    chosen = pool.most_useful(count)
+    given = read_rows(data, pipeline.layout, roles_asked(pipeline, task, asked, files), files, labelled=False)
+    chosen = _fair_sample(pipeline, given, count, data) if at_random else _most_useful(pipeline, model, given, count, data)
 
     if out is not None:
         rows = [candidate.suggestion["row"] for candidate in chosen]

@@ -51,6 +51,12 @@ def load(kind: ModelKind[ModelT], name: PathLike, *, to_train: bool = False, **o
     return Checkpoint(model, load_tokenizer(folder, model.config), provenance)
 
 
+def detach_from_files(model: PreTrainedModel) -> None:
+    """transformers maps the weights from their files, so a copy over those would change the model, or crash it."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()
+
+
 def read_tensors(path: PathLike) -> dict[str, object]:
     """A safetensors file, or a torch file as far as it is a dictionary of tensors and plain data."""
     path = Path(path)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence, Set
 import numpy as np
 
 from triptych.decisions.data.rows import Row, by_task
-from triptych.decisions.measuring import guarantees
+from triptych.decisions.measuring import drift, guarantees
 from triptych.decisions.measuring.judging import WRONG_MEANS, as_number, default_tolerance, is_wrong, plausibility
 from triptych.decisions.measuring.temperature import Temperature, fit_temperature, label_in_range
 from triptych.decisions.settings import Guarantee
@@ -77,11 +77,12 @@ def calibrate_task(
     first = sample[0].record.decision
     tolerance = (guarantee.tolerance or default_tolerance(first)) if first.type == "estimate" else None
 
-    judged = []
+    judged, answers = [], []
     for row, score in zip(sample, scores):
         decision = row.record.decision
         probabilities = distribution(decision, score, temperature, bias)
-        mistaken = is_wrong(decision, best_answer(decision, probabilities), row.label, tolerance)
+        answers.append(best_answer(decision, probabilities))
+        mistaken = is_wrong(decision, answers[-1], row.label, tolerance)
         plausible = plausibility(decision, probabilities, _as_intervals_see(row, score))
         # A row that is out of scope is never decided, so it must not count towards any threshold here either.
         sureness = guarantees.NEVER_DECIDED if score.out_of_scope else confidence(decision, probabilities, tolerance)
@@ -95,7 +96,9 @@ def calibrate_task(
     if cutoff < 0:
         outside = (label_plausibility < 0).sum()
         raise UserError(f"{outside} labels lie outside the task's range, too many for any interval to cover")
-    decided = is_new & is_test & (sure >= (math.inf if threshold is None else threshold))
+    is_sure = sure >= (math.inf if threshold is None else threshold)
+    decided, task = is_new & is_test & is_sure, pipeline.tasks[str(sample[0].task)]
+    usual = [drift.outcomes(task, answers[i], not is_sure[i], scores[i].out_of_scope) for i in np.flatnonzero(is_new)]
     fitted = Calibration(
         version=CALIBRATION_VERSION,
         fitted_on=pipeline.conditions(),
@@ -111,6 +114,7 @@ def calibrate_task(
         threshold_rows=int((is_new & is_test).sum()),
         decided_rows=int(decided.sum()),
         decided_wrong_rows=int(wrong[decided].sum()),
+        usual=drift.as_usual(usual),
     )
     if threshold is None:
         fitted["advice"] = _advice(samples, guarantee.risk)

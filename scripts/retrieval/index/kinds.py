@@ -17,7 +17,7 @@ from triptych.retrieval.index.vectors import ExactVectors, Vectors
 REFIT_FACTOR = 2  # inverted lists are fitted again once the index has grown or shrunk by this factor
 
 
-def _lists_file(folder: Path, generation: int | str) -> Path:
+def lists_file(folder: Path, generation: int | str) -> Path:
     return folder / f"vectors-{generation}.faiss"
 
 
@@ -36,7 +36,7 @@ def open_vectors(store: Store, metric: str) -> Vectors:
     require_possible(store.settings["kind"], metric)
     from triptych.retrieval.index.inverted_lists import InvertedLists
 
-    return InvertedLists.read(_lists_file(store.folder, store.settings["generation"]), store.count_live_windows())
+    return InvertedLists.read(lists_file(store.folder, store.settings["generation"]), store.count_live_windows())
 
 
 def write_lists(store: StoreWriter, new: IndexSettings, metric: str) -> int:
@@ -44,7 +44,7 @@ def write_lists(store: StoreWriter, new: IndexSettings, metric: str) -> int:
     from triptych.retrieval.index.inverted_lists import InvertedLists
 
     old, rows = store.settings, store.staying()
-    fitted, old_file = old.get("fitted_rows", 0), _lists_file(store.folder, old.get("generation", 0))
+    fitted, old_file = old.get("fitted_rows", 0), lists_file(store.folder, old.get("generation", 0))
     is_alike, lists = new["kind"] == old.get("kind") and new["salt"] == old["salt"], None
     if is_alike and fitted / REFIT_FACTOR < len(rows) < fitted * REFIT_FACTOR:
         with suppress(UserError):  # lists that are missing or damaged are fitted again
@@ -57,7 +57,7 @@ def write_lists(store: StoreWriter, new: IndexSettings, metric: str) -> int:
         lists.add(rows, store.vectors, store.windows)
         lists.tune_probes(rows, store.vectors)
     # Each generation has a new name, so it is given the mode of the last one before anything is written to it.
-    path = _lists_file(store.folder, new["generation"])
+    path = lists_file(store.folder, new["generation"])
     path.touch()
     shutil.copymode(old_file if old_file.exists() else store.path, path)
     lists.write(path)
@@ -67,7 +67,7 @@ def write_lists(store: StoreWriter, new: IndexSettings, metric: str) -> int:
 def remove_unused_lists(folder: Path, settings: IndexSettings) -> None:
     """Only a generation that the index has reached is ours. A file such as `vectors-backup.faiss` is the user's."""
     last_unused = settings["generation"] - bool(settings["fitted_rows"])
-    for path in folder.glob(_lists_file(folder, "*").name):
+    for path in folder.glob(lists_file(folder, "*").name):
         number = path.stem.removeprefix("vectors-")
         if number.isdecimal() and 0 < int(number) <= last_unused:
             path.unlink()

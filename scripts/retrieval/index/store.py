@@ -106,6 +106,11 @@ class Store:
     def passages(self) -> Iterator[Passage]:
         return self._passages("live")
 
+    def passages_of(self, document: str) -> list[Passage]:
+        """Those of a file or a row, in the order in which it has them."""
+        rows = self.execute("SELECT row FROM passages LEFT JOIN details USING (row) WHERE live AND ? IN (document, file)", (document,))
+        return [self.passage(row) for (row,) in rows]
+
     def files(self) -> dict[str, KnownFile]:
         return {name: KnownFile(*known) for name, *known in self.execute("SELECT * FROM files")}
 

@@ -1,0 +1,72 @@
+"""A decision model for a process that runs long, and answers other people's requests."""
+
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+from triptych.decisions.measuring.drift import Drift
+from triptych.decisions.serving import load_pipeline
+from triptych.errors import UserError, checking
+from triptych.files.text import PathLike
+from triptych.hub.checkpoints import detach_from_files
+from triptych.mimir.answers import Failure, Result
+from triptych.mimir.errors import RequestError
+from triptych.mimir.pipeline_mimir import NOT_FINITE, Prepared
+from triptych.mimir.resolving import column_key, resolve_request
+from triptych.mimir.tasks import OPTION_FIELDS, Tasks, fixed_options, needed_columns
+from triptych.mimir.zero_shot import default_question
+from triptych.options import OPEN_PLACEMENT, Placement
+
+RECENT_ROWS = 1000  # how many of a task's rows `Decider.drift` looks back on
+MOST_OPTIONS = 4096
+MOST_TOKENS = 32_768  # of a context. A longer one would keep all other requests waiting
+
+
+class Decider:
+    """It needs its folder only while it loads, and puts nothing of a request on disk or in a log."""
+
+    def __init__(self, model: PathLike, placement: Placement = OPEN_PLACEMENT) -> None:
+        self._pipeline = pipeline = load_pipeline(model, placement)
+        config, vectors = pipeline.model.config, pipeline.open_questions.vectors
+        detach_from_files(pipeline.model)
+        vectors.encode_options = vectors.encode
+        config.max_context_tokens = min(config.max_context_tokens, MOST_TOKENS)
+        self.tasks: Tasks = pipeline.tasks
+        self.default_question = default_question(config)
+        self._warm_up(model)
+        self.drift = {name: Drift(task, pipeline.calibration(name), RECENT_ROWS) for name, task in self.tasks.items()}
+
+    def _warm_up(self, model: PathLike) -> None:
+        """A first request would otherwise pay for the options' vectors, and be the one to find damaged weights."""
+        trial = {"type": "choice", "question": self.default_question, "options": ["one", "two"]}
+        asked = [(task["decision"], name) for name, task in self.tasks.items() if not task["varying"]]
+        records = [self._pipeline.layout.record("A trial.", *item) for item in asked or [(trial, None)]]
+        if not all(scores.are_finite() for scores in self._pipeline.score(records)):
+            raise UserError(f"{model}: {NOT_FINITE}")
+
+    def options(self, task: str) -> dict[str, str]:
+        """Each of a saved task's options' texts, by its id."""
+        return fixed_options(self.tasks[task])
+
+    def is_row(self, cells: Mapping[str, object], task: str) -> bool:
+        """Whether they have any of the columns of the table that the task was learned from."""
+        layout = self.tasks[task].get("columns")
+        return layout is not None and not set(map(column_key, cells)).isdisjoint(needed_columns(layout))
+
+    def prepare(self, request: object, task: str | None = None) -> tuple[Prepared, tuple[str, ...]]:
+        """Checks and tokenizes a request. Also returns those of its keys that the model does not read."""
+        if task is not None and task not in self.tasks:
+            raise UserError(f"this model has no task {task!r}; it has {', '.join(self.tasks) or 'none'}")
+        with checking(refusal=RequestError):
+            context, decision, task, unread = resolve_request(request, self.tasks, task)
+            for options in map(decision.get, OPTION_FIELDS):
+                is_saved = task is not None and not self.tasks[task]["varying"]
+                if isinstance(options, list | dict) and len(options) > MOST_OPTIONS and not is_saved:
+                    raise UserError(f"{len(options):,} options are more than the limit of {MOST_OPTIONS:,}")
+            return Prepared(self._pipeline.layout.record(context, decision, task), task), unread
+
+    def answer(self, prepared: Sequence[Prepared], max_evidence: int | None = 5) -> list[Result | Failure]:
+        results = self._pipeline.answer(prepared, max_evidence)
+        for item, result in zip(prepared, results):
+            if item.task is not None and "error" not in result:
+                self.drift[item.task].add(cast(Result, result))
+        return results

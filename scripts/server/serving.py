@@ -1,0 +1,88 @@
+"""Runs the HTTP server from start to end: listens, loads the folders, follows their changes, and stops cleanly."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Sequence
+
+import uvicorn
+
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.options import OPEN_PLACEMENT, Placement
+from triptych.server.guard import Guard, is_loopback
+from triptych.server.metrics import Metrics
+from triptych.server.routes import build_app
+from triptych.server.served import served_folders
+from triptych.server.settings import KEYS_VARIABLE, SERVING_DEFAULTS, Serving
+
+KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual 60, so that it is the one to close an idle connection
+
+logger = logging.getLogger(__name__)
+
+
+def _listen(host: str, port: int, has_keys: bool) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
+        if not has_keys and not is_loopback(str(address[0])):
+            raise UserError(f"other machines can reach {address[0]}, so set {KEYS_VARIABLE} to one or more secret keys")
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        raise UserError(f"cannot listen on {host}:{port} ({error.strerror}); name another --host or --port") from None
+    # An answer's head and body are written apart. Without this, the body would wait 40 ms for the head's receipt.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def serve(
+    paths: Sequence[PathLike] = (),
+    serving: Serving = SERVING_DEFAULTS,
+    placement: Placement = OPEN_PLACEMENT,
+) -> None:
+    """Returns after SIGTERM or Ctrl-C, once every accepted request has its answer. Call it from the main thread."""
+    keys = os.environ.get(KEYS_VARIABLE, "").replace(",", " ").split()
+    served = served_folders(paths, placement, serving.queue)
+    listener, metrics = _listen(serving.host, serving.port, bool(keys)), Metrics(served)
+    host, port, *_ = listener.getsockname()
+    app = Guard(build_app(served, metrics), is_loopback(host), keys, serving.max_body, metrics.record)
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+    )
+    # The main thread keeps the signals and the first load. The probes answer meanwhile, and other requests wait.
+    server, stopping = uvicorn.Server(config), threading.Event()
+    answering = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    watchers = [threading.Thread(target=item.watch, args=(stopping,), daemon=True) for item in served]
+
+    def stop(number: int, _: object) -> None:
+        server.force_exit = server.should_exit and number == signal.SIGINT  # a second Ctrl-C does not wait
+        server.should_exit = True
+
+    earlier = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        answering.start()
+        logger.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        for item, watcher in zip(served, watchers):
+            item.load()
+            watcher.start()
+            logger.info("Serving the %s %s.", item.kind, item.name)
+        signal.signal(signal.SIGINT, stop)
+        answering.join()
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        server.should_exit = server.force_exit = True
+        stopping.set()
+        for item, watcher in zip(served, watchers):  # a thread that is still inside torch would abort the exit
+            if watcher.is_alive():
+                watcher.join()
+            item.batcher.close()

@@ -1,0 +1,152 @@
+"""What each kind of folder does with a batch of rows. All of it runs in that folder's own thread."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+from triptych.catalog import DPR, MIMIR
+from triptych.errors import UserError
+from triptych.files.text import Json, read_json
+from triptych.options import Placement
+from triptych.retrieval.index.store import is_index
+
+if TYPE_CHECKING:
+    from triptych.decisions.decider import Decider
+
+DECIDES, EMBEDS, SEARCHES = "decision model", "retriever", "index"
+Side = Literal["question", "passage"]
+Fields = dict[str, Any]
+
+
+def kind_of(folder: Path) -> str | None:
+    """None for a folder that is neither one of our models nor an index."""
+    if is_index(folder):
+        return SEARCHES
+    try:
+        config = read_json(folder / "config.json")
+    except (UserError, OSError):
+        return None
+    kinds = {MIMIR.model_type: DECIDES, DPR.model_type: EMBEDS}
+    return kinds.get(str(config.get("model_type"))) if isinstance(config, dict) else None
+
+
+class DecisionRow(Protocol):
+    """A request in some protocol. It is put into our terms only when its turn comes, by the model of that moment."""
+
+    @property
+    def evidence(self) -> int: ...
+
+    def request(self, decider: "Decider") -> tuple[object, str | None]:
+        """With the name of its default task."""
+
+
+class OwnRequest(NamedTuple):
+    given: object
+    task: str | None
+    evidence: int
+
+    def request(self, decider: "Decider") -> tuple[object, str | None]:
+        return self.given, self.task
+
+
+class Decided(NamedTuple):
+    result: Fields
+    task: str | None
+    unread: tuple[str, ...]
+    tokens: int
+
+
+def own_answer(request: object, outcome: Decided | UserError) -> Fields:
+    """As `triptych mimir decide` prints it."""
+    named = {"id": request["id"]} if isinstance(request, dict) and "id" in request else {}
+    if isinstance(outcome, UserError):
+        return named | {"error": str(outcome)}
+    return named | outcome.result | ({"unread": list(outcome.unread)} if outcome.unread else {})
+
+
+class Deciding:
+    def __init__(self, folder: Path, placement: Placement) -> None:
+        from triptych.decisions.decider import Decider
+
+        self.decider = Decider(folder, placement)
+
+    def __call__(self, rows: Sequence[DecisionRow]) -> list[Decided | UserError]:
+        outcomes: dict[int, Decided | UserError] = {}
+        ready = {}
+        for number, row in enumerate(rows):
+            try:
+                ready[number] = self.decider.prepare(*row.request(self.decider))
+            except UserError as error:
+                outcomes[number] = UserError(str(error))  # without its traceback, which holds the whole batch
+        results = self.decider.answer([item for item, _ in ready.values()], max(row.evidence for row in rows))
+        for (number, (item, unread)), result in zip(ready.items(), results):
+            fields: Fields = dict(result)
+            if "error" in fields:
+                outcomes[number] = UserError(fields["error"])
+            else:
+                fields["evidence"] = fields["evidence"][: rows[number].evidence]
+                outcomes[number] = Decided(fields, item.task, unread, item.record.own_tokens)
+        return [outcomes[number] for number in range(len(rows))]
+
+
+class TextRow(NamedTuple):
+    text: str
+    side: Side
+    truncate: bool
+
+
+class Embedded(NamedTuple):
+    vector: Any  # a float32 array
+    tokens: int
+
+
+class Embedding:
+    def __init__(self, folder: Path, placement: Placement) -> None:
+        from triptych.retrieval.embedding import Embedder
+
+        self.embedder = Embedder(folder, placement)
+
+    def __call__(self, rows: Sequence[TextRow]) -> list[Embedded | UserError]:
+        outcomes: dict[int, Embedded | UserError] = {}
+        by_side: dict[Side, dict[int, Sequence[int]]] = {"question": {}, "passage": {}}
+        for number, row in enumerate(rows):
+            try:
+                by_side[row.side][number] = self.embedder.tokenize(*row)
+            except UserError as error:
+                outcomes[number] = UserError(str(error))
+        for side, tokens in by_side.items():
+            vectors = self.embedder.embed(list(tokens.values()), side)
+            outcomes |= {number: Embedded(vector, len(tokens[number])) for number, vector in zip(tokens, vectors)}
+        return [outcomes[number] for number in range(len(rows))]
+
+
+@dataclass(frozen=True)
+class SearchRow:
+    question: str
+    settings: Fields  # keywords of `Index.search_all`
+
+
+class Searching:
+    def __init__(self, folder: Path, placement: Placement) -> None:
+        from triptych.retrieval.searching import Index
+
+        self.index = Index.snapshot(folder, **placement._asdict())
+        self.index.search("A trial.")  # which reads the vectors
+
+    def __call__(self, rows: Sequence[SearchRow]) -> list[list[Json] | UserError]:
+        """Questions with the same settings are searched together."""
+        from triptych.retrieval.index.ranking import listed
+
+        groups: dict[str, list[int]] = {}
+        for number, row in enumerate(rows):
+            groups.setdefault(repr(row.settings), []).append(number)
+        outcomes: dict[int, list[Json] | UserError] = {}
+        for numbers in groups.values():
+            found = self.index.search_all([rows[n].question for n in numbers], **rows[numbers[0]].settings)
+            outcomes |= {number: listed(hits) for number, hits in zip(numbers, found)}
+        return [outcomes[number] for number in range(len(rows))]
+
+
+Loaded = Deciding | Embedding | Searching
+LOADERS: dict[str, type[Loaded]] = {DECIDES: Deciding, EMBEDS: Embedding, SEARCHES: Searching}
