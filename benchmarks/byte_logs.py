@@ -115,7 +115,9 @@ def bgl(data: Path, split: int, end: int) -> Task:
 
 
 def failed_run(folder: Path) -> Task:
-    good, failed = ((folder / name).read_bytes().removesuffix(b"\n").split(b"\n") for name in ("good.log", "failed.log"))
+    good, failed = (
+        (folder / name).read_bytes().removesuffix(b"\n").split(b"\n") for name in ("good.log", "failed.log")
+    )
     odd = set(json.loads((folder / "anomalies.json").read_text()))
     return Task(good, failed, [number in odd for number in range(1, len(failed) + 1)])
 
@@ -139,7 +141,9 @@ def places_in_ranking(task: Task, log: Tally, findings: list[Finding]) -> dict[i
         for (number, text), name in zip(lines, names):
             subjects = [(name,), *((name, *field) for field in enumerate(split_values(text)[1]))]
             is_in_record = whole in ranks and len(lines) > 1 and log.is_new(name)
-            places[number] = ranks[whole] if is_in_record else min(ranks.get(one, len(findings) - 1) for one in subjects)
+            places[number] = (
+                ranks[whole] if is_in_record else min(ranks.get(one, len(findings) - 1) for one in subjects)
+            )
     return places
 
 

@@ -15,6 +15,7 @@ OWN_FOLDER = {"decisions": "mimir", "retrieval": "dpr", "byte_lm": "byte_mamba"}
 LAYERS = [
     {"__main__"},
     {"cli"},
+    {"server"},
     {"push_to_hub"},
     {"initialising", "check_round_trip", "exporting"},
     {"catalog"},

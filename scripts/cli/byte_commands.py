@@ -94,9 +94,7 @@ def _pools(arguments: Namespace) -> None:
 
 def add_commands(commands: Commands) -> None:
     train = add_command(commands, "train", "train on the raw bytes of files and folders", _train, Recipe, RunOptions)
-    train.add_argument(
-        "data", nargs="+", metavar="FILES_OR_DIRS", help="files of any kind, or folders of them"
-    )
+    train.add_argument("data", nargs="+", metavar="FILES_OR_DIRS", help="files of any kind, or folders of them")
     train.add_argument("--out", required=True, metavar="DIR", help="the folder to save the model in")
     train.add_argument("--from", dest="start", metavar="DIR", help="a byte model to go on training")
     train.add_argument("--eval", dest="eval_data", metavar="FILE", help="a file to score the result on")
@@ -110,9 +108,7 @@ def add_commands(commands: Commands) -> None:
         add_device_and_precision(parser, "that of the weights")
     generate.add_argument("prompt", metavar="PROMPT", help="the text to continue")
     generate.add_argument("--raw", action="store_true", help="write only the new bytes, as they are")
-    score.add_argument(
-        "file", metavar="FILE", help="a file of any kind and size, or - for standard input"
-    )
+    score.add_argument("file", metavar="FILE", help="a file of any kind and size, or - for standard input")
     score.add_argument("--lines", action="store_true", help="score each line, as soon as it arrives")
     score.add_argument("--json", action="store_true", help="print one JSON object, or with --lines one for each line")
     score.add_argument("--html", metavar="FILE", help="with --lines, also write a page that shades each byte")

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from triptych.cli.flags import read_options
 from triptych.cli.terminal import one_line, print_json, printable
 from triptych.errors import UserError
-from triptych.files.text import STANDARD_INPUT, Json, read_lines
+from triptych.files.text import STANDARD_INPUT, read_lines
 from triptych.options import FileOptions
+from triptych.retrieval.index.ranking import listed
 from triptych.retrieval.searching import Hit, Index
 from triptych.retrieval.settings import Sources
 

@@ -62,7 +62,12 @@ def add_commands(commands: Commands) -> None:
     parser.set_defaults(error_status=FAILED)
     parser.add_argument("log", nargs="?", metavar="LOG", help="the log to examine (default: standard input)")
     parser.add_argument(
-        "--normal", action="extend", nargs="+", default=[], metavar="PATH", help="logs of good times, or folders of them"
+        "--normal",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="PATH",
+        help="logs of good times, or folders of them",
     )
     parser.add_argument("--save", metavar="DIR", help="keep what was learned from --normal")
     parser.add_argument("--model", metavar="DIR", help="use what --save kept; a pipe is then answered as it arrives")

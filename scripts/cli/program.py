@@ -11,7 +11,16 @@ import sys
 from collections.abc import Sequence
 
 from triptych.catalog import BYTE_MAMBA, DPR, MIMIR
-from triptych.cli import ask_command, byte_commands, dpr_commands, logs_command, mimir_commands, repository_commands, search_command
+from triptych.cli import (
+    ask_command,
+    byte_commands,
+    dpr_commands,
+    logs_command,
+    mimir_commands,
+    repository_commands,
+    search_command,
+    serve_commands,
+)
 from triptych.cli.messages import explain
 from triptych.cli.start_up import choose_progress_bars
 from triptych.cli.terminal import one_line, printable, stop_printing
@@ -32,6 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
     ask_command.add_commands(commands)
     search_command.add_commands(commands)
     logs_command.add_commands(commands)
+    serve_commands.add_commands(commands)
     repository_commands.add_commands(commands)
     for name, summary, add_commands in MODEL_COMMANDS:
         group = commands.add_parser(name, help=summary, description=summary)

@@ -134,7 +134,9 @@ class Pool:
         return [candidates[unsure[i]] for i in varied_rows.choose(vectors, (uncertainties * copies)[unsure], count)]
 
 
-def _fair_sample(pipeline: DecisionPipeline, rows: Iterable[Row | BadRow], count: int, path: PathLike) -> list[Candidate]:
+def _fair_sample(
+    pipeline: DecisionPipeline, rows: Iterable[Row | BadRow], count: int, path: PathLike
+) -> list[Candidate]:
     """Every row that can be answered is as likely as any other, in the file's order.
 
     Repeats count each time, and so do rows that were trained on, since the bound is about all the rows that arrive.
@@ -223,7 +225,9 @@ def suggest(
     pipeline = load_pipeline(model, Placement(device, precision, backend))
     asked = Question(question=question, options=options, options_file=options_file, levels=levels, type=type, text=text)
     given = read_rows(data, pipeline.layout, roles_asked(pipeline, task, asked, files), files, labelled=False)
-    chosen = _fair_sample(pipeline, given, count, data) if at_random else _most_useful(pipeline, model, given, count, data)
+    chosen = (
+        _fair_sample(pipeline, given, count, data) if at_random else _most_useful(pipeline, model, given, count, data)
+    )
 
     if out is not None:
         rows = [candidate.suggestion["row"] for candidate in chosen]

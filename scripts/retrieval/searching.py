@@ -1,7 +1,9 @@
 """Searches an index with the model that made it, and changes it from Python."""
 
+import shutil
 import tempfile
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,12 +13,13 @@ from triptych.dpr.inputs import Texts
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import Placement
-from triptych.retrieval.documents.passages import Passage
+from triptych.retrieval.documents.passages import Passage, checked_text
 from triptych.retrieval.index.encoders import Encoder
 from triptych.retrieval.index.engine import SearchEngine
 from triptych.retrieval.index.filters import Filter, Where
 from triptych.retrieval.index.graph_cache import GRAPHS, open_encoder
 from triptych.retrieval.index.ranking import Hit, Request
+from triptych.retrieval.index.snapshots import copy_index
 from triptych.retrieval.index.store import is_index, reading
 from triptych.retrieval.index.writer import IndexChange, Source, check_index_output, write_index
 from triptych.retrieval.settings import INDEXING_DEFAULTS, RERANK_DEPTH, Indexing
@@ -103,6 +106,27 @@ class Index:
             index._reranker, index._on_close = reranker, stack.pop_all()
         return index
 
+    @classmethod
+    def snapshot(
+        cls, folder: PathLike, *, precision: str | None = None, backend: str | None = None, device: str | None = None
+    ) -> Self:
+        """A private copy of the index as it is now, in the temporary directory. Nothing done to `folder` affects it."""
+        copy = Path(tempfile.mkdtemp(prefix="triptych-"))
+        try:
+            copy_index(Path(folder), copy)
+            index = cls(copy, precision=precision, backend=backend, device=device)
+        except BaseException as error:
+            shutil.rmtree(copy)
+            if isinstance(error, UserError):
+                raise UserError(str(error).replace(str(copy), str(folder))) from None
+            raise
+        index._on_close.callback(weakref.finalize(index, shutil.rmtree, copy, ignore_errors=True))
+        if checkpoint := index._engine.encoder.checkpoint:
+            from triptych.hub.checkpoints import detach_from_files
+
+            detach_from_files(checkpoint.model)
+        return index
+
     def search_all(
         self,
         questions: Texts,
@@ -166,6 +190,16 @@ class Index:
         """All of them, in the order in which they were added."""
         with self._engine.reading() as store:
             return list(store.passages())
+
+    def around(self, place: str, count: int = 1) -> list[Passage]:
+        """A passage, with up to `count` of its document's on each side. `place` is its id, or FILE:LINE."""
+        with self._engine.reading() as store:
+            found = store.passage_at(checked_text(place, "a place", "around"))
+            if found is None or found.file in self.hidden_files:
+                raise UserError(f"the index has no passage or file {place[:200]!r}")
+            passages = store.passages_of(found.document)
+        position = passages.index(found)
+        return passages[max(0, position - count) : position + count + 1]
 
     def close(self) -> None:
         """Frees the vectors' memory."""

@@ -49,7 +49,12 @@ class Guard:
     """`record` is told each request's path, status and seconds."""
 
     def __init__(
-        self, app: ASGIApp, is_local: bool, keys: Sequence[str], most_bytes: int, record: Callable[[str, int, float], None]
+        self,
+        app: ASGIApp,
+        is_local: bool,
+        keys: Sequence[str],
+        most_bytes: int,
+        record: Callable[[str, int, float], None],
     ) -> None:
         self.app, self.is_local, self.most_bytes, self.record = app, is_local, most_bytes, record
         self._keys = [key.encode() for key in keys]
@@ -109,7 +114,10 @@ class Guard:
             return {"type": "http.request", "body": body}
 
         # With the body read, the only message left to receive is that the client has gone.
-        answering, leaving = asyncio.ensure_future(self.app(scope, replay, send)), asyncio.ensure_future(request.receive())
+        answering, leaving = (
+            asyncio.ensure_future(self.app(scope, replay, send)),
+            asyncio.ensure_future(request.receive()),
+        )
         try:
             await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
             if answering.done():

@@ -12,7 +12,6 @@ from pydantic import SkipValidation
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 
-from triptych import __version__
 from triptych.errors import UserError
 from triptych.server import schemas
 from triptych.server.metrics import Metrics
@@ -125,7 +124,9 @@ async def embeddings(body: schemas.EmbeddingRequest, request: Request) -> Respon
         raise Refusal(422, "the model's name and input_type name different sides", ["body", "input_type"])
     model = choose(_served(request), EMBEDS, name if name and ending in SIDES else body.model)
     side = sides.pop() if sides else "passage"
-    results = await model.results([TextRow(text, side, body.truncate) for text in body.input], request.scope["body_bytes"])
+    results = await model.results(
+        [TextRow(text, side, body.truncate) for text in body.input], request.scope["body_bytes"]
+    )
     data: list[Fields] = []
     for number, result in enumerate(results):
         vector = _or_refuse(result, "input", number).vector.astype("<f4")
@@ -173,7 +174,7 @@ async def _refuse(_: Request, error: Exception) -> Response:
 
 def build_app(served: Sequence[Served], metrics: Metrics) -> FastAPI:
     # FastAPI's pages of documentation would load scripts from another site.
-    app = FastAPI(title="Triptych", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+    app = FastAPI(title="Triptych", version="1", docs_url=None, redoc_url=None, redirect_slashes=False)
     app.state.served, app.state.metrics = served, metrics
     app.include_router(router)
     for kind in (Refusal, RequestValidationError, HTTPException):

@@ -191,9 +191,13 @@ class SearchRequest(Closed):
     question: str = Field(validation_alias=AliasChoices("question", "query"), max_length=2**16)
     k: StrictInt = Field(10, ge=1, le=MOST_HITS)
     where: Annotated[dict[str, Any], _at_most(64)] | None = None
-    path: Annotated[str, Field(max_length=1024)] | Annotated[list[Annotated[str, Field(max_length=1024)]], _at_most(64)] | None = None
+    path: (
+        Annotated[str, Field(max_length=1024)]
+        | Annotated[list[Annotated[str, Field(max_length=1024)]], _at_most(64)]
+        | None
+    ) = None
     hybrid: StrictBool | None = None
-    keyword_weight: float | None = Field(None, ge=0, le=1)
+    keyword_weight: float | None = Field(None, gt=0, lt=1)
     probes: StrictInt | None = Field(None, ge=1, le=2**20)
     by_document: StrictBool = False
 
@@ -234,7 +238,9 @@ class EmbeddingRequest(Closed):
         _at_most(MOST_ROWS),
         BeforeValidator(_as_texts, json_schema_input_type=str | list[str]),
     ]
-    input_type: Literal["question", "query", "passage", "document"] | None = Field(None, description="Default: passage.")
+    input_type: Literal["question", "query", "passage", "document"] | None = Field(
+        None, description="Default: passage."
+    )
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: StrictInt | None = Field(None, description="It must be the model's own.")
     truncate: StrictBool = Field(False, description="Embed the start of a text that is too long, and do not refuse it.")

@@ -79,7 +79,9 @@ class Served:
                 logger.info("Loaded the new %s.", self.name)
             except Exception as error:
                 if last != failed:
-                    logger.error("%s has changed, but cannot be loaded, so the old one still serves: %s", self.name, error)
+                    logger.error(
+                        "%s has changed, but cannot be loaded, so the old one still serves: %s", self.name, error
+                    )
                 failed, failed_at, self.is_stale = last, time.time(), True
             gc.collect()  # a model is part of reference cycles
 
@@ -92,7 +94,9 @@ def served_folders(paths: Sequence[PathLike], placement: Placement, most_waiting
         if not folder.is_dir():
             raise UserError(f"{path}: no such folder")
         if (kind := kind_of(folder)) is None:
-            raise UserError(f"{path} is not a MIMIR model, a DPR model or an index; `triptych dpr index` makes an index")
+            raise UserError(
+                f"{path} is not a MIMIR model, a DPR model or an index; `triptych dpr index` makes an index"
+            )
         if folder.name in kinds:
             raise UserError(f"two folders are called {folder.name}; serve one through a link with another name")
         kinds[folder.name] = folder, kind

@@ -25,7 +25,9 @@ logger = logging.getLogger(__name__)
 
 def _listen(host: str, port: int, has_keys: bool) -> socket.socket:
     try:
-        family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
+        family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[
+            0
+        ]
         if not has_keys and not is_loopback(str(address[0])):
             raise UserError(f"other machines can reach {address[0]}, so set {KEYS_VARIABLE} to one or more secret keys")
         listener = socket.create_server(address, family=family, backlog=2048)

@@ -66,10 +66,12 @@ def own_answer(request: object, outcome: Decided | UserError) -> Fields:
 
 
 class Deciding:
-    def __init__(self, folder: Path, placement: Placement) -> None:
+    def __init__(self, folder: Path | None, placement: Placement) -> None:
+        """None stands for the default model of `triptych ask`."""
         from triptych.decisions.decider import Decider
+        from triptych.decisions.folder.cache import default_model
 
-        self.decider = Decider(folder, placement)
+        self.decider = Decider(folder or default_model(), placement)
 
     def __call__(self, rows: Sequence[DecisionRow]) -> list[Decided | UserError]:
         outcomes: dict[int, Decided | UserError] = {}

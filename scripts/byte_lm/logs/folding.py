@@ -72,7 +72,9 @@ def fold(line: str) -> str:
 
 def place_of_value(line: str, value: str, field: int) -> tuple[int, int]:
     """Where a value stands in the line. In JSON, whose keys were sorted, it is the nearest with that text."""
-    found = [(abs(number - field), match.span()) for number, match in enumerate(_VALUE.finditer(line)) if match[0] == value]
+    found = [
+        (abs(number - field), match.span()) for number, match in enumerate(_VALUE.finditer(line)) if match[0] == value
+    ]
     return min(found)[1] if found else (0, 0)
 
 

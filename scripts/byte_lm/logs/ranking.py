@@ -109,5 +109,7 @@ def all_findings(log: Tally, novelties: dict[str, Novelty]) -> list[Finding]:
     if log.normal:
         findings += count_findings(log, log.normal)
     else:
-        findings += (_finding((name,), kind.seen, 0.0, "usual") for name, kind in log.kinds.items() if name not in novelties)
+        findings += (
+            _finding((name,), kind.seen, 0.0, "usual") for name, kind in log.kinds.items() if name not in novelties
+        )
     return sorted(findings, key=lambda finding: (-finding.oddness, finding.first_line or 0))

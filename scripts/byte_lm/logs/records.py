@@ -41,7 +41,7 @@ class Joiner:
             return True
         if TRACEBACK in line or _EXCEPTION.match(line):  # it belongs to a line that announces it
             before = self.open[-1][1]
-            return len(self.open) == 1 and is_alarming(before) or "above exception" in before
+            return (len(self.open) == 1 and is_alarming(before)) or "above exception" in before
         if has_time or line.startswith('{"') or LEVEL.match(line.lstrip(" [")):
             return False
         return _indent(line) >= _indent(self.open[0][1]) + 2 or (self.has_time and self.timed_lead > 0)

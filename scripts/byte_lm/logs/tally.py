@@ -165,6 +165,8 @@ class Tally:
             if self.records.setdefault(key, seen) is not seen:
                 self.records[key].absorb(seen)
         if (size := len(self.kinds) + len(self.records)) > MOST_KINDS:
-            raise UserError(f"there are more than {MOST_KINDS:,} kinds of line; split the log, as by service or by hour")
+            raise UserError(
+                f"there are more than {MOST_KINDS:,} kinds of line; split the log, as by service or by hour"
+            )
         self._join_at = min(max(FIRST_JOIN, 2 * size), MOST_KINDS + FIRST_JOIN)
         return renamed

@@ -38,6 +38,12 @@ class Passage:
         return self.id if self.document == self.file else self.document
 
     @property
+    def number(self) -> int:
+        """Its place among its document's passages, from 1."""
+        ending = self.id.rpartition("#")[2]
+        return int(ending) if self.id != self.document and ending.isdecimal() else 1
+
+    @property
     def place(self) -> str:
         """Where a reader finds it, such as `keys.md:5` or `manual.pdf, page 3`."""
         if self.file is None:

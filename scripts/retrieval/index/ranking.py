@@ -2,11 +2,13 @@
 
 import sqlite3
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from triptych.errors import UserError
+from triptych.files.text import Json
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.index.filters import Allowed, Filter, allowed_rows
 from triptych.retrieval.index.fingerprint import field_of
@@ -23,6 +25,11 @@ FILTERS_KEPT = 32
 class Hit(NamedTuple):
     score: float
     passage: Passage
+
+
+def listed(hits: Sequence[Hit]) -> list[Json]:
+    """As `--json` and the server give them."""
+    return [{"rank": rank, "score": hit.score} | hit.passage.as_json() for rank, hit in enumerate(hits, 1)]
 
 
 class Request(NamedTuple):

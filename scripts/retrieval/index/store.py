@@ -5,10 +5,12 @@ Any other file is derived from this one. This module reads it, and `staging` cha
 
 import json
 import os
+import re
 import sqlite3
 from array import array
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TypedDict, cast
 from urllib.parse import quote
@@ -106,10 +108,18 @@ class Store:
     def passages(self) -> Iterator[Passage]:
         return self._passages("live")
 
+    def passage_at(self, place: str) -> Passage | None:
+        """The one with this id. For FILE or FILE:LINE, the one that holds that line, or else the file's first."""
+        name, _, line = place.rpartition(":")
+        name, number = (name, int(line)) if re.fullmatch("[0-9]{1,9}", line) else (place, 1)
+        in_file = self._passages("live AND file = ?", name)
+        by_line = sorted(in_file, key=lambda passage: (passage.line or 1, -passage.number))
+        before = [passage for passage in by_line if (passage.line or 1) <= number]
+        return next(chain(self._passages("live AND id = ?", place), reversed(before), by_line), None)
+
     def passages_of(self, document: str) -> list[Passage]:
-        """Those of a file or a row, in the order in which it has them."""
-        rows = self.execute("SELECT row FROM passages LEFT JOIN details USING (row) WHERE live AND ? IN (document, file)", (document,))
-        return [self.passage(row) for (row,) in rows]
+        """In the order in which the file or the row has them."""
+        return sorted(self._passages("live AND document = ?", document), key=lambda passage: passage.number)
 
     def files(self) -> dict[str, KnownFile]:
         return {name: KnownFile(*known) for name, *known in self.execute("SELECT * FROM files")}

@@ -1,0 +1,162 @@
+"""Offers search and decisions to an agent, as MCP tools on standard input and output."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+from pydantic import Field
+
+from triptych.errors import UserError
+from triptych.files.text import PathLike
+from triptych.options import OPEN_PLACEMENT, Placement
+from triptych.retrieval.folder_search import mending, open_folder
+from triptych.retrieval.index.ranking import listed
+from triptych.retrieval.searching import Index
+from triptych.server.served import DEFAULT_NAME
+from triptych.server.work import DECIDES, EMBEDS, SEARCHES, Deciding, Fields, OwnRequest, kind_of, own_answer
+
+ResultT = TypeVar("ResultT")
+DecisionType = Literal["choice", "multi_choice", "yes_no", "verify", "rank", "rate", "estimate"]
+Options = list[str] | dict[str, str]
+Source = Annotated[str | None, Field(description="The name of a folder or an index. Left out, it is the first.")]
+
+
+@contextmanager
+def _telling_the_agent() -> Iterator[None]:
+    try:
+        yield
+    except (UserError, OSError) as error:
+        raise ToolError(str(error)) from None
+
+
+def _chosen(folders: dict[str, ResultT], name: str | None, what: str) -> str:
+    """A name is only ever looked up, so a tool reaches nothing but what the command line named."""
+    if name is not None and name not in folders:
+        raise UserError(f"there is no {what} called {name[:80]!r}; there is {', '.join(folders)}")
+    return name or next(iter(folders))
+
+
+class Tools:
+    """Nothing is loaded before its first use, so that a client's handshake is answered at once."""
+
+    def __init__(self, paths: Sequence[PathLike], placement: Placement) -> None:
+        self.placement = placement
+        self.sources: dict[str, Path] = {}  # folders of documents, and indexes
+        self.models: dict[str, Path | None] = {}
+        self.retriever: Path | None = None  # for the folders of documents
+        for path in paths:
+            self._add(path)
+        if not self.sources and (self.retriever or not paths):
+            self._add(".")
+        self.models = self.models or {DEFAULT_NAME: None}
+        self._indexes: dict[str, Index] = {}
+        self._deciding: dict[str, Deciding] = {}
+        self._search_lock, self._decide_lock = threading.Lock(), threading.Lock()
+
+    def _add(self, path: PathLike) -> None:
+        folder = Path(os.path.abspath(path))
+        if not folder.is_dir():
+            raise UserError(f"{path}: no such folder")
+        if (kind := kind_of(folder)) == EMBEDS:
+            if self.retriever:
+                raise UserError(f"{self.retriever} and {path} are both DPR models; name the one to search with")
+            self.retriever = folder
+            return
+        named: dict[str, Any] = self.models if kind == DECIDES else self.sources
+        if folder.name in named:
+            raise UserError(f"two folders are called {folder.name}; name one through a link with another name")
+        named[folder.name] = folder
+
+    def _using(self, source: str | None, work: Callable[[Index], Fields], is_fresh: bool) -> Fields:
+        with _telling_the_agent(), self._search_lock:
+            name = _chosen(self.sources, source, "folder or index")
+            folder, placement = self.sources[name], self.placement._asdict()
+            is_index = kind_of(folder) == SEARCHES
+
+            def attempt() -> Fields:
+                # An Index follows its own updates. A folder's is brought up to date by opening it again.
+                if name not in self._indexes or (is_fresh and not is_index):
+                    self._indexes[name] = (
+                        Index(folder, **placement) if is_index else open_folder(folder, self.retriever, **placement)
+                    )
+                try:
+                    return work(self._indexes[name])
+                except UserError:
+                    del self._indexes[name]  # it may have been rebuilt with another model
+                    raise
+
+            return {"source": name} | (attempt() if is_index else mending(folder, attempt))
+
+    def search(
+        self,
+        question: Annotated[str, Field(description="In plain words, or a name or an error code.")],
+        k: Annotated[int, Field(ge=1, le=100, description="How many passages to return.")] = 5,
+        path: Annotated[str | list[str] | None, Field(description="Only files that match, such as docs/**.")] = None,
+        where: Annotated[dict[str, Any] | None, Field(description="Only passages with this metadata.")] = None,
+        source: Source = None,
+    ) -> Fields:
+        """Finds the passages of code and documents that best answer a question, by meaning and by keyword.
+
+        Changed files are read first. The first search of a folder indexes it, which may take minutes.
+        """
+        return self._using(
+            source, lambda index: {"hits": listed(index.search(question, k, where=where, path=path))}, True
+        )
+
+    def read(
+        self,
+        id: Annotated[str, Field(description="The id of a hit from search, or FILE:LINE.")],
+        around: Annotated[int, Field(ge=0, le=20, description="How many passages to add on each side.")] = 1,
+        source: Source = None,
+    ) -> Fields:
+        """Gives the text before and after a hit, as the last search saw it. Each passage has its first line's number."""
+        return self._using(source, lambda index: {"passages": [p.as_json() for p in index.around(id, around)]}, False)
+
+    def decide(
+        self,
+        context: Annotated[str | list[str] | dict[str, Any], Field(description="The text to decide about.")],
+        question: Annotated[str | None, Field(description="Or the claim to verify. Leave it out for a task.")] = None,
+        options: Annotated[Options | None, Field(description="The answers, or each one's description.")] = None,
+        type: Annotated[DecisionType | None, Field(description="Default: choice with options, or yes_no.")] = None,
+        low: Annotated[float | None, Field(description="The least that an estimate may be.")] = None,
+        high: Annotated[float | None, Field(description="The most that an estimate may be.")] = None,
+        task: Annotated[str | None, Field(description="A task that the model was trained on.")] = None,
+        model: Annotated[str | None, Field(description="The name of a model. Left out, it is the first.")] = None,
+    ) -> Fields:
+        """Classifies, ranks or rates a text, or answers yes or no, with probabilities and evidence.
+
+        A status of "deferred" means that a person should decide.
+        """
+        with _telling_the_agent(), self._decide_lock:
+            if (name := _chosen(self.models, model, "model")) not in self._deciding:
+                self._deciding[name] = Deciding(self.models[name], self.placement)
+            deciding, request = self._deciding[name], dict[str, object](context=context)
+            if question or options or type:
+                kind = type or ("choice" if options else "yes_no")
+                listing = {"rank": "candidates", "rate": "levels"}.get(kind, "options")
+                wording = question or (deciding.decider.default_question if options else None)
+                fields = {"type": kind, "question": wording, listing: options, "low": low, "high": high}
+                request["decision"] = {key: value for key, value in fields.items() if value is not None}
+            elif isinstance(context, dict) and any(deciding.decider.is_row(context, t) for t in deciding.decider.tasks):
+                request = context
+            (outcome,) = deciding([OwnRequest(request, task, evidence=3)])
+            if isinstance(outcome, UserError):
+                raise outcome
+            return own_answer(request, outcome)
+
+
+def serve_mcp(paths: Sequence[PathLike] = (), placement: Placement = OPEN_PLACEMENT) -> None:
+    """Returns when the client closes standard input."""
+    tools = Tools(paths, placement)
+    about = f"Sources to search: {', '.join(tools.sources) or 'none'}. Models that decide: {', '.join(tools.models)}."
+    server = MCPServer("triptych", instructions=about, log_level="WARNING")
+    offered: list[Callable[..., Fields]] = [tools.search, tools.read] if tools.sources else []
+    for tool in (*offered, tools.decide):
+        server.add_tool(tool, annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False))
+    server.run("stdio")
