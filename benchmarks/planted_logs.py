@@ -76,7 +76,24 @@ WARN authentication failure for root from {ip}
 ERROR request failed\\nTraceback (most recent call last):\\n  File "app/views.py", line {n}, in show\\nKeyError: 'total'
 INFO watchdog: task {word} blocked for more than {n} seconds
 ERROR lease on volume {id} was lost""".splitlines()
-WORDS = ["orders", "stock", "prices", "search", "images", "mail", "billing", "audit", "events", "reviews", "coupons", "tax", "routes", "maps", "video", "chat"]
+WORDS = [
+    "orders",
+    "stock",
+    "prices",
+    "search",
+    "images",
+    "mail",
+    "billing",
+    "audit",
+    "events",
+    "reviews",
+    "coupons",
+    "tax",
+    "routes",
+    "maps",
+    "video",
+    "chat",
+]
 MONTHS = ("Jan", "Feb")
 FORMATS: dict[str, Callable[[int, str, str, str], str]] = {
     "plain": lambda day, time, level, text: f"2026-0{day + 1}-11 {time},412 {level:5} {text}",

@@ -115,7 +115,7 @@ class Tools:
         around: Annotated[int, Field(ge=0, le=20, description="How many passages to add on each side.")] = 1,
         source: Source = None,
     ) -> Fields:
-        """Gives the text before and after a hit, as the last search saw it. Each passage has its first line's number."""
+        """Gives the text before and after a hit, as the last search saw it. Each passage names its first line."""
         return self._using(source, lambda index: {"passages": [p.as_json() for p in index.around(id, around)]}, False)
 
     def decide(

@@ -96,9 +96,9 @@ async def decide(
     results = await chosen.results([OwnRequest(item, task, evidence) for item in given], request.scope["body_bytes"])
     # Other routes name the model in the body. Here that key may be a table's column, so it cannot be taken for a name.
     for number, (item, result) in enumerate(zip(given, results)):
-        if isinstance(result, Decided) and isinstance(item, Mapping) and "model" in result.unread:
-            if item["model"] != chosen.name:
-                results[number] = UserError("name the model in the address, as in /v1/decide?model=NAME")
+        named = item["model"] if isinstance(item, Mapping) and "model" in item else chosen.name
+        if isinstance(result, Decided) and "model" in result.unread and named != chosen.name:
+            results[number] = UserError("name the model in the address, as in /v1/decide?model=NAME")
     answers = [own_answer(item, result) for item, result in zip(given, results)]
     if isinstance(body, list):
         return json_response(answers)

@@ -47,7 +47,7 @@ class Asked(NamedTuple):
         return not isinstance(self.question, NoulQuestion) and len(self.question.criteria) == 1
 
     def _equals(self, decider: "Decider", task: str) -> bool:
-        """Instructions and descriptions that are left out do not count, and nor does the order of a choice's options."""
+        """Wording that is left out does not count, and nor does the order of a choice's options."""
         question, saved, options = self.question, decider.tasks[task]["decision"], decider.options(task)
         instructions = as_text(question.instructions)
         if decider.tasks[task]["varying"] or saved["type"] != OUR_TYPES[question.type]:

@@ -1,0 +1,46 @@
+import pytest
+
+from triptych.server.batching import BATCH_BYTES, Batcher
+from triptych.server.refusals import Refusal
+
+
+@pytest.fixture
+def batcher():
+    batcher = Batcher(most_waiting=100)
+    yield batcher
+    batcher.close()
+
+
+def noting(batches):
+    return lambda rows: batches.append(list(rows)) or [1 / row for row in rows]
+
+
+def test_requests_take_turns_and_one_rows_fault_is_its_own(batcher):
+    batches = []
+    long, bad, gone, short = (batcher.submit(rows, 1) for rows in ([1, 2, 4], [0], [8], [5]))
+    gone.cancel()
+    batcher.use(noting(batches))
+    assert (long.result(9), short.result(9)) == ([1, 0.5, 0.25], [0.2])
+    assert isinstance(bad.result(9)[0], ZeroDivisionError)
+    assert batches[:2] == [[1], [0, 5, 2, 4]]  # the first row shows how fast the model is
+
+
+def test_large_rows_make_small_batches(batcher):
+    batches, future = [], batcher.submit([1] * 5, BATCH_BYTES * 5 // 2)
+    batcher.use(noting(batches))
+    future.result(9)
+    assert list(map(len, batches)) == [1, 2, 2]
+
+
+def test_a_request_is_finished_by_the_model_that_began_it(batcher):
+    first, second = batcher.submit("abc", 1), batcher.submit("de", 1)
+    batcher.use(lambda rows: batcher.use(lambda rows: ["new"] * len(rows)) or ["old"] * len(rows))
+    assert (first.result(9), second.result(9)) == (["old"] * 3, ["new"] * 2)
+
+
+def test_one_long_list_does_not_fill_the_queue_but_two_do(batcher):
+    batcher.submit([1] * 1000, 1)
+    batcher.submit([1] * 1000, 1)
+    with pytest.raises(Refusal) as refusal:
+        batcher.submit([1], 1)
+    assert refusal.value.status == 429

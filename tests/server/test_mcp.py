@@ -1,0 +1,65 @@
+"""A real `triptych mcp` process, called by the official client."""
+
+import asyncio
+import os
+import sys
+
+import pytest
+from mcp import ClientSession, StdioServerParameters
+from mcp.client.stdio import stdio_client
+
+from triptych.decisions.serving import load_pipeline
+from triptych.retrieval.searching import Index
+
+
+@pytest.mark.slow
+def test_an_agent_searches_reads_and_decides(folders, tmp_path):
+    docs = tmp_path / "docs"
+    docs.mkdir()
+    (docs / "keys.md").write_text("".join(f"# {word}\nAbout {word}.\n\n" for word in ("ants", "bees", "cows", "dogs")))
+    (tmp_path / "outside.txt").write_text("private")
+    arguments = ["-m", "triptych", "mcp", str(docs), *map(str, folders.values())]
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+
+    async def talk(session):
+        async def call(tool, **given):
+            result = await session.call_tool(tool, given)
+            return result.content[0].text if result.is_error else result.structured_content
+
+        assert [tool.name for tool in (await session.list_tools()).tools] == ["search", "read", "decide"]
+        assert len((await call("search", question="bees"))["hits"]) == 4
+        (docs / "new.txt").write_text("zebra")
+        assert [hit["text"] for hit in (await call("search", question="zebra", path="*.txt"))["hits"]] == ["zebra"]
+
+        (docs / "keys.md").unlink()  # reading needs the index alone
+        for place in ("keys.md#3", "keys.md:8"):
+            assert [passage["line"] for passage in (await call("read", id=place))["passages"]] == [4, 7, 10]
+        assert "no passage" in await call("read", id="../outside.txt:1")
+        assert "there is docs, notes" in await call("search", question="a", source=str(tmp_path))
+
+        hits = (await call("search", question="brick", source="notes"))["hits"]
+        with Index(folders["notes"]) as index:
+            assert [hit["id"] for hit in hits] == [hit.passage.id for hit in index.search("brick")]
+        assert [passage["text"] for passage in (await call("read", id="b", source="notes"))["passages"]] == [
+            "brick wall"
+        ]
+
+        pipeline, claim = load_pipeline(folders["router"]), {"type": "verify", "claim": "It is."}
+        for given, request in [
+            ({"context": "ooo 1"}, "ooo 1"),
+            ({"context": {"text": "ooo 1"}}, "ooo 1"),
+            ({"context": "a", "question": "It is.", "type": "verify"}, {"context": "a", "decision": claim}),
+        ]:
+            answer, own = await call("decide", **given), pipeline(request)
+            assert answer["status"] == own["status"] and answer["probabilities"] == pytest.approx(
+                own["probabilities"], abs=1e-4
+            )
+        assert "low" in await call("decide", context="a", question="How many?", type="estimate")
+
+    async def connect():
+        process = StdioServerParameters(command=sys.executable, args=arguments, env=environment)
+        async with stdio_client(process) as streams, ClientSession(*streams) as session:
+            await session.initialize()
+            await talk(session)
+
+    asyncio.run(connect())
