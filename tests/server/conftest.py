@@ -26,7 +26,7 @@ def folders(tiny, tmp_path_factory):
     write_lines(
         root / "notes.jsonl", ({"id": text[0], "text": text, "even": n % 2 == 0} for n, text in enumerate(words))
     )
-    build_index(root / "retriever", [root / "notes.jsonl"], root / "notes")
+    build_index(root / "retriever", root / "notes.jsonl", root / "notes")
     return {name: root / name for name in ("router", "retriever", "notes")}
 
 
