@@ -98,7 +98,7 @@ METHODS: dict[str, dict[str, Learn]] = {
     "unseen trigrams": {"": unseen_trigrams},
     "xz": {"": xz},
     "Drain3": {str(similarity): partial(drain3, similarity) for similarity in (0.4, 0.7, 0.9)},
-    "every new kind alike": {"": lambda _: spread(lambda name: (len(name) + 16) ** 0.5 * 4)},
+    "every new kind alike": {"": lambda _: spread(lambda name: (len(name) + 16) ** 0.75 * 3)},
 }
 
 

@@ -131,7 +131,9 @@ def latency(model: Path, texts: Sequence[str]) -> dict[str, float]:
     return {f"{name}_ms": round(1000 * statistics.median(own), 2) for name, own in seconds.items()}
 
 
-async def overload(port: int, pid: int, folder: Path, models: Sequence[Path], expected: dict[str, Any]) -> dict[str, Any]:
+async def overload(
+    port: int, pid: int, folder: Path, models: Sequence[Path], expected: dict[str, Any]
+) -> dict[str, Any]:
     """Requests arrive by the clock, whether or not earlier ones are answered. One in twenty is bad."""
     url, texts, draw, outcomes = f"http://127.0.0.1:{port}", list(expected), random.Random(0), Counter[str]()
     rate, probes, memory = 2 * await with_clients(f"{url}/v1/decide", texts), list[float](), list[int]()

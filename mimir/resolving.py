@@ -106,6 +106,14 @@ def _is_row(request: Mapping[str, object], layout: TableLayout) -> bool:
     return bool(columns & set(map(column_key, request)) - {"context"})
 
 
+def _as_only_field(request: Mapping[str, object], layout: TableLayout) -> Mapping[str, object]:
+    """A table's one column of short texts was learned as a field, so a text alone is laid out as that field."""
+    columns = needed_columns(layout)
+    if list(layout["fields"].items()) != [(columns[0], "text")] or len(columns) > 1 or columns[0] in request:
+        return request
+    return {columns[0] if key == "context" else key: value for key, value in request.items()}
+
+
 def _task_and_decision(
     request: Mapping[str, object], tasks: Tasks, default: str | None
 ) -> tuple[str | None, DecisionFields]:
@@ -141,6 +149,8 @@ def resolve_request(request: object, tasks: Tasks, task_name: str | None = None)
         raise RequestError(f"a request must be a text or an object, not {type(request).__name__}")
     name, decision = _task_and_decision(request, tasks, task_name)
     known = {*REQUEST_KEYS, *(tasks[name]["varying"] if name else ())}
+    if name and "columns" in tasks[name] and isinstance(request.get("context"), str):
+        request = _as_only_field(request, tasks[name]["columns"])
     if name and "columns" in tasks[name] and _is_row(request, layout := tasks[name]["columns"]):
         row = row_request({column_key(key): cell for key, cell in request.items()}, name, tasks[name])
         context, decision = row.context, row.decision | decision

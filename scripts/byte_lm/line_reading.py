@@ -24,7 +24,7 @@ NOT_LINES = {
     rb"\x1f\x8b\x08": "is packed with gzip; unpack it, or name a file that ends in .gz",
     rb"BZh\d1AY&SY": "is packed with bzip2; unpack it, or name a file that ends in .bz2",
     rb"\xfd7zXZ\0": "is packed with xz; unpack it, or name a file that ends in .xz",
-    rb"\x28\xb5\x2f\xfd|PK\x03\x04|7z\xbc\xaf|[^\0]{1,100}\0{1,100}(?s:.){57,256}ustar[\0 ]": "is an archive; unpack it",
+    rb"\x28\xb5\x2f\xfd|PK\x03\x04|7z\xbc\xaf|(?s:.){256}\0ustar[\0 ]": "is an archive; unpack it",
     # There every ASCII character, such as a space, a digit or a line's end, has a NUL beside it.
     rb"(?:[^\0]{0,200}[\t-~]\0{1,3}(?!\0)){4}|\0{1,3}[\t-~]\0": (
         "has a NUL beside its characters, as UTF-16 or UTF-32 with no byte-order mark has; "

@@ -58,7 +58,10 @@ def _logs(arguments: Namespace) -> int:
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "logs", "find what went wrong in a log", _logs)
-    parser.epilog = f"The exit status is {NOTHING_FOUND} if nothing was found, {FOUND} if something was, and {FAILED} after an error."
+    parser.epilog = (
+        f"The exit status is {NOTHING_FOUND} if nothing was found, {FOUND} if something was, "
+        f"and {FAILED} after an error."
+    )
     parser.set_defaults(error_status=FAILED)
     parser.add_argument("log", nargs="?", metavar="LOG", help="the log to examine (default: standard input)")
     parser.add_argument(

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 from running_server import running_server
-from support import write_lines
+from support import edit_json, write_lines
 
 from triptych.decisions.settings import TableTask
 from triptych.decisions.training import train
@@ -20,8 +20,15 @@ def folders(tiny, tmp_path_factory):
     rows = [f"{word} {number},{TEAMS[word]}" for number in range(600) for word in [draw.choice(list(TEAMS))]]
     (root / "tickets.csv").write_text("\n".join(["text,team", *rows]))
     run = RunOptions(max_steps=80, learning_rate=3e-3, mixed_precision=False)
-    train(root / "tickets.csv", root / "router", start=tiny["mimir"], table=TableTask(label="team"), run=run)
+    train(
+        root / "tickets.csv",
+        root / "router",
+        start=tiny["mimir"],
+        table=TableTask(label="team"),
+        run=run,
+    )
     shutil.copytree(tiny["dpr"], root / "retriever")
+    edit_json(root / "retriever/config.json", question_prefix="query: ")
     words = ["apple pie", "brick wall", "cloud cover", "delta wing"]
     write_lines(
         root / "notes.jsonl", ({"id": text[0], "text": text, "even": n % 2 == 0} for n, text in enumerate(words))

@@ -90,7 +90,7 @@ def test_a_question_that_equals_a_saved_task_gets_its_status(decisions, pipeline
 
 def test_wording_may_be_absent_or_an_object_and_a_question_may_have_one_or_two_answers(decisions):
     questions = {
-        "is_urgent": Noul(),
+        "is_urgent": Noul(criteria={"true": "It cannot wait."}),
         "spam": Noul(instructions={"ask": "Spam?"}, criteria={"true": {"has": ["links", 3]}, "false": "It is not."}),
         "alike": Choice(instructions=["Which", "one?"], criteria={"a": {"is": "x"}, "b": {"is": "x"}, "c": None}),
         "only": Choice(criteria={"a": None}),
@@ -168,7 +168,7 @@ def test_embeddings_of_either_side(embed, folders):
         ("decide", b'"\\ud800"', 422, "not JSON"),
         ("decide", b"[" * 5000, 422, "not JSON"),
         ("decide", 7, 422, "a text or an object"),
-        ("decide", None, 422, "required"),
+        ("decide", None, 422, "a text or an object"),
         ("decide", b" " * (2**21 + 1), 413, "2,097,152 bytes"),
         ("decide", ["a"] * 1025, 422, "limit of 1,024"),
         ("decide", {"context": "a", "decision": DECISIONS[0] | {"options": ["a"] * 4097}}, 422, "limit of 4,096"),

@@ -7,7 +7,8 @@ _GRAVE = r"""fatal|panic(?:ked)?|crit(?:ical)?|emerg(?:ency)?|severe|segfault|se
 _BAD = r"""err|errors?|errno|fail(?:s|ed|ing|ures?)?|exceptions?|refused|denied|rejected|forbidden|unauthori[sz]ed
     |timed[ ]out|timeout|unreachable|unavailable|unable|can(?:not|'t|[ ]not)|could(?:n't|[ ]not)|not[ ]found|no[ ]such
     |does(?:n't|[ ]not)[ ]exist|invalid|illegal|unexpected(?:ly)?|broken|lost|severed|exceeded|exhausted|mismatch
-    |terminated|died|bad|missing|undefined|unrecoverable|uncorrectable|overflow|reset[ ]by[ ]peer|non-zero|giving[ ]up"""
+    |terminated|died|bad|missing|undefined|unrecoverable|uncorrectable|overflow|reset[ ]by[ ]peer|non-zero
+    |giving[ ]up"""
 _MILD = r"warn(?:ing)?|retry(?:ing)?|unknown|expired|not|no"
 # A word that is part of a name or a path, such as libgpg-error or errors.py, says nothing.
 _ALARM = re.compile(
@@ -24,6 +25,7 @@ _NONE_WENT_WRONG = re.compile(
 LEVEL = re.compile(r"\b(?:TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|SEVERE|CRITICAL|FATAL)\b")
 _CALM_LEVEL = re.compile(r"""\b(?:DEBUG|INFO)\b|level["']?[=:] ?["']?(?:debug|info)""")
 WEIGHTS = {"grave": 2.5, "bad": 2.0, "named": 2.0, "mild": 0.5}
+LONG_LINE = 200  # a longer one, such as a command or a dump of settings, often has such a word by chance
 
 
 def alarm_words(text: str) -> list[str]:
@@ -35,6 +37,7 @@ def alarm(line: str) -> float:
     found = {match[0].lower(): match for match in _ALARM.finditer(_NONE_WENT_WRONG.sub(" ", line))}
     weights = sorted((WEIGHTS[str(match.lastgroup)] for match in found.values()), reverse=True)
     total = sum(weight / 2**place for place, weight in enumerate(weights))
+    total *= (LONG_LINE / max(len(line), LONG_LINE)) ** 0.5
     # A program that itself calls the line INFO is mostly right. Only the first level in a line is the line's own.
     calm = _CALM_LEVEL.search(line)
     return 1 + (total / 2 if calm and not any(match.start() < calm.start() for match in found.values()) else total)

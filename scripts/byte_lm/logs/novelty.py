@@ -15,6 +15,8 @@ from triptych.byte_lm.logs.tally import Kind, Tally
 Surprise = Callable[[Sequence[str]], list[np.ndarray]]  # for each kind's name, the bits of each character
 Learn = Callable[[Sequence[str]], Surprise]
 
+KNOWN_WORD_WEIGHT = 0.3  # a familiar word in a new place surprises the model more than it would a person
+LENGTH_POWER = 0.75
 LEAST_BAR = 2.0  # the bar of a log that had nothing to hold out
 MOST_HELD_OUT = 200
 FALSE_FINDINGS = 2  # the bar lets about so many ordinary new kinds pass, in a log as long as the normal one
@@ -59,7 +61,11 @@ class Judge:
 
     def score(self, name: str, bits: np.ndarray) -> float:
         """Bits per character would miss one odd word in a long line, and all the bits would favour any long line."""
-        return math.sqrt(float(bits.sum()) / math.sqrt(len(bits) + 16))
+        weighed = bits.copy()
+        for word in WORD.finditer(name):
+            if word[0].lower() in self.words:
+                weighed[word.start() : word.end() + 1] *= KNOWN_WORD_WEIGHT
+        return math.sqrt(3 * float(weighed.sum()) / (len(bits) + 16) ** LENGTH_POWER)
 
     def scores(self, names: Sequence[str]) -> list[float]:
         return list(map(self.score, names, self.surprise(names)))

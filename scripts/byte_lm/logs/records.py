@@ -13,7 +13,8 @@ Record = list[NumberedLine]
 _TIME = re.compile(r".{0,48}?\d\d:\d\d:\d\d|\W{0,2}\d{4}[-/]\d\d[-/]\d\d|\W{0,2}\d{10}")
 # These continue a trace even where each line has a time or a service's name before it.
 _TRACE_PART = re.compile(
-    r"\sat (?:[\w$<>./]+ ?\([^()]*(?::\d+|Source|Method)\)|/\S+:\d+:\d+)|Caused by: |\s\.\.\. \d+ (?:more|common frames)"
+    r"\sat (?:[\w$<>./]+ ?\([^()]*(?::\d+|Source|Method)\)|/\S+:\d+:\d+)"
+    r"|Caused by: |\s\.\.\. \d+ (?:more|common frames)"
     r"|During handling of the above exception|The above exception was the direct cause"
 )
 _EXCEPTION = re.compile(r"(?:[\w$]+\.)*[\w$]*(?:Error|Exception)(?::|$)")

@@ -1,12 +1,12 @@
 """Finds the words that vary although they have no digit, such as the name in `user alice logged in`.
 
-A place at which lines that are otherwise equal have many different words is a *slot*. The lines are one kind, which is
-named `user ∗ logged in`.
+A place at which lines that are otherwise equal have many different words is a *slot*. The lines are one kind, whose
+name has SLOT in that place.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import pairwise
 
 from triptych.byte_lm.logs.alarms import LEVEL, alarm_words
@@ -15,6 +15,7 @@ from triptych.byte_lm.logs.folding import PLACEHOLDER
 SLOT = "∗"
 LEAST_FILLERS = 5  # how many different words make a slot
 LEAST_FIXED_WORDS = 2
+NEW_MESSAGE_WORDS = 4  # a new message with so many fixed words needs only two different words for a slot
 
 _TOKEN = re.compile(r"""([^\s"'`()\[\]{}<>,;:=|]+)""")
 _PUNCTUATION = re.compile(rf"[^\w{SLOT}]")
@@ -35,7 +36,13 @@ def _name(frame: Frame, tokens: Tokens, slots: Iterable[int]) -> str:
     return "".join(between + token for between, token in zip(frame, blanked))
 
 
-def _groups(frame: Frame, lines: list[Tokens]) -> Iterator[tuple[list[Tokens], list[int]]]:
+def _without_word(frame: Frame, tokens: Tokens, place: int) -> int:
+    return hash((frame, tokens[:place], tokens[place + 1 :]))
+
+
+def _groups(
+    frame: Frame, lines: list[Tokens], usual: Container[int] | None
+) -> Iterator[tuple[list[Tokens], list[int]]]:
     """Splits the lines at the place that varies least, until only slots vary. Yields each group with its slots."""
     waiting = [lines]
     while waiting:
@@ -51,6 +58,11 @@ def _groups(frame: Frame, lines: list[Tokens]) -> Iterator[tuple[list[Tokens], l
         if variety[steadiest] >= LEAST_FILLERS and fixed >= max(LEAST_FIXED_WORDS, len(varying)) and not is_sentence:
             yield group, varying
             continue
+        # Where the normal log has the rest of the line, the word itself is the news, and each stays a kind.
+        is_new_message = usual is not None and _without_word(frame, group[0], steadiest) not in usual
+        if is_new_message and len(varying) == 1 and fixed >= NEW_MESSAGE_WORDS:
+            yield group, varying
+            continue
         parts = defaultdict(list)
         for tokens in group:
             parts[tokens[steadiest]].append(tokens)
@@ -60,7 +72,7 @@ def _groups(frame: Frame, lines: list[Tokens]) -> Iterator[tuple[list[Tokens], l
 def one_word_off(folded: str) -> set[int]:
     """Two lines that differ in one word, which is no alarm, have one of these numbers in common."""
     frame, tokens = _parse(folded)
-    return {hash((frame, tokens[:place], tokens[place + 1 :])) for place in range(len(tokens))}
+    return {_without_word(frame, tokens, place) for place in range(len(tokens))}
 
 
 class Slots:
@@ -85,15 +97,18 @@ class Slots:
                 return name
         return None
 
-    def learn(self, names: Iterable[str]) -> dict[str, str]:
-        """Finds the slots among these kinds. Returns the new name of each kind that has joined others."""
+    def learn(self, names: Iterable[str], usual: Container[int] | None = None) -> dict[str, str]:
+        """Finds the slots among these kinds. Returns the new name of each kind that has joined others.
+
+        `usual` holds `one_word_off` of every kind of the normal log, if there is one.
+        """
         by_frame: dict[Frame, dict[Tokens, str]] = defaultdict(dict)
         for name in names:
             frame, tokens = _parse(name)
             by_frame[frame][tokens] = name
         renamed = {}
         for frame, lines in by_frame.items():
-            for group, slots in _groups(frame, list(lines)):
+            for group, slots in _groups(frame, list(lines), usual):
                 joined = _name(frame, group[0], slots)
                 had = "".join(self.punctuation.pop(lines[tokens], "") for tokens in group)
                 had += "".join(tokens[place] for tokens in group for place in slots)

@@ -40,8 +40,8 @@ def save(folder: PathLike, normal: Tally, model: LineModel, bar: float, overwrit
     }
     counts = {"version": VERSION, "lines": normal.lines, "bar": bar, "slots": normal.slots.punctuation, "kinds": kinds}
     description = (
-        f"Trained by `triptych logs` on the kinds of line in a log of {normal.lines:,} lines. It expects lines in which "
-        "each time, id and number has been replaced by `0`, as `triptych logs --model` does."
+        f"Trained by `triptych logs` on the kinds of line in a log of {normal.lines:,} lines. It expects lines in "
+        "which each time, id and number has been replaced by `0`, as `triptych logs --model` does."
     )
     with replacing_folder(folder, "logs", overwrite) as draft:
         checkpoint = model.checkpoint._replace(provenance=Provenance(description))

@@ -4,13 +4,13 @@ import re
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from triptych.byte_lm.line_reading import Line
 from triptych.byte_lm.logs.alarms import is_alarming
 from triptych.byte_lm.logs.folding import KIND_CHARACTERS, split_values, tidied, without_colour
 from triptych.byte_lm.logs.records import Joiner, Record
-from triptych.byte_lm.logs.slots import Slots
+from triptych.byte_lm.logs.slots import Slots, one_word_off
 from triptych.byte_lm.sources import as_text
 from triptych.errors import UserError
 
@@ -96,6 +96,11 @@ class Tally:
         self._names: dict[str, str] = {}  # of the lines met lately, by what is left of them without their values
         self._join_at = FIRST_JOIN
 
+    @cached_property
+    def variants(self) -> set[int]:
+        """Only for a log that has been counted to its end."""
+        return {number for name in self.kinds for number in one_word_off(name)}
+
     def is_new(self, name: str) -> bool:
         return self.normal is None or name not in self.normal.kinds
 
@@ -154,7 +159,7 @@ class Tally:
 
     def join_variants(self) -> dict[str, str]:
         """Joins the new kinds that differ only in a slot. Returns the new name of each."""
-        renamed = self.slots.learn(filter(self.is_new, self.kinds))
+        renamed = self.slots.learn(filter(self.is_new, self.kinds), self.normal and self.normal.variants)
         for old, name in renamed.items():
             kind = self.kinds.pop(old)
             if self.kinds.setdefault(name, kind) is not kind:
