@@ -3,6 +3,8 @@
 import logging
 import os
 from argparse import Namespace
+from itertools import chain
+from pathlib import Path
 
 from triptych.cli.allocator import keep_freed_memory
 from triptych.cli.flags import Commands, add_command
@@ -30,7 +32,8 @@ def _logs(arguments: Namespace) -> int:
         raise UserError("name the log first, as in `triptych logs today.log --normal yesterday.log`")
     log = log or STANDARD_INPUT
     if arguments.html:
-        check_report(arguments.html, [log, *normal], arguments.overwrite)
+        in_folders = (path for folder in normal for path in Path(folder).rglob("*"))
+        check_report(arguments.html, chain([log, *normal], in_folders), arguments.overwrite)
     is_stream = log == STANDARD_INPUT or not os.path.isfile(log)
     report = None
     if not (is_stream and model) or normal or save or arguments.html:
