@@ -21,6 +21,7 @@ LEAST_BAR = 2.0  # the bar of a log that had nothing to hold out
 MOST_HELD_OUT = 200
 FALSE_FINDINGS = 2  # the bar lets about so many ordinary new kinds pass, in a log as long as the normal one
 HIGHEST_QUANTILE = 0.95
+BAR_MARGIN = 1.1  # many lines of one form score almost the same, and would otherwise straddle the bar
 CALM_FINDINGS_ALONE = 5  # the same, with no normal log, where the faults themselves are among the rare kinds
 RARE_SHARE, RARE_ALARM_SHARE = 0.01, 0.1  # with no normal log, a more frequent kind is taken as normal
 REPEAT_WEIGHT = 0.1  # each doubling of a new kind's count adds this share to its oddness
@@ -48,7 +49,7 @@ def _bar(ordinary: Sequence[float], expected: int, tolerated: int) -> float:
     """The score that about `tolerated` of `expected` kinds like the `ordinary` ones would pass."""
     if expected <= tolerated or not ordinary:
         return LEAST_BAR
-    return max(LEAST_BAR, float(np.quantile(ordinary, min(1 - tolerated / expected, HIGHEST_QUANTILE))))
+    return max(LEAST_BAR, BAR_MARGIN * float(np.quantile(ordinary, min(1 - tolerated / expected, HIGHEST_QUANTILE))))
 
 
 class Judge:
