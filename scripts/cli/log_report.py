@@ -30,7 +30,9 @@ def _counted(number: int, noun: str) -> str:
 def summary(report: Report) -> str:
     found = _counted(len(report.findings), "finding") if report.findings else "Nothing found"
     against = "" if report.normal_lines is None else f", against {_counted(report.normal_lines, 'normal line')}"
-    return f"{found} in {_counted(report.lines, 'line')}{against}."
+    below = sum(kind.reason in ("new", "rare") and not kind.is_odd for kind in report.kinds)
+    more = f" Below the threshold: {_counted(below, 'more unfamiliar kind')}, which --all lists." * bool(below)
+    return f"{found} in {_counted(report.lines, 'line')}{against}.{more}"
 
 
 def _facts(finding: Finding, has_normal: bool) -> str:
