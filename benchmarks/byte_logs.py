@@ -216,11 +216,12 @@ def quiet(_: Path) -> dict[str, Any]:
 
 
 def drain3_on(paths: list[Path]) -> dict[str, float]:
+    """It is given each line without its time and level. With them, it compares a line with every template."""
     miner, started = TemplateMiner(config=TemplateMinerConfig()), time.perf_counter()
     for path in paths:
         with path.open(encoding="utf-8") as file:
             for line in file:
-                miner.add_log_message(line.rstrip())
+                miner.add_log_message(line.rstrip().split(" ", 3)[3])
     return {"seconds": time.perf_counter() - started, "templates": len(miner.drain.clusters), "peak_mb": peak_mb()}
 
 
