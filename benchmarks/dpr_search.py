@@ -78,7 +78,7 @@ def reranker(data: Path) -> Mapping[str, object]:
     figures = {}
     for name, (_, documents) in PARTS.items():
         questions, corpus = _part(name, data, RERANKED_QUESTIONS, documents)
-        index = default_index(corpus if name == "xquad" else data / name)
+        index = default_index(corpus)
         for label, rerank in (("plain", None), ("reranked", RERANKER)):
             found = evaluate(
                 model("granite"), questions, index=index, rerank=rerank, rerank_depth=RERANK_DEPTH, bm25=False

@@ -16,6 +16,7 @@ BATCH_ROWS = 64
 BATCH_SECONDS = 1.0  # a slow model takes fewer rows, so that it soon sees who has come and who has gone
 BATCH_BYTES = 2**18
 LONGEST_RETRY = 10
+REGROUPING_SHARE = 0.05  # of a batch's time: how long its clients have to send their next requests
 
 # Gives each row's result, or the exception that refuses it.
 Work = Callable[[Sequence[Any]], Sequence[object]]
@@ -42,7 +43,7 @@ def _results(work: Work, rows: Sequence[object]) -> Sequence[object]:
 
 
 class Batcher:
-    """A batch is whatever waits when the last one ends, so a lone request never waits for company.
+    """A batch is whatever has come while the last one ran, so a lone request never waits for company.
 
     Requests take turns, row by row, so a long list does not hold up a short one. `work` may be replaced at any time.
     Until it is first set, requests wait.
@@ -109,12 +110,20 @@ class Batcher:
         results = _results(work, [row for _, row in batch])
         self._row_seconds = (time.perf_counter() - start) / len(batch)
         self.batches, self.rows = self.batches + 1, self.rows + len(batch)
+        still_waiting = len(self._jobs)
         for (job, _), result in zip(batch, results, strict=True):
             job.results.append(result)
             if len(job.results) == len(job.rows):
                 with suppress(InvalidStateError):  # its client has gone
                     job.future.set_result(job.results)
+        if (answered := sum(job.future.done() for job in {job for job, _ in batch})) > 1:
+            self._regroup(still_waiting + answered, REGROUPING_SHARE * self._row_seconds * len(batch))
         return True
+
+    def _regroup(self, clients: int, seconds: float) -> None:
+        """Busy clients ask again at once. Without a pause they would form two groups, which each pay for a pass."""
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._jobs) >= clients or self.waiting() >= BATCH_ROWS, seconds)
 
     def _run(self) -> None:
         while self._run_batch():  # a call for each batch, so that no variable keeps a replaced model in memory
