@@ -11,7 +11,7 @@ from queue import Empty, Queue
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from triptych.byte_lm.line_reading import Line, lines_of_file
-from triptych.byte_lm.logs.novelty import Judge, learn_normal, rare_within, with_repeats
+from triptych.byte_lm.logs.novelty import Judge, Novelty, learn_normal, rare_within, with_repeats
 from triptych.byte_lm.logs.ranking import Finding, Subject, all_findings, count_findings, new_findings, value_findings
 from triptych.byte_lm.logs.tally import FIRST_JOIN, Tally
 from triptych.byte_lm.sources import check_exists, find_files, name_of
@@ -148,7 +148,7 @@ def watch(log: PathLike, model: PathLike) -> Iterator[Finding]:
     """
     check_exists(log)
     normal, judge = _load(model)
-    tally, novelties = Tally(normal), {}
+    tally, novelties = Tally(normal), dict[str, Novelty]()
     reported: set[Subject] = set()
     for group in _with_pauses(log):
         if group:

@@ -39,7 +39,8 @@ class Decider:
         """A first request would otherwise pay for the options' vectors, and be the one to find damaged weights."""
         trial = {"type": "choice", "question": self.default_question, "options": ["one", "two"]}
         asked = [(task["decision"], name) for name, task in self.tasks.items() if not task["varying"]]
-        records = [self._pipeline.layout.record("A trial.", *item) for item in asked or [(trial, None)]]
+        records = [self._pipeline.layout.record("A trial.", *item) for item in asked]
+        records = records or [self._pipeline.layout.record("A trial.", trial)]
         if not all(scores.are_finite() for scores in self._pipeline.score(records)):
             raise UserError(f"{model}: {NOT_FINITE}")
 

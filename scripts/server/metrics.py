@@ -25,11 +25,12 @@ class _OfFolders(Collector):
         waiting = GaugeMetricFamily("triptych_waiting_rows", "Rows in the queue.", labels=labels)
         loaded = GaugeMetricFamily("triptych_loaded_timestamp_seconds", "When it was last loaded.", labels=labels)
         stale = GaugeMetricFamily("triptych_stale", "1 if its folder has changed, and does not load.", labels=labels)
+        families: list[CounterMetricFamily | GaugeMetricFamily] = [rows, batches, waiting, loaded, stale]
         for item in self.served:
             values = (item.batcher.rows, item.batcher.batches, item.batcher.waiting(), item.loaded_at, item.is_stale)
-            for family, value in zip((rows, batches, waiting, loaded, stale), values):
+            for family, value in zip(families, values):
                 family.add_metric([item.name], value)
-        yield from (rows, batches, waiting, loaded, stale)
+        yield from families
 
     def _of_tasks(self) -> Iterator[Metric]:
         labels, of_share = ["model", "task"], ["model", "task", "outcome", "answer"]

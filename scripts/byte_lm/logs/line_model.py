@@ -70,7 +70,7 @@ def learn_lines(names: Sequence[str]) -> LineModel:
     """The same kinds give the same model. The caller's random numbers are left alone."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(SEED)
-        checkpoint = build("small", **SIZES)
+        checkpoint = build("small", None, **SIZES)
     logger.info("Learning %s kinds of line.", f"{len(names):,}")
     batches, model = _batches(list(map(_as_bytes, names))), checkpoint.model.train()
     steps = min(max(LEAST_STEPS, PASSES * len(batches)), MOST_STEPS)

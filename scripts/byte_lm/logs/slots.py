@@ -106,7 +106,7 @@ class Slots:
         for name in names:
             frame, tokens = _parse(name)
             by_frame[frame][tokens] = name
-        renamed = {}
+        renamed: dict[str, str] = {}
         for frame, lines in by_frame.items():
             for group, slots in _groups(frame, list(lines), usual):
                 joined = _name(frame, group[0], slots)

@@ -33,7 +33,8 @@ def save(folder: PathLike, normal: Tally, model: LineModel, bar: float, overwrit
             "seen": _seen_as_json(kind.seen, with_text=True),
             "continuing": kind.continuing,
             "fields": [
-                own and {value: _seen_as_json(seen, False) for value, seen in own.items()} for own in kind.fields
+                None if own is None else {value: _seen_as_json(seen, False) for value, seen in own.items()}
+                for own in kind.fields
             ],
         }
         for name, kind in normal.kinds.items()

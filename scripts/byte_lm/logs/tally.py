@@ -159,7 +159,7 @@ class Tally:
 
     def join_variants(self) -> dict[str, str]:
         """Joins the new kinds that differ only in a slot. Returns the new name of each."""
-        renamed = self.slots.learn(filter(self.is_new, self.kinds), self.normal and self.normal.variants)
+        renamed = self.slots.learn(filter(self.is_new, self.kinds), self.normal.variants if self.normal else None)
         for old, name in renamed.items():
             kind = self.kinds.pop(old)
             if self.kinds.setdefault(name, kind) is not kind:
