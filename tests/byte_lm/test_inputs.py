@@ -33,7 +33,7 @@ def text(tmp_path):
 @pytest.mark.skipif(os.name != "posix", reason="makes links and a pipe")
 def test_every_file_that_is_left_out_of_a_folder_is_named(tmp_path, caplog):
     data, elsewhere = tmp_path / "data", tmp_path / "elsewhere"
-    for name in ("data/a/kept", "data/.git/x", "data/.env", "data/out/weights", "data/b.xz", "elsewhere/y"):
+    for name in ("data/a/kept", "data/.git/x", "data/.env", "data/out/weights", "data/b.zip", "elsewhere/y"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(b"x")
     (data / "blank").touch()
@@ -42,10 +42,10 @@ def test_every_file_that_is_left_out_of_a_folder_is_named(tmp_path, caplog):
     os.mkfifo(data / "pipe")
     with caplog.at_level(logging.WARNING):
         corpus = ByteCorpus([data], [data / "out"])
-    assert [file.path.name for file in corpus.files] == ["kept", "b.xz"]
+    assert [file.path.name for file in corpus.files] == ["kept", "b.zip"]
     reasons = {
         ".git": "hidden", ".env": "hidden", "blank": "empty", "linked": "links to folders", "dangling": "broken links",
-        "pipe": "pipes", "twin": "repeats", "out": "own output", "b.xz": "Read as stored",
+        "pipe": "pipes", "twin": "repeats", "out": "own output", "b.zip": "Read as stored",
     }  # fmt: skip
     for name, reason in reasons.items():
         assert any(reason in line and str(data / name) in line for line in caplog.messages), name

@@ -34,7 +34,8 @@ def example(text, wrong, group=None):
 
 
 def is_certified(examples, trained=frozenset()):
-    network = SimpleNamespace(score=lambda records: [SCORES] * len(records), conditions=dict, tasks={"t": {}})
+    tasks = {"t": {"decision": DECISION, "varying": []}}
+    network = SimpleNamespace(score=lambda records: [SCORES] * len(records), conditions=dict, tasks=tasks)
     fitted, refusals = calibrate_tasks(network, examples, Guarantee(risk=0.05), trained)
     assert not refusals
     return fitted["t"]["threshold"] is not None

@@ -72,5 +72,5 @@ def test_their_folder_ranks_as_it_does_for_them(similarity, normalize, truncate_
                 build_index(tmp_path / "ours", corpus, tmp_path / "index", indexing=Indexing(kind=kind))
             continue
         build_index(tmp_path / "ours", corpus, tmp_path / "index", indexing=Indexing(kind=kind))
-        found = Index(tmp_path / "index", checkpoint).search_all(QUESTIONS)
+        found = Index(tmp_path / "index").search_all(QUESTIONS)
         assert [[int(hit.passage.id) for hit in hits] for hits in found] == expected

@@ -166,14 +166,14 @@ def test_an_encoder_on_the_hub_with_only_a_torch_file(encoder, hub, cli, tmp_pat
     names = ("config.json", "tokenizer.json", "tokenizer_config.json", "pytorch_model.bin")
     hub.repositories["team/encoder"] = repository = Repository(private=False)
     repository.commit("main", {name: (encoder / name).read_bytes() for name in names})
-    status, _, err = cli("init", "mimir", tmp_path / "out", "--encoder", "team/encoder")
+    status, _, err = cli("init", "mimir", tmp_path / "out", "--encoder", "team/encoder", "--reader", "none")
     assert status == 0, err
     ours = load_file(tmp_path / "out/model.safetensors")
     assert all(torch.equal(ours[f"encoder.{name}"], tensor) for name, tensor in tensors.items())
 
     torch.save({"weights": torch.nn.Linear(1, 1)}, encoder / "pytorch_model.bin")
     repository.commit("main", {name: (encoder / name).read_bytes() for name in names})
-    status, _, err = cli("init", "mimir", tmp_path / "other", "--encoder", "team/encoder")
+    status, _, err = cli("init", "mimir", tmp_path / "other", "--encoder", "team/encoder", "--reader", "none")
     assert status == 1 and "could run code" in err
 
 
@@ -211,7 +211,8 @@ def test_offline_a_cached_encoder_needs_only_the_files_that_matter(on_the_hub, c
     def init_without(model, *names):
         for name in names:
             (cached / name).unlink()
-        return cli("init", model, tmp_path / "out", "--encoder", on_the_hub, "--overwrite")
+        flags = ["--reader", "none"] * (model == "mimir")
+        return cli("init", model, tmp_path / "out", "--encoder", on_the_hub, "--overwrite", *flags)
 
     assert init_without("dpr", "README.md", "LICENSE")[0] == 0
     assert read_json(tmp_path / "out/config.json")["pooler_type"] == "mean"
