@@ -69,6 +69,7 @@ def test_batches_hold_each_row_once_and_keep_to_their_budget():
     assert batches_by_length([], 200) == []
 
 
+@pytest.mark.slow
 def test_the_arithmetic_has_another_name_wherever_it_rounds_otherwise(tiny, monkeypatch, request):
     model = checkpoints.load(KINDS["dpr"], tiny["dpr"]).model
 
@@ -95,6 +96,7 @@ def test_the_arithmetic_has_another_name_wherever_it_rounds_otherwise(tiny, monk
     assert names("float32", "torch") == ["float32", "float32", "float32, float32 products in bf16"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bfloat16", "int8"])
 def test_a_lower_format_is_near_and_leaves_the_model_as_it_was(loaded, name):
     model, run = loaded
@@ -107,6 +109,7 @@ def test_a_lower_format_is_near_and_leaves_the_model_as_it_was(loaded, name):
     assert torch.equal(run(model.set_precision("float32")), exact) and str(model) == printed
 
 
+@pytest.mark.slow
 @NEEDS_ONEDNN
 def test_float32_changes_its_kernels_only_when_asked_to(loaded, monkeypatch):
     model, run = loaded
@@ -218,6 +221,7 @@ def test_without_its_private_function_a_format_warns_once_and_gives_the_same(nam
     assert model.precision == name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["float32", "bfloat16", "int8"])
 @torch.no_grad()
 def test_a_compiled_model_keeps_its_format(name):
@@ -247,6 +251,7 @@ def test_a_swapped_model_trains_as_before_and_keeps_its_hooks(tiny):
     assert len(calls) == 2
 
 
+@pytest.mark.slow
 def test_copies_follow_the_weights(loaded):
     model, run = loaded
     before = run(model.set_precision("int8"))
@@ -256,6 +261,7 @@ def test_copies_follow_the_weights(loaded):
         assert all(torch.equal(result, after) for result in pool.map(run, [model.set_precision("int8")] * 8))
 
 
+@pytest.mark.slow
 def test_an_index_keeps_its_format_and_accepts_another(tiny, cli, tmp_path):
     corpus, index = write_lines(tmp_path / "c.jsonl", ({"text": text} for text in TEXTS)), tmp_path / "index"
     assert cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--precision", "bfloat16")[0] == 0
@@ -266,6 +272,7 @@ def test_an_index_keeps_its_format_and_accepts_another(tiny, cli, tmp_path):
     assert other[0]["id"] == json.loads(answers[0][1])[0]["id"]
 
 
+@pytest.mark.slow
 def test_a_calibration_keeps_its_format(tiny, cli, tmp_path):
     model, decision = shutil.copytree(tiny["mimir"], tmp_path / "model"), {"type": "yes_no", "question": "Odd?"}
     rows = ({"context": f"note {n}", "decision": decision, "label": n % 2 == 1} for n in range(100))

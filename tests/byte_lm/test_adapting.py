@@ -25,6 +25,7 @@ def adapted_bits(model, text):
     return torch.cat([reading.bits for reading in Learner(model).read([text])])
 
 
+@pytest.mark.slow
 def test_it_learns_and_leaves_the_callers_model_alone(model):
     before = next(read_blocks(model, [TEXT])).bits
     bits = adapted_bits(model, TEXT)
@@ -53,6 +54,7 @@ def test_lines_score_alike_however_they_arrive(model, monkeypatch, in_context):
     close(bits(adapt=True), together, 1e-2)
 
 
+@pytest.mark.slow
 def test_the_command_saves_nothing_and_refuses_int8(tiny, cli, tmp_path):
     (tmp_path / "text").write_bytes(TEXT)
     command, weights = ("byte-mamba", "score", tiny["byte-mamba"], tmp_path / "text", "--json"), "model.safetensors"

@@ -47,6 +47,7 @@ def test_a_corpus_is_a_ring_of_files_between_bos_and_eos(tmp_path):
     assert all(corpus.read(start, n).tolist() == ring[start:][:n] for start in range(15) for n in range(1, 16))
 
 
+@pytest.mark.slow
 def test_it_learns_text_without_spaces_and_streams_whole_characters(trained, cli):
     status, out, _ = cli("byte-mamba", "generate", trained, SENTENCE, "--temperature", 0, "--max-bytes", 37)
     assert (status, out) == (0, SENTENCE * 2 + "\n")
@@ -112,6 +113,7 @@ def test_a_page_replaces_a_file_only_under_overwrite(trained, cli, tmp_path, com
     assert "would replace" in cli(*words, text, "--overwrite")[2] and text.read_text() == "a line"
 
 
+@pytest.mark.slow
 def test_a_rerun_replaces_a_model_only_when_told_to(trained, cli, tmp_path):
     out = shutil.copytree(trained, tmp_path / "out")
     words, weights = ("byte-mamba", "train", trained.with_name("test"), "--out", out), out / "model.safetensors"

@@ -158,6 +158,7 @@ def test_each_command_obeys_device(tiny, cli, text):
         assert "--device cuda:99 is not on this machine" in cli(*words, "--device", "cuda:99")[2]
 
 
+@pytest.mark.slow
 def test_each_command_runs_on_each_device(tiny, cli, text, tmp_path, each_device):
     device, out, flags = (
         each_device,

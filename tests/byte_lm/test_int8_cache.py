@@ -31,6 +31,7 @@ def test_a_later_run_rounds_nothing_and_gives_the_same(folder, monkeypatch):
     assert torch.equal(logits(folder), first)
 
 
+@pytest.mark.slow
 def test_new_weights_and_a_damaged_file_are_rounded_again(folder, tmp_path, monkeypatch):
     first = logits(folder)
     (kept,) = (tmp_path / "assets").rglob("*.safetensors")

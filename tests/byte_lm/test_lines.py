@@ -66,6 +66,7 @@ def reference_bits(model, before, line):
     return [-math.log2(chance) for chance in chances]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_context", [False, True])
 @pytest.mark.parametrize("pass_bytes", [4096, 32])
 def test_the_values_are_those_of_a_plain_call(model, log, monkeypatch, in_context, pass_bytes):
@@ -78,6 +79,7 @@ def test_the_values_are_those_of_a_plain_call(model, log, monkeypatch, in_contex
         assert (score.bits, score.bits_per_byte) == pytest.approx((sum(bits), sum(bits) / len(bits)))
 
 
+@pytest.mark.slow
 def test_the_model_alone_scores_lines_as_the_command_does(model, log):
     ours = [score.byte_bits for score in score_lines(model, log)]
     with log.open("rb") as file:
@@ -86,6 +88,7 @@ def test_the_model_alone_scores_lines_as_the_command_does(model, log):
         model.score_lines("one line")
 
 
+@pytest.mark.slow
 def test_lines_share_passes_of_bounded_size_and_a_repeat_is_read_once(model, monkeypatch):
     monkeypatch.setattr(line_surprise, "PASS_BYTES", 192)
     shapes = []
@@ -94,6 +97,7 @@ def test_lines_share_passes_of_bounded_size_and_a_repeat_is_read_once(model, mon
     assert shapes == [(1, 1), (1, 192), (1, 58), (32, 4), (8, 4)]
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(st.sampled_from([b"a", b"bcd", b"\r", b"\n", b"\xff"])).map(b"".join)))
 def test_lines_do_not_depend_on_how_the_bytes_arrive(blocks):
     whole = [line.removesuffix(b"\n").removesuffix(b"\r") for line in io.BytesIO(b"".join(blocks))]
@@ -103,6 +107,7 @@ def test_lines_do_not_depend_on_how_the_bytes_arrive(blocks):
     assert found == [(number, line[:4], len(line[4:])) for number, line in enumerate(whole, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_context", [False, True])
 def test_a_file_scores_the_same_however_it_was_saved(model, log, tmp_path, in_context):
     saved = {

@@ -214,6 +214,7 @@ def test_the_command_its_status_and_its_page(cli, tmp_path):
     assert "would replace" in cli("logs", today, "--normal", folder, "--html", folder / "1.log", "--overwrite")[2]
 
 
+@pytest.mark.slow
 def test_memory_follows_the_kinds_and_those_have_a_limit(tmp_path, monkeypatch):
     def peak(lines):
         (tmp_path / "a.log").write_text("\n".join(day("Jan", lines=lines)))

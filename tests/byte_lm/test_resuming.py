@@ -62,6 +62,7 @@ def test_the_small_preset_resumes_exactly(cli, words, tmp_path):
     close(*(load_file(tmp_path / name / "model.safetensors") for name in ("out", "whole")), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_design_when_the_preset_has_changed(cli, words, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(SIZES, "small", SIZES["tiny"])

@@ -46,6 +46,7 @@ def test_trained_bytes_alone_are_refused_before_training(tiny, data, tmp_path, n
     assert not list(tmp_path.glob("out*"))
 
 
+@pytest.mark.slow
 def test_what_an_earlier_run_learned_is_left_out_and_counted(tiny, data, tmp_path):
     (tmp_path / "more").write_bytes(b"other data")
     (tmp_path / "test").write_bytes(NEW + TRAINED)

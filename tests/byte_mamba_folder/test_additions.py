@@ -41,6 +41,7 @@ def test_every_parameter_gets_a_gradient(each_design, ids):
     assert [name for name, parameter in each_design.named_parameters() if parameter.grad is None] == []
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_embeddings_drafts_and_beams_give_the_same_bytes(light, ids):
     prompt = ids[:1, :20]

@@ -24,6 +24,7 @@ def with_lora(model, targets="all-linear"):
     return peft.get_peft_model(model, config).double()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda model: model, with_lora], ids=["plain", "lora"])
 def test_trainer_trains_evaluates_and_predicts(model, ids, tmp_path, wrap):
     model, rows = wrap(model), [{"input_ids": row, "labels": row} for row in ids]
@@ -38,6 +39,7 @@ def test_trainer_trains_evaluates_and_predicts(model, ids, tmp_path, wrap):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected) and expected < before
 
 
+@pytest.mark.slow
 def test_shift_labels_are_taken_as_they_are(model, ids):
     close(model(ids[:, :-1], shift_labels=ids[:, 1:]).loss, model(ids, labels=ids).loss, 1e-9)
 
@@ -50,6 +52,7 @@ def test_every_adapter_gets_a_gradient(model, ids):
         assert all(half["default"].weight.grad.abs().max() > 1e-9 for half in (layer.lora_A, layer.lora_B)), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("targets", ["all-linear", ["context.conv", "bytes", "positions", "lengths"]])
 @torch.no_grad()
 def test_merging_adapters_changes_no_logit_and_no_generated_byte(model, ids, targets):
@@ -66,6 +69,7 @@ def test_merging_adapters_changes_no_logit_and_no_generated_byte(model, ids, tar
     assert torch.equal(merged.generate(ids[:, :20], **GREEDY), written)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_saved_adapter_loads_through_from_pretrained(model, ids, tmp_path):
     model.save_pretrained(tmp_path / "base")
@@ -117,6 +121,7 @@ def test_every_way_to_wrap_a_layer_gets_it_called(model, ids, name):
         assert calls
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_cache_passes_between_the_decoders_two_paths(model, ids):
     mask = torch.ones_like(ids)
@@ -133,6 +138,7 @@ def test_a_cache_passes_between_the_decoders_two_paths(model, ids):
     close(torch.cat(parts, 1)[mask.bool()], whole[mask.bool()], 1e-9)
 
 
+@pytest.mark.slow
 def test_inputs_embeds_stand_for_ids(model, ids):
     mask = torch.ones_like(ids)
     mask[0, :30] = 0
@@ -143,6 +149,7 @@ def test_inputs_embeds_stand_for_ids(model, ids):
     assert torch.equal(embeddings.grad.any(-1)[:, :-1], mask.bool()[:, :-1])
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_hidden_states_are_the_decoders_inputs_and_its_output(model, ids, monkeypatch):
     assert model(ids).hidden_states is None
@@ -159,6 +166,7 @@ def test_hidden_states_are_the_decoders_inputs_and_its_output(model, ids, monkey
     close(tuple(states[:, 5:] for states in padded), output.hidden_states, 1e-9)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_resized_vocabulary_keeps_the_old_logits_and_saves(model, ids, tmp_path):
     before = model(ids).logits
@@ -196,6 +204,7 @@ def test_a_bad_config_field_is_named(field):
         ByteMambaConfig(**field)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_device_map_works_for_one_device_and_is_refused_for_several(model, ids, tmp_path):
     model.save_pretrained(tmp_path)
@@ -206,6 +215,7 @@ def test_a_device_map_works_for_one_device_and_is_refused_for_several(model, ids
         ByteMambaForCausalLM.from_pretrained(tmp_path, device_map=split, offload_folder=tmp_path / "offloaded")
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_model_and_its_cache_can_be_pickled(model, ids):
     cache = model(ids[:, :40]).cache
@@ -227,6 +237,7 @@ def test_threads_can_share_a_model(precision, ids):
         assert list(pool.map(write, prompts)) == list(map(write, prompts))
 
 
+@pytest.mark.slow
 def test_each_device_gives_the_cpus_logits_and_gradients(model, ids, each_device):
     model, results = model.float(), []
     closes = model(ids).closes  # fixed, because rounding could flip a decision

@@ -27,6 +27,7 @@ def test_the_tokenizer_is_bytes_plus_four(tokenizer):
     assert (len(tokenizer), tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id) == (260, 0, 2, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_both_auto_classes_give_logits(tiny, dtype):
     ids = torch.arange(4, 90)[None]
@@ -38,6 +39,7 @@ def test_both_auto_classes_give_logits(tiny, dtype):
     assert one.generate(ids, **GREEDY).shape == (1, 106)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beams", [1, 3])
 def test_the_cache_changes_nothing_in_a_padded_batch(model, tokenizer, beams):
     prompts = ["It was a dark night, and", "So"]
@@ -48,6 +50,7 @@ def test_the_cache_changes_nothing_in_a_padded_batch(model, tokenizer, beams):
     assert torch.equal(cached[1, -20:], alone[0, -20:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beams", [1, 2])
 @pytest.mark.parametrize("keyword", ["cache", "past_key_values", "cache_params"])
 def test_continuing_from_a_cache(model, tokenizer, keyword, beams):
@@ -58,6 +61,7 @@ def test_continuing_from_a_cache(model, tokenizer, keyword, beams):
     assert cache.get_seq_length() == 15
 
 
+@pytest.mark.slow
 def test_generate_returns_a_cache_to_go_on_from(model, tokenizer):
     ids = tokenizer("It was", return_tensors="pt").input_ids
     first = model.generate(ids, **GREEDY, return_dict_in_generate=True)
@@ -71,6 +75,7 @@ def test_pipeline(tiny):
     assert text.startswith("Once") and len(text) > 4
 
 
+@pytest.mark.slow
 def test_the_pipeline_takes_lists_generators_and_batches(model, tokenizer):
     generate = pipeline("text-generation", model=model, tokenizer=tokenizer, device="cpu")
     prompts, short = ["It was a dark night", "", "東"], {"max_new_tokens": 5, "do_sample": False}
@@ -91,6 +96,7 @@ def greedy(model, prompt):
     return model.generate(prompt, **GREEDY)
 
 
+@pytest.mark.slow
 def test_right_padding_gives_the_same_bytes(model, tokenizer, prompt, greedy):
     batch = tokenizer(["so on, so on, so", "x" * 30], padding=True, padding_side="right", return_tensors="pt")
     for chunk in (None, 4):
@@ -114,6 +120,7 @@ def test_each_of_several_sequences_is_scored_from_its_own_bytes(model, prompt, m
     close(scores, expected.float(), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafts", ["prompt lookup", "itself", "a near copy"])
 def test_assisted_decoding_gives_the_greedy_bytes(model, prompt, greedy, drafts):
     if drafts == "prompt lookup":

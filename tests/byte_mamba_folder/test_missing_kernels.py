@@ -10,6 +10,7 @@ from support import close
 from triptych.byte_mamba import scan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

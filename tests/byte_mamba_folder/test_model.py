@@ -18,6 +18,7 @@ def text(rows=2, length=130):
     return torch.randint(4, 260, (rows, length), generator=torch.Generator().manual_seed(1))
 
 
+@pytest.mark.slow
 def test_release_counts():
     with torch.device("meta"):
         model = AutoModel.from_config(
@@ -45,6 +46,7 @@ def test_the_mixer_equals_transformers(model, length):
     close(*(torch.autograd.grad(y.square().sum(), given) for y, given in zip(outputs, inputs)), 1e-3)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_forward_equals_the_plain_description(model):
     ids = text()
@@ -58,6 +60,7 @@ def test_forward_equals_the_plain_description(model):
     assert not torch.equal(model(ids).closes, output.closes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pieces", [1, 17, [64, 1, 2, 63]])
 @torch.no_grad()
 def test_cached_pieces_equal_one_pass(each_design, pieces):
@@ -68,6 +71,7 @@ def test_cached_pieces_equal_one_pass(each_design, pieces):
     close(torch.cat([part.logits for part in parts], 1), whole.logits, 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("piece_bytes", [1024, 16])
 @torch.no_grad()
 def test_padding_on_either_side_changes_nothing(each_design, monkeypatch, piece_bytes):
@@ -85,6 +89,7 @@ def test_padding_on_either_side_changes_nothing(each_design, monkeypatch, piece_
         close(logits[row, mask[row]], expected.logits[0], 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [False, True])
 @torch.no_grad()
 def test_changing_a_byte_changes_no_earlier_logit(each_design, training):
@@ -99,6 +104,7 @@ def test_changing_a_byte_changes_no_earlier_logit(each_design, training):
         assert not torch.allclose(after[:, t], before[:, t])
 
 
+@pytest.mark.slow
 def test_pools_can_be_passed_in(model):
     ids = text()
     own = model(ids)
@@ -108,6 +114,7 @@ def test_pools_can_be_passed_in(model):
         model(ids, closes=own.closes & (torch.arange(130) > 50)[:, None])
 
 
+@pytest.mark.slow
 def test_restart_forgets_only_its_rows(each_design):
     model = each_design
     ids, cache = text(), ByteMambaCache()
@@ -118,6 +125,7 @@ def test_restart_forgets_only_its_rows(each_design):
     close(logits[1], model(ids[1:]).logits[0, 60:], 1e-9)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2), st.floats(-4, 12), st.integers(0, 2**31))
 def test_pool_limits_and_the_quota_hold_at_release_settings(level, eagerness, seed):
     config, length = ByteMambaConfig(), 30_000
@@ -158,6 +166,7 @@ def test_a_pool_is_taught_to_close_just_before_a_hard_prediction():
     assert (torch.autograd.grad(loss, heads)[0][0] < 0).nonzero().flatten().tolist() == [2, 6]
 
 
+@pytest.mark.slow
 def test_the_eval_loss_is_the_cross_entropy_of_real_bytes(model):
     ids, mask = text(1), torch.arange(130)[None] >= 30
     expected = torch.nn.functional.cross_entropy(model(ids[:, 30:]).logits[0, :-1], ids[0, 31:])

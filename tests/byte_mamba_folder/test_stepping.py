@@ -8,6 +8,7 @@ from triptych.byte_lm.settings import Sampling
 from triptych.byte_mamba import precision, step_layers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompt", [1, 2, 13, 30])
 @torch.inference_mode()
 def test_each_step_gives_the_logits_of_forward(each_design, ids, prompt, monkeypatch):
@@ -20,6 +21,7 @@ def test_each_step_gives_the_logits_of_forward(each_design, ids, prompt, monkeyp
     close(model(text[:, prompt:], cache=cache).logits, whole.logits[:, prompt:], 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["bfloat16", "auto"])
 def test_it_steps_in_lower_precisions(each_design, ids, stored, name, monkeypatch):
@@ -34,6 +36,7 @@ def test_it_steps_in_lower_precisions(each_design, ids, stored, name, monkeypatc
     assert (logits - exact).norm() < 0.1 * exact.norm()
 
 
+@pytest.mark.slow
 def test_hooks_and_adapters_turn_it_off(model, ids):
     cache = model(ids[:1]).cache
     with model.levels[0].pool_up.register_forward_hook(lambda *_: None):

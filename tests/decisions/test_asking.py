@@ -58,6 +58,7 @@ def test_out_has_the_users_own_columns_and_is_not_replaced_unasked(tiny_reading,
     )
 
 
+@pytest.mark.slow
 def test_the_default_model_is_built_once_and_only_for_a_sound_command(tiny_t5, shop, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(presets, "READER", str(tiny_t5))
@@ -73,6 +74,7 @@ def notes(count, seed, shares=(80, 15, 5)):
     return [(f"{word * 4} {draw.randrange(10**4)}", word) for word in words]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("asked", "answer"),
     [
@@ -103,6 +105,7 @@ def questions(count, seed):
         yield {"context": f"It is {number}.", "decision": decision, "label": asked == number}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [4, 100])
 def test_labels_keep_the_reader_where_the_small_model_cannot_learn_them(tiny_reading, tmp_path, rows):
     data, new = (
@@ -114,6 +117,7 @@ def test_labels_keep_the_reader_where_the_small_model_cannot_learn_them(tiny_rea
         export(tmp_path / "out", tmp_path / "onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_learnable", [True, False])
 def test_a_reader_that_adds_nothing_is_not_saved(tiny_reading, tmp_path, keyword_reader, is_learnable):
     draw = random.Random(0)

@@ -40,6 +40,7 @@ def test_bin_edges_come_from_the_data(router):
     assert edges[-1] - edges[0] < 30
 
 
+@pytest.mark.slow
 def test_only_the_top_layers_are_tuned(tiny, tickets, cli, tmp_path):
     flags = ("--label", "team", "--trained-layers", 1, "--max-steps", 3, "--holdout", 0)
     assert cli("mimir", "train", tickets["train"], "--from", tiny["mimir"], "--out", tmp_path / "out", *flags)[0] == 0
@@ -50,6 +51,7 @@ def test_only_the_top_layers_are_tuned(tiny, tickets, cli, tmp_path):
     assert changed == {"1", "weight"}  # the top layer and the final norm
 
 
+@pytest.mark.slow
 def test_decide_keeps_order_ids_and_labels_as_typed(calibrated, tickets, cli):
     status, out, _ = cli("mimir", "decide", calibrated, tickets["new"])
     answers = results(out)
@@ -80,6 +82,7 @@ def test_eval_gives_metrics_and_plots(calibrated, tickets, cli, tmp_path):
     assert sorted(path.name for path in (tmp_path / "plots").iterdir()) == ["reliability.png", "risk_coverage.png"]
 
 
+@pytest.mark.slow
 def test_a_calibration_holds_only_for_its_task_weights_and_number_format(calibrated):
     def status(request, **settings):
         return pipeline("decide", model=str(calibrated), trust_remote_code=True, **settings)(request)["status"]
@@ -91,12 +94,14 @@ def test_a_calibration_holds_only_for_its_task_weights_and_number_format(calibra
     assert status(ROW) == "uncalibrated"
 
 
+@pytest.mark.slow
 def test_a_calibration_survives_a_users_own_load_and_save(calibrated, tmp_path):
     AutoModel.from_pretrained(calibrated, trust_remote_code=True).save_pretrained(calibrated)
     assert list(read_json(calibrated / "config.json")["tasks"]["team"]["columns"]["fields"]) == ["weight", "sent"]
     assert pipeline("decide", model=str(calibrated), trust_remote_code=True)(ROW)["status"] != "uncalibrated"
 
 
+@pytest.mark.slow
 def test_too_few_or_already_seen_rows_are_said_plainly(router, tickets, cli, tmp_path):
     folder = shutil.copytree(router, tmp_path / "model")
     (tmp_path / "few.csv").write_text("\n".join(tickets["new"].read_text().splitlines()[:31]))
@@ -182,6 +187,7 @@ def test_calibrate_takes_one_row_of_each_group_and_remembers_trainings(router, t
     assert "which these rows lack" in cli("mimir", "calibrate", folder, tickets["new"])[2]
 
 
+@pytest.mark.slow
 def test_outputs_that_are_not_finite_are_never_printed_or_stored(router, tickets, cli, tmp_path):
     folder = shutil.copytree(router, tmp_path / "model")
     edit_weights(folder, lambda tensors: tensors | {"head.roles.weight": tensors["head.roles.weight"] * torch.nan})
@@ -240,6 +246,7 @@ def test_each_device_trains_calibrates_and_answers_as_the_cpu_does(each_device, 
     assert ("needs the CPU" in cli("mimir", "decide", folder, tickets["new"], "--device", gpu)[2]) == (gpu != "cpu")
 
 
+@pytest.mark.slow
 def test_an_int8_calibration_does_not_hold_on_a_cpu_that_rounds_otherwise(router, tickets, cli, tmp_path):
     folder, request = shutil.copytree(router, tmp_path / "model"), write_lines(tmp_path / "in.jsonl", [ROW])
     assert cli("mimir", "calibrate", folder, tickets["new"], "--risk", 0.1, "--precision", "int8")[0] == 0

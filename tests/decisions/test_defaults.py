@@ -85,6 +85,7 @@ def test_json_lines_say_none_applies_with_null_alone(run, tmp_path):
     assert "Left out 3 rows" in log and '1 rows teach "none applies"' in log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("labels", "options"),
     [
@@ -104,6 +105,7 @@ def test_labels_that_may_be_one_are_refused(run, labels):
     assert "spell them alike" in run(labelled(*labels), "--label", "y", "--type", "choice")[2]
 
 
+@pytest.mark.slow
 def test_whole_numbers_that_could_be_either_need_a_type(run, task):
     ages = labelled(*random.Random(0).choices(range(18, 80), k=400))
     status, _, err = run(ages, "--label", "y")
@@ -111,6 +113,7 @@ def test_whole_numbers_that_could_be_either_need_a_type(run, task):
     assert task(labelled(*[1, 2, 3] * 4))[0]["decision"]["type"] == "choice"
 
 
+@pytest.mark.slow
 def test_a_column_that_identifies_the_row_is_left_out_unless_kept(task):
     table = "Ticket ID,text,y\n" + "".join(f"{1000 + n},some words {n % 7},{'ab'[n // 20]}\n" for n in range(40))
     saved, log = task(table)
@@ -136,6 +139,7 @@ def test_an_identifier_is_known_by_its_cells_too(kind, cell, identifies):
     assert identifies_rows("thing", kind, [str(cell(n, draw)) for n in range(400)]) == identifies
 
 
+@pytest.mark.slow
 def test_a_percentage_is_the_same_in_a_workbook_and_its_csv(task, shown, tmp_path):
     workbook = Workbook()
     for row in (["rate", "y"], [0.05, "a"], [0.011, "b"]):
@@ -145,6 +149,7 @@ def test_a_percentage_is_the_same_in_a_workbook_and_its_csv(task, shown, tmp_pat
     assert shown("rate\n5%\n1.1%\n") == [["rate: 0.05"], ["rate: 0.011"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "flags"),
     [
@@ -160,6 +165,7 @@ def test_serving_reads_a_spelling_as_training_did(task, shown, rows, flags):
     assert shown("cost,sent\n1,04/03/2026\n", "--date-order", "mdy") == [["cost: 1", "sent: 2026-04-03"]]
 
 
+@pytest.mark.slow
 def test_figures_leave_out_the_rows_that_were_trained_on(task, cli, tmp_path):
     _, log = task(labelled(*"abab"), "--eval", tmp_path / "rows.csv")
     assert "trained on 4 of these 4 rows" in log and "accuracy" not in (tmp_path / "out/README.md").read_text("utf-8")
@@ -168,6 +174,7 @@ def test_figures_leave_out_the_rows_that_were_trained_on(task, cli, tmp_path):
     assert (figures["rows"], figures["trained_rows"]) == (2, 4)
 
 
+@pytest.mark.slow
 def test_nothing_that_is_stored_is_one_rows_value(task, tmp_path):
     draw = random.Random(0)
     frame = pd.DataFrame(
@@ -188,6 +195,7 @@ def test_edges_avoid_a_value_that_many_rows_share():
     assert not {3.0, 7.0} & set(edges.float().tolist()) and edges[0] < 3 < 7 < edges[-1]
 
 
+@pytest.mark.slow
 def test_a_class_with_one_row_keeps_none_of_its_numbers(task, tmp_path):
     task("salary,y\n" + "".join(f"{40_000 + 977 * n}.5,staff\n" for n in range(9)) + "250000.5,chief\n")
     match = load_pipeline(tmp_path / "out").model.match
@@ -197,6 +205,7 @@ def test_a_class_with_one_row_keeps_none_of_its_numbers(task, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [("suggest", "--out"), ("eval", "--errors")])
 def test_a_file_that_someone_has_labelled_is_replaced_only_when_asked(router, tickets, cli, tmp_path, flags):
     (mine := tmp_path / "mine.csv").write_text("my labels")
@@ -206,6 +215,7 @@ def test_a_file_that_someone_has_labelled_is_replaced_only_when_asked(router, ti
     assert cli(*words, "--overwrite")[0] == 0 and mine.read_text() != "my labels"
 
 
+@pytest.mark.slow
 def test_training_again_keeps_the_model_unless_it_is_continued_in_place(router, tickets, cli, tmp_path):
     out = shutil.copytree(router, tmp_path / "out")
     words = ("mimir", "train", tickets["new"], "--out", out, "--max-steps", 1, "--holdout", 0, "--from")
@@ -214,6 +224,7 @@ def test_training_again_keeps_the_model_unless_it_is_continued_in_place(router, 
     assert cli(*words, out)[0] == 0
 
 
+@pytest.mark.slow
 def test_options_can_be_asked_of_any_column(tiny_match, cli, tmp_path):
     (data := tmp_path / "rows.csv").write_text("Body,team\naaaaaaaa,aaaa\nxxxxxxxx,xxxx\n")
     asking = (tiny_match, data, "--options", "aaaa", "xxxx")
@@ -222,6 +233,7 @@ def test_options_can_be_asked_of_any_column(tiny_match, cli, tmp_path):
     assert json.loads(cli("mimir", "eval", *asking, "--text", "Body", "--label", "team", "--json")[1])["accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_a_suggested_text_comes_back_as_it_was(task, shown, cli, tmp_path):
     task(labelled(*"ab"), "--text", "text")
     (tmp_path / "pool.txt").write_text("@someone help\n")

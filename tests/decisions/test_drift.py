@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 from support import read_json
 
 from triptych.decisions.measuring.drift import Drift
@@ -49,6 +50,7 @@ def test_options_that_a_request_brings_are_not_counted():
     assert {share.answer for share in drift.shares()} == {""}
 
 
+@pytest.mark.slow
 def test_decide_says_when_a_file_is_unlike_the_calibration(cli, router, tickets, tmp_path):
     assert read_json(router / "config.json")["tasks"]["team"]["calibration"]["usual"]["rows"] > 30
     assert "unlike" not in cli("mimir", "decide", router, tickets["new"])[2]
@@ -57,6 +59,7 @@ def test_decide_says_when_a_file_is_unlike_the_calibration(cli, router, tickets,
     assert "'NA' 100%, against" in cli("mimir", "decide", router, tmp_path / "one.csv")[2]
 
 
+@pytest.mark.slow
 def test_a_random_sample_takes_rows_as_often_as_they_come(cli, router, tmp_path):
     rows = [f"{'xxx' if number % 4 else f'ooo {number}'},0.5,2026-03-20" for number in range(400)]
     (tmp_path / "rows.csv").write_text("\n".join(["text,weight,sent", *rows]))

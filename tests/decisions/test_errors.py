@@ -104,6 +104,7 @@ def test_the_share_out_of_scope_counts_the_rows_that_were_tested(judged):
     assert metrics_of(items)["out_of_scope"] == 0.25
 
 
+@pytest.mark.slow
 def test_eval_prints_the_tables_and_finds_the_mislabelled_rows(router, tickets, cli, tmp_path):
     status, out, _ = cli("mimir", "eval", router, tickets["new"], "--errors", tmp_path / "wrong.csv")
     assert status == 0 and "precision  recall" in out and "most confused" in out

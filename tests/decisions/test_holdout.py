@@ -30,6 +30,7 @@ def texts(examples):
     return Counter(example.record.segments[0].text for example in examples)
 
 
+@pytest.mark.slow
 def test_a_rare_texts_copies_never_train_the_model_that_it_tests(read):
     training, held_out = split(read(f"note {n % 200}" for n in range(1000)), None, 40, 0, set())
     assert len(held_out) == 40 and not texts(training).keys() & texts(held_out).keys()

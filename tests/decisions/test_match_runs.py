@@ -53,6 +53,7 @@ def test_two_processes(command, tmp_path):
     assert answers == ["aaa"] * 40 + ["mmm"] * 40 + ["xxx"] * 40
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="int8 needs an x86 CPU")
 def test_lower_precisions_give_the_same_answers(command, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("triptych.mimir.precision.SMALLEST_WEIGHT", 1024)  # so that the tiny layers take part

@@ -68,6 +68,7 @@ def test_similarity_ranks_and_refuses_what_it_cannot_answer(tiny_match):
         )
 
 
+@pytest.mark.slow
 def test_a_stranger_is_out_of_scope_and_never_decided(three_teams):
     pipeline = load_pipeline(three_teams)
     own = pipeline([row["text"] for row in messages(list(LETTERS)[:3], 50, 2)])
@@ -78,6 +79,7 @@ def test_a_stranger_is_out_of_scope_and_never_decided(three_teams):
     assert (stranger["out_of_scope"], stranger["status"]) == (True, "deferred")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["flags", "saved", "lines"])
 def test_rows_of_one_new_class_add_it_and_keep_the_rest(three_teams, all_teams, tmp_path, form):
     rows = messages(["dddddd"], 10, 3)
@@ -98,6 +100,7 @@ def test_an_option_without_examples_is_named(tiny_match, all_teams, tmp_path, ca
     assert "1 options have no examples: 'zzzzzz'" in caplog.text
 
 
+@pytest.mark.slow
 def test_unlabelled_rows_teach_a_task(tiny_match, all_teams, tmp_path):
     data = tmp_path / "texts.txt"
     data.write_text("".join(row["text"] + "\n" for row in messages(LETTERS, 20, 4)))
@@ -106,6 +109,7 @@ def test_unlabelled_rows_teach_a_task(tiny_match, all_teams, tmp_path):
     assert load_pipeline(tmp_path / "out")("7" * 24)["out_of_scope"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("losses", "is_kept"), [((1.0, 0.9), True), ((1.0, 1.1), False)])
 def test_tuning_is_kept_only_if_the_check_rows_prefer_it(tiny_match, all_teams, tmp_path, monkeypatch, losses, is_kept):
     remaining = iter(losses)

@@ -34,6 +34,7 @@ def first(tiny_match, tmp_path_factory):
     return folder / "model"
 
 
+@pytest.mark.slow
 def test_a_second_task_with_the_same_question_leaves_the_first_as_it_was(first, tmp_path):
     data = rows(tmp_path / "rows.jsonl", YES_NO, [False, True], 100)
     train(data, tmp_path / "out", start=first, task="second", run=RUN)  # enough rows to tune on, by default
@@ -44,6 +45,7 @@ def test_a_second_task_with_the_same_question_leaves_the_first_as_it_was(first, 
     assert [result["answer"] for result in after(TEXTS, task_name="second")] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_calibration_goes_if_its_answers_may_have_changed(first, tmp_path):
     recipe, run = Recipe(holdout=0, allow_forgetting=True), RunOptions(max_steps=2, mixed_precision=False)
     data = rows(tmp_path / "rows.jsonl", VERIFY, ["supported", "contradicted"], 100)
@@ -58,6 +60,7 @@ def test_a_model_that_can_only_be_tuned_does_not_forget_unasked(router, tickets,
         train(tickets["new"], tmp_path / "out", start=router, task="other", table=TableTask(label="team"))
 
 
+@pytest.mark.slow
 def test_an_untrained_decision_borrows_no_other_tasks_weights(tiny_match, tmp_path):
     estimate = {"type": "estimate", "question": "How much?", "low": 0, "high": 9}
     data = rows(tmp_path / "verify.jsonl", VERIFY, ["supported", "contradicted"])

@@ -38,12 +38,14 @@ def shown(cli, tmp_path):
     return decide
 
 
+@pytest.mark.slow
 def test_a_column_named_context_is_read_beside_the_others(train_on, shown, tmp_path):
     train_on("context,kg,task,decision\nlate,2,ship,a\nlost,3,find,b\n", "--label", "decision", "--text", "context")
     lines = write_lines(tmp_path / "rows.jsonl", [{"context": "late", "kg": 2, "task": "ship", "decision": "a"}])
     assert shown(tmp_path / "rows.csv")[0] == shown(lines)[0] == ["kg: 2", "late", "task: ship"]
 
 
+@pytest.mark.slow
 def test_every_command_says_which_columns_it_used(train_on, cli, tmp_path):
     table = "id,note,kg,secret,team\n1,late,2,x,a\n2,lost,3,y,b\n"
     used = "note (passage), kg (number field), team (label), id (id). Not used: secret."
@@ -54,6 +56,7 @@ def test_every_command_says_which_columns_it_used(train_on, cli, tmp_path):
     assert cli("mimir", "decide", tmp_path / "out", lines)[2].count("the key 'colour' is not used") == 1
 
 
+@pytest.mark.slow
 def test_a_new_task_keeps_its_rules_for_dates(train_on, shown, tmp_path):
     table = "born,sent,team\n15/03/45,2026-03-04T23:00:00-08:00,a\n16/04/70,2026-03-05T07:00:00Z,b\n"
     train_on(table, "--label", "team", "--first-year", 1930)
@@ -63,6 +66,7 @@ def test_a_new_task_keeps_its_rules_for_dates(train_on, shown, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_parquet_file_keeps_its_dates_and_lists_of_labels(train_on, shown, tmp_path):
     frame = pd.DataFrame({"sent": [datetime(2026, 3, 4), datetime(2026, 4, 3)], "tags": [["a, b", "c"], ["c"]]})
     frame.to_parquet(tmp_path / "rows.parquet")
@@ -71,12 +75,14 @@ def test_a_parquet_file_keeps_its_dates_and_lists_of_labels(train_on, shown, tmp
     assert shown(tmp_path / "rows.parquet") == [["sent: 2026-03-04"], ["sent: 2026-04-03"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("labels", "warned"), [("abcdefgh", True), ("aabbccde", False)])
 def test_labels_that_are_all_different_are_warned_of(train_on, labels, warned):
     log = train_on("text,team\n" + "".join(f"note {n},{label}\n" for n, label in enumerate(labels)), "--label", "team")
     assert ("different labels occur only once" in log) == warned
 
 
+@pytest.mark.slow
 def test_a_training_table_is_opened_once(train_on, cli, tmp_path, monkeypatch):
     decision = {"type": "choice", "question": "Team?", "options": ["a", "b"]}
     train_on(write_lines(tmp_path / "rows.jsonl", [{"context": "late", "decision": decision, "label": "a"}]))

@@ -55,6 +55,7 @@ def rankings(folder):
     return scores.argsort(descending=True).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("truncate_dim", [None, 6])
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize("similarity", [None, "cosine", "dot", "euclidean", "manhattan"])

@@ -131,6 +131,7 @@ def test_a_resized_vocabulary_is_saved(two_towers, tmp_path):
         assert model.tower("passage").get_input_embeddings() is table
 
 
+@pytest.mark.slow
 def test_trainer_trains_evaluates_and_predicts(retriever, tmp_path):
     def collate(rows):
         return {name: torch.stack([row[name] for row in rows]) for name in INPUTS} | {"return_loss": True}

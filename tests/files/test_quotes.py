@@ -126,6 +126,7 @@ words = st.sampled_from(['"Hi', 'there"', '"so"', "a", "b,", '5"'])
 cells = st.lists(words, min_size=1, max_size=3).map(" ".join)
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=6))
 def test_any_typed_file_with_one_plainly_typed_quote_comes_back(tmp_path_factory, rows):
     rows = [*rows, ('a 5" nail', "z")]

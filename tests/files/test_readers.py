@@ -42,6 +42,7 @@ def test_a_table_reads_the_same_however_it_was_saved(name, tmp_path):
 cells = st.text('ab ,;"\t\n|é🚚', min_size=1, max_size=8).map(str.strip).filter(bool)
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=5), st.sampled_from(",;\t"))
 def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, rows, delimiter):
     text, path = io.StringIO(), tmp_path_factory.getbasetemp() / "written.csv"

@@ -88,6 +88,7 @@ def run_examples(folder):
     return card
 
 
+@pytest.mark.slow
 def test_a_retrievers_card_fits_its_training_data(tiny, cli, tmp_path):
     rows = [{"query": f"secret {n}", "positive": f"private {n}"} for n in range(8)]
     data, unseen = write_lines(tmp_path / "faq.jsonl", rows[:4]), write_lines(tmp_path / "test.jsonl", rows[4:])
@@ -99,6 +100,7 @@ def test_a_retrievers_card_fits_its_training_data(tiny, cli, tmp_path):
     assert not any(word in card.lower() for word in ("bees", "moon", "tides", "secret", "private"))
 
 
+@pytest.mark.slow
 def test_a_byte_models_card_fits_its_training_data(tiny, cli, tmp_path):
     for name, lines in (("a.log", 200), ("b.log", 100), ("notes", 100), ("test.log", 10)):
         (tmp_path / name).write_text("secret 12\n" * lines)

@@ -45,6 +45,7 @@ def test_a_new_card_says_that_the_weights_are_untrained(model, tiny):
     assert "untrained" in card.data.tags and "**These weights are untrained**" in card.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "prefix"), [("mimir", "encoder."), ("dpr", "question_encoder.")])
 def test_an_encoder_brings_its_weights_and_its_licence(model, prefix, encoder, cli, tmp_path):
     assert cli("init", model, tmp_path / "out", "--encoder", encoder)[0] == 0
@@ -81,6 +82,7 @@ def test_a_pickled_object_is_not_loaded(cli, tmp_path):
     assert status == 1 and "could run code" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_without_out_the_source_folder_is_filled(kind, tiny, cli, tmp_path, monkeypatch):
     ignore = shutil.ignore_patterns("*.safetensors*", "tokenizer*")
@@ -204,6 +206,7 @@ def on_the_hub(encoder, hub):
     return "team/encoder"
 
 
+@pytest.mark.slow
 def test_offline_a_cached_encoder_needs_only_the_files_that_matter(on_the_hub, cli, tmp_path, monkeypatch):
     cached = downloads.local_folder(on_the_hub)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -49,6 +49,7 @@ def test_a_private_push_is_one_checked_commit_that_loads_by_repo_id(model, hub, 
     assert same_weights("team/model", folder)
 
 
+@pytest.mark.slow
 def test_shards_pushed_over_a_single_file_leave_no_old_weights_or_code(hub, unchecked, tiny, copy_of, tmp_path):
     push(with_an_old_helper(tiny["dpr"], tmp_path), "team/model")
     repository = hub.repositories["team/model"]

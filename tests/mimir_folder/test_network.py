@@ -60,6 +60,7 @@ def test_derived_fields_must_agree():
             MimirConfig.from_pretrained(ROOT / "mimir", **{field: value})
 
 
+@pytest.mark.slow
 def test_an_absent_head_is_fresh_and_warned_of(model, tmp_path, caplog):
     model.save_pretrained(tmp_path)
     edit_weights(tmp_path, lambda tensors: {k: v for k, v in tensors.items() if k.startswith("encoder.")})
@@ -91,6 +92,7 @@ def test_a_partly_absent_head_is_an_error(model, tmp_path):
         AutoModel.from_pretrained(tmp_path, trust_remote_code=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_every_dtype_works_with_typed_values(model, tmp_path, dtype):
     inputs, expected = case("spellings")
@@ -144,6 +146,7 @@ def test_export_generalises_to_other_shapes(model):
     assert expected["utilities"].shape != case("one_of_each")[1]["utilities"].shape
 
 
+@pytest.mark.slow
 def test_padding_costs_the_encoder_nothing(model):
     inputs, _ = case("one_of_each")
     padded = inputs | {name: torch.nn.functional.pad(inputs[name], (0, 300)) for name in ("chunk_ids", "chunk_mask")}

@@ -44,6 +44,7 @@ def test_probabilities_are_the_serving_steps(decide):
     close(chances(decide(REQUESTS[-1])), torch.cat([output.utilities[1, 0], output.abstain[1]]).softmax(0)[:-1])
 
 
+@pytest.mark.slow
 def test_answers_depend_on_neither_batch_nor_cache_nor_threads(decide):
     together = decide(REQUESTS)
     with ThreadPoolExecutor(4) as pool:

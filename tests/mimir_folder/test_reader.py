@@ -35,6 +35,7 @@ def test_the_reader_gives_t5s_own_likelihoods(tiny_t5, loaded):
             close(scores, torch.stack([-source(text, labels=ids).loss * ids.numel() for ids in labels]), 2e-3)
 
 
+@pytest.mark.slow
 def test_it_travels_with_the_folder_and_needs_only_transformers(tiny_reading, loaded, tmp_path):
     AutoModel.from_pretrained(tiny_reading, trust_remote_code=True).save_pretrained(tmp_path)
     loaded.tokenizer.save_pretrained(tmp_path)

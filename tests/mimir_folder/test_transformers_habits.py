@@ -25,6 +25,7 @@ LABELLED = [
 ]
 
 
+@pytest.mark.slow
 def test_trainer_trains_evaluates_and_predicts_a_row_for_each_request(decide, tmp_path):
     arguments = TrainingArguments(
         tmp_path, max_steps=1, per_device_eval_batch_size=3, remove_unused_columns=False, use_cpu=True, report_to=[]
@@ -99,6 +100,7 @@ def test_lora_reaches_every_linear_layer_and_merges(decide):
     close(adapted.merge_and_unload()(**inputs).utilities, output.utilities, 1e-3)
 
 
+@pytest.mark.slow
 def test_offloaded_weights_run_in_forward_and_are_refused_by_the_pipeline(decide, tmp_path):
     decide.model.save_pretrained(tmp_path / "model")
     placement = {"device_map": {"encoder": "cpu", "head": "disk"}, "offload_folder": tmp_path / "offload"}

@@ -30,6 +30,7 @@ def shares(chances):
     return pytest.approx({name: chance / sum(chances.values()) for name, chance in chances.items()})
 
 
+@pytest.mark.slow
 def test_the_scores_are_a_choices_without_none_applies(classify, decide):
     result = classify("late", candidate_labels=LABELS)
     assert list(result) == ["sequence", "labels", "scores"] and result["sequence"] == "late"

@@ -130,6 +130,7 @@ def test_configs_keep_their_fields(release):
         assert not missing(fields, dir(resolve_name(f"triptych.{name}")())), name
 
 
+@pytest.mark.slow
 def test_json_keeps_its_fields(scratch):
     """`test_stored_formats.py` compares the fields of `decide`, `index` and `score` too, and their values."""
     data, index = scratch / "data", [scratch / "indexes" / "exact", "--model", scratch / DPR]

@@ -84,11 +84,13 @@ def test_todays_classes_load_every_tensor_and_give_the_same_outputs(stored, reco
     assert_same(seen.OUTPUTS[name](model, reader), recorded["outputs"][name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PACKAGES)
 def test_a_folders_own_code_still_loads(stored, recorded, name):
     assert_same(seen.outputs_of_remote_code(stored, name), recorded["outputs"][name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "name"), [("0.1.0", MIMIR), ("0.2.0", ALL_TYPES)])
 def test_every_type_of_request_gets_the_same_answer(stored, recorded, name):
     assert_same(seen.request_decisions(stored, name), recorded["request_decisions"])
@@ -96,6 +98,7 @@ def test_every_type_of_request_gets_the_same_answer(stored, recorded, name):
     assert_same(own_pipeline(seen.REQUESTS), [{"answer": result["answer"]} for result in recorded["request_decisions"]])
 
 
+@pytest.mark.slow
 def test_a_task_reads_its_table_as_it_was_trained_to(stored, recorded):
     """The evidence shows how each number, percentage and date was read."""
 
@@ -115,6 +118,7 @@ def test_a_task_that_rests_on_percentages_and_dates_decides_the_same(stored, rec
     assert_same_decisions(seen.column_decisions(stored, task), recorded["column_decisions"][task], "evidence")
 
 
+@pytest.mark.slow
 @only("0.2.0")
 def test_a_calibration_is_honoured(stored, recorded):
     statuses = [result["status"] for result in seen.table_decisions(stored)]
@@ -123,6 +127,7 @@ def test_a_calibration_is_honoured(stored, recorded):
     assert_same(seen.table_figures(stored), without(recorded["table_figures"], "set_coverage"))
 
 
+@pytest.mark.slow
 @only("0.1.0")
 def test_a_calibration_whose_bound_can_be_false_decides_nothing_until_it_is_made_again(scratch, recorded):
     assert "decided" in {result["status"] for result in recorded["table_decisions"]}
@@ -136,6 +141,7 @@ def test_the_rows_that_a_model_was_trained_on_are_still_known(scratch, cli):
     assert status != 0 and "trained on" in errors
 
 
+@pytest.mark.slow
 def test_a_file_gets_the_same_score(stored, recorded):
     assert_same(seen.byte_score(stored), recorded["byte_score"])
 

@@ -47,6 +47,7 @@ def adapted(tiny, library, tmp_path_factory):
     return out, adapt(tiny["dpr"], library, out, eval_data=library, **QUICK)
 
 
+@pytest.mark.slow
 def test_it_retrieves_better_and_reports_what_eval_finds(tiny, library, adapted):
     out, figures = adapted
     assert figures["nDCG@10"] > figures["before"]["nDCG@10"] + 0.1

@@ -42,6 +42,7 @@ def test_the_best_blend_is_left_in_the_model():
     assert all((parameter == 0.75).all() for parameter in checkpoint.model.parameters())
 
 
+@pytest.mark.slow
 def test_a_run_that_ruins_the_model_is_undone(tiny, tmp_path, caplog):
     def weights(folder):
         return load_file(folder / "model.safetensors")["question_encoder.embeddings.word_embeddings.weight"]

@@ -8,6 +8,7 @@ from triptych.retrieval.indexing import build_index
 from triptych.retrieval.searching import Index
 
 
+@pytest.mark.slow
 def test_every_command_passes_its_device_on(tiny, beir, cli, tmp_path):
     model, index = tiny["dpr"], tmp_path / "index"
     for command in (

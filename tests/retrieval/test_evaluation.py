@@ -123,6 +123,7 @@ def test_our_own_run_compares_equal_whatever_its_ids(tiny, tmp_path):
     assert evaluate(tiny["dpr"], queries, sources=sources, compare=tmp_path / "run")["compared"]["MAP"] == 1
 
 
+@pytest.mark.slow
 def test_another_run_is_measured_by_the_same_rules(tiny, beir, tmp_path):
     def compared(lines, **settings):
         (tmp_path / "run").write_text("".join(f"{q} Q0 {name} 0 {score} other\n" for q, name, score in lines))

@@ -180,6 +180,7 @@ def test_refusals(docs, cli, tmp_path):
         assert status == 1 and cause in err
 
 
+@pytest.mark.slow
 def test_neither_a_search_nor_a_small_update_imports_torch(docs, found):
     found()
     (docs / "tides.txt").write_text("the sun")

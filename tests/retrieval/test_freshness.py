@@ -157,6 +157,7 @@ def test_words_are_listed_again_for_another_stemmer(is_writable, update, tmp_pat
     assert keywords.Stemmer.version() in keywords.TERMS
 
 
+@pytest.mark.slow
 def test_no_reader_waits_for_a_writer(update, tmp_path, monkeypatch):
     def read_at_once():
         with closing(sqlite3.connect(tmp_path / "index/passages.sqlite", timeout=0)) as connection:

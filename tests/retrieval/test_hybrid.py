@@ -184,6 +184,7 @@ def test_keywords_change_in_the_same_transaction_as_the_passages(tiny, tmp_path,
         assert keyword_scores(tmp_path, "new") == before  # listed anew, and not twice
 
 
+@pytest.mark.slow
 def test_an_index_records_its_default_and_a_search_overrides_it(tiny, cli, tmp_path):
     def search(*flags):
         return cli("dpr", "search", tmp_path / "index", "23505", *flags)[1]
@@ -215,6 +216,7 @@ def test_a_version_1_index_gains_keywords_without_embedding(kind, cli, tmp_path)
     assert wanted.id in keyword_scores(folder, wanted.text)
 
 
+@pytest.mark.slow
 def test_eval_measures_the_hybrid_search_beside_the_vectors(tiny, cli, tmp_path):
     corpus = write_lines(tmp_path / "corpus.jsonl", rows(TEXTS))
     asked = [{"query": "23505", "pos": TEXTS["code"]}, {"query": "v2.4.1", "pos": TEXTS["version"]}]

@@ -101,6 +101,7 @@ def test_an_interrupted_writer_leaves_the_index_and_a_rerun_continues(victim, ti
     assert counts["embedded"] == (0 if victim == "publish" else 2) and contents(Index(tmp_path / "index")) == texts
 
 
+@pytest.mark.slow
 def test_an_index_refuses_another_model_a_second_writer_and_a_repeated_id(tiny, cli, tmp_path):
     out, path = tmp_path / "index", corpus(tmp_path, a="one")
     build_index(tiny["dpr"], path, out)

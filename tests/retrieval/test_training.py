@@ -81,6 +81,7 @@ def test_mine_train_and_eval(tiny, beir, cli, tmp_path):
     assert compared["MAP"] == before["MAP"]
 
 
+@pytest.mark.slow
 def test_mining_keeps_to_its_window_and_margin(tiny, beir, cli, tmp_path):
     def mined(*flags):
         assert cli("dpr", "mine", tiny["dpr"], beir, "--out", tmp_path / "mined", "--overwrite", *flags)[0] == 0
@@ -163,6 +164,7 @@ def test_a_faulty_corpus_to_evaluate_on_stops_before_training(corpus, message, t
     assert status == 1 and message in err and not list(tmp_path.glob("out*"))
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_saves_nothing(tiny, beir, cli, tmp_path):
     flags = ("--from", tiny["dpr"], "--out", tmp_path / "out", "--learning-rate", 1e30, "--max-steps", 1)
     status, _, err = cli("dpr", "train", beir, *flags)
@@ -214,6 +216,7 @@ def test_the_passage_that_holds_a_positive_is_not_mined_as_its_negative(tiny, cl
     assert read_json(tmp_path / "mined")["neg"] == [{"title": "cows", "text": "Cows give milk."}]
 
 
+@pytest.mark.slow
 def test_figures_leave_out_the_questions_of_this_run_and_of_earlier_ones(tiny, cli, tmp_path):
     def pairs(name, *questions):
         return write_lines(tmp_path / name, [{"query": text, "pos": f"on {text}", "neg": "milk"} for text in questions])

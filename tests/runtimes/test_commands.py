@@ -84,6 +84,7 @@ def test_the_default_is_the_fastest_backend_that_can_run_the_model(tiny, tmp_pat
     assert chosen(unusual, False) == ("float32", "torch")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("match_path", "backend"), [(False, "onnx"), (True, "openvino")])
 def test_mimir_gives_torchs_scores(match_path, backend, tmp_path):
     layout = {"crossing_tokens": 300, "chunk_tokens": 200, "trained_layers": 1}
@@ -100,6 +101,7 @@ def test_mimir_gives_torchs_scores(match_path, backend, tmp_path):
         close([one[:6] for one in quick.score(records)], [one[:6] for one in plain.score(records)], 2e-3)
 
 
+@pytest.mark.slow
 def test_an_index_keeps_its_backend_and_accepts_any_other(tiny, cli, corpus, tmp_path, monkeypatch):
     monkeypatch.delenv("OPENVINO_TELEMETRY_OPTOUT", raising=False)
     index, flags = tmp_path / "index", ("--backend", "openvino", "--precision", "auto")
@@ -132,6 +134,7 @@ def test_any_backend_searches_a_float32_index(tiny, cli, corpus, tmp_path):
     assert figures[0][0] == 0 and figures[0] == figures[1]
 
 
+@pytest.mark.slow
 def test_a_calibration_keeps_its_backend(tiny, cli, tmp_path):
     model, decision = shutil.copytree(tiny["mimir"], tmp_path / "model"), {"type": "yes_no", "question": "Odd?"}
     rows = ({"context": f"note {n}", "decision": decision, "label": n % 2 == 1} for n in range(100))

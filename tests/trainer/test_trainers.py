@@ -151,6 +151,7 @@ def test_fsdp_equals_data_parallel_and_resumes(command, cli, tmp_path):
     assert "torchrun" in cli(*command("byte-mamba", "alone", "--fsdp"))[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_a_model_is_replaced_only_when_told_and_never_by_one_that_is_not_finite(model, command, cli, tmp_path):
     words = command(model, "out", "--max-steps", 1)
