@@ -82,7 +82,7 @@ def drain3(similarity: float, known: Sequence[str]) -> Surprise:
 
 
 def byte_model(known: Sequence[str]) -> Surprise:
-    model, bits = learn_lines(known), {}
+    model, bits = learn_lines(known), dict[str, np.ndarray]()
 
     def surprise(names: Sequence[str]) -> list[np.ndarray]:
         unscored = [name for name in names if name not in bits]
@@ -156,9 +156,9 @@ def measured(task: Task, log: Tally, findings: list[Finding]) -> dict[str, float
     for line, is_alert, own in zip(task.lines, task.is_alert, oddness):
         was_alert, most = plain.get(key := DIGIT_TOKEN.sub(b"0", line), (False, 0))
         plain[key] = (is_alert or was_alert, max(own, most))
-    is_alert = [rank in alerts for rank in range(len(findings))]
+    has_alert = [rank in alerts for rank in range(len(findings))]
     return {
-        "average_precision": average_precision_score(is_alert, [finding.oddness for finding in findings]),
+        "average_precision": average_precision_score(has_alert, [finding.oddness for finding in findings]),
         "average_precision_by_digit_tokens": average_precision_score(*zip(*plain.values())),
         "auroc_over_lines": roc_auc_score(task.is_alert, oddness),
         "first_alert": min(alerts) + 1,
@@ -177,14 +177,14 @@ def trials(task: Task, learn: Learn, settings: Sequence[Sequence[float]]) -> lis
     def rescaled(scale: float, power: float, known: Sequence[str]) -> Surprise:
         return lambda names: [bits * scale * (len(bits) / 60) ** power for bits in learned(tuple(known))(names)]
 
-    judges = (learn_normal(normal, partial(rescaled, *setting)) for setting in settings)
+    judges = (learn_normal(normal, partial(rescaled, scale, power)) for scale, power in settings)
     return [measured(task, log, all_findings(log, with_repeats(judge(new), log))) for judge in judges]
 
 
 def choosing(data: Path) -> dict[str, Any]:
     settings, figures = list(product(SCALES, LENGTH_POWERS)), {}
     for method, variants in METHODS.items():
-        tried = {}
+        tried: dict[tuple[Any, ...], list[float]] = {}
         for variant, learn in variants.items():
             by_source = [
                 np.mean([[own["average_precision"] for own in trials(task, learn, settings)] for task in tasks], axis=0)

@@ -72,6 +72,6 @@ def test_their_folder_ranks_as_it_does_for_them(similarity, normalize, truncate_
             with pytest.raises(ValueError, match="Manhattan"):
                 build_index(tmp_path / "ours", corpus, tmp_path / "index", indexing=Indexing(kind=kind))
             continue
-        build_index(tmp_path / "ours", corpus, tmp_path / "index", indexing=Indexing(kind=kind))
-        found = Index(tmp_path / "index").search_all(QUESTIONS)
+        build_index(tmp_path / "ours", corpus, tmp_path / "index", indexing=Indexing(kind=kind), precision="float32")
+        found = Index(tmp_path / "index", precision="float32").search_all(QUESTIONS, hybrid=False)  # as they rank
         assert [[int(hit.passage.id) for hit in hits] for hits in found] == expected
