@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -69,12 +70,17 @@ class Served:
     def watch(self, stopping: threading.Event) -> None:
         """Loads the folder again once it has changed, and has then stayed the same for a moment."""
         last, failed, failed_at = self._version, object(), 0.0
+        replaced = threading.Event()
         while not stopping.wait(POLL_SECONDS):
+            if replaced.is_set():
+                replaced.clear()
+                gc.collect()  # a model is part of reference cycles
             before, last = last, self._version_on_disk()
             self.is_stale &= last != self._version
             if last == self._version or last != before or (last == failed and time.time() < failed_at + RETRY_SECONDS):
                 continue
             try:
+                weakref.finalize(self.loaded, replaced.set)  # which is once its last request is answered
                 self.load()
                 logger.info("Loaded the new %s.", self.name)
             except Exception as error:
@@ -83,7 +89,7 @@ class Served:
                         "%s has changed, but cannot be loaded, so the old one still serves: %s", self.name, error
                     )
                 failed, failed_at, self.is_stale = last, time.time(), True
-            gc.collect()  # a model is part of reference cycles
+                replaced.set()  # what was half loaded
 
 
 def served_folders(paths: Sequence[PathLike], placement: Placement, most_waiting: int) -> list[Served]:

@@ -1,11 +1,13 @@
 """Runs the HTTP server from start to end: listens, loads the folders, follows their changes, and stops cleanly."""
 
+import gc
 import logging
 import os
 import signal
 import socket
 import threading
 from collections.abc import Sequence
+from importlib import import_module
 
 import uvicorn
 
@@ -17,6 +19,7 @@ from triptych.server.metrics import Metrics
 from triptych.server.routes import build_app
 from triptych.server.served import served_folders
 from triptych.server.settings import KEYS_VARIABLE, SERVING_DEFAULTS, Serving
+from triptych.server.work import MODULES
 
 KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual 60, so that it is the one to close an idle connection
 
@@ -73,6 +76,9 @@ def serve(
     try:
         answering.start()
         logger.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        for item in served:
+            import_module(MODULES[item.kind])
+        gc.freeze()  # or each full collection would go through torch's objects, and hold up the probes for a second
         for item, watcher in zip(served, watchers):
             item.load()
             watcher.start()
@@ -84,6 +90,7 @@ def serve(
             signal.signal(number, handler)
         server.should_exit = server.force_exit = True
         stopping.set()
+        gc.unfreeze()
         for item, watcher in zip(served, watchers):  # a thread that is still inside torch would abort the exit
             if watcher.is_alive():
                 watcher.join()

@@ -151,4 +151,10 @@ class Searching:
 
 
 Loaded = Deciding | Embedding | Searching
+# Importing torch takes seconds, so each kind's code is imported only when a folder of that kind is served.
+MODULES = {
+    DECIDES: "triptych.decisions.decider",
+    EMBEDS: "triptych.retrieval.embedding",
+    SEARCHES: "triptych.retrieval.searching",
+}
 LOADERS: dict[str, type[Loaded]] = {DECIDES: Deciding, EMBEDS: Embedding, SEARCHES: Searching}
