@@ -32,6 +32,10 @@ class Decider:
         config.max_context_tokens = min(config.max_context_tokens, MOST_TOKENS)
         self.tasks: Tasks = pipeline.tasks
         self.default_question = default_question(config)
+        # Otherwise it answers a question that it has not learned by similarity, whatever the question says.
+        self.reads_questions = (
+            config.reader is not None or not config.match or not pipeline.model.head.readout.is_silent()
+        )
         self._warm_up(model)
         self.drift = {name: Drift(task, pipeline.calibration(name), RECENT_ROWS) for name, task in self.tasks.items()}
 

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from triptych.server.schemas import ChoiceQuestion, NoulQuestion, Question, ScoreQuestion, Wording
 from triptych.server.work import Decided, Fields
@@ -34,13 +35,15 @@ def _distinct(texts: dict[str, str]) -> dict[str, str]:
     return {name: f"{name}: {text}" for name, text in texts.items()}
 
 
-class Asked(NamedTuple):
+@dataclass
+class Asked:
     """One question about a state."""
 
     state: Wording
     name: str
     question: Question
     evidence: int = 0
+    is_reworded: bool = False  # a saved task with the same options answers it, though its wording is another
 
     @property
     def has_one_answer(self) -> bool:
@@ -81,6 +84,12 @@ class Asked(NamedTuple):
         is_text = isinstance(state, str) or (isinstance(state, list) and all(isinstance(item, str) for item in state))
         context = state if is_text else {"state": state}
         equal = [task for task in decider.tasks if self._equals(decider, task)]
+        if not equal and not decider.reads_questions and isinstance(self.question, ChoiceQuestion):
+            bare = Asked(
+                state, self.name, ChoiceQuestion(type="choice", criteria=dict.fromkeys(self.question.criteria))
+            )
+            equal = [task for task in decider.tasks if bare._equals(decider, task)]
+            self.is_reworded = True
         task = self.name if self.name in equal else equal[0] if len(equal) == 1 else None
         if task is None:
             return {"context": context, "decision": self._decision(decider.default_question)}, None
@@ -96,6 +105,8 @@ class Asked(NamedTuple):
         further |= {"type": question.type, "task": decided and decided.task}
         if decided and decided.unread:
             further["unread"] = decided.unread
+        if self.is_reworded and further["status"] == "decided":  # the bound was shown for the task's own question
+            further["status"] = "uncalibrated"
         if decided and result["answer"] is None:  # the protocol cannot say that no option applies
             further["status"] = "deferred"
         given = result["probabilities"] if decided else dict.fromkeys(map(str, question.criteria or ()), 1.0)
