@@ -80,12 +80,14 @@ class Batcher:
                 raise overloaded(min(math.floor(waiting * self._row_seconds) + 1, LONGEST_RETRY))
             self._jobs.append(job)
             self._changed.notify()
-        job.future.add_done_callback(lambda future: self._drop(job) if future.cancelled() else None)
+        job.future.add_done_callback(lambda _: self._drop(job))
         return job.future
 
     def _drop(self, job: _Job) -> None:
-        with self._changed, suppress(ValueError):
-            self._jobs.remove(job)
+        with self._changed:
+            if job.taken < len(job.rows):
+                self._jobs.remove(job)
+            job.work = None  # a job and its future refer to each other, and would keep a replaced model in memory
 
     def _take(self, latest: Work) -> tuple[Work, list[tuple[_Job, object]]]:
         work, batch, size = self._jobs[0].work or latest, list[tuple[_Job, object]](), 0.0
