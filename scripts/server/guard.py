@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from triptych.server.refusals import Refusal, log_fault, overloaded
+from triptych.server.refusals import Refusal, log_fault, only_text, overloaded
 
 PROBES = ("/healthz", "/readyz")  # a load balancer has no key
 BODY_SECONDS = 30
@@ -83,7 +83,7 @@ class Guard:
     async def _json_body(self, request: Request) -> bytes:
         headers, received = request.headers, bytearray()
         if headers.get("content-type", "").lower().startswith("multipart/"):
-            raise Refusal(422, "these models read text, so images and other files cannot be sent", ["body", "assets"])
+            raise only_text()
         if (encoding := headers.get("content-encoding", "identity").lower()) not in ("identity", "gzip", "zstd"):
             raise Refusal(415, "a body may be compressed with gzip or zstd only")
         if (stated := int(headers.get("content-length", 0))) > self.most_bytes:

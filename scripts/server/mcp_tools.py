@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
@@ -18,12 +18,11 @@ from triptych.options import OPEN_PLACEMENT, Placement
 from triptych.retrieval.folder_search import mending, open_folder
 from triptych.retrieval.index.ranking import listed
 from triptych.retrieval.searching import Index
+from triptych.server.schemas import DecisionType, Options
 from triptych.server.served import DEFAULT_NAME
 from triptych.server.work import DECIDES, EMBEDS, SEARCHES, Deciding, Fields, OwnRequest, kind_of, own_answer
 
 ResultT = TypeVar("ResultT")
-DecisionType = Literal["choice", "multi_choice", "yes_no", "verify", "rank", "rate", "estimate"]
-Options = list[str] | dict[str, str]
 Source = Annotated[str | None, Field(description="The name of a folder or an index. Left out, it is the first.")]
 
 

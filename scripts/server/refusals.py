@@ -41,6 +41,10 @@ def overloaded(seconds: int) -> Refusal:
     return Refusal(429, "the server is busy; try again shortly", headers={"Retry-After": str(seconds)})
 
 
+def only_text() -> Refusal:
+    return Refusal(422, "these models read text, so images and other files cannot be sent", ["body", "assets"])
+
+
 def log_fault(error: BaseException) -> None:
     """Leaves the error's message out, since it may quote a request."""
     frames = "".join(traceback.format_tb(error.__traceback__))

@@ -15,7 +15,7 @@ from starlette.responses import PlainTextResponse, Response
 from triptych.errors import UserError
 from triptych.server import schemas
 from triptych.server.metrics import Metrics
-from triptych.server.refusals import MOST_ROWS, Refusal, json_response
+from triptych.server.refusals import MOST_ROWS, Refusal, json_response, only_text
 from triptych.server.served import Served, choose
 from triptych.server.systemone import Asked
 from triptych.server.work import (
@@ -52,7 +52,7 @@ def _or_refuse(result: Any, *where: str | int) -> Any:
 async def system_one(body: schemas.SystemOneRequest, request: Request) -> Response:
     """Answers named questions about one state."""
     if body.assets:
-        raise Refusal(422, "these models read text, so images and other files cannot be sent", ["body", "assets"])
+        raise only_text()
     model = choose(_served(request), DECIDES, body.model)
     asked = [Asked(body.state, name, question) for name, question in body.questions.items()]
     rows = [item for item in asked if not item.has_one_answer]

@@ -131,11 +131,12 @@ class ModelList(BaseModel):
 
 # Our own requests. The model checks them, so these only describe them.
 
+DecisionType = Literal["choice", "multi_choice", "yes_no", "verify", "rank", "rate", "estimate"]
 Options = list[str] | dict[str, str]
 
 
 class Decision(BaseModel):
-    type: Literal["choice", "multi_choice", "yes_no", "verify", "rank", "rate", "estimate"]
+    type: DecisionType
     question: str | None = None
     claim: str | None = None
     options: Options | None = None
