@@ -16,6 +16,7 @@ EXPORT_PRECISIONS = ("float32", "int8")
 DOWNLOAD_BARS = "triptych.downloads"  # the name of our group among the Hub's progress bars
 TORCH = "torch"
 BACKENDS = (TORCH, "onnx", "openvino")
+MOST_SERVED_OPTIONS = 4096  # of one question from a server's client, unless a saved task has more
 
 
 class Placement(NamedTuple):

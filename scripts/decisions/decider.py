@@ -14,10 +14,9 @@ from triptych.mimir.pipeline_mimir import NOT_FINITE, Prepared
 from triptych.mimir.resolving import column_key, resolve_request
 from triptych.mimir.tasks import OPTION_FIELDS, Tasks, fixed_options, needed_columns
 from triptych.mimir.zero_shot import default_question
-from triptych.options import OPEN_PLACEMENT, Placement
+from triptych.options import MOST_SERVED_OPTIONS, OPEN_PLACEMENT, Placement
 
 RECENT_ROWS = 1000  # how many of a task's rows `Decider.drift` looks back on
-MOST_OPTIONS = 4096
 MOST_TOKENS = 32_768  # of a context. A longer one would keep all other requests waiting
 
 
@@ -65,8 +64,8 @@ class Decider:
             context, decision, task, unread = resolve_request(request, self.tasks, task)
             for options in map(decision.get, OPTION_FIELDS):
                 is_saved = task is not None and not self.tasks[task]["varying"]
-                if isinstance(options, list | dict) and len(options) > MOST_OPTIONS and not is_saved:
-                    raise UserError(f"{len(options):,} options are more than the limit of {MOST_OPTIONS:,}")
+                if isinstance(options, list | dict) and len(options) > MOST_SERVED_OPTIONS and not is_saved:
+                    raise UserError(f"{len(options):,} options are more than the limit of {MOST_SERVED_OPTIONS:,}")
             return Prepared(self._pipeline.layout.record(context, decision, task), task), unread
 
     def answer(self, prepared: Sequence[Prepared], max_evidence: int | None = 5) -> list[Result | Failure]:

@@ -1,6 +1,5 @@
 """Offers search and decisions to an agent, as MCP tools on standard input and output."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from triptych.retrieval.folder_search import mending, open_folder
 from triptych.retrieval.index.ranking import listed
 from triptych.retrieval.searching import Index
 from triptych.server.schemas import DecisionType, Options
-from triptych.server.served import DEFAULT_NAME
+from triptych.server.served import DEFAULT_NAME, folders_by_name
 from triptych.server.work import DECIDES, EMBEDS, SEARCHES, Deciding, Fields, OwnRequest, kind_of, own_answer
 
 ResultT = TypeVar("ResultT")
@@ -49,28 +48,21 @@ class Tools:
         self.sources: dict[str, Path] = {}  # folders of documents, and indexes
         self.models: dict[str, Path | None] = {}
         self.retriever: Path | None = None  # for the folders of documents
-        for path in paths:
-            self._add(path)
+        for name, folder in folders_by_name(paths).items():
+            if (kind := kind_of(folder)) == DECIDES:
+                self.models[name] = folder
+            elif kind != EMBEDS:
+                self.sources[name] = folder
+            elif self.retriever:
+                raise UserError(f"{self.retriever} and {folder} are both DPR models; name the one to search with")
+            else:
+                self.retriever = folder
         if not self.sources and (self.retriever or not paths):
-            self._add(".")
+            self.sources = folders_by_name(["."])
         self.models = self.models or {DEFAULT_NAME: None}
         self._indexes: dict[str, Index] = {}
         self._deciding: dict[str, Deciding] = {}
         self._search_lock, self._decide_lock = threading.Lock(), threading.Lock()
-
-    def _add(self, path: PathLike) -> None:
-        folder = Path(os.path.abspath(path))
-        if not folder.is_dir():
-            raise UserError(f"{path}: no such folder")
-        if (kind := kind_of(folder)) == EMBEDS:
-            if self.retriever:
-                raise UserError(f"{self.retriever} and {path} are both DPR models; name the one to search with")
-            self.retriever = folder
-            return
-        named: dict[str, Any] = self.models if kind == DECIDES else self.sources
-        if folder.name in named:
-            raise UserError(f"two folders are called {folder.name}; name one through a link with another name")
-        named[folder.name] = folder
 
     def _using(self, source: str | None, work: Callable[[Index], Fields], is_fresh: bool) -> Fields:
         with _telling_the_agent(), self._search_lock:

@@ -4,9 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictInt
 
+from triptych.options import MOST_SERVED_OPTIONS
 from triptych.server.refusals import MOST_HITS, MOST_ROWS
-
-MOST_CRITERIA = 4096
 
 
 def _at_most(most: int) -> BeforeValidator:
@@ -35,7 +34,7 @@ Status = Literal["decided", "deferred", "uncalibrated"]
 class ChoiceQuestion(Closed):
     type: Literal["choice"]
     instructions: Wording | None = None
-    criteria: Annotated[dict[str, Wording | None], Field(min_length=1), _at_most(MOST_CRITERIA)]
+    criteria: Annotated[dict[str, Wording | None], Field(min_length=1), _at_most(MOST_SERVED_OPTIONS)]
 
 
 class NoulCriteria(Closed):
@@ -52,7 +51,7 @@ class NoulQuestion(Closed):
 class ScoreQuestion(Closed):
     type: Literal["score"]
     instructions: Wording | None = None
-    criteria: Annotated[list[Wording], Field(min_length=1), _at_most(MOST_CRITERIA)]
+    criteria: Annotated[list[Wording], Field(min_length=1), _at_most(MOST_SERVED_OPTIONS)]
 
 
 def _no_box(question: object) -> object:

@@ -92,21 +92,29 @@ class Served:
                 replaced.set()  # what was half loaded
 
 
-def served_folders(paths: Sequence[PathLike], placement: Placement, most_waiting: int) -> list[Served]:
-    """Checks the paths, and loads nothing yet."""
-    kinds: dict[str, tuple[Path | None, str]] = {} if paths else {DEFAULT_NAME: (None, DECIDES)}
+def folders_by_name(paths: Sequence[PathLike]) -> dict[str, Path]:
+    """A client asks for a folder by its name. A link keeps its own name, and is followed anew at each load."""
+    folders: dict[str, Path] = {}
     for path in paths:
-        folder = Path(os.path.abspath(path))  # a link keeps its own name, and is followed anew at each load
+        folder = Path(os.path.abspath(path))
         if not folder.is_dir():
             raise UserError(f"{path}: no such folder")
+        if folder.name in folders:
+            raise UserError(f"two folders are called {folder.name}; name one through a link with another name")
+        folders[folder.name] = folder
+    return folders
+
+
+def served_folders(paths: Sequence[PathLike], placement: Placement, most_waiting: int) -> list[Served]:
+    """Checks the paths, and loads nothing yet."""
+    served = []
+    for name, folder in folders_by_name(paths).items():
         if (kind := kind_of(folder)) is None:
             raise UserError(
-                f"{path} is not a MIMIR model, a DPR model or an index; `triptych dpr index` makes an index"
+                f"{folder} is not a MIMIR model, a DPR model or an index; `triptych dpr index` makes an index"
             )
-        if folder.name in kinds:
-            raise UserError(f"two folders are called {folder.name}; serve one through a link with another name")
-        kinds[folder.name] = folder, kind
-    return [Served(name, folder, kind, placement, most_waiting) for name, (folder, kind) in kinds.items()]
+        served.append(Served(name, folder, kind, placement, most_waiting))
+    return served or [Served(DEFAULT_NAME, None, DECIDES, placement, most_waiting)]
 
 
 def choose(served: Sequence[Served], kind: str, name: str | None) -> Served:

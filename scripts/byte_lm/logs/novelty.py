@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -56,9 +57,12 @@ class Judge:
     """Scores kinds against those that it is given. `surprise` must not have learned the kinds that it scores."""
 
     def __init__(self, known: Sequence[str], surprise: Surprise, bar: float = LEAST_BAR) -> None:
-        self.surprise, self.bar = surprise, bar
+        self.known, self.surprise, self.bar = known, surprise, bar
         self.words = {word for name in known for word in WORD.findall(name.lower())}
-        self.variants = {number for name in known for number in one_word_off(name)}
+
+    @cached_property
+    def variants(self) -> set[int]:
+        return one_word_off(self.known)
 
     def score(self, name: str, bits: np.ndarray) -> float:
         """Bits per character would miss one odd word in a long line, and all the bits would favour any long line."""
@@ -75,7 +79,7 @@ class Judge:
         novelties = {}
         for (name, kind), bits in zip(kinds.items(), self.surprise(list(kinds))):
             # An error that the normal log has too, but for one word, is less alarming than a new one.
-            weight = alarm(kind.seen.text) ** (1 if self.variants.isdisjoint(one_word_off(name)) else 0.5)
+            weight = alarm(kind.seen.text) ** (1 if self.variants.isdisjoint(one_word_off([name])) else 0.5)
             oddness = self.score(name, bits) * weight / self.bar
             novelties[name] = Novelty(oddness, *most_surprising_run(bits))
         return novelties

@@ -69,10 +69,9 @@ def _groups(
         waiting.extend(parts.values())
 
 
-def one_word_off(folded: str) -> set[int]:
-    """Two lines that differ in one word, which is no alarm, have one of these numbers in common."""
-    frame, tokens = _parse(folded)
-    return {_without_word(frame, tokens, place) for place in range(len(tokens))}
+def one_word_off(names: Iterable[str]) -> set[int]:
+    """Some numbers for each of these kinds. Two that differ in one word, which is no alarm, have a number in common."""
+    return {_without_word(frame, tokens, place) for frame, tokens in map(_parse, names) for place in range(len(tokens))}
 
 
 class Slots:

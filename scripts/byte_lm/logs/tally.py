@@ -99,7 +99,7 @@ class Tally:
     @cached_property
     def variants(self) -> set[int]:
         """Only for a log that has been counted to its end."""
-        return {number for name in self.kinds for number in one_word_off(name)}
+        return one_word_off(self.kinds)
 
     def is_new(self, name: str) -> bool:
         return self.normal is None or name not in self.normal.kinds
