@@ -3,7 +3,6 @@
 `streams` is how many calls will run side by side, and `threads` is how many threads they have between them.
 """
 
-import os
 import threading
 from collections.abc import Callable, Mapping
 
@@ -26,11 +25,10 @@ def onnx_session(graph: GraphSource, precision: str, streams: int, threads: int)
 
 
 def openvino_session(graph: GraphSource, precision: str, streams: int, threads: int) -> Session:
-    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")  # or importing it would report that to its maker
-    import openvino
     import torch
 
     from triptych.mimir.products import has_bfloat16
+    from triptych.runtimes.openvino_core import CORE
 
     # Beside int8 products, attention is the slowest part, and bfloat16 rounds it far less than they round.
     is_narrow = precision != "float32" and has_bfloat16(torch.device("cpu"))
@@ -40,8 +38,7 @@ def openvino_session(graph: GraphSource, precision: str, streams: int, threads: 
         "INFERENCE_PRECISION_HINT": "bf16" if is_narrow else "f32",
         "ENABLE_CPU_PINNING": False,  # other processes, such as torchrun's, would pin themselves to the same cores
     }
-    core, own = openvino.Core(), threading.local()
-    compiled = core.compile_model(core.read_model(graph), "CPU", settings)
+    compiled, own = CORE.compile_model(CORE.read_model(graph), "CPU", settings), threading.local()
 
     def run(inputs: Mapping[str, np.ndarray]) -> np.ndarray:
         if not hasattr(own, "request"):

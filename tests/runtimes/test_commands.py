@@ -103,10 +103,8 @@ def test_mimir_gives_torchs_scores(match_path, backend, tmp_path):
 
 @pytest.mark.slow
 def test_an_index_keeps_its_backend_and_accepts_any_other(tiny, cli, corpus, tmp_path, monkeypatch):
-    monkeypatch.delenv("OPENVINO_TELEMETRY_OPTOUT", raising=False)
     index, flags = tmp_path / "index", ("--backend", "openvino", "--precision", "auto")
     assert cli("dpr", "index", tiny["dpr"], corpus, "--out", index, *flags)[0] == 0
-    assert os.environ["OPENVINO_TELEMETRY_OPTOUT"] == "1"
     with Index(index) as opened:
         assert opened._engine.encoder.placement[1:] == ("int8", "openvino")
         assert opened.search(TEXTS[0], hybrid=False)[0].score == pytest.approx(1, abs=1e-2)
