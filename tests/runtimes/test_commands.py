@@ -1,7 +1,6 @@
 """`--backend` gives torch's results, and an index or a calibration remembers it."""
 
 import json
-import os
 import shutil
 
 import pytest
