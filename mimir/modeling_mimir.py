@@ -5,6 +5,7 @@ depend on the tensors' values, so under `torch.export` it takes a plain path ins
 inputs.py describes the 21 inputs, and the letters that the shapes are written in.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ from .losses import alignment_loss, checked_labels, distance_loss, negative_log_
 from .match import MatchPath, level_thresholds
 from .pipeline_mimir import DecisionPipeline
 from .precision import PrecisionMixin
-from .reader import Reader
+from .reader import Prompt, Reader
 from .typed_values import TypedValues
 from .zero_shot import ZeroShotPipeline
 
@@ -127,6 +128,13 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
     def set_reader(self, reader: Reader | None) -> None:
         self.reader = reader and reader.to(self.device).eval()
         self.config.reader = reader and reader.settings
+
+    def read(self, prompts: Sequence[Prompt]) -> list[Tensor]:
+        """The reader's log-probability of each prompt's answers, at the model's precision."""
+        if self.reader is None:
+            raise ValueError("this model has no reader")
+        with self._at_precision():
+            return self.reader(prompts)
 
     def freeze_lower_layers(self) -> None:
         """Leaves the head, the final norm and the top `trained_layers` to be trained."""

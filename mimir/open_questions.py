@@ -115,9 +115,9 @@ class OpenQuestions:
         listed = "" if request.each_alone else " ".join(texts.values())
         request.legibility = min(map(reader.legibility, (context, question, listed)))
 
-    def _leanings_of(self, reader: Reader, wanted: Sequence[Prompt]) -> dict[Prompt, Tensor]:
+    def _leanings_of(self, wanted: Sequence[Prompt]) -> dict[Prompt, Tensor]:
         new = [prompt for prompt in dict.fromkeys(wanted) if prompt not in self._leanings]
-        self._leanings.update(zip(new, reader(new)))
+        self._leanings.update(zip(new, self.model.read(new)))
         found = {prompt: self._leanings[prompt] for prompt in wanted}
         while len(self._leanings) > CACHED_PROMPTS:
             self._leanings.popitem(last=False)
@@ -172,10 +172,8 @@ class OpenQuestions:
         answers: Iterator[Tensor] = iter([])
         leanings: dict[Prompt, Tensor] = {}
         if reader is not None:
-            answers = iter(reader([prompt for request in requests for prompt in request.asked]))
-            leanings = self._leanings_of(
-                reader, [prompt for request in requests for prompt in request.asked_of_nothing]
-            )
+            answers = iter(self.model.read([prompt for request in requests for prompt in request.asked]))
+            leanings = self._leanings_of([prompt for request in requests for prompt in request.asked_of_nothing])
         readings = []
         for request in requests:
             read = torch.zeros_like(request.cosines)

@@ -15,6 +15,7 @@ from transformers import T5Config
 from transformers.models.t5.modeling_t5 import T5Stack
 
 from .batching import batches_by_length
+from .t5_passes import decode, encode
 
 BATCH_TOKENS = 1024  # larger batches fall out of a CPU's caches
 GPU_BATCH_TOKENS = 16_384
@@ -26,10 +27,36 @@ class Prompt(NamedTuple):
     answers: tuple[str, ...]
 
 
+class _AnswerTree:
+    """A prompt's answers, merged where they begin alike, so that the decoder reads a shared beginning once.
+
+    A *node* is a token that the decoder reads. An answer's *path* is the start token, then all its own but the last.
+    """
+
+    def __init__(self, answers: list[list[int]], start: int) -> None:
+        nodes: dict[tuple[int, ...], int] = {}  # numbered as they are met, so each comes after those that lead to it
+        self.answers = answers
+        self.paths = [[nodes.setdefault((start, *own[:n]), len(nodes)) for n in range(len(own))] for own in answers]
+        self.tokens, self.positions = [node[-1] for node in nodes], [len(node) - 1 for node in nodes]
+
+    def sees(self, width: int) -> Tensor:
+        """width x width: a node attends to itself, and to those that lead to it."""
+        on_one_path = torch.eye(width, dtype=torch.bool)
+        for path in map(torch.tensor, self.paths):
+            on_one_path[path[:, None], path] = True
+        return on_one_path.tril()
+
+    def totals(self, log_probs: Tensor) -> Tensor:
+        """Each answer's log-probability, from that of every token after every node."""
+        return torch.stack([log_probs[path, answer].sum() for path, answer in zip(self.paths, self.answers)]).cpu()
+
+
 def _stack(fields: dict[str, Any], is_decoder: bool) -> T5Stack:
     config = T5Config(**fields | {"is_decoder": is_decoder, "use_cache": False, "dropout_rate": 0.0})
     if is_decoder:
         config.num_layers = config.num_decoder_layers
+    if config.dense_act_fn == "gelu_new":
+        config.dense_act_fn = "gelu_pytorch_tanh"  # the same function, in one step
     stack = T5Stack(config)
     del stack.embed_tokens  # the two stacks share the reader's own
     return stack
@@ -73,38 +100,24 @@ class Reader(nn.Module):
         padded = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=PADDING)
         return padded.to(self.tokenizer_json.device)
 
-    def _score_batch(self, prompts: list[list[int]], answers: list[list[list[int]]]) -> Tensor:
-        """Prompts x the most answers. A prompt's answers lie end to end in one row, and each attends only to itself.
-
-        T5 knows only the distance between two tokens, so an answer is scored as if it stood alone. The decoder's keys
-        and values of the prompt are then computed once, and not for each answer.
-        """
-        ids, start = self._padded(prompts), self.settings["network"]["decoder_start_token_id"]
+    def _score_batch(self, prompts: list[list[int]], trees: list[_AnswerTree]) -> list[Tensor]:
+        ids = self._padded(prompts)
         is_real = ids != PADDING
-        states = self.encoder(inputs_embeds=self.embeddings(ids.clamp(min=0)), attention_mask=is_real)[0]
-        given = self._padded([[token for answer in row for token in (start, *answer[:-1])] for row in answers])
-        wanted = self._padded([[token for answer in row for token in answer] for row in answers])
-        owner = self._padded([[index for index, answer in enumerate(row) for _ in answer] for row in answers])
-        allowed = (owner[:, :, None] == owner[:, None]).tril()
-        decoded = self.decoder(
-            inputs_embeds=self.embeddings(given.clamp(min=0)),
-            attention_mask=torch.where(allowed, 0.0, torch.finfo(states.dtype).min).to(states.dtype)[:, None],
-            encoder_hidden_states=states,
-            encoder_attention_mask=is_real,
-        )[0]
-        is_token = owner != PADDING
-        log_probs = self.output(decoded[is_token] * self.settings["output_scale"]).float().log_softmax(-1)
-        totals = log_probs.new_zeros(len(answers), max(map(len, answers)))
-        places = is_token.nonzero()[:, 0], owner[is_token]
-        return totals.index_put(places, log_probs.gather(1, wanted[is_token][:, None])[:, 0], accumulate=True)
+        states = encode(self.encoder, self.embeddings(ids.clamp(min=0)), is_real)
+        given = self._padded([tree.tokens for tree in trees])
+        positions = self._padded([tree.positions for tree in trees]).clamp(min=0)
+        sees = torch.stack([tree.sees(given.shape[1]) for tree in trees]).to(given.device)
+        decoded = decode(self.decoder, self.embeddings(given.clamp(min=0)), positions, sees, states, is_real)
+        log_probs = self.output(decoded[given != PADDING] * self.settings["output_scale"]).float().log_softmax(-1)
+        return [tree.totals(own) for tree, own in zip(trees, log_probs.split([len(tree.tokens) for tree in trees]))]
 
     def forward(self, prompts: Sequence[Prompt]) -> list[Tensor]:
         """For each prompt, the log-probability of each of its answers, on the CPU."""
         texts = [encoding.ids for encoding in self.tokenizer.encode_batch([prompt.text for prompt in prompts])]
-        answers = [[self.tokenizer.encode(answer).ids for answer in prompt.answers] for prompt in prompts]
+        start = self.settings["network"]["decoder_start_token_id"]
+        trees = [_AnswerTree([self.tokenizer.encode(own).ids for own in prompt.answers], start) for prompt in prompts]
         scores: dict[int, Tensor] = {}
         budget = BATCH_TOKENS if self.tokenizer_json.is_cpu else GPU_BATCH_TOKENS
         for batch in batches_by_length(list(map(len, texts)), budget):
-            totals = self._score_batch([texts[index] for index in batch], [answers[index] for index in batch]).cpu()
-            scores.update((index, row[: len(answers[index])]) for index, row in zip(batch, totals))
+            scores.update(zip(batch, self._score_batch([texts[n] for n in batch], [trees[n] for n in batch])))
         return [scores[index] for index in range(len(prompts))]

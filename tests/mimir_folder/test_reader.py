@@ -3,12 +3,14 @@
 import pytest
 import torch
 from support import close
-from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoTokenizer, pipeline
+from transformers import AutoModel, AutoTokenizer, T5Config, T5ForConditionalGeneration, pipeline
 
+from triptych.decisions.folder.readers import add_reader
 from triptych.decisions.serving import load_pipeline
 from triptych.mimir import open_questions
 from triptych.mimir.reader import Prompt
 from triptych.mimir.zero_shot import ZeroShotPipeline
+from triptych.options import Placement
 
 FRUITS = ["apple", "melon", "grape", "lemon"]
 CHOICE = {"type": "choice", "question": "Which fruit?", "options": FRUITS}
@@ -25,14 +27,37 @@ def decide(loaded, keyword_reader):
     return loaded
 
 
-def test_the_reader_gives_t5s_own_likelihoods(tiny_t5, loaded):
-    source, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(tiny_t5), AutoTokenizer.from_pretrained(tiny_t5)
-    prompts = [Prompt("Is it late, or is it lost?", ("late", "not at all", "x")), Prompt("So?", ("no", "yes"))]
+PROMPTS = [
+    Prompt("Is it late, or is it lost?", ("late", "lost", "later on", "late", "not at all", "x")),
+    Prompt("So?", ("no", "yes")),
+]
+
+
+@pytest.mark.parametrize("feed_forward", ["relu", "gated-gelu"])
+def test_the_reader_gives_t5s_own_likelihoods(tiny_t5, tiny_reading, tmp_path, feed_forward):
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(tiny_t5)
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 32, "num_layers": 2, "num_heads": 3, "decoder_start_token_id": 0}
+    config = T5Config(vocab_size=len(tokenizer), feed_forward_proj=feed_forward, **sizes)
+    source = T5ForConditionalGeneration(config).eval()
     with torch.no_grad():
-        for prompt, scores in zip(prompts, loaded.model.reader(prompts), strict=True):
+        for weight in source.parameters():  # a new T5 hardly attends by position, and its norms are all ones
+            weight.add_(torch.randn_like(weight) * 0.3)
+        source.save_pretrained(tmp_path)
+        tokenizer.save_pretrained(tmp_path)
+        model = load_pipeline(tiny_reading).model
+        add_reader(model, str(tmp_path))
+        for prompt, scores in zip(PROMPTS, model.read(PROMPTS), strict=True):
             text = tokenizer(prompt.text, return_tensors="pt").input_ids
             labels = [tokenizer(answer, return_tensors="pt").input_ids for answer in prompt.answers]
             close(scores, torch.stack([-source(text, labels=ids).loss * ids.numel() for ids in labels]), 2e-3)
+
+
+def test_the_reader_computes_at_the_models_precision(tiny_reading):
+    decide, formats = load_pipeline(tiny_reading, Placement(precision="bfloat16")), set()
+    decide.model.reader.output.register_forward_hook(lambda _, __, logits: formats.add(logits.dtype))
+    assert decide({"context": "a melon", "decision": CHOICE})["answer"] in FRUITS
+    assert formats == {torch.bfloat16}
 
 
 @pytest.mark.slow
