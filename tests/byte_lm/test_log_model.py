@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from support import edit_json
@@ -30,7 +31,9 @@ def test_it_marks_the_odd_word_and_what_it_saved_gives_the_same(logs):
     folder, report = logs
     spans = {finding.first_line: finding.as_json()["span"]["text"] for finding in report.findings}
     assert spans.keys() == {301, 302} and spans[301].startswith("quarantined") and spans[302] == "500"
-    assert examine(folder / "today.log", model=folder / "model") == report
+    # Loaded weights are aligned otherwise in memory, which changes the last digits on some CPUs.
+    kinds = [replace(kind, oddness=pytest.approx(kind.oddness, rel=1e-5)) for kind in report.kinds]
+    assert examine(folder / "today.log", model=folder / "model") == report._replace(kinds=kinds)
 
 
 def test_what_is_saved_is_kept_and_a_newer_version_is_refused(cli, logs, tmp_path):

@@ -54,8 +54,10 @@ def job(request, tiny, cli, tmp_path):
         def describe():
             return checkpoints.load(BYTE_MAMBA, out).model.lm_head.weight.sum().item()
     elif request.param == "index":
+        # OpenVINO, the default on some CPUs, hangs in a forked process, which lacks its threads.
+        words = ("dpr", "index", "--backend", "onnx", "--out", out, tiny["dpr"])
         first, second = (
-            ("dpr", "index", tiny["dpr"], write_lines(tmp_path / f"{size}.jsonl", rows), "--out", out)
+            (*words, write_lines(tmp_path / f"{size}.jsonl", rows))
             for size in (3, 300)
             for rows in [({"id": n, "text": f"note {n} of {size}"} for n in range(size))]
         )

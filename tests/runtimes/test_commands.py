@@ -116,11 +116,13 @@ def test_an_index_keeps_its_backend_and_accepts_any_other(tiny, cli, corpus, tmp
         )
 
 
-def test_any_backend_searches_a_float32_index(tiny, cli, corpus, tmp_path):
+@pytest.mark.parametrize("backend", ["onnx", "openvino"])
+def test_any_backend_searches_a_float32_index(backend, tiny, cli, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "has_bfloat16", lambda _: backend == "openvino")
     index = tmp_path / "index"
     assert cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--precision", "float32")[0] == 0
     with Index(index) as same, Index(index, backend="torch") as other:
-        assert same._engine.encoder.placement.backend == "onnx"
+        assert same._engine.encoder.placement.backend == backend
         close(*(torch.tensor([hit.score for hit in one.search("honey")]) for one in (same, other)))
         assert other.add("Wasps make none.")["embedded"] == 1
     pairs = write_lines(tmp_path / "pairs.jsonl", ({"query": text[:9], "pos": [text]} for text in TEXTS if text))
