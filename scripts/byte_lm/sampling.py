@@ -1,6 +1,7 @@
 """Generates bytes. Unlike transformers' `generate`, it keeps no record of them, so it can go on forever."""
 
 import codecs
+import io
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
@@ -82,6 +83,8 @@ def generate_bytes(
 def as_characters(pieces: Iterable[bytes]) -> Iterator[str]:
     """Decodes UTF-8 as it comes, and holds each character back until all its bytes are there.
 
-    Bytes that form no character become U+FFFD. A last character that is cut short is dropped.
+    Bytes that form no character become U+FFFD, and any line end becomes a line feed. A last character that is cut
+    short is dropped.
     """
-    return filter(None, map(codecs.getincrementaldecoder("utf-8")("replace").decode, pieces))
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("replace"), translate=True)
+    return filter(None, map(decoder.decode, pieces))

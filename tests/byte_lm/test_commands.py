@@ -69,9 +69,13 @@ def test_greedy_sampling_equals_transformers_generate_and_a_seed_repeats(trained
     assert first == again != other
 
 
-@given(st.text())
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\r")))
 def test_characters_are_never_split(text):
     assert list(as_characters(bytes([byte]) for byte in text.encode())) == list(text)
+
+
+def test_any_line_end_is_shown_as_a_line_feed():
+    assert "".join(as_characters(bytes([byte]) for byte in b"a\r\n\r\nb\rc\n")) == "a\n\nb\nc\n"
 
 
 def test_a_score_in_blocks_equals_one_pass(trained, cli, monkeypatch):
