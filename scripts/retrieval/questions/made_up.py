@@ -41,6 +41,6 @@ def made_up_questions(passages: Sequence[Passage], most: int, seed: int) -> dict
     if len(found) < FEWEST_QUESTIONS or len(passages) < FEWEST_PASSAGES:
         raise UserError(
             f"adapting needs at least {FEWEST_PASSAGES} passages, and {FEWEST_QUESTIONS} titles or sentences of "
-            f"{FEWEST_WORDS} words or more, but there are {len(passages)} and {len(found)}; index with --hybrid instead"
+            f"{FEWEST_WORDS} words or more, but there are {len(passages)} and {len(found)}; use the model as it is"
         )
     return dict(draw.sample(list(found.items()), len(found)))
