@@ -3,6 +3,7 @@
 import logging
 from argparse import Namespace
 
+from triptych.cli.allocator import keep_few_kernels
 from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
 from triptych.options import Placement
 from triptych.server.settings import Serving
@@ -14,12 +15,14 @@ def _placement(arguments: Namespace) -> Placement:
 
 def _serve(arguments: Namespace) -> None:
     serving = read_options(arguments, Serving)
+    keep_few_kernels()
     from triptych.server.serving import serve
 
     serve(arguments.paths, serving, _placement(arguments))
 
 
 def _mcp(arguments: Namespace) -> None:
+    keep_few_kernels()
     from triptych.server.mcp_tools import serve_mcp
 
     logging.getLogger("triptych").propagate = False  # the mcp package adds a handler that would repeat each line
