@@ -1,9 +1,11 @@
 """A folder that is being served: its model in memory, its queue, and the watch for a newer version on disk."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
+import platform
 import threading
 import time
 import weakref
@@ -25,6 +27,13 @@ RETRY_SECONDS = 60.0  # a load may have failed for a passing cause, such as a fu
 DEFAULT_NAME = "default"
 
 logger = logging.getLogger(__name__)
+
+
+def _give_back_memory() -> None:
+    """A replaced model is part of reference cycles. Once it is collected, glibc would still keep its pages."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Served:
@@ -74,7 +83,7 @@ class Served:
         while not stopping.wait(POLL_SECONDS):
             if replaced.is_set():
                 replaced.clear()
-                gc.collect()  # a model is part of reference cycles
+                _give_back_memory()
             before, last = last, self._version_on_disk()
             self.is_stale &= last != self._version
             if last == self._version or last != before or (last == failed and time.time() < failed_at + RETRY_SECONDS):
