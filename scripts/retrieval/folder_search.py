@@ -12,7 +12,7 @@ from triptych.errors import UserError
 from triptych.files.locks import Busy, only_writer
 from triptych.files.text import PathLike
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
-from triptych.retrieval.documents.folders import Listing, report_left_out
+from triptych.retrieval.documents.listing.folders import Listing, report_left_out
 from triptych.retrieval.index.encoders import SIDES, Encoder
 from triptych.retrieval.index.freshness import Naming, Survey
 from triptych.retrieval.index.graph_cache import GRAPHS, open_encoder

@@ -171,7 +171,9 @@ class Index:
 
         A document replaces the one with its id. Each call is one update of the index, so add many at a time.
         """
-        from triptych.retrieval.documents.rows import given_documents  # the readers of tables take long to import
+        from triptych.retrieval.documents.tables.rows import (
+            given_documents,  # the readers of tables take long to import
+        )
 
         if hasattr(documents, "columns") and hasattr(documents, "to_dict"):  # a loop would give the columns' names
             documents = documents.to_dict("records")

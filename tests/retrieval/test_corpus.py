@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from triptych.options import FILE_DEFAULTS
 from triptych.retrieval.documents.corpus import Corpus
-from triptych.retrieval.documents.markdown_files import markdown_content
+from triptych.retrieval.documents.markdown.markdown_files import markdown_content
 from triptych.retrieval.documents.splitting import split_text
 from triptych.retrieval.settings import CorpusColumns
 

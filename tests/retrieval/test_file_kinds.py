@@ -19,9 +19,13 @@ from reportlab.pdfgen.canvas import Canvas
 
 from triptych import UserError
 from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.retrieval.documents import code_files, content, file_kinds, markdown_files, office, pdf_files
+from triptych.retrieval.documents import content, file_kinds
 from triptych.retrieval.documents.corpus import Corpus
+from triptych.retrieval.documents.markdown import markdown_files
+from triptych.retrieval.documents.office import package as office
 from triptych.retrieval.documents.passages import Passage
+from triptych.retrieval.documents.pdf import pdf_files
+from triptych.retrieval.documents.plain import code_files
 from triptych.retrieval.settings import CorpusColumns
 
 BODY = "Plain words that fill a line of the page."

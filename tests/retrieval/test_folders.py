@@ -7,9 +7,9 @@ import pytest
 from triptych import UserError
 from triptych.options import FILE_DEFAULTS
 from triptych.retrieval.documents.corpus import Corpus
-from triptych.retrieval.documents.globs import Globs
+from triptych.retrieval.documents.listing.globs import Globs
 from triptych.retrieval.documents.passages import Passage
-from triptych.retrieval.documents.rows import given_documents
+from triptych.retrieval.documents.tables.rows import given_documents
 from triptych.retrieval.questions.datasets import Dataset, read_training_set
 from triptych.retrieval.questions.locating import locate_positives
 from triptych.retrieval.questions.records import Question

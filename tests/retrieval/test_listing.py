@@ -8,7 +8,7 @@ from triptych.files.tables import TABLE_SUFFIXES
 from triptych.options import FILE_DEFAULTS
 from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES
-from triptych.retrieval.documents.folders import IGNORED, Fate, Listing
+from triptych.retrieval.documents.listing.folders import IGNORED, Fate, Listing
 from triptych.retrieval.settings import CorpusColumns
 
 KEY = "-----BEGIN PRIVATE KEY-----\n" + "MadeUp0Key1" * 6 + "\nshort\n-----END PRIVATE KEY-----\n"
@@ -132,7 +132,8 @@ def test_the_fate_of_a_file(tmp_path, monkeypatch):
 def test_a_listing_imports_no_reader(tmp_path):
     assert set(TABLE_SUFFIXES) < set(ROW_SUFFIXES)
     program = (
-        "import sys; from triptych.retrieval.documents.folders import *; Listing(sys.argv[1]); print(*sys.modules)"
+        "import sys; from triptych.retrieval.documents.listing.folders import *; "
+        "Listing(sys.argv[1]); print(*sys.modules)"
     )
     fill(tmp_path, "a.pdf b.csv", {".gitignore": "*.pyc"})
     loaded = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).split()

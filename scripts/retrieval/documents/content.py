@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from triptych.errors import UserError
 from triptych.files.text import read_lines
-from triptych.retrieval.documents.grids import CELL_SEPARATOR
+from triptych.retrieval.documents.layout.grids import CELL_SEPARATOR
 from triptych.retrieval.documents.passages import Metadata
 from triptych.retrieval.documents.splitting import lines_of
 

@@ -11,11 +11,11 @@ from triptych.files.tables import is_table
 from triptych.files.text import PathLike, find_file, format_suffix
 from triptych.options import FileOptions
 from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, kind_of
-from triptych.retrieval.documents.folders import SECRET, LeftOut, Listing, printable_name, report_left_out
-from triptych.retrieval.documents.globs import Globs
+from triptych.retrieval.documents.listing.folders import SECRET, LeftOut, Listing, printable_name, report_left_out
+from triptych.retrieval.documents.listing.globs import Globs
 from triptych.retrieval.documents.passages import Document
 from triptych.retrieval.documents.reading import KeyFile, file_document
-from triptych.retrieval.documents.rows import try_row_documents
+from triptych.retrieval.documents.tables.rows import try_row_documents
 from triptych.retrieval.settings import INDEXING_DEFAULTS, CorpusColumns
 
 BEIR_FILES = ("corpus.jsonl", "queries.jsonl", "qrels")

@@ -2,7 +2,7 @@
 
 import re
 
-from triptych.retrieval.documents.secret_files import PRIVATE_KEY
+from triptych.retrieval.documents.listing.secret_files import PRIVATE_KEY
 
 _BASE64 = "[A-Za-z0-9+/_-]"
 _DATA = re.compile(

@@ -46,15 +46,15 @@ class Reader(NamedTuple):
 
 
 READERS = {
-    "text": Reader("text_files", 256),
-    "Markdown": Reader("markdown_files", 64),
-    "HTML": Reader("html_files", 64),
-    "PDF": Reader("pdf_files", 512),
-    "DOCX": Reader("docx_files", 256),
-    "PowerPoint": Reader("pptx_files", 512),
-    "notebook": Reader("notebook_files", 256),
-    "source code": Reader("code_files", 4),
-    "plain source": Reader("text_files", 4),
+    "text": Reader("plain.text_files", 256),
+    "Markdown": Reader("markdown.markdown_files", 64),
+    "HTML": Reader("html.html_files", 64),
+    "PDF": Reader("pdf.pdf_files", 512),
+    "DOCX": Reader("office.docx_files", 256),
+    "PowerPoint": Reader("office.pptx_files", 512),
+    "notebook": Reader("markdown.notebook_files", 256),
+    "source code": Reader("plain.code_files", 4),
+    "plain source": Reader("plain.text_files", 4),
 }
 
 

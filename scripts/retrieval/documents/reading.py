@@ -9,9 +9,9 @@ from triptych.files.text import MEBIBYTE, open_bytes
 from triptych.retrieval.documents.content import Content
 from triptych.retrieval.documents.embedded_data import without_data
 from triptych.retrieval.documents.file_kinds import READERS, kind_of
+from triptych.retrieval.documents.listing.secret_files import PRIVATE_KEY
 from triptych.retrieval.documents.metadata import shared_metadata
 from triptych.retrieval.documents.passages import Document, Passage, checked_text
-from triptych.retrieval.documents.secret_files import PRIVATE_KEY
 from triptych.retrieval.documents.splitting import split_text
 
 
@@ -34,7 +34,7 @@ def file_document(path: Path, name: str, encoding: str, limit: int, keep_keys: b
     name, kind = checked_text(name, "the file's name", ascii(str(path))), kind_of(path.name) or "text"
     _require_within_limit(path, kind)
     content: Content = import_module(f".{READERS[kind].module}", __package__).read(path, encoding)
-    if not keep_keys and READERS[kind].module == "text_files" and PRIVATE_KEY.search("".join(content.lines)):
+    if not keep_keys and READERS[kind].module == "plain.text_files" and PRIVATE_KEY.search("".join(content.lines)):
         raise KeyFile(f"{path} holds a private key")
     title = content.title[:limit] or (path.with_suffix("") if path.suffix.lower() == ".gz" else path).stem
     pieces = list(split_text(without_data(content.lines, keep_keys), limit, content.headings))

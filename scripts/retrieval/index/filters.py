@@ -9,7 +9,7 @@ import numpy as np
 
 from triptych.errors import UserError
 from triptych.files.text import Json
-from triptych.retrieval.documents.globs import Globs
+from triptych.retrieval.documents.listing.globs import Globs
 from triptych.retrieval.documents.passages import checked_text
 from triptych.retrieval.index.keywords import numbers_in
 

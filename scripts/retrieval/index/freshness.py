@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from triptych.options import FileOptions
 from triptych.retrieval.documents.file_kinds import READING_VERSION
-from triptych.retrieval.documents.folders import Fate, LeftOut, Listing
+from triptych.retrieval.documents.listing.folders import Fate, LeftOut, Listing
 from triptych.retrieval.index.store import IndexSettings, KnownFile
 from triptych.retrieval.settings import Indexing
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from triptych.errors import UserError
 from triptych.options import FileOptions
 from triptych.retrieval.documents.corpus import Corpus, FolderReader
-from triptych.retrieval.documents.folders import Listing, report_left_out
+from triptych.retrieval.documents.listing.folders import Listing, report_left_out
 from triptych.retrieval.documents.passages import Document
 from triptych.retrieval.index.freshness import Naming, Survey, naming_for
 from triptych.retrieval.index.progress import progress

@@ -13,8 +13,8 @@ from triptych.errors import UserError
 from triptych.files.tables import Table, is_table
 from triptych.files.text import Json, format_suffix, place, read_json, read_json_lines, read_lines
 from triptych.options import FileOptions
-from triptych.retrieval.documents.columns import name_key
-from triptych.retrieval.documents.rows import Row
+from triptych.retrieval.documents.tables.columns import name_key
+from triptych.retrieval.documents.tables.rows import Row
 from triptych.retrieval.questions.labels import is_label
 from triptych.retrieval.questions.roles import QUESTIONS, is_known_name
 from triptych.retrieval.settings import QueryColumns

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from triptych.errors import UserError
 from triptych.files.column_values import is_missing, parse_number
-from triptych.retrieval.documents.columns import GRADES, name_key
+from triptych.retrieval.documents.tables.columns import GRADES, name_key
 from triptych.retrieval.settings import Sources
 
 RELEVANT_WORDS = ("true", "yes", "relevant", "positive", "pos")

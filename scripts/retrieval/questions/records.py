@@ -16,9 +16,9 @@ from triptych.errors import UserError
 from triptych.files.tables import is_table
 from triptych.files.text import PathLike
 from triptych.options import FileOptions
-from triptych.retrieval.documents.columns import PLAIN_IDS, ColumnRoles, Layouts, name_key
 from triptych.retrieval.documents.passages import Passage, checked_id, checked_text, new_passage
-from triptych.retrieval.documents.rows import Row
+from triptych.retrieval.documents.tables.columns import PLAIN_IDS, ColumnRoles, Layouts, name_key
+from triptych.retrieval.documents.tables.rows import Row
 from triptych.retrieval.questions import roles as role
 from triptych.retrieval.questions.formats import list_in_cell, question_rows
 from triptych.retrieval.questions.labels import UNLABELLED, Label, ambiguous_labels, grading, read_label

@@ -2,7 +2,14 @@
 
 import re
 
-from triptych.retrieval.documents.columns import DOCUMENT_IDS, LABELS, PLAIN_IDS, QUERY_IDS, ColumnRoles, name_key
+from triptych.retrieval.documents.tables.columns import (
+    DOCUMENT_IDS,
+    LABELS,
+    PLAIN_IDS,
+    QUERY_IDS,
+    ColumnRoles,
+    name_key,
+)
 from triptych.retrieval.settings import Sources
 
 # The roles, as the log calls them.

@@ -11,7 +11,7 @@ from triptych.errors import UserError, checking
 from triptych.files.tables import Table
 from triptych.files.text import PathLike, format_suffix, place, read_lines
 from triptych.options import FileOptions
-from triptych.retrieval.documents.columns import DOCUMENT_IDS, LABELS, QUERY_IDS, ColumnRoles
+from triptych.retrieval.documents.tables.columns import DOCUMENT_IDS, LABELS, QUERY_IDS, ColumnRoles
 
 RUN_TAG = "triptych"
 QRELS_COLUMNS = {"question": QUERY_IDS, "passage": ("docid", *DOCUMENT_IDS), "grade": ("score", *LABELS)}

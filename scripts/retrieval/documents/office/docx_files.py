@@ -12,14 +12,15 @@ from typing import NamedTuple
 
 from w3lib.encoding import html_to_unicode
 
-from triptych.retrieval.documents import drawings, html_files
 from triptych.retrieval.documents.content import Content, Origin
-from triptych.retrieval.documents.docx_fields import Field
-from triptych.retrieval.documents.docx_styles import Look, Numbering, Styles, formatted, is_heading, value
-from triptych.retrieval.documents.equations import office_equation
-from triptych.retrieval.documents.grids import Cell, table_lines
-from triptych.retrieval.documents.notation import LOWERED, RAISED, STRUCK, in_font, marked, spelled
-from triptych.retrieval.documents.office import (
+from triptych.retrieval.documents.html import html_files
+from triptych.retrieval.documents.layout.equations import office_equation
+from triptych.retrieval.documents.layout.grids import Cell, table_lines
+from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, STRUCK, in_font, marked, spelled
+from triptych.retrieval.documents.office import drawings
+from triptych.retrieval.documents.office.docx_fields import Field
+from triptych.retrieval.documents.office.docx_styles import Look, Numbering, Styles, formatted, is_heading, value
+from triptych.retrieval.documents.office.package import (
     NAMESPACES,
     Element,
     Package,

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from triptych.retrieval.documents.equations import fraction, root, tidy
-from triptych.retrieval.documents.notation import LOWERED, RAISED, check_box, in_font, marked
-from triptych.retrieval.documents.office import Element, attribute, find, find_all, is_on, qualified
+from triptych.retrieval.documents.layout.equations import fraction, root, tidy
+from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, check_box, in_font, marked
+from triptych.retrieval.documents.office.package import Element, attribute, find, find_all, is_on, qualified
 
 LONGEST_CODE = 2000
 _SYMBOL = re.compile(r'SYMBOL\s+(0x[0-9a-f]{1,4}|\d{1,5})(?:.*?\\f\s*"?([^"\\]+))?', re.IGNORECASE)

@@ -9,7 +9,7 @@ from pathlib import Path
 from triptych.errors import UserError
 from triptych.files.text import Json, read_json
 from triptych.retrieval.documents.content import Content, Origin, require_few_lines
-from triptych.retrieval.documents.markdown_files import markdown_content
+from triptych.retrieval.documents.markdown.markdown_files import markdown_content
 from triptych.retrieval.documents.metadata import whole_characters
 from triptych.retrieval.documents.splitting import lines_of
 
@@ -39,7 +39,7 @@ def _output_text(output: Json, path: Path) -> str:
         return _on_a_terminal(_joined(f"{output['ename']}: {output['evalue']}"))
     data = output.get("data", {})
     if "text/html" in data:
-        from triptych.retrieval.documents.html_files import shown_text  # many notebooks have no need of it
+        from triptych.retrieval.documents.html.html_files import shown_text  # many notebooks have no need of it
 
         return shown_text(_joined(data["text/html"]), path)
     if "text/markdown" in data:

@@ -11,10 +11,10 @@ from triptych.files.cells import cell_value
 from triptych.files.tables import Table, is_table
 from triptych.files.text import place, try_json_lines
 from triptych.options import FileOptions
-from triptych.retrieval.documents.columns import DOCUMENT_IDS, PLAIN_IDS, ColumnRoles, Layouts
 from triptych.retrieval.documents.metadata import plain_metadata, shared_metadata
 from triptych.retrieval.documents.passages import Document, Passage, checked_id, checked_text, new_passage
 from triptych.retrieval.documents.splitting import lines_of, split_text
+from triptych.retrieval.documents.tables.columns import DOCUMENT_IDS, PLAIN_IDS, ColumnRoles, Layouts
 from triptych.retrieval.settings import CorpusColumns
 
 TEXTS = ("text", "contents")

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
-from triptych.retrieval.documents.grids import CELL_SEPARATOR, MAX_COLUMNS
-from triptych.retrieval.documents.notation import LOWERED, RAISED, in_font, marked, spelled
+from triptych.retrieval.documents.layout.grids import CELL_SEPARATOR, MAX_COLUMNS
+from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, in_font, marked, spelled
 
 if TYPE_CHECKING:
-    from triptych.retrieval.documents.pdf_worker import Page, Run
+    from triptych.retrieval.documents.pdf.pdf_worker import Page, Run
 
 LINE_END = "\r\n"  # PDFium's
 LONGEST_SCRIPT = 30  # characters in an exponent or an index

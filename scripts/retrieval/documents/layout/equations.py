@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from triptych.retrieval.documents.notation import APART, LOWERED, RAISED, grouped, marked, spelled
+from triptych.retrieval.documents.layout.notation import APART, LOWERED, RAISED, grouped, marked, spelled
 
 Element = Any  # of lxml, or of the standard library
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from triptych.files.text import PathLike
 from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, is_generated, kind_of, suffix_of
-from triptych.retrieval.documents.globs import Globs
-from triptych.retrieval.documents.ignoring import IgnoreRules
-from triptych.retrieval.documents.secret_files import is_secret
+from triptych.retrieval.documents.listing.globs import Globs
+from triptych.retrieval.documents.listing.ignoring import IgnoreRules
+from triptych.retrieval.documents.listing.secret_files import is_secret
 
 IGNORED = "ignored; --no-ignore reads them"
 SECRET = "keys or passwords; --include can name them"

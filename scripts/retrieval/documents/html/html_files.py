@@ -12,13 +12,22 @@ from w3lib.encoding import html_body_declared_encoding
 
 from triptych.errors import UserError
 from triptych.files.text import MEBIBYTE, open_bytes, read_lines
-from triptych.retrieval.documents import html_styles
 from triptych.retrieval.documents.content import Content, Origin
-from triptych.retrieval.documents.equations import tidy, web_equation
-from triptych.retrieval.documents.grids import CELL_SEPARATOR, Cell, table_lines
-from triptych.retrieval.documents.html_source import MAX_ELEMENTS, Source
-from triptych.retrieval.documents.html_styles import Declarations, Style
-from triptych.retrieval.documents.notation import LOWERED, RAISED, STRUCK, check_box, in_font, lettered, roman, spelled
+from triptych.retrieval.documents.html import html_styles
+from triptych.retrieval.documents.html.html_source import MAX_ELEMENTS, Source
+from triptych.retrieval.documents.html.html_styles import Declarations, Style
+from triptych.retrieval.documents.layout.equations import tidy, web_equation
+from triptych.retrieval.documents.layout.grids import CELL_SEPARATOR, Cell, table_lines
+from triptych.retrieval.documents.layout.notation import (
+    LOWERED,
+    RAISED,
+    STRUCK,
+    check_box,
+    in_font,
+    lettered,
+    roman,
+    spelled,
+)
 from triptych.retrieval.documents.splitting import lines_of
 
 MAX_LINE_CHARACTERS = 64 * MEBIBYTE  # a whole page may be one line

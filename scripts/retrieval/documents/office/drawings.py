@@ -5,10 +5,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date, timedelta
 
-from triptych.retrieval.documents.equations import office_equation
-from triptych.retrieval.documents.grids import Cell, table_lines
-from triptych.retrieval.documents.notation import LOWERED, RAISED, STRUCK, in_font, lettered, marked, roman, spelled
-from triptych.retrieval.documents.office import (
+from triptych.retrieval.documents.layout.equations import office_equation
+from triptych.retrieval.documents.layout.grids import Cell, table_lines
+from triptych.retrieval.documents.layout.notation import (
+    LOWERED,
+    RAISED,
+    STRUCK,
+    in_font,
+    lettered,
+    marked,
+    roman,
+    spelled,
+)
+from triptych.retrieval.documents.office.package import (
     NAMESPACES,
     Element,
     Package,

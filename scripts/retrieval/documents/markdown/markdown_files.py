@@ -15,7 +15,7 @@ from markdown_it.token import Token
 
 from triptych.errors import UserError
 from triptych.retrieval.documents.content import LONGEST_TABLE_HEAD, Content, file_lines
-from triptych.retrieval.documents.markdown_html import shown_markdown
+from triptych.retrieval.documents.markdown.markdown_html import shown_markdown
 from triptych.retrieval.documents.metadata import MAX_DEPTH, plain_metadata
 from triptych.retrieval.documents.passages import Metadata
 from triptych.retrieval.documents.splitting import lines_of

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from triptych.retrieval.documents import drawings
 from triptych.retrieval.documents.content import Content, Origin
-from triptych.retrieval.documents.office import (
+from triptych.retrieval.documents.office import drawings
+from triptych.retrieval.documents.office.package import (
     Element,
     Package,
     attribute,

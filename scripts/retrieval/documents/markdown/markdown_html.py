@@ -4,7 +4,7 @@ import html
 import re
 from collections import defaultdict
 
-from triptych.retrieval.documents.notation import LOWERED, RAISED, spelled
+from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, spelled
 
 _MARKS = {"sup": RAISED, "sub": LOWERED}
 _UNSHOWN = ("del", "script", "style", "template")
@@ -28,7 +28,7 @@ def _is_hidden(tag: str, attributes: str) -> bool:
         return True
     if "style" not in found:
         return False
-    from triptych.retrieval.documents import html_styles  # most Markdown has no need of it
+    from triptych.retrieval.documents.html import html_styles  # most Markdown has no need of it
 
     style = html_styles.style_of(found["style"])
     return html_styles.is_removed(style) or not html_styles.is_visible(style, True)

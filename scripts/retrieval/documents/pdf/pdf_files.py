@@ -18,10 +18,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from triptych.errors import UserError
 from triptych.files.text import MEBIBYTE
 from triptych.retrieval.documents.content import Content, Origin
-from triptych.retrieval.documents.pdf_layout import Line, body_characters, is_scan, page_lines
+from triptych.retrieval.documents.pdf.pdf_layout import Line, body_characters, is_scan, page_lines
 
 if TYPE_CHECKING:
-    from triptych.retrieval.documents.pdf_worker import Extracted
+    from triptych.retrieval.documents.pdf.pdf_worker import Extracted
 
 LIMITS = {"pages": 20_000, "characters": 64 * MEBIBYTE, "seconds": 20, "memory": 2048 * MEBIBYTE}
 HEADING_SCALE = 1.15  # a heading's type is at least this many times the size of the body's

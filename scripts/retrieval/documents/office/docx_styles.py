@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 
-from triptych.retrieval.documents.notation import LATIN, in_font, lettered, roman
-from triptych.retrieval.documents.office import Element, attribute, find, find_all, is_on, local_name, qualified
+from triptych.retrieval.documents.layout.notation import LATIN, in_font, lettered, roman
+from triptych.retrieval.documents.office.package import Element, attribute, find, find_all, is_on, local_name, qualified
 
 BODY_TEXT_LEVEL = "9"  # outline levels 0 to 8 are headings
 LONGEST_STYLE_CHAIN = 20

@@ -1,0 +1,1 @@
+"""What several formats show by position, written as plain text: tables, equations and raised or lowered signs."""

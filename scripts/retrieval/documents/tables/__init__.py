@@ -1,0 +1,1 @@
+"""Tables and JSON Lines, where each row is a document."""
