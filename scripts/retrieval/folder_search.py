@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from triptych.errors import UserError
+from triptych.files.cache import in_turn, make_private
 from triptych.files.locks import Busy, only_writer
 from triptych.files.text import PathLike
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
@@ -20,7 +21,7 @@ from triptych.retrieval.index.store import STORE_FILE, Damaged, IndexSettings, K
 from triptych.retrieval.index.writer import write_index
 from triptych.retrieval.searching import Index, model_name
 from triptych.retrieval.settings import FOLDER_DEFAULTS, RERANK_DEPTH, FolderFiles, Indexing
-from triptych.retrieval.user_cache import default_model, default_model_folder, in_turn, index_of, make_private
+from triptych.retrieval.user_cache import default_model, default_model_folder, index_of
 
 ResultT = TypeVar("ResultT")
 
