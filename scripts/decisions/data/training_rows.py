@@ -100,7 +100,7 @@ def _set_times(rows: Sequence[Row], key: str, file: TableColumns | Objects, file
         row.time = value
 
 
-def _add_tasks(processor: MimirProcessor, taught: Tasks, rows: Sequence[Row]) -> Tasks:
+def add_tasks(processor: MimirProcessor, taught: Tasks, rows: Sequence[Row]) -> Tasks:
     """Puts the tasks into the model's config, and returns all that it has. A new tag changes its rows' tokens."""
     saved: Tasks = processor.config.tasks or {}
     tasks = told_apart(saved | taught, list(by_task(rows)), saved) if processor.config.match else saved | taught
@@ -122,7 +122,7 @@ def read_labelled(
         (only,) = tasks.values()
         logger.info("Task: %s of %s.", only["decision"]["type"], only["columns"]["label"])
     rows = reading.labelled(reading.rows_of(file, processor, tasks, roles, labelled=True), path)
-    tasks = _add_tasks(processor, assign_tasks(rows, tasks, task), rows)
+    tasks = add_tasks(processor, assign_tasks(rows, tasks, task), rows)
     rows = reading.answerable(rows, tasks, path)
     if recipe.group:
         reading.set_groups(rows, recipe.group)
@@ -146,7 +146,7 @@ def read_unlabelled(
     rows = reading.checked(reading.rows_of(file, processor, tasks, roles, labelled=False))
     if other := next((row for row in rows if row.task != name or row.decision != task["decision"]), None):
         raise UserError(f"{other.where}: the row has a decision or task of its own, so the question cannot apply to it")
-    rows = reading.answerable(rows, _add_tasks(processor, tasks, rows), path)
+    rows = reading.answerable(rows, add_tasks(processor, tasks, rows), path)
     if len(rows) < len(rows[0].record.candidates):
         raise UserError(f"{path} has {len(rows)} rows, fewer than the options; `triptych ask` needs no training")
     if any("label" in row.given for row in rows):

@@ -85,6 +85,12 @@ class Problem:
             return (features @ weights.task - rows.values).square()
         return option_loss(self.kind, self._outputs(weights, features, rows), rows.present, rows.chosen)
 
+    def logits(self, weights: TaskWeights, setting: Setting, rows: Observed) -> Tensor:
+        """R x K, for any rows of the task as `observe` gives them. Their labels are not read."""
+        features = self.match.features(rows.vectors, rows.columns, self.centre, torch.tensor(setting.gains))
+        rows = rows._replace(options=torch.searchsorted(self.options, rows.options))
+        return option_logits(self.kind, self._outputs(weights, features, rows), rows.present)
+
     def left_out_logits(self, tried: Tensor) -> Tensor:
         """len(tried) x K: the logits of these rows, each from a fit that leaves it out."""
         setting, _ = self.best_setting()

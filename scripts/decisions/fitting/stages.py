@@ -24,7 +24,7 @@ from triptych.mimir.pipeline_mimir import DecisionPipeline
 from triptych.mimir.products import has_bfloat16
 from triptych.mimir.records import Record, typed_columns
 from triptych.mimir.typed_values import DATE, days_since_1970
-from triptych.options import RunOptions
+from triptych.options import RUN_DEFAULTS, RunOptions
 from triptych.trainer.batch_order import rank
 from triptych.trainer.workspace import Workspace
 
@@ -48,9 +48,9 @@ class Stages:
     pipeline: DecisionPipeline
     rows: Sequence[Row]
     recipe: Recipe
-    run: RunOptions
-    workspace: Workspace
-    identity: object  # as Workspace.open takes it
+    run: RunOptions = RUN_DEFAULTS
+    workspace: Workspace | None = None  # only tuning needs one
+    identity: object = None  # as Workspace.open takes it
 
     def __post_init__(self) -> None:
         self.model, self.processor = self.pipeline.model, self.pipeline.layout
@@ -140,6 +140,7 @@ class Stages:
         return FITTED
 
     def _tune(self, rows: Sequence[Row], with_head: bool) -> str:
+        assert self.workspace is not None
         settings = self.recipe, self.run, self.workspace, self.identity
         trainer = DecisionTrainer(self.model, self.processor, rows, *settings, with_head)
         trainer.fit()
@@ -240,3 +241,8 @@ class Stages:
                 fit_weights(match, tuned, recentre=True)
             summaries.summarise(match, tuned, summaries.Tuning(observed, is_check))
         return summary
+
+
+def fit_quickly(pipeline: DecisionPipeline, rows: Sequence[Row]) -> str:
+    """What `train --quick` does, in memory, with the model's own reader. The rows' tasks must be in the config."""
+    return Stages(pipeline, rows, Recipe(quick=True)).learn(None, tries_reader=True)
