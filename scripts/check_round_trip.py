@@ -4,13 +4,10 @@ A round trip in one process proves nothing, since the first load registers the c
 process of its own, with an empty cache, another working directory, and no way to import this package.
 """
 
-if __name__ == "__main__":  # run as a file, perhaps in a clone where `triptych` is not installed
-    import runpy
-    import sys
-    from pathlib import Path
+if __name__ == "__main__":
+    from clone import run_command
 
-    sys.argv.insert(1, "check")
-    runpy.run_path(str(Path(__file__).with_name("__main__.py")), run_name="__main__")
+    run_command("check")
 
 import json
 import os

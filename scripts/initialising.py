@@ -1,5 +1,10 @@
 """`triptych init`: writes a complete, loadable repository for one of the three models."""
 
+if __name__ == "__main__":
+    from clone import run_command
+
+    run_command("init")
+
 import logging
 from dataclasses import replace
 from pathlib import Path

@@ -1,15 +1,11 @@
 """`triptych push`: checks a folder, publishes it as one commit, and checks that commit."""
 
-if __name__ == "__main__":  # run as a file, perhaps in a clone where `triptych` is not installed
-    import runpy
-    import sys
-    from pathlib import Path
+if __name__ == "__main__":
+    from clone import run_command
 
-    sys.argv.insert(1, "push")
-    runpy.run_path(str(Path(__file__).with_name("__main__.py")), run_name="__main__")
+    run_command("push")
 
 import logging
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 

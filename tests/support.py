@@ -1,8 +1,21 @@
 import json
 from pathlib import Path
+from unittest.mock import MagicMock
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
+
+# The tests of the model folders and of pushing run with only requirements.txt, so they import these from here.
+try:
+    from hypothesis import given, settings
+    from hypothesis import strategies as st
+except ImportError:
+    given = settings = MagicMock(return_value=pytest.mark.skip(reason="needs hypothesis"))
+    st = MagicMock()
+else:
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+    settings.load_profile("seeded")
 
 ROOT = Path(__file__).resolve().parents[1]
 GOLDENS = ROOT / "tests" / "goldens"

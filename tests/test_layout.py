@@ -1,19 +1,24 @@
 """Imports point one way, and the commands start without the heavy libraries."""
 
 import ast
+import re
 import shutil
 import subprocess
 import sys
 import tomllib
+from importlib.metadata import packages_distributions
 
 import pytest
 from support import ROOT, write_lines
 
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 MODEL_FOLDERS = ("mimir", "dpr", "byte_mamba")
 OWN_FOLDER = {"decisions": "mimir", "retrieval": "dpr", "byte_lm": "byte_mamba"}
 # A part may import only from the layers after its own. The three models' packages share a layer.
 LAYERS = [
     {"__main__"},
+    {"clone"},
     {"cli"},
     {"server"},
     {"push_to_hub"},
@@ -63,8 +68,29 @@ def test_a_model_folder_imports_nothing_of_ours(folder):
     assert not [name for path in (ROOT / folder).glob("*.py") for name in imports(path) if name.startswith("triptych")]
 
 
+def package_of(requirement):
+    return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
+
+
+def test_every_library_that_the_source_imports_is_declared():
+    extras = [line for name, lines in EXTRAS.items() if name not in ("dev", "benchmarks") for line in lines]
+    declared = set(map(package_of, [*PYPROJECT["project"]["dependencies"], *extras]))
+    sources = [path for folder in ("scripts", *MODEL_FOLDERS) for path in (ROOT / folder).rglob("*.py")]
+    modules = {name.partition(".")[0] for path in sources for name in imports(path)}
+    providers = packages_distributions()
+    libraries = modules - {*sys.stdlib_module_names, "triptych", "clone"}
+    assert not [name for name in libraries if not declared & set(map(package_of, providers.get(name, [name])))]
+
+
+def test_the_requirements_are_six_packages_at_the_bounds_of_pyproject():
+    lines = re.findall(r"^[^#\s;]+", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
+    six = {"torch", "transformers", "huggingface-hub", "safetensors", "mamba-ssm", "pytest"}
+    assert set(map(package_of, lines)) == six
+    assert set(lines) <= {*PYPROJECT["project"]["dependencies"], *EXTRAS["cuda"], *EXTRAS["dev"]}
+
+
 def test_the_wheel_lists_every_package():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    listed = PYPROJECT["tool"]["setuptools"]["packages"]
     found = [path.parent.relative_to(ROOT / "scripts").parts for path in (ROOT / "scripts").rglob("__init__.py")]
     assert {".".join(("triptych", *parts)) for parts in [*found, *zip(MODEL_FOLDERS)]} == set(listed)
 
@@ -97,7 +123,9 @@ def test_a_search_starts_without_what_only_other_commands_need(tiny, cli, tmp_pa
     assert not {"faiss", "onnx", "openvino", "matplotlib", "torch", "transformers", "huggingface_hub"} & set(loaded)
 
 
-@pytest.mark.parametrize(("script", "command"), [("push_to_hub", "push"), ("check_round_trip", "check")])
+@pytest.mark.parametrize(
+    ("script", "command"), [("initialising", "init"), ("push_to_hub", "push"), ("check_round_trip", "check")]
+)
 def test_the_named_scripts_run_in_a_clone_with_only_the_requirements(script, command, tmp_path):
     for folder in ("scripts", *MODEL_FOLDERS):
         shutil.copytree(ROOT / folder, tmp_path / folder)

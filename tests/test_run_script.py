@@ -28,7 +28,7 @@ case "$*" in *"${INTERRUPT_AT:-nothing}"*) kill -TERM $PPID; exit 1 ;; *"${FAIL_
 @pytest.fixture
 def clone(tmp_path):
     (folder := tmp_path / "a clone").mkdir()
-    for name in ("run", "requirements.txt", "pyproject.toml"):
+    for name in ("run", "pyproject.toml"):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -55,7 +55,7 @@ def test_it_installs_once_and_again_when_the_requirements_change(run, clone):
     assert status == 0 and "pip install torch==" in log and "--quiet" not in log
     assert run() == (0, "")
     (clone / ".venv" / "mine").touch()
-    (clone / "requirements.txt").write_text("torch\n")
+    (clone / "pyproject.toml").write_text("[project]\n")
     assert run(FAIL_AT="--editable")[0] == 1
     assert "--editable" in run()[1] and (clone / ".venv" / "mine").exists()
 
