@@ -1,6 +1,10 @@
 import os
 import re
+import runpy
 import tempfile
+from importlib.util import find_spec
+
+from loopback_only import guard
 
 # Before transformers is imported: remote code must not come from, or linger in, the user's cache.
 MODULES_CACHE = tempfile.TemporaryDirectory(prefix="triptych-modules-")
@@ -9,14 +13,32 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime themselves
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more
 
+os.environ["HF_HUB_DISABLE_XET"] = "1"  # it opens its sockets from Rust, where the guard cannot see them
+guard.watch_this_test_run()
+
 import pytest  # noqa: E402
 import torch  # noqa: E402
-from hypothesis import settings  # noqa: E402
+from support import ROOT  # noqa: E402
+
+if not find_spec("triptych"):  # a clone with only requirements.txt
+    runpy.run_path(str(ROOT / "scripts" / "clone.py"))["import_as_installed"]()
 
 from triptych.initialising import initialise  # noqa: E402
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.has_plugin("xdist"):
+        for flag in ("--numprocesses", "--maxprocesses", "--dist"):  # pyproject.toml passes these
+            parser.addoption(flag, help="has no effect without pytest-xdist")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Fails a test that reached beyond loopback, even if the error was caught, or was raised in another process."""
+    report = yield
+    if refused := guard.take_refusals():
+        report.outcome, report.longrepr = "failed", f"{refused}{report.longrepr or ''}"
+    return report
 
 
 @pytest.fixture(params=["cpu", pytest.param("accelerator", marks=pytest.mark.gpu)])
