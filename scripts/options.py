@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from triptych.errors import UserError
 
 PRESETS = ("tiny", "small", "release")
-BYTE_PRESETS = ("tiny", "small", "base", "release")
+BYTE_PRESETS = ("tiny", "small", "flat", "three-level", "base", "release")
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 EXPORT_PRECISIONS = ("float32", "int8")
 DOWNLOAD_BARS = "triptych.downloads"  # the name of our group among the Hub's progress bars
@@ -103,6 +103,7 @@ class RunOptions(Options):
     mixed_precision: bool = option(True, "compute in bfloat16 where the hardware has it")
     gradient_checkpointing: bool = option(False, "recompute activations, to save memory")
     checkpoint_minutes: float = option(3.0, "how often to save the state that a rerun resumes from", above=0)
+    report_to: tuple[str, ...] = option((), "also log to Trainer's integrations, such as tensorboard", metavar="NAME")
     overwrite: bool = option(False, "replace what the output holds, and an unfinished run with other data or settings")
 
 

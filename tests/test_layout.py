@@ -69,7 +69,7 @@ def test_a_model_folder_imports_nothing_of_ours(folder):
 
 
 def package_of(requirement):
-    return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
+    return re.sub("[_.]", "-", re.match(r"[\w.-]+", requirement)[0].lower())
 
 
 def test_every_library_that_the_source_imports_is_declared():
@@ -78,7 +78,7 @@ def test_every_library_that_the_source_imports_is_declared():
     sources = [path for folder in ("scripts", *MODEL_FOLDERS) for path in (ROOT / folder).rglob("*.py")]
     modules = {name.partition(".")[0] for path in sources for name in imports(path)}
     providers = packages_distributions()
-    libraries = modules - {*sys.stdlib_module_names, "triptych", "clone"}
+    libraries = modules - {*sys.stdlib_module_names, "triptych", "clone", "compression"}  # the last is in Python 3.14
     assert not [name for name in libraries if not declared & set(map(package_of, providers.get(name, [name])))]
 
 

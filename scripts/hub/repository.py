@@ -17,6 +17,7 @@ TOKENIZER_FILES = (
     "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model",
 )  # fmt: skip
 SETTINGS_FILES = ("generation_config.json", "modules.json", "config_sentence_transformers.json")
+HISTORY_FILES = ("history.json", "curves.png")  # what training measured at intervals; the card shows the picture
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)  # as transformers finds them
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 
@@ -90,7 +91,7 @@ def repository_files(folder: Path, modeling_file: str) -> list[Path]:
     """All that is published of a model. Raises a UserError that names a file which is missing or damaged."""
     files = [folder / "config.json", *code_files(folder, modeling_file), *weight_files(folder)]
     require_tokenizer(folder)
-    optional = {CARD, "model.safetensors.index.json", *TOKENIZER_FILES, *SETTINGS_FILES}
+    optional = {CARD, "model.safetensors.index.json", *TOKENIZER_FILES, *SETTINGS_FILES, *HISTORY_FILES}
     return sorted(files + [p for p in folder.iterdir() if p.is_file() and (p.name in optional or is_licence(p.name))])
 
 
