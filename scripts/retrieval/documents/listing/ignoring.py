@@ -1,17 +1,20 @@
-"""Tells which files git would not show, and which an .ignore file hides. pathspec reads the patterns."""
+"""Tells which files git would not show, and which an .ignore file hides. wcmatch reads the patterns."""
 
 import logging
 import os
 import re
 import subprocess
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 GIT_SECONDS = 20
 _NOT_LITERAL = re.compile(r"\[.*\]|[*?\\/\s]")
+_CLASS = "alnum|alpha|blank|cntrl|digit|graph|lower|print|punct|space|upper|xdigit"
+_SET = rf"\[[!^]?+\]?+(?:\\.|\[:(?:{_CLASS}):\]|(?!\[:\w*:\])[^\]\\])*+\]"  # such as [a-z] or [![:digit:]]
+# git passes over a line with a loose backslash, an open bracket or an unknown class. Spaces at its end do not count.
+_WELL_FORMED = re.compile(rf"((?:\\.|{_SET}|[^\[\\])*?) *")
 
 logger = logging.getLogger(__name__)
 
@@ -20,28 +23,25 @@ class _Rule:
     """One line of an ignore file."""
 
     def __init__(self, line: str, ignores_case: bool) -> None:
-        line = line if line.endswith("\\ ") else line.rstrip(" ")
         self.ignores, self._ignores_case = not line.startswith("!"), ignores_case
-        self._only_folders, self._pattern = line.endswith("/"), line.removesuffix("/")
+        self._only_folders, self._pattern = line.endswith("/"), line.removeprefix("!").removesuffix("/")
         # Whatever the rule matches holds this text. Looking for it is far quicker than compiling and trying the rule.
-        self.literal = max(_NOT_LITERAL.split(self._pattern.removeprefix("!").lower()), key=len)
+        self.literal = max(_NOT_LITERAL.split(self._pattern.lower()), key=len)
 
     @cached_property
-    def _regex(self) -> re.Pattern[str] | None:
-        from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
+    def _matches(self) -> Callable[[bytes], bool]:
+        """git compares bytes, so a `?` does not match an `é`."""
+        from wcmatch import glob
 
-        with suppress(ValueError, re.error):  # git too passes over a malformed line
-            if regex := GitIgnoreSpecPattern.pattern_to_regex(self._pattern)[0]:
-                return re.compile(regex, re.IGNORECASE if self._ignores_case else 0)
-        return None
+        flags = glob.GLOBSTAR | glob.DOTGLOB | glob.FORCEUNIX | (glob.IGNORECASE if self._ignores_case else 0)
+        pattern = re.sub(_SET, lambda found: found[0].replace("/", "\0"), self._pattern)  # wcmatch would cut [^/] there
+        return glob.compile(os.fsencode(pattern.removeprefix("/")), flags=flags).match
 
     def matches(self, path: str) -> bool:
-        if self._regex is None or (self._only_folders and not path.endswith("/")):
+        if self._only_folders and not path.endswith("/"):
             return False
         path = path.removesuffix("/")
-        found = self._regex.search(path if "/" in self._pattern else path.rpartition("/")[2])
-        # pathspec marks a match of a folder above with a group. That folder has been judged already.
-        return found is not None and found.lastgroup is None
+        return self._matches(os.fsencode(path if "/" in self._pattern else path.rpartition("/")[2]))
 
 
 class _RuleFile(NamedTuple):
@@ -54,7 +54,8 @@ def _read_rules(path: str, folder: str, ignores_case: bool = False) -> tuple[_Ru
     if not os.path.isfile(path):
         return ()
     lines = os.fsdecode(Path(path).read_bytes()).removeprefix("\ufeff").replace("\r\n", "\n").split("\n")
-    return (_RuleFile(folder, [_Rule(line, ignores_case) for line in lines if line.strip() and line[0] != "#"]),)
+    patterns = (found[1] for line in lines if not line.startswith("#") and (found := _WELL_FORMED.fullmatch(line)))
+    return (_RuleFile(folder, [_Rule(pattern, ignores_case) for pattern in patterns if pattern]),)
 
 
 def _verdicts(files: Sequence[_RuleFile], paths: Sequence[str]) -> dict[str, bool]:
