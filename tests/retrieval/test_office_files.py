@@ -115,7 +115,9 @@ RUNS = {
     "μ 1/2": field(r'SYMBOL 109 \f "Symbol" \s 12') + field(r"EQ \f(1,2)"),
     "Name:": run("Name:")
     + f"<w:sdt><w:sdtPr><w:showingPlcHdr/></w:sdtPr><w:sdtContent>{run('Click')}</w:sdtContent></w:sdt>",
-    "東京(とうきょう)": run(f"<w:ruby><w:rt>{run('とうきょう')}</w:rt><w:rubyBase>{run('東京')}</w:rubyBase></w:ruby>"),
+    "地震 (じしん)": field(r'EQ \* jc2 \* "Font:MS Mincho" \* hps10 \o\ad(\s\up 9(じ),地)')
+    + field(r"EQ \* jc0 \o(\s\up 9(しん);震)"),
+    "東 (ひがし)": run(f"<w:ruby><w:rt>{run('ひがし')}</w:rt><w:rubyBase>{run('東')}</w:rubyBase></w:ruby>"),
     "a\nboxed\nb": run("a")
     + run(f"<mc:AlternateContent><mc:Choice>{BOX}</mc:Choice><mc:Fallback>{BOX}</mc:Fallback></mc:AlternateContent>")
     + run("b"),

@@ -10,6 +10,8 @@ import pypdfium2
 import pytest
 from PIL import Image
 from reportlab.lib.utils import ImageReader
+from reportlab.pdfbase.cidfonts import UnicodeCIDFont
+from reportlab.pdfbase.pdfmetrics import registerFont
 from reportlab.pdfgen.canvas import Canvas
 
 from triptych import UserError
@@ -55,7 +57,10 @@ HTML = {
     "<table><tr><td><h1>A</h1><table><tr><td>1<td>2</table></table>": "A\n1 | 2",
     "<svg><title>x</title><defs><text>x</text></defs><text>10</text><text>20</text></svg>": "10 20",
     '<p style="display:flex"><b>10</b><b>20</b><p><ruby>東<rp>(</rp><rt>ひがし</rt><rp>)</rp></ruby>':
-        "10 20\n東(ひがし)",
+        "10 20\n東 (ひがし)",
+    "<ruby>\n地 <rt>じ</rt>\n震 <rt>しん</rt>\n</ruby>で<ruby>食<rt>た</ruby>べる": "地震で食べる (じしん た)",
+    "<ruby><rb>地<rt>じ<rb>震<rt>しん</ruby>だ<p><ruby><rb>北</rb><rb>京</rb><rtc><rt>běi<rt>jīng</rtc></ruby>人":
+        "地震だ (じしん)\n北京人 (běi jīng)",
     '50 <font face="Symbol">m</font>g<video>x</video><iframe srcdoc="<p>in">x</iframe>': "50 μg in",
 }  # fmt: skip
 
@@ -74,6 +79,7 @@ MARKDOWN = {
     "`<!-- a -->` and <script> stay\n```\n<!-- b --> &amp;\n```":
         "`<!-- a -->` and <script> stay\n```\n<!-- b --> &amp;\n```",
     "7. a\n7. b\n   1) c\n   1) d\n7. e": "7. a\n8. b\n   1) c\n   2) d\n9. e",
+    "<ruby>地<rp>(</rp><rt>じ</rt><rp>)</rp>震<rt>しん</ruby>だ\nb": "地震だ (じしん)\nb",
     "After ;base64, comes the data": "After ;base64, comes the data",
     "-" * 300 + "\n" + "ACGT" * 90: "-" * 300 + "\n" + "ACGT" * 90,
 }  # fmt: skip
@@ -153,6 +159,18 @@ def test_raised_and_lowered_text_in_a_pdf(shown):
     write(canvas, 676, ("small print", 8, 0))
     write(canvas, 650, "Z¨urich")
     assert shown("a.pdf", canvas.getpdfdata()) == "H₂O and 10⁻¹² or 2⁸.\n¹20 people\nsmall print\nZürich"
+
+
+@pytest.mark.parametrize("order", ["01234", "02143", "02413", "13024"])
+def test_furigana_in_a_pdf_split_no_word(order, shown):
+    registerFont(UnicodeCIDFont("HeiseiMin-W3"))
+    canvas = Canvas(None)
+    runs = [("この", 12, 48, 700), ("じしん", 6, 75, 711), ("地震", 12, 72, 700)]
+    runs += [("そくほう", 6, 96, 711), ("速報です", 12, 96, 700)]
+    for text, size, x, y in [*(runs[int(n)] for n in order), ("つぎの行", 12, 48, 680), ("ちいさい", 6, 48, 660)]:
+        canvas.setFont("HeiseiMin-W3", size)
+        canvas.drawString(x, y, text)
+    assert shown("a.pdf", canvas.getpdfdata()) == "この地震速報です (じしん そくほう)\nつぎの行\nちいさい"
 
 
 def test_an_empty_cell_of_a_pdfs_table_keeps_its_place(shown):

@@ -21,6 +21,7 @@ from triptych.retrieval.documents.layout.grids import CELL_SEPARATOR, Cell, tabl
 from triptych.retrieval.documents.layout.notation import (
     LOWERED,
     RAISED,
+    READING,
     STRUCK,
     check_box,
     in_font,
@@ -45,9 +46,10 @@ BLOCKS = HEADINGS | {
 }  # fmt: skip
 # What stands before and after an element's text. The spaces keep a box of its own from joining its neighbours.
 AROUND = {
-    "sup": RAISED, "sub": LOWERED, "s": STRUCK, "strike": STRUCK, "q": "“”", "rt": "()", "button": "  ", "label": "  ",
-    "textarea": "  ", "text": "  ",
+    "sup": RAISED, "sub": LOWERED, "s": STRUCK, "strike": STRUCK, "q": "“”", "button": "  ", "label": "  ",
+    "textarea": "  ", "text": "  ", "rt": READING, "rb": READING[1],  # an `rb` ends an `rt` that was left open
 }  # fmt: skip
+INLINE = ("inline", "contents", "inherit", "initial", "unset")
 PROPERTIES = ("author", "description", "keywords")
 # The sign that Sphinx, MkDocs and Docusaurus put after a heading, and KaTeX's drawing of the MathML beside it.
 UNSHOWN_CLASSES = {"headerlink", "hash-link", "katex-html"}
@@ -99,7 +101,7 @@ def _around(tag: str, style: Style) -> str:
     if tag in BLOCKS or tag in ("td", "th"):
         return ""
     by_style = {"super": RAISED, "sub": LOWERED}.get(style.get("vertical-align", ""))
-    is_box = style.get("display", "inline") not in ("inline", "contents", "inherit", "initial", "unset")
+    is_box = style.get("display", "inline") not in INLINE and tag != "ruby"
     return by_style or AROUND.get(tag, "  " * is_box)
 
 

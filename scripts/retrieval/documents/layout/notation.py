@@ -6,10 +6,12 @@ import re
 # such use, so no document has them.
 RAISED, LOWERED, STRUCK = "\ufdd0\ufdd1", "\ufdd2\ufdd3", "\ufdd4\ufdd5"
 APART = "\ufdd6"  # a space, but only where two words or numbers would join without one
+READING = "\ufdd7\ufdd8"  # around ruby, such as furigana: small letters that say how the text before them is read
 DEEPEST_MARKS = 8
 _MARKED = re.compile("([\ufdd0\ufdd2\ufdd4])([^\ufdd0-\ufdd5]*)[\ufdd1\ufdd3\ufdd5]")
 _JOINING = re.compile(rf"(?<=\w){APART}+(?=[^\W²³¹⁰-₉])")
-_MARK = re.compile("[\ufdd0-\ufdd6\ud800-\udfff]")  # a symbol's code may be half a surrogate pair, which is no text
+_READING = re.compile("\ufdd7([^\ufdd7\ufdd8]*)\ufdd8?(?: +(?=[\u3001-\u9fff]))?")
+_MARK = re.compile("[\ufdd0-\ufdd8\ud800-\udfff]")  # a symbol's code may be half a surrogate pair, which is no text
 _SMALL = "0123456789+-−–=()"
 _SMALL_FORMS = {"^": str.maketrans(_SMALL, "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁻⁼⁽⁾"), "_": str.maketrans(_SMALL, "₀₁₂₃₄₅₆₇₈₉₊₋₋₋₌₍₎")}
 _ORDINAL_ENDING = re.compile("st|nd|rd|th|er|re|ère|ème|nde", re.IGNORECASE)
@@ -64,6 +66,15 @@ def _spelled_part(found: re.Match[str]) -> str:
     return found[2].replace(text, shown, 1)
 
 
+def _readings_last(line: str) -> str:
+    """In its place, a reading would split its word, and a search would miss that. So they follow the line."""
+    *parts, rest = _READING.split(line)
+    bases, readings = [base.rstrip(" ") for base in parts[::2]], ""
+    for base, reading in zip(bases, map(str.strip, parts[1::2])):
+        readings += reading if len(base) < 2 and reading > "\u3000" else f" {reading}"  # one word's kana stay together
+    return f"{''.join(bases)}{rest.rstrip()} ({readings.strip()})" if readings.strip() else line
+
+
 def spelled(text: str) -> str:
     """Gives `10⁶`, `H₂O`, `2^n`, `x_(i+1)` and `~~struck~~` for marked text."""
     if text.isascii():
@@ -74,6 +85,8 @@ def spelled(text: str) -> str:
         text, count = _MARKED.subn(_spelled_part, text)
         if not count:
             break
+    if READING[0] in text:
+        text = "\n".join(map(_readings_last, text.split("\n")))
     return _MARK.sub("", _JOINING.sub(" ", text))
 
 

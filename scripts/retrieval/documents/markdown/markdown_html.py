@@ -4,10 +4,11 @@ import html
 import re
 from collections import defaultdict
 
-from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, spelled
+from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, READING, spelled
 
 _MARKS = {"sup": RAISED, "sub": LOWERED}
-_UNSHOWN = ("del", "script", "style", "template")
+_RUBY = {"ruby": ("", READING[1]), "rb": (READING[1], ""), "rt": READING}  # what stands for the two tags of each
+_UNSHOWN = ("del", "rp", "script", "style", "template")
 _PIECE = re.compile(
     r"""
     (?P<code> (?<!`)(?P<ticks>`++) (?:[^\n]|\n(?![ \t]*\n)){1,1000}? (?<!`)(?P=ticks)(?!`) | \\[\\`<] )
@@ -48,6 +49,8 @@ def shown_markdown(text: str) -> str:
             piece = re.sub(r"\s", " ", html.unescape(piece))
         elif found["escaped"]:
             piece = found["escaped"]
+        elif tag in _RUBY:
+            piece = _RUBY[tag][bool(found["closing"])] + "\n" * piece.count("\n")
         elif tag and not found["closing"] and not piece.endswith("/>"):
             opened[tag].append((len(parts), _is_hidden(tag, found["attributes"] or "")))
         elif found["closing"] and opened[tag]:

@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 
 from triptych.retrieval.documents.layout.equations import fraction, root, tidy
-from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, check_box, in_font, marked
+from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, READING, check_box, in_font, marked
 from triptych.retrieval.documents.office.package import Element, attribute, find, find_all, is_on, qualified
 
 LONGEST_CODE = 2000
 _SYMBOL = re.compile(r'SYMBOL\s+(0x[0-9a-f]{1,4}|\d{1,5})(?:.*?\\f\s*"?([^"\\]+))?', re.IGNORECASE)
+_RUBY = re.compile(r"\\o.{0,9}\(\\s\s*\\up\s*\d+\((.*)\)[,;](.*)\)")  # as Word 97 to 2003 stored it
 _SWITCH = re.compile(r"((?:\\[a-z]+ ?\d* ?){1,6})\(([^()]*)\)", re.IGNORECASE)
 
 
@@ -54,4 +55,6 @@ class Field:
             return in_font(chr(number), (found[2] or "").strip())
         if name.upper() in ("MACROBUTTON", "GOTOBUTTON"):
             return rest.strip().partition(" ")[2]
+        if name.upper() == "EQ" and (found := _RUBY.search(rest)):
+            return found[2] + marked(found[1], READING)
         return _equation(rest) if name.upper() == "EQ" else ""

@@ -16,7 +16,7 @@ from triptych.retrieval.documents.content import Content, Origin
 from triptych.retrieval.documents.html import html_files
 from triptych.retrieval.documents.layout.equations import office_equation
 from triptych.retrieval.documents.layout.grids import Cell, table_lines
-from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, STRUCK, in_font, marked, spelled
+from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, READING, STRUCK, in_font, marked, spelled
 from triptych.retrieval.documents.office import drawings
 from triptych.retrieval.documents.office.docx_fields import Field
 from triptych.retrieval.documents.office.docx_styles import Look, Numbering, Styles, formatted, is_heading, value
@@ -161,8 +161,8 @@ class _Document:
                 return self._note_reference(name.removesuffix("Reference"), element)
             case "fldSimple":
                 return self._inside(element) or Field(code=element.get(qualified("w:instr"), "")).drawn()
-            case "ruby":  # a reading aid above the word
-                return f"{self._inside(find(element, 'w:rubyBase'))}({self._inside(find(element, 'w:rt'))})"
+            case "ruby":
+                return self._inside(find(element, "w:rubyBase")) + marked(self._inside(find(element, "w:rt")), READING)
             case "AlternateContent":
                 return next(filter(None, map(self._inside, element)), "")
             case "txbxContent":

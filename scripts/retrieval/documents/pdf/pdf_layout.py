@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from triptych.retrieval.documents.layout.grids import CELL_SEPARATOR, MAX_COLUMNS
-from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, in_font, marked, spelled
+from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, READING, in_font, marked, spelled
 
 if TYPE_CHECKING:
     from triptych.retrieval.documents.pdf.pdf_worker import Page, Run
@@ -21,6 +21,7 @@ FEWEST_CHARACTERS = 80  # with fewer between its margins, such a page has had no
 _PRIVATE_SYMBOLS = re.compile("[\uf020-\uf0ff]+")
 _SYMBOL_FONT = re.compile("symbol|wingdings( ?[23])?|webdings", re.IGNORECASE)
 _SMALL_NUMBER = re.compile(r"[-+−]?\d{0,3}")  # in type of full size, only this is taken for an exponent
+_KANA = re.compile(r"[\u3041-\u30ff\s]+")
 _ACCENTS = dict(zip("¨´ˆ˜ˇ˘˚˝", "\u0308\u0301\u0302\u0303\u030c\u0306\u030a\u030b"))
 _LOOSE_ACCENT = re.compile(f"([{''.join(_ACCENTS)}])([A-Za-zı])")  # TeX draws an accent, and then its letter
 
@@ -43,6 +44,22 @@ def _script(run: "Run", base: "Run", right: float) -> str:
     if 0.92 <= scale < 1.05 and gap < 0.15 and _SMALL_NUMBER.fullmatch(run["text"].strip()):
         return RAISED if 0.24 < rise < 0.6 else LOWERED if -0.45 < rise < -0.19 else ""
     return ""
+
+
+def _with_readings(runs: Sequence["Run"]) -> list["Run"]:
+    """Furigana are small kana just above larger text. Each moves into the run that it stands on."""
+    kept, largest = list(runs), max((run["size"] for run in runs), default=0)
+    for small in (run for run in runs if run["size"] < 0.65 * largest and _KANA.fullmatch(run["text"])):
+        middle, size = (small["left"] + small["right"]) / 2, small["size"]
+        near = (run for run in kept if size < 0.65 * run["size"] and 0.6 < (small["y"] - run["y"]) / run["size"] < 1.3)
+        if base := next((run for run in near if run["left"] - size < middle < run["right"] + size / 2), None):
+            kept.remove(small)
+            word = base["text"].rstrip()
+            base["text"] = word + marked(small["text"].strip(), READING) + base["text"][len(word) :]
+    for last, run in pairwise(kept if len(kept) < len(runs) else ()):  # PDFium ends the line to go up to a reading
+        if abs(run["y"] - last["y"]) < 1 and abs(run["left"] - last["right"]) < run["size"]:
+            last["text"] = last["text"].removesuffix(LINE_END)
+    return kept
 
 
 def _grouped(runs: Sequence["Run"]) -> list[list["Run"]]:
@@ -122,7 +139,7 @@ def _accented(found: re.Match[str]) -> str:
 
 
 def page_lines(page: "Page") -> list[Line]:
-    lines = _grouped(page["runs"])
+    lines = _grouped(_with_readings(page["runs"]))
     for is_table, rows in groupby(map(_cells, lines), lambda cells: len(cells) > 1):
         if is_table and not page["values"]:
             _mark_empty_cells(list(rows))
