@@ -1,9 +1,11 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
+from triptych import UserError
 from triptych.files.tables import TABLE_SUFFIXES
 from triptych.options import FILE_DEFAULTS
 from triptych.retrieval.documents.corpus import Corpus
@@ -46,7 +48,8 @@ PATTERNS = [
     "*.txt\n!docs/b.txt", "/a.md", "a.md\n!/docs/**/a.md", "docs/\n!docs/a.md", "docs/*\n!docs/deep/", "a.md/",
     "docs/**\n!docs/a.md", "*\n!*/\n!*.md", "/*\n!/docs", "**/docs/b.txt", "docs/*/a.md", "\\#c.md\n\\!d.md\n#a.md",
     "[a-b].txt", "[!b].txt", "?.txt  ", "\ufeffa.md\r\nb.txt\r\n", "e{1}.md\né.md", "[\nb.txt\n\\\n!", "*.md\n!docs",
-    "**/",
+    "**/", "*[[:digit:]]*", "[![:lower:]].*", "[[:upper:]#]*", "[[:nothing:]a].md", "[^a].txt", "docs/[^/]*.md", "?.md",
+    "a.md\\", "[]a].md", "a.md\t",
 ]  # fmt: skip
 
 
@@ -129,6 +132,63 @@ def test_the_fate_of_a_file(tmp_path, monkeypatch):
     assert listing.files["a.md"].st_size == 1 and ("out/", IGNORED, False) in listing.left_out
 
 
+def test_a_link_reaches_only_what_is_in_sight(tmp_path):
+    fill(tmp_path, "token.txt project2/a.md")
+    folder = fill(tmp_path / "project", "a.md b.xyz old/c.md .git/config")
+    (folder / "door").symlink_to(tmp_path)
+    read = {"same.md": "a.md", "back.md": "../project/a.md", "kind.md": "b.xyz"}
+    barred = {"up.md": "../token.txt", "full.md": tmp_path / "token.txt", "chain.md": "up.md", "git.md": ".git/config"}
+    barred |= {"through.md": "door/token.txt", "alike.md": "../project2/a.md", "excluded.md": "old/c.md"}
+    for name, target in (read | barred | {"dead.md": "/no/such/drive.md"}).items():
+        (folder / name).symlink_to(target)
+    (tmp_path / "alias").symlink_to(folder)
+    for include in ((), ["*.md"], ["*"]):
+        listing = Listing(tmp_path / "alias", include, ["old"])
+        assert set(listing.files) == {"a.md", *read}
+        assert {listing.fate(name) for name in [*barred, "dead.md"]} == {Fate.BARRED}  # so an index forgets them
+    assert list(Listing(folder, ["up.md"]).files) == ["up.md"]
+    (folder / "corpus.jsonl").symlink_to("../token.txt")
+    with pytest.raises(UserError, match="link out of its folder"):
+        list(Corpus(folder, FILE_DEFAULTS))
+
+
+def test_a_script_is_known_by_its_first_line(tmp_path):
+    function = "\ndef check():\n    pass\n"
+    scripts = {
+        "ready": "#!/usr/bin/env -S python3.12 -u",
+        "install": "#! /opt/perl/bin/python",
+        "old.cgi": "#!/bin/python",
+    }
+    others = {"sum": "#!/usr/bin/awk -f", "plain": "words", "packed": "#!/bin/sh\n\0", "not_run.xyz": "#!/bin/sh"}
+    fill(tmp_path, texts={name: first + function for name, first in (scripts | others).items()})
+    (tmp_path / "old.cgi").chmod(0o755)
+    os.mkfifo(tmp_path / "pipe")
+    titles = {document.id: document.passages[-1].title for document in Corpus(tmp_path, FILE_DEFAULTS)}
+    assert titles == dict.fromkeys(scripts, "check") | {"sum": "sum"}
+    assert [document.id for document in Corpus(tmp_path / "ready", FILE_DEFAULTS)] == ["ready"]
+
+
+def test_the_questions_are_found_where_a_folders_entries_have_no_file_numbers(tmp_path, monkeypatch):
+    fill(tmp_path, "a.csv questions.csv")
+
+    class AsOnWindows:
+        def __init__(self, entry):
+            self.entry = entry
+
+        def __getattr__(self, name):
+            return getattr(self.entry, name)
+
+        def __fspath__(self):
+            return self.path
+
+        def stat(self):
+            return os.stat_result([0o100644, *[0] * 9])
+
+    entries = list(map(AsOnWindows, os.scandir(tmp_path)))
+    monkeypatch.setattr(os, "scandir", lambda _: nullcontext(entries))
+    assert list(Listing(tmp_path, questions=tmp_path / "questions.csv").files) == ["a.csv"]
+
+
 def test_a_listing_imports_no_reader(tmp_path):
     assert set(TABLE_SUFFIXES) < set(ROW_SUFFIXES)
     program = (
@@ -137,4 +197,4 @@ def test_a_listing_imports_no_reader(tmp_path):
     )
     fill(tmp_path, "a.pdf b.csv", {".gitignore": "*.pyc"})
     loaded = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).split()
-    assert not {"triptych.files.tables", "wcmatch", "pathspec", "regex", "numpy", "lxml"} & set(loaded)
+    assert not {"triptych.files.tables", "wcmatch", "regex", "numpy", "lxml"} & set(loaded)

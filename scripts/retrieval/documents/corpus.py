@@ -10,7 +10,7 @@ from triptych.errors import UserError
 from triptych.files.tables import is_table
 from triptych.files.text import PathLike, find_file, format_suffix
 from triptych.options import FileOptions
-from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, kind_of
+from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, kind_of_file
 from triptych.retrieval.documents.listing.folders import SECRET, LeftOut, Listing, printable_name, report_left_out
 from triptych.retrieval.documents.listing.globs import Globs
 from triptych.retrieval.documents.passages import Document
@@ -133,7 +133,7 @@ class Corpus(Iterator[Document]):
                 raise UserError(f"--include and --exclude choose among a folder's files, but {path} is not a folder")
             # Many a corpus of JSON Lines is named .json.
             self.is_one_document = (
-                bool(kind_of(path.name)) and format_suffix(path) != ".json" and not is_table(path, files)
+                bool(kind_of_file(path)) and format_suffix(path) != ".json" and not is_table(path, files)
             )
             self._documents = self._one_document() if self.is_one_document else self._rows(path)
         elif beir_corpus.is_file() and not settings.include and not Globs(settings.exclude).matches(beir_corpus.name):
@@ -157,6 +157,8 @@ class Corpus(Iterator[Document]):
         yield file_document(self.path, self.path.name, self._files.encoding, limit, keep_keys=True)
 
     def _beir_folder(self, corpus: Path) -> Iterator[Document]:
+        if corpus.resolve().parent != self.path.resolve():
+            raise UserError(f"{corpus} is a link out of its folder; to read it, name that file as the corpus")
         yield from self._rows(corpus)
         for path in sorted(self.path.iterdir()):
             if path.name.removesuffix(".gz") not in BEIR_FILES:

@@ -1,10 +1,13 @@
-"""Tells a file's kind by its name, and names the reader of each kind."""
+"""Tells a file's kind by its name, or a script's by its first line, and names the reader of each kind."""
 
+import os
 import re
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 # An index records this. Raise it when a reader gives other text for the same file, and all files are read again.
-READING_VERSION = 2
+READING_VERSION = 3
 
 # By Pygments' name for each language.
 _SUFFIXES_OF_LANGUAGE = {
@@ -38,6 +41,12 @@ _TEXT_NAME = re.compile(
     r"|(gnu)?makefile|(docker|container)file(\.\w+)?|(just|proc|gem|rake|vagrant|jenkins|pip|brew|caddy)file|go\.mod"
 )
 _GENERATED_NAME = re.compile(r"package-lock\.json|npm-shrinkwrap\.json|pnpm-lock\.yaml|.*\.(min\.(js|css)|lock\.json)")
+_INTERPRETERS = {
+    "bash": "sh bash zsh dash ksh ash bats", "python": "python pypy uv", "javascript": "node nodejs bun zx",
+    "typescript": "deno tsx", "perl": "perl", "ruby": "ruby", "php": "php", "lua": "lua luajit", "r": "rscript",
+    "powershell": "pwsh", "julia": "julia", "elixir": "elixir", "swift": "swift",
+}  # fmt: skip
+_LANGUAGE_OF_PROGRAM = {program: language for language, names in _INTERPRETERS.items() for program in names.split()}
 
 
 class Reader(NamedTuple):
@@ -66,6 +75,25 @@ def suffix_of(name: str) -> str:
 
 def kind_of(name: str) -> str | None:
     return KINDS.get(suffix_of(name)) or ("text" if _TEXT_NAME.fullmatch(name.lower()) else None)
+
+
+def script_language(file: Path | os.DirEntry[str]) -> str | None:
+    """By a first line such as `#!/usr/bin/env python3`. It is `text` for an interpreter that is not known here."""
+    with suppress(OSError):
+        # A folder may hold many thousands of pictures, so a file with a suffix is opened only if it can be run.
+        if file.is_file() and (not suffix_of(file.name) or file.stat().st_mode & 0o111):
+            with open(file, "rb", buffering=0) as opened:
+                start = opened.read(4096)
+            if re.match(rb"(\xef\xbb\xbf)?#!\s*/", start) and b"\0" not in start:  # an archive may start so too
+                words = re.findall("[a-z]+", start.partition(b"\n")[0].decode("latin-1").lower())
+                return next(filter(None, map(_LANGUAGE_OF_PROGRAM.get, reversed(words))), "text")
+    return None
+
+
+def kind_of_file(path: Path) -> str | None:
+    if suffix_of(path.name) in KINDS or (language := script_language(path)) is None:
+        return kind_of(path.name)
+    return "plain source" if language == "text" else "source code"
 
 
 def is_generated(name: str) -> bool:

@@ -8,7 +8,7 @@ from triptych.errors import UserError
 from triptych.files.text import MEBIBYTE, open_bytes
 from triptych.retrieval.documents.content import Content
 from triptych.retrieval.documents.embedded_data import without_data
-from triptych.retrieval.documents.file_kinds import READERS, kind_of
+from triptych.retrieval.documents.file_kinds import READERS, kind_of_file
 from triptych.retrieval.documents.listing.secret_files import PRIVATE_KEY
 from triptych.retrieval.documents.metadata import shared_metadata
 from triptych.retrieval.documents.passages import Document, Passage, checked_text
@@ -31,7 +31,7 @@ def _require_within_limit(path: Path, kind: str) -> None:
 
 def file_document(path: Path, name: str, encoding: str, limit: int, keep_keys: bool = False) -> Document:
     """`name` is its id, and `limit` the most characters in a passage. A file of no known kind is read as text."""
-    name, kind = checked_text(name, "the file's name", ascii(str(path))), kind_of(path.name) or "text"
+    name, kind = checked_text(name, "the file's name", ascii(str(path))), kind_of_file(path) or "text"
     _require_within_limit(path, kind)
     content: Content = import_module(f".{READERS[kind].module}", __package__).read(path, encoding)
     if not keep_keys and READERS[kind].module == "plain.text_files" and PRIVATE_KEY.search("".join(content.lines)):

@@ -1,11 +1,12 @@
 """Lists the files of a folder that are to be read, and gives the reason for each one that is not.
 
-Every search of a folder starts here, so this opens no document and imports no reader.
+Every search of a folder starts here, so this imports no reader.
 """
 
 import logging
 import os
 import stat
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from enum import Enum
@@ -13,14 +14,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from triptych.files.text import PathLike
-from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, is_generated, kind_of, suffix_of
+from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, is_generated, kind_of, script_language, suffix_of
 from triptych.retrieval.documents.listing.globs import Globs
 from triptych.retrieval.documents.listing.ignoring import IgnoreRules
 from triptych.retrieval.documents.listing.secret_files import is_secret
 
 IGNORED = "ignored; --no-ignore reads them"
 SECRET = "keys or passwords; --include can name them"
-EXCLUDED = "matches --exclude"
+LEADS_OUT = "a link out of the folder, or to a file that is left out; --include can name it in full"
+EXCLUDED, NOT_MATCHED = "matches --exclude", "does not match --include"
+UNKNOWN = "unknown kind; --include can name them"
 NAMED_SKIPS, NAMED_FAILURES = 2, 5  # how many names the log gives, for each reason and for all failures
 
 logger = logging.getLogger(__name__)
@@ -38,7 +41,7 @@ class Fate(Enum):
     LISTED = "listed"
     GONE = "gone"
     UNREACHABLE = "unreachable"  # it may well be there still
-    BARRED = "barred"  # it is there, but is ignored or secret
+    BARRED = "barred"  # it is there, but is ignored or secret, or is a link that must not be followed
     EXCLUDED = "excluded"  # it is there, but matches --exclude
     NOT_INCLUDED = "not included"  # it is there, and another --include would read it
 
@@ -94,14 +97,11 @@ class Listing:
         self._include_hidden = Globs(name for pattern in include for name in _dot_names(pattern))
         self._questions = os.stat(questions) if questions and os.path.exists(questions) else None
         self._matched: set[str] = set()
-        self._links: dict[str, str] = {}  # the real path of each listed file that is a link
+        self._links: dict[str, str] = {}  # the real path of each link to a file
         self._walk(IgnoreRules.above(Path(self._root)) if ignore else None)
-        for name, target in self._links.items():  # a link must not bring back what is barred
-            cause = self._cause(target.removeprefix(self._root)) if target.startswith(self._root) else None
-            if cause and cause.reason == IGNORED:
-                self._leave_out(name, IGNORED)
-            elif is_secret(target.rpartition("/")[2]) and not self.is_asked_secret(name):
-                self._leave_out(name, SECRET)
+        for name, target in self._links.items():
+            if not self._may_follow(target) and not self._is_named(name):
+                self._leave_out(name, LEADS_OUT)
         self.left_out = list(self._left_out.values())
         for flag, globs in (("--include", self._include), ("--exclude", self._exclude)):
             for pattern in globs.patterns:
@@ -116,7 +116,7 @@ class Listing:
             return Fate.GONE
         if cause.failed:
             return Fate.UNREACHABLE
-        if cause.reason in (IGNORED, SECRET):
+        if cause.reason in (IGNORED, SECRET, LEADS_OUT):
             return Fate.BARRED
         try:  # the folder that holds it may not have been listed
             if not stat.S_ISREG(os.stat(self._root + name).st_mode):
@@ -129,10 +129,18 @@ class Listing:
 
     def is_asked_secret(self, name: str) -> bool:
         """`--include '*.pem'` asks for a secret, and so does a file's very name. `'*.json'` and `'.*'` do not."""
-        endings = self._include.endings(name)
-        return any(
-            is_secret(ending.rstrip("*.")) or ending.lower() == name.rpartition("/")[2].lower() for ending in endings
-        )
+        return self._is_named(name) or any(is_secret(ending.rstrip("*.")) for ending in self._include.endings(name))
+
+    def _is_named(self, name: str) -> bool:
+        return name.rpartition("/")[2].lower() in map(str.lower, self._include.endings(name))
+
+    def _may_follow(self, target: str) -> bool:
+        """Whoever made the folder chose its links, and one may point at the user's tokens, or at `.git/config`."""
+        if not target.startswith(self._root):
+            return False
+        cause = self._cause(name := target.removeprefix(self._root))
+        is_in_sight = name in self.files or (cause is not None and cause.reason in (NOT_MATCHED, UNKNOWN))
+        return is_in_sight or not os.path.exists(target)
 
     def _cause(self, name: str) -> LeftOut | None:
         """Why this file, or a folder above it, was left out."""
@@ -161,19 +169,21 @@ class Listing:
         if own_name.startswith(".") and not self._include_hidden.matches(name[name.rfind("/", 0, -1) + 1 :]):
             return "hidden"
         if is_folder:
-            return "a link to a folder" if entry.is_symlink() else None
+            return "a link to a folder" if _is_link(entry) else None
         if not is_included:
-            return "does not match --include"
+            return NOT_MATCHED
         if own_name.startswith("~$") and suffix_of(own_name) in (".docx", ".xlsx", ".pptx"):
             return "Office's lock file"
         is_known = kind_of(own_name) or suffix_of(own_name) in ROW_SUFFIXES
         if (is_known and not is_generated(own_name)) or self._include.endings(name):
             return None
-        return "generated; --include can name them" if is_known else "unknown kind; --include can name them"
+        return "generated; --include can name them" if is_known else None if script_language(entry) else UNKNOWN
 
     def _add_file(self, name: str, entry: os.DirEntry[str]) -> None:
+        if entry.is_symlink():
+            self._links[name] = Path(os.path.realpath(entry)).as_posix()
         try:
-            status = entry.stat()
+            status = os.stat(entry)  # on Windows, the entry's own status does not say which file it is
         except FileNotFoundError:  # it has gone since the folder was listed, or is a link to nothing
             if entry.is_symlink():  # if the target's folder is missing too, its drive may only be unplugged
                 self._leave_out(name, "a link to nothing", failed=not Path(entry.path).resolve().parent.exists())
@@ -189,8 +199,6 @@ class Listing:
             self._leave_out(name, "the file's name is not UTF-8", failed=True)
         else:
             self.files[name] = status
-            if entry.is_symlink():
-                self._links[name] = Path(entry.path).resolve().as_posix()
 
     def _entries(self, folder: str, rules: IgnoreRules | None) -> list["_Waiting"]:
         """The last in sorted order comes first."""
@@ -221,6 +229,12 @@ class Listing:
 
 
 _Waiting = tuple[str, os.DirEntry[str], bool, IgnoreRules | None]  # its name, itself, whether it is ignored, its rules
+
+
+def _is_link(entry: os.DirEntry[str]) -> bool:
+    if sys.platform == "win32" and entry.stat(follow_symlinks=False).st_reparse_tag == stat.IO_REPARSE_TAG_MOUNT_POINT:
+        return True  # a junction, which is Windows's other kind of link to a folder
+    return entry.is_symlink()
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

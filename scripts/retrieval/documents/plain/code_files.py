@@ -10,7 +10,7 @@ from pygments.token import Comment, Keyword, Name, String
 
 from triptych.files.text import format_suffix
 from triptych.retrieval.documents.content import Content, file_lines
-from triptych.retrieval.documents.file_kinds import LANGUAGES
+from triptych.retrieval.documents.file_kinds import LANGUAGES, script_language
 
 # Some lexers take quadratic time on odd input. They get a window of lines at a time, so a file's cost stays linear.
 WINDOW_CHARACTERS = 8192
@@ -129,7 +129,7 @@ def read(path: Path, encoding: str) -> Content:
     headings: dict[int, str] = {}
     around: list[_Line] = []  # the definitions that the line lies in, outermost first
     earliest = 0
-    for line in _code_lines(lines, LANGUAGES[format_suffix(path)]):
+    for line in _code_lines(lines, LANGUAGES.get(format_suffix(path)) or script_language(path) or "text"):
         index, depth = line.index_in_file, len(around)
         # After a blank line, code that is not indented has left the definition. `end` and its like only close it.
         if line.defined or (index > 0 and not lines[index - 1].strip() and lines[index].strip() != "end"):
