@@ -54,7 +54,7 @@ def answer(search: Search, question: str, as_json: bool, show: Callable[[list[Hi
 def _answer_file(search: Search, questions: Sequence["Question"], as_json: bool) -> None:
     from triptych.retrieval.questions.trec import run_lines
 
-    results = search([question.text for question in questions], by_document=not as_json)
+    results = search([question.text for question in questions], by_document=not as_json, truncate=True)
     for question, hits in zip(questions, results):
         if as_json:
             print_json({"id": question.id, "hits": listed(hits)})

@@ -17,7 +17,15 @@ from triptych.retrieval.documents.listing.folders import Listing, report_left_ou
 from triptych.retrieval.index.encoders import SIDES, Encoder
 from triptych.retrieval.index.freshness import Naming, Survey
 from triptych.retrieval.index.graph_cache import GRAPHS, open_encoder
-from triptych.retrieval.index.store import STORE_FILE, Damaged, IndexSettings, KnownFile, is_index, reading
+from triptych.retrieval.index.store import (
+    INDEX_VERSION,
+    STORE_FILE,
+    Damaged,
+    IndexSettings,
+    KnownFile,
+    is_index,
+    reading,
+)
 from triptych.retrieval.index.writer import write_index
 from triptych.retrieval.searching import Index, model_name
 from triptych.retrieval.settings import FOLDER_DEFAULTS, RERANK_DEPTH, FolderFiles, Indexing
@@ -106,7 +114,7 @@ def _refresh(
         why = " again, with another model" if stored else ""
         logger.info("Indexing %d files in %s%s. Later searches read only what changes.", len(listing.files), here, why)
         in_turn(partial(_update, encoder, name, listing, index, replace(indexing, overwrite=bool(stored)), files))
-    elif survey.to_read or survey.gone or name != stored["model"]:
+    elif survey.to_read or survey.gone or (name, INDEX_VERSION) != (stored["model"], stored["version"]):
         try:
             _update(encoder, name, listing, index, indexing, files)
         except Busy:

@@ -138,6 +138,7 @@ class Index:
         path: str | Iterable[str] | None = None,
         by_document: bool = False,
         keyword_weight: float | None = None,
+        truncate: bool = False,
     ) -> Iterator[list[Hit]]:
         """Each question's best `k` passages, best first. An empty question has no hits.
 
@@ -147,8 +148,10 @@ class Index:
         path: keeps the passages whose file matches this glob, or one of several.
         by_document: of the passages that were cut from one row, keeps only the best.
         keyword_weight: a fixed share of a hybrid score for the keywords. Left out, it suits the question.
+        truncate: cuts a question of more than 512 tokens, which is otherwise refused.
         """
-        request = Request(k, probes, hybrid, Filter.of(where, path, self.hidden_files), by_document, keyword_weight)
+        wanted = Filter.of(where, path, self.hidden_files)
+        request = Request(k, probes, hybrid, wanted, by_document, keyword_weight, may_cut=truncate)
         return self._engine.results(questions, request, self._reranker)
 
     def search(

@@ -28,7 +28,8 @@ def layout_and_tables(encoder: PreTrainedModel) -> tuple[Layout, dict[str, np.nd
     if hasattr(encoder.embeddings, "token_type_embeddings"):  # every token is of the first type
         tables["positions"] = tables["positions"] + as_array(encoder.embeddings.token_type_embeddings.weight)[0]
     if design == "mpnet":  # a negative distance indexes the table from its end
-        bias = as_array(encoder.encoder.compute_position_bias(torch.empty(1, len(positions.weight), 0)))[0]
+        longest_text = torch.empty(1, len(positions.weight), 0, device=encoder.device)
+        bias = as_array(encoder.encoder.compute_position_bias(longest_text))[0]
         tables["distances"] = np.concatenate([bias[:, 0], bias[:, -1, :-1]], axis=1)
     return Layout({FULL: None}, positions.padding_idx), tables
 

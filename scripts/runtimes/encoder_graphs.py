@@ -113,6 +113,7 @@ class _Writer(Nodes):
         self, x: str, layer: nn.Linear, weight: Tensor, bias: Tensor | None, floor: float | None = None
     ) -> str:
         """`weight` and `bias` were made from `layer`. If that is small, it stays exact, as with `set_precision`."""
+        weight, bias = weight.float().cpu(), None if bias is None else bias.float().cpu()
         if self.rounding.is_int8 and layer.weight.numel() >= precision.SMALLEST_WEIGHT:
             largest = PORTABLE_LEVEL if self.rounding.is_portable else None
             if self.rounding.one_scale:
@@ -122,12 +123,12 @@ class _Writer(Nodes):
         return y if bias is None else self("Add", y, bias)
 
     def linear(self, x: str, layer: nn.Linear, outputs: slice = slice(None), floor: float | None = None) -> str:
-        bias = None if layer.bias is None else layer.bias[outputs].float()
-        return self._product(x, layer, layer.weight[outputs].float(), bias, floor)
+        bias = None if layer.bias is None else layer.bias[outputs]
+        return self._product(x, layer, layer.weight[outputs], bias, floor)
 
     def project(self, x: str, *layers: nn.Linear) -> list[str]:
         """The queries, keys and values, from one product. Attention's scale is put into the queries' weights."""
-        scale = torch.ones(3 * self.width)
+        scale = torch.ones(3 * self.width, device=self.encoder.device)
         scale[: self.width] = (self.width // self.heads) ** -0.5
         weight = torch.cat([layer.weight for layer in layers]) * scale[:, None]
         bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]) * scale
@@ -183,9 +184,10 @@ class _Writer(Nodes):
 
     def _rotation(self, kind: str) -> list[str]:
         """1 x N x (head size / 2) each: the tokens' cosines and sines."""
-        every_position = torch.arange(self.encoder.config.max_position_embeddings)[None]
+        device = self.encoder.device
+        every_position = torch.arange(self.encoder.config.max_position_embeddings, device=device)[None]
         positions = self("Unsqueeze", self.given("positions", TensorProto.INT64, None), np.array([0]))
-        tables = self.encoder.rotary_emb(torch.zeros(()), every_position, kind)
+        tables = self.encoder.rotary_emb(torch.zeros((), device=device), every_position, kind)
         return [self("Gather", table[0].chunk(2, -1)[0].contiguous(), positions) for table in tables]
 
     def modernbert(self, x: str, injection_layer: int | None) -> str:

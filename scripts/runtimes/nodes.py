@@ -28,7 +28,7 @@ class Nodes:
     def _named(self, operand: Operand) -> str:
         if isinstance(operand, str):
             return operand
-        array = operand.detach().numpy() if isinstance(operand, Tensor) else np.asarray(operand)
+        array = operand.detach().cpu().numpy() if isinstance(operand, Tensor) else np.asarray(operand)
         self.constants.append(numpy_helper.from_array(array, next(self._names)))
         return self.constants[-1].name
 

@@ -8,6 +8,8 @@ from typing import Annotated, Any, TypeVar
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.server.mcpserver.tools import Tool
+from mcp.server.mcpserver.utilities.func_metadata import FuncMetadata
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
@@ -31,6 +33,21 @@ def _telling_the_agent() -> Iterator[None]:
         yield
     except (UserError, OSError) as error:
         raise ToolError(str(error)) from None
+
+
+class _Arguments(FuncMetadata):
+    def pre_parse_json(self, data: dict[str, Any]) -> dict[str, Any]:
+        """Some clients send a list as JSON in a string. But a context such as "[1, 2]" is the user's text."""
+        return super().pre_parse_json(data) | {name: data[name] for name in data.keys() & {"context"}}
+
+
+def _tool(function: Callable[..., Fields]) -> Tool:
+    """It refuses an argument that it does not know, so that a misspelt filter is not taken for no filter."""
+    tool = Tool.from_function(function, annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False))
+    closed = type(tool.name, (tool.fn_metadata.arg_model,), {"model_config": {"extra": "forbid"}})
+    tool.fn_metadata = _Arguments(**dict(tool.fn_metadata, arg_model=closed))
+    tool.parameters["additionalProperties"] = False
+    return tool
 
 
 def _chosen(folders: dict[str, ResultT], name: str | None, what: str) -> str:
@@ -146,8 +163,6 @@ def serve_mcp(paths: Sequence[PathLike] = (), placement: Placement = OPEN_PLACEM
     """Returns when the client closes standard input."""
     tools = Tools(paths, placement)
     about = f"Sources to search: {', '.join(tools.sources) or 'none'}. Models that decide: {', '.join(tools.models)}."
-    server = MCPServer("triptych", instructions=about, log_level="WARNING")
     offered: list[Callable[..., Fields]] = [tools.search, tools.read] if tools.sources else []
-    for tool in (*offered, tools.decide):
-        server.add_tool(tool, annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False))
-    server.run("stdio")
+    listed_tools = [_tool(function) for function in (*offered, tools.decide)]
+    MCPServer("triptych", instructions=about, tools=listed_tools, log_level="WARNING").run("stdio")

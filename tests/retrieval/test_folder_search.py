@@ -100,8 +100,23 @@ def test_what_git_ignores_leaves_the_index(docs, found):
     assert "notes.txt" in found()
     (docs / ".gitignore").write_text("notes.txt\n")
     assert "notes.txt" not in found()
-    assert b"the password is" not in (index_of(docs) / "passages.sqlite").read_bytes()
     assert "notes.txt" in found("--no-ignore") and "notes.txt" not in found()
+
+
+@pytest.mark.parametrize("how", ["deleted", "ignored", "unreadable", "edited"])
+def test_text_that_has_gone_is_neither_found_nor_left_in_the_cache(how, docs, found, tmp_path):
+    def traces():
+        return [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and b"unter2" in path.read_bytes()]
+
+    (docs / "notes.txt").write_text("the password is zhunter2")
+    assert "notes.txt" in found() and traces()
+    if how == "deleted":
+        (docs / "notes.txt").unlink()
+    else:
+        changes = {"ignored": (".gitignore", "notes.txt"), "unreadable": ("notes.txt", "café")}
+        name, text = changes.get(how, ("notes.txt", "another"))
+        (docs / name).write_text(text, encoding="cp1252")
+    assert "unter2" not in str(found(question="password")) and not traces()
 
 
 def test_a_narrower_choice_hides_files_and_keeps_their_vectors(found, reads):
@@ -149,14 +164,22 @@ def test_the_index_keeps_its_model_until_another_is_named(docs, found, built, re
         assert index.add("honey")["hybrid"] and len(built) == 2
 
 
-@pytest.mark.parametrize("part", ["index", "question.onnx", "tokenizer.json", "contents.json", "model"])
-def test_whatever_is_damaged_in_the_cache_is_made_again(part, docs, found):
-    before, model = found(), default_model_folder(False)
-    path = {"index": index_of(docs) / "passages.sqlite", "model": model / "model.safetensors"}.get(part)
-    path = path or model.with_name("english.graphs") / part
-    size = path.stat().st_size
-    os.truncate(path, size // 2)
-    assert found() == before and path.stat().st_size > size // 2
+GRAPH_FILES = [f"english.graphs/{name}" for name in ("question.onnx", "both.words.npy", "tokenizer.json")]
+
+
+@pytest.mark.parametrize("name", [*GRAPH_FILES, "english/model.safetensors", "english/tokenizer.json"])
+def test_a_cached_file_with_one_wrong_byte_is_made_again(name, found):
+    before, path = found(), default_model_folder(False).parent / name
+    whole = path.read_bytes()
+    time.sleep(0.01)  # a tick of the file system's clock
+    path.write_bytes(whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:])
+    assert found() == before and path.read_bytes() == whole
+
+
+def test_a_damaged_index_is_made_again(docs, found):
+    before, path = found(), index_of(docs) / "passages.sqlite"
+    os.truncate(path, path.stat().st_size // 2)
+    assert found() == before
 
 
 def test_a_search_goes_on_while_another_command_updates(docs, found):
@@ -169,6 +192,7 @@ def test_a_search_goes_on_while_another_command_updates(docs, found):
 def test_refusals(docs, cli, tmp_path):
     (tmp_path / "empty").mkdir()
     for words, cause in (
+        (("word " * 8000, docs), "may have 512 tokens"),
         ((), "give a question"),
         (("a", docs / "tides.txt"), "is a file"),
         (("a", tmp_path / "empty"), "has no file that can be read"),

@@ -21,7 +21,7 @@ def test_a_passage_that_only_moves_keeps_its_vector(tiny, tmp_path):
     assert all(abs(one.score - other.score) < 1e-5 for one, other in zip(updated, fresh))
 
 
-def test_sync_keeps_what_failed_to_read_and_drops_what_is_gone(tiny, tmp_path, caplog):
+def test_sync_drops_what_is_gone_or_can_no_longer_be_read(tiny, tmp_path, caplog):
     def update(**settings):
         build_index(tiny["dpr"], docs, tmp_path / "index", indexing=Indexing(**settings))
         with Index(tmp_path / "index") as index:
@@ -37,10 +37,10 @@ def test_sync_keeps_what_failed_to_read_and_drops_what_is_gone(tiny, tmp_path, c
     (docs / "deleted.md").unlink()
     (docs / "emptied.md").write_text("")
     (docs / "rows.csv").write_text("id,text\n1,new\n2,too,wide\n")
-    expected = {"same.md#1": "old", "broken.md#1": "old", "rows.csv#1": "new", "rows.csv#2": "old"}
+    expected = {"same.md#1": "old", "rows.csv#1": "new"}
     assert update(sync=True, exclude="excluded.md") == expected
-    assert "The index keeps 2 passages" in caplog.text
-    assert update(remove=("broken.md", "rows.csv"), exclude="excluded.md") == {"same.md#1": "old"}
+    assert "Could not read broken.md" in caplog.text
+    assert update(remove=("rows.csv",), exclude="excluded.md") == {"same.md#1": "old"}
 
 
 def test_rows_that_were_cut_are_judged_and_mined_as_documents(tiny, cli, tmp_path):

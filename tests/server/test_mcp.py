@@ -47,6 +47,8 @@ def test_an_agent_searches_reads_and_decides(folders, tmp_path):
         pipeline, claim = load_pipeline(folders["router"]), {"type": "verify", "claim": "It is."}
         for given, request in [
             ({"context": "ooo 1"}, "ooo 1"),
+            ({"context": "null"}, "null"),
+            ({"context": "[1, 2]"}, "[1, 2]"),
             ({"context": {"text": "ooo 1"}}, "ooo 1"),
             ({"context": "a", "question": "It is.", "type": "verify"}, {"context": "a", "decision": claim}),
         ]:
@@ -54,6 +56,9 @@ def test_an_agent_searches_reads_and_decides(folders, tmp_path):
             assert answer["status"] == own["status"] and answer["probabilities"] == pytest.approx(
                 own["probabilities"], abs=1e-4
             )
+        assert "paths" in await call("search", question="bees", paths="*.txt")
+        assert "choices" in await call("decide", context="a", question="Which?", choices=["a", "b"])
+        assert "512 tokens" in await call("search", question="bees " * 8000)
         assert "low" in await call("decide", context="a", question="How many?", type="estimate")
 
     async def connect():

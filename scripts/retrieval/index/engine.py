@@ -18,6 +18,7 @@ from triptych.retrieval.index.keywords import TERMS
 from triptych.retrieval.index.ranking import Hit, Ranker, Request, best_of_each_document
 from triptych.retrieval.index.staging import try_to_relist
 from triptych.retrieval.index.store import Store, reading
+from triptych.retrieval.index.windows import LONGEST_WINDOW
 
 if TYPE_CHECKING:
     from triptych.retrieval.index.reranking import Reranker
@@ -75,13 +76,14 @@ class SearchEngine:
         encoder = self.encoder
         with checking(refusal=DPRError):
             items = list(each_text(questions, "question"))
-        rows, cut = encoder.tokenize(items, "question")
+        limit = min(encoder.facts.limits["question"], LONGEST_WINDOW)
+        if not request.may_cut and encoder.tokenize(items, "question", LONGEST_WINDOW).cut:
+            raise UserError(f"a question may have {LONGEST_WINDOW} tokens, or about 350 words; shorten this one")
+        rows, cut = encoder.tokenize(items, "question", limit)
         texts = [" ".join(titled_text(item, "question", 0)).strip() for item in items]
         (empty_question,) = encoder.tokenize("", "question").rows
         if cut:
-            logger.warning(
-                "%d of %d questions were cut to %d tokens.", cut, len(rows), encoder.facts.limits["question"]
-            )
+            logger.warning("%d of %d questions were cut to %d tokens.", cut, len(rows), limit)
         step = QUESTIONS_AT_ONCE * team.size
         first_stage = request._replace(k=max(request.k, reranker.depth)) if reranker else request
         for start in range(0, len(rows), step):

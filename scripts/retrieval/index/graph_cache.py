@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 
 from triptych.dpr.inputs import Side
 from triptych.errors import UserError
+from triptych.files.cache import SEAL, is_intact, seal
 from triptych.files.text import Json, PathLike
 from triptych.files.writing import replacing_folder, stamp
 from triptych.options import Placement
@@ -25,7 +26,7 @@ from triptych.retrieval.index.graph_towers import GraphTower, TowerParts
 from triptych.runtimes.packed_encoder import Layout
 
 GRAPHS = ".graphs"  # hidden, so that an index which lies in its own corpus does not read these files
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 CONTENTS, TOKENIZER = "contents.json", "tokenizer.json"
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,9 @@ class _Tokenizer:
 
 def _source(model: PathLike) -> Json:
     """Changes when a model's folder does. A repo id is not looked up: an index keeps the model that made it."""
-    return [str(Path(model).resolve()), stamp(Path(model))] if Path(model).is_dir() else str(model)
+    if not Path(model).is_dir():
+        return str(model)
+    return [str(Path(model).resolve()), {name: own for name, own in stamp(Path(model)).items() if name != SEAL}]
 
 
 def _threads() -> int:
@@ -79,7 +82,6 @@ def save_graphs(encoder: Encoder, model: PathLike, folder: Path, sides: Sequence
             contents = {
                 "version": CACHE_VERSION,
                 "source": _source(model),
-                "sizes": {path.name: path.stat().st_size for path in draft.iterdir()},
                 "facts": encoder.facts,
                 "placement": encoder.placement,
                 "precision": precision,
@@ -87,15 +89,15 @@ def save_graphs(encoder: Encoder, model: PathLike, folder: Path, sides: Sequence
                 "towers": towers,
             }
             (draft / CONTENTS).write_text(json.dumps(contents), encoding="utf-8")
+            seal(draft)
     except (UserError, OSError) as error:
         logger.debug("The graphs were not kept: %s", error)
 
 
 def _read(folder: Path, model: PathLike, sides: Sequence[Side]) -> Encoder | None:
     contents = json.loads((folder / CONTENTS).read_text(encoding="utf-8"))
-    is_whole = all((folder / name).stat().st_size == size for name, size in contents["sizes"].items())
     is_current = (contents["version"], contents["source"]) == (CACHE_VERSION, _source(model))
-    if not (is_whole and is_current and contents["towers"].keys() >= set(sides)):
+    if not (is_current and contents["towers"].keys() >= set(sides) and is_intact(folder)):
         return None
     facts, towers = Facts(*contents["facts"]), dict[Side, Tower]()
     for side, own in contents["towers"].items():

@@ -42,6 +42,7 @@ class Request(NamedTuple):
     by_document: bool = False  # k then counts rows, each of which may have been cut into several passages
     keyword_weight: float | None = None  # None: as the index has it
     only_keywords: bool = False  # for measuring that side of a hybrid search
+    may_cut: bool = True  # a question that is too long; otherwise it is refused
 
     def is_hybrid(self, settings: IndexSettings) -> bool:
         return settings["hybrid"] if self.hybrid is None else self.hybrid

@@ -84,13 +84,12 @@ class FolderSource(Source):
 
         faults = {item.file: item[1:] for item in reader.left_out}
         read = {naming.stored(name): KnownFile(survey.stamps[name], *faults.get(name, ())) for name in survey.to_read}
-        failed = [name for name, file in read.items() if file.failed]
         store.note_files(read)
-        store.drop_files([*survey.gone, *read.keys() - set(failed)])
+        store.drop_files([*survey.gone, *read])  # also of a file that failed, since it may no longer have its old text
         if not indexing.overwrite:
             store.spare([*survey.unchanged, *survey.passed_over] if indexing.sync else ())
-            if spared := store.spare([*survey.unreachable, *failed]):
-                logger.warning("The index keeps %d passages of files that could not be read this time.", spared)
+            if spared := store.spare(survey.unreachable):
+                logger.warning("The index keeps %d passages of files that could not be reached this time.", spared)
         store.forget_files(survey.gone)
 
         left_out = sorted([*listing.left_out, *survey.left_out, *reader.left_out])

@@ -38,6 +38,7 @@ from triptych.retrieval.index.store import (
 )
 
 PASSAGES_A_COMMIT = 8192
+SCRUBBED_SINCE_VERSION = 4  # an earlier index may hold traces of deleted text
 CLOSING_SECONDS = 2  # how long a writer waits for a moment with no reader, in which to remove the log
 
 # A passage's `digest` covers its content and the index's salt, so a passage with a known digest needs no new vector.
@@ -260,7 +261,10 @@ class StoreWriter(Store):
         self.execute(f"UPDATE files SET stamp = '' WHERE name IN ({removed})")
 
     def publish(self, settings: IndexSettings) -> None:
-        """Makes the change visible, in one transaction."""
+        """Makes the change visible, in one transaction, and leaves nothing behind of what it deletes."""
+        is_unscrubbed = self.settings.get("version", INDEX_VERSION) < SCRUBBED_SINCE_VERSION
+        query = "SELECT document FROM passages WHERE row IN dropped AND document NOT IN (SELECT document FROM named"
+        loses_document = self.execute(f"{query} WHERE digest NOT NULL) LIMIT 1").fetchall()
         with self.connection:
             self._publish_files()
             for table in ("passages", "vectors", "windows"):
@@ -269,7 +273,14 @@ class StoreWriter(Store):
             filters.update(self.connection)
             if "terms" in settings:
                 keywords.update(self.connection, anew=settings["terms"] != self.settings.get("terms"))
+            if is_unscrubbed or self.execute("SELECT 1 FROM dropped LIMIT 1").fetchall():
+                # FTS5 only marks a passage's words as deleted, until it merges its lists.
+                self.execute("INSERT INTO keywords (keywords) VALUES ('optimize')")
             self.put_settings({**settings, "version": INDEX_VERSION})
+        if is_unscrubbed or loses_document:
+            # `secure_delete` wipes a row, but not the copy that may have stayed behind when it once moved to another
+            # page. Rewriting the whole file is too slow to do after every edit.
+            self.execute("VACUUM")
 
 
 def _remove_if_damaged(folder: Path) -> None:

@@ -25,7 +25,7 @@ from triptych.retrieval.index.fingerprint import Fingerprint
 from triptych.retrieval.index.migration import from_version_1, from_version_2
 
 STORE_FILE = "passages.sqlite"
-INDEX_VERSION = 3
+INDEX_VERSION = 4
 BUSY_SECONDS = 600
 # Rows are never reused, so all that a writer has staged comes after the last live one. This spares reading the texts.
 IS_LIVE = "row <= (SELECT row FROM passages WHERE live ORDER BY row DESC LIMIT 1)"
