@@ -213,6 +213,7 @@ class Hit(BaseModel):
     page: int | None
     document: str
     metadata: dict[str, Any]
+    weak: bool = Field(False, description="It has little to do with the question.")
 
 
 class SearchResponse(BaseModel):
@@ -226,7 +227,10 @@ class SearchResponse(BaseModel):
 def _as_texts(given: object) -> object:
     texts = [given] if isinstance(given, str) else given
     if isinstance(texts, list) and any(isinstance(item, int | list) for item in texts):
-        raise ValueError("send texts, since token ids mean something else to each model")
+        raise ValueError(
+            "send texts, since token ids mean something else to each model; "
+            "LangChain's OpenAIEmbeddings sends texts if it is given check_embedding_ctx_length=False"
+        )
     return texts
 
 

@@ -184,7 +184,7 @@ def test_embeddings_of_either_side(embed, folders):
         ("search", {"question": "a", "wehre": {}}, 422, "wehre"),
         ("search", {"question": "a", "where": {"colour": "red"}}, 422, "colour"),
         ("search", {"question": "a", "k": 1001}, 422, "1000"),
-        ("embeddings", {"input": [[1, 2]]}, 422, "send texts"),
+        ("embeddings", {"input": [[1, 2]]}, 422, "check_embedding_ctx_length=False"),
         ("embeddings", {"input": " "}, 422, "blank"),
         ("embeddings", {"input": "a", "dimensions": 3}, 422, "dimensions"),
         ("other", {}, 404, "openapi.json"),
