@@ -30,6 +30,7 @@ from triptych.server.work import (
     Side,
     TextRow,
     own_answer,
+    questions_in,
 )
 
 SIDES: dict[str, Side] = {"question": "question", "query": "question", "passage": "passage", "document": "passage"}
@@ -93,7 +94,8 @@ async def decide(
     if len(given) > MOST_ROWS:
         raise Refusal(422, f"{len(given):,} requests are more than the limit of {MOST_ROWS:,}", ["body"])
     chosen = choose(_served(request), DECIDES, model)
-    results = await chosen.results([OwnRequest(item, task, evidence) for item in given], request.scope["body_bytes"])
+    size = request.scope["body_bytes"] * max(map(questions_in, given), default=1)
+    results = await chosen.results([OwnRequest(item, task, evidence) for item in given], size)
     # Other routes name the model in the body. Here that key may be a table's column, so it cannot be taken for a name.
     for number, (item, result) in enumerate(zip(given, results)):
         named = item["model"] if isinstance(item, Mapping) and "model" in item else chosen.name

@@ -1,4 +1,4 @@
-"""What each kind of folder does with a batch of rows. All of it runs in that folder's own thread."""
+"""What each kind of folder does with a batch of rows. It runs in that folder's own threads, several at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,6 +48,14 @@ class OwnRequest(NamedTuple):
 
     def request(self, decider: "Decider") -> tuple[object, str | None]:
         return self.given, self.task
+
+
+def questions_in(request: object) -> int:
+    """Each option of a multi_choice is a question of its own, for which a model may read the context again."""
+    match request:
+        case {"decision": {"type": "multi_choice", "options": list() | dict() as options}}:
+            return max(len(options), 1)
+    return 1
 
 
 class Decided(NamedTuple):

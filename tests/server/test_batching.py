@@ -1,7 +1,10 @@
+import threading
+
 import pytest
 
 from triptych.server.batching import BATCH_BYTES, Batcher
 from triptych.server.refusals import Refusal
+from triptych.server.work import questions_in
 
 
 @pytest.fixture
@@ -23,6 +26,19 @@ def test_requests_take_turns_and_one_rows_fault_is_its_own(batcher):
     assert (long.result(9), short.result(9)) == ([1, 0.5, 0.25], [0.2])
     assert isinstance(bad.result(9)[0], ZeroDivisionError)
     assert batches[:2] == [[1], [0, 5, 2, 4]]  # the first row shows how fast the model is
+
+
+def test_a_short_request_does_not_wait_for_long_ones(batcher):
+    may_end = threading.Event()
+    batcher.use(lambda rows: ["long" not in rows or may_end.wait(9)] * len(rows))
+    many_questions = questions_in({"decision": {"type": "multi_choice", "options": list("abcdefgh")}})
+    long = [batcher.submit(["long"], size) for size in [200_000] * 9 + [5000, 300 * many_questions]]
+    try:
+        assert batcher.submit(["short"], 300).result(5) and batcher.submit(["ticket"], 1500).result(5)
+        assert not any(future.done() for future in long)
+    finally:
+        may_end.set()
+    assert all(future.result(9) == [True] for future in long)
 
 
 def test_large_rows_make_small_batches(batcher):
