@@ -14,6 +14,7 @@ import uvicorn
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import OPEN_PLACEMENT, Placement
+from triptych.server.connections import BACKLOG, KEEP_ALIVE_SECONDS, Connection, OnceAMinute, Server
 from triptych.server.guard import Guard, is_loopback
 from triptych.server.metrics import Metrics
 from triptych.server.routes import build_app
@@ -21,19 +22,18 @@ from triptych.server.served import served_folders
 from triptych.server.settings import KEYS_VARIABLE, SERVING_DEFAULTS, Serving
 from triptych.server.work import MODULES
 
-KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual 60, so that it is the one to close an idle connection
+NOISY_LOGGERS = ("uvicorn.error", "asyncio", "triptych.server.refusals")
 
 logger = logging.getLogger(__name__)
 
 
 def _listen(host: str, port: int, has_keys: bool) -> socket.socket:
     try:
-        family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[
-            0
-        ]
+        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        family, *_, address = found[0]
         if not has_keys and not is_loopback(str(address[0])):
             raise UserError(f"other machines can reach {address[0]}, so set {KEYS_VARIABLE} to one or more secret keys")
-        listener = socket.create_server(address, family=family, backlog=2048)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
         raise UserError(f"cannot listen on {host}:{port} ({error.strerror}); name another --host or --port") from None
     # An answer's head and body are written apart. Without this, the body would wait 40 ms for the head's receipt.
@@ -54,6 +54,7 @@ def serve(
     app = Guard(build_app(served, metrics), is_loopback(host), keys, serving.max_body, metrics.record)
     config = uvicorn.Config(
         app,
+        http=Connection,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -63,7 +64,7 @@ def serve(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
     # The main thread keeps the signals and the first load. The probes answer meanwhile, and other requests wait.
-    server, stopping = uvicorn.Server(config), threading.Event()
+    server, stopping, quiet = Server(config), threading.Event(), OnceAMinute()
     answering = threading.Thread(target=server.run, args=([listener],), daemon=True)
     watchers = [threading.Thread(target=item.watch, args=(stopping,), daemon=True) for item in served]
 
@@ -74,6 +75,8 @@ def serve(
     earlier = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
     signal.signal(signal.SIGTERM, stop)
     try:
+        for name in NOISY_LOGGERS:
+            logging.getLogger(name).addFilter(quiet)
         answering.start()
         logger.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         for item in served:
@@ -84,8 +87,11 @@ def serve(
             watcher.start()
             logger.info("Serving the %s %s.", item.kind, item.name)
         signal.signal(signal.SIGINT, stop)
-        answering.join()
+        while answering.is_alive():
+            answering.join(0.2)  # on Windows, Ctrl-C cannot interrupt a wait
     finally:
+        for name in NOISY_LOGGERS:
+            logging.getLogger(name).removeFilter(quiet)
         for number, handler in earlier.items():
             signal.signal(number, handler)
         server.should_exit = server.force_exit = True

@@ -1,17 +1,23 @@
 """Starting, keys, new versions of a folder, and stopping."""
 
+import re
 import shutil
 import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import httpx
 import pytest
 from running_server import eventually, running_server
 from support import edit_json, edit_weights, read_json
 
+from triptych.decisions.decider import Decider
 from triptych.retrieval.searching import Index
+from triptych.server import connections
+from triptych.server.serving import serve
+from triptych.server.settings import Serving
 
 
 @contextmanager
@@ -116,3 +122,70 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_it(folders):
         lines = server.http.get("/metrics").text.splitlines()
         (rows,) = (float(line.split()[-1]) for line in lines if line.startswith("triptych_rows_total"))
         assert rows < 1024
+
+
+@pytest.mark.slow
+def test_one_thread_decides_while_another_is_inside_the_model(folders):
+    decider, inside, may_end = Decider(folders["router"]), threading.Event(), threading.Event()
+
+    def answer(text):
+        return decider.answer([decider.prepare(text)[0]])
+
+    def hold_the_first(*_):
+        if not inside.is_set():
+            inside.set()
+            assert may_end.wait(9)
+
+    alone = answer("xxx 1"), answer("ooo 2")
+    decider._pipeline.model.encoder.final_norm.register_forward_hook(hold_the_first)
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(answer, "xxx 1")
+        assert inside.wait(9)
+        other = answer("ooo 2")
+        may_end.set()
+        assert (held.result(), other) == alone and other[0]["status"] == "decided"
+
+
+def is_closed(connection, seconds):
+    connection.settimeout(seconds)
+    try:
+        return not connection.recv(1)
+    except OSError as error:
+        return not isinstance(error, TimeoutError)
+
+
+@pytest.mark.slow
+def test_silent_clients_lock_nobody_out_and_ctrl_c_needs_no_interruptible_wait(folders, monkeypatch, caplog):
+    monkeypatch.setattr(connections, "MOST_CONNECTIONS", 20)
+    monkeypatch.setattr(connections, "HEADER_SECONDS", 0.7)
+    caplog.set_level("INFO", "triptych")
+    post = b"POST /v1/embeddings HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n"
+
+    def clients(stack):
+        eventually(lambda: "Serving the" in caplog.text)
+        port = int(re.search(r"127.0.0.1:(\d+)", caplog.text)[1])
+
+        def sending(start):
+            connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+            connection.sendall(start)
+            return connection
+
+        without_bodies = [sending(post) for _ in range(40)]
+        assert httpx.get(f"http://127.0.0.1:{port}/healthz", trust_env=False).is_success
+        assert is_closed(without_bodies[0], 5) and not is_closed(without_bodies[-1], 0.01)
+        assert all(is_closed(one, 5) for one in [sending(b""), sending(post[:20])])
+        for _ in range(30):
+            assert sending(b"not HTTP\r\n\r\n").recv(12) == b"HTTP/1.1 400"
+
+    def run_clients():
+        try:
+            with ExitStack() as stack:
+                clients(stack)
+        finally:  # as on Windows, the signal reaches another thread than the main one, and interrupts nothing
+            signal.raise_signal(signal.SIGINT)
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run_clients)
+        serve([folders["retriever"]], Serving(port=0))
+    running.result()
+    assert caplog.text.count("Invalid HTTP") == 1
