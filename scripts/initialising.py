@@ -7,6 +7,7 @@ if __name__ == "__main__":
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from transformers import set_seed
@@ -18,9 +19,11 @@ from triptych.files.writing import adding_files, check_output, replacing_folder
 from triptych.hub import checkpoints
 from triptych.hub.cards import Provenance, as_text
 from triptych.hub.checkpoints import SHARD_SIZE
+from triptych.hub.config_fields import chosen_fields, configured
 from triptych.hub.encoders import chosen_encoder
 from triptych.hub.kinds import Checkpoint, ModelKind, ModelT
 from triptych.hub.repository import is_generated
+from triptych.options import CONFIG_DEFAULTS, ConfigOptions
 
 COMMAND = "init"
 
@@ -81,6 +84,7 @@ def initialise(
     multilingual: bool = False,
     reader: str | None = None,
     weights: PathLike | None = None,
+    config: ConfigOptions = CONFIG_DEFAULTS,
     seed: int = 0,
     overwrite: bool = False,
 ) -> Path:
@@ -99,18 +103,18 @@ def initialise(
     encoder = chosen_encoder(encoder, multilingual)
     set_seed(seed)
     if out is None:
-        if preset not in (None, "release"):
-            raise UserError(f"a source folder keeps the sizes in its config.json; name OUT to use --preset {preset}")
+        if preset not in (None, "release") or config != CONFIG_DEFAULTS:
+            raise UserError("a source folder keeps its config.json; name OUT to use --preset, --config or --set")
         return _fill_source(KINDS[model], encoder, weights, overwrite)
     check_output(out, overwrite)
     preset = preset or ("release" if weights is not None and encoder is None else "small")
-    if model == MIMIR.name:  # a file of weights has no reader, unless the user says so
-        checkpoint = MIMIR.build(preset, encoder, reader or (None if weights is None else "none"))
-    else:
-        checkpoint = KINDS[model].build(preset, encoder)
+    kind, make = KINDS[model], partial(KINDS[model].build, preset, encoder)
+    if kind is MIMIR:  # a file of weights has no reader, unless the user says so
+        make = partial(make, reader=reader or (None if weights is None else "none"))
+    checkpoint = configured(kind, config, make)
     if weights is not None:
-        checkpoint.model.config.update(dict.fromkeys(KINDS[model].only_for_new_weights))
+        checkpoint.model.config.update(dict.fromkeys(kind.only_for_new_weights - chosen_fields(kind, config).keys()))
         checkpoint = _with_weights(checkpoint, weights)
     with replacing_folder(out, COMMAND, overwrite) as draft:
-        checkpoints.save(KINDS[model], checkpoint, draft, Path(out).resolve().name)
+        checkpoints.save(kind, checkpoint, draft, Path(out).resolve().name)
     return Path(out)

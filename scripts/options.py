@@ -107,5 +107,14 @@ class RunOptions(Options):
     overwrite: bool = option(False, "replace what the output holds, and an unfinished run with other data or settings")
 
 
+@dataclass(frozen=True, kw_only=True)
+class ConfigOptions(Options):
+    """The model's config."""
+
+    config: str | None = option(None, "a JSON file of fields that replace the preset's", metavar="FILE")
+    set: tuple[str, ...] = option((), "a field, as in hidden_size=256; repeat it", metavar="FIELD=VALUE", nargs=1)
+
+
+CONFIG_DEFAULTS = ConfigOptions()
 FILE_DEFAULTS = FileOptions()
 RUN_DEFAULTS = RunOptions()

@@ -3,11 +3,13 @@
 import argparse
 from collections.abc import Callable
 from dataclasses import fields
+from inspect import signature
 from typing import TypeAlias, TypeVar
 
 from triptych.options import BACKENDS, PRECISIONS, Options, flag_of
 
 OptionsT = TypeVar("OptionsT", bound=Options)
+ResultT = TypeVar("ResultT")
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 Handler = Callable[[argparse.Namespace], int | None]  # returns the exit status, if that is not 0
 
@@ -19,7 +21,7 @@ def _add_options(parser: argparse.ArgumentParser, options: type[Options]) -> Non
         if isinstance(default, bool):
             flag["action"] = argparse.BooleanOptionalAction if default else "store_true"
         elif isinstance(default, tuple):
-            flag |= {"action": "extend", "nargs": "+"}
+            flag = {"action": "extend", "nargs": "+"} | flag
         elif default is not None:
             flag.setdefault("type", type(default))
             description += f" (default: {default})"
@@ -53,3 +55,8 @@ def add_backend(parser: argparse.ArgumentParser, default: str) -> None:
 def read_options(arguments: argparse.Namespace, options: type[OptionsT]) -> OptionsT:
     given = {item.name: getattr(arguments, item.name) for item in fields(options)}
     return options(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None})
+
+
+def call_with(function: Callable[..., ResultT], arguments: argparse.Namespace) -> ResultT:
+    """Each parameter of the function gets the parsed flag of the same name, if there is one."""
+    return function(**{name: getattr(arguments, name) for name in signature(function).parameters if name in arguments})

@@ -4,25 +4,18 @@ import argparse
 import os
 
 from triptych.catalog import KINDS
-from triptych.cli.flags import Commands, add_command
+from triptych.cli.flags import Commands, add_command, call_with, read_options
 from triptych.cli.terminal import one_line
-from triptych.options import BYTE_PRESETS, EXPORT_PRECISIONS
+from triptych.options import BYTE_PRESETS, EXPORT_PRECISIONS, ConfigOptions
 
 
 def _init(arguments: argparse.Namespace) -> None:
     from triptych.initialising import initialise
 
-    folder = initialise(
-        arguments.model,
-        arguments.out,
-        preset=arguments.preset,
-        encoder=arguments.encoder,
-        multilingual=arguments.multilingual,
-        reader=arguments.reader,
-        weights=arguments.weights,
-        seed=arguments.seed,
-        overwrite=arguments.overwrite,
-    )
+    if arguments.pooler:
+        arguments.set = [*(arguments.set or ()), f"pooler_type={arguments.pooler}"]
+    arguments.config = read_options(arguments, ConfigOptions)
+    folder = call_with(initialise, arguments)
     print(f"Wrote {one_line(folder)}")
 
 
@@ -72,14 +65,11 @@ def add_commands(commands: Commands) -> None:
         "--overwrite", action="store_true", help="replace folders in --out that are not as a demo left them"
     )
 
-    init = add_command(commands, "init", "write a complete, loadable repository", _init)
+    init = add_command(commands, "init", "write a complete, loadable repository", _init, ConfigOptions)
     init.add_argument("model", choices=KINDS)
     init.add_argument("out", nargs="?", metavar="OUT", help="left out, the model's source folder is filled")
-    init.add_argument(
-        "--preset",
-        choices=BYTE_PRESETS,
-        help="the sizes; only byte-mamba has base (default: small; release with --weights alone)",
-    )
+    init.add_argument("--preset", choices=BYTE_PRESETS, help="the sizes (default: small; release with --weights alone)")
+    init.add_argument("--pooler", choices=("cls", "mean", "ffn_pooler"), help="DPR's; short for --set pooler_type=...")
     init.add_argument("--encoder", metavar="REPO_OR_DIR", help="a pretrained encoder for MIMIR or DPR")
     init.add_argument("--multilingual", action="store_true", help="start from an encoder that reads many languages")
     init.add_argument("--reader", metavar="REPO_OR_DIR", help="MIMIR's reader: a T5 checkpoint, or 'none'")

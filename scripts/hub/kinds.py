@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from triptych.errors import UserError
 from triptych.options import PRESETS
@@ -39,6 +39,7 @@ class ModelKind(ABC, Generic[ModelT]):
     package: ModuleType  # the model folder, as it is installed
     presets: tuple[str, ...] = PRESETS
     only_for_new_weights: tuple[str, ...] = ()  # config fields that `init --weights` leaves unset
+    learned_fields: tuple[str, ...] = ()  # config fields that describe weights, so that `--set` cannot give them
 
     @property
     def source(self) -> Path:
@@ -59,8 +60,8 @@ class ModelKind(ABC, Generic[ModelT]):
     def model_class(self) -> type[ModelT]: ...
 
     @abstractmethod
-    def build(self, preset: str, encoder: str | None) -> Checkpoint[ModelT]:
-        """A new model at a preset's sizes."""
+    def build(self, preset: str, encoder: str | None, /, **fields: Any) -> Checkpoint[ModelT]:
+        """A new model at a preset's sizes. `fields` replace those of its config."""
 
     @abstractmethod
     def release_tokenizer(self) -> PreTrainedTokenizerBase:

@@ -4,7 +4,7 @@ from triptych import UserError
 
 
 def fail_with(error, monkeypatch):
-    def initialise(*_, **__):
+    def initialise():
         raise error
 
     monkeypatch.setattr("triptych.initialising.initialise", initialise)
