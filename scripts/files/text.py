@@ -9,8 +9,10 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -23,11 +25,7 @@ MAX_PACKING_RATIO = 100  # real tables and texts shrink to between a third and a
 STANDARD_INPUT = "-"
 WORKBOOK_SUFFIX, PARQUET_SUFFIX = ".xlsx", ".parquet"
 PackedFile: TypeAlias = gzip.GzipFile | bz2.BZ2File | lzma.LZMAFile
-_PACKINGS: dict[str, tuple[str, type[PackedFile]]] = {
-    ".gz": ("gzip", gzip.GzipFile),
-    ".bz2": ("bzip2", bz2.BZ2File),
-    ".xz": ("xz", lzma.LZMAFile),
-}
+_PACKINGS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd"}
 _OPENS_A_DOCUMENT = re.compile(r"\s*([\[{]\s*$|\[\s*{)")
 # The encoding that each byte-order mark names. UTF-32's marks come first, since one of them starts like UTF-16's.
 _MARKS = {
@@ -60,19 +58,31 @@ def place(path: PathLike, line: int) -> str:
     return f"{path}, {'row' if format_suffix(path) in (WORKBOOK_SUFFIX, PARQUET_SUFFIX) else 'line'} {line}"
 
 
+def _unpacker(packing: str) -> tuple[Callable[[PathLike], PackedFile], type[Exception]]:
+    """What opens such a file, and the error of its decoder."""
+    if packing == "zstd":
+        zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+        longest_window = {zstd.DecompressionParameter.window_log_max: 31}  # public dumps are packed with --long=31
+        return partial(zstd.ZstdFile, options=longest_window), zstd.ZstdError
+    if packing == "xz":
+        return lzma.LZMAFile, lzma.LZMAError
+    return gzip.GzipFile if packing == "gzip" else bz2.BZ2File, zlib.error
+
+
 @contextmanager
 def open_bytes(path: PathLike) -> Iterator[io.BufferedReader | PackedFile]:
-    """A file's content, unpacked if its name ends in .gz, .bz2 or .xz. The path `-` is standard input."""
+    """A file's content, unpacked if its name ends in .gz, .bz2, .xz or .zst. The path `-` is standard input."""
     if not is_packed(path):
         from_pipe = path == STANDARD_INPUT
         with open(sys.stdin.fileno() if from_pipe else path, "rb", closefd=not from_pipe) as file:
             yield file
         return
-    packing, opener = _PACKINGS[Path(path).suffix.lower()]
+    packing = _PACKINGS[Path(path).suffix.lower()]
+    opener, decoder_error = _unpacker(packing)
     try:
         with opener(path) as unpacked:
             yield unpacked
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, decoder_error) as error:
         if getattr(error, "errno", None):  # the system's own errors have a number, and a decoder's have none
             raise
         raise UserError(f"{path} is cut short, damaged or not a {packing} file ({error})") from None
@@ -113,7 +123,7 @@ def _not_text(where: str, encoding: str, marked: str | None) -> UserError:
         return UserError(f"{where}, though the file's byte-order mark says so; it is damaged, or joined from several")
     return UserError(
         f"{where}; it has a NUL, or bytes of another encoding. Name that with --encoding, such as cp1252. "
-        "A file that is not text must end in .xlsx, .parquet, .gz, .bz2 or .xz"
+        "A file that is not text must end in .xlsx, .parquet, .gz, .bz2, .xz or .zst"
     )
 
 
