@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from triptych.byte_lm.reading import Reader, Reading
+from triptych.byte_lm.reading import Block, Reader, Reading
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.byte_mamba.ngrams import NgramTable
 from triptych.errors import UserError
@@ -37,7 +37,7 @@ class Learner(Reader):
         self.warmup = torch.optim.lr_scheduler.LinearLR(self.optimizer, 1 / WARMUP_STEPS, total_iters=WARMUP_STEPS)
 
     @torch.enable_grad()
-    def read(self, blocks: Iterable[bytes]) -> Iterator[Reading]:
+    def read(self, blocks: Iterable[Block]) -> Iterator[Reading]:
         for block in blocks:
             for start in range(0, len(block), STEP_BYTES):
                 self.cache.detach()

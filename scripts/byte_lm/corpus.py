@@ -1,13 +1,14 @@
-"""Files of any kind as one endless sequence of ids.
+"""Files and data sets as one endless sequence of ids.
 
-Each file stands between BOS and EOS, and the first file follows the last. The files are memory-mapped, so only the
-parts being read are in memory.
+A *document* is a plain file, or one row's text. Each stands between BOS and EOS, and the first follows the last.
+Training reads at random places, so packed files and the texts of rows are first copied into one temporary file.
 """
 
 import hashlib
 import logging
+import weakref
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -15,15 +16,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from triptych.byte_lm.sources import blocks_of, find_files, report
+from triptych.byte_lm.settings import CORPUS_DEFAULTS, CorpusOptions
+from triptych.byte_lm.sources import blocks_of, find_files, row_texts, text_column_of
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET
 from triptych.errors import UserError
+from triptych.files.shards import TRAINING_SPLITS, report
 from triptych.files.text import PathLike, is_packed
 
 BOS, EOS = 1, 2
+# UTF-8 never has these two bytes, so between the texts of rows they can stand for EOS and BOS. No list of the rows'
+# places is then needed, and memory does not grow with their number.
+BETWEEN_ROWS = b"\xff\xfe"
 IDENTITY_SAMPLES = 64
 IDENTITY_SAMPLE_BYTES = 1024
-UNPACKED_BLOCK_BYTES = 2**20
+COPIED_BYTES = 2**20
 
 logger = logging.getLogger(__name__)
 
@@ -34,46 +40,66 @@ def byte_ids(data: bytes | np.ndarray) -> np.ndarray:
 
 class CorpusFile(NamedTuple):
     path: Path
-    size: int
-    unpacked_at: int | None  # for a packed file: where its content starts in the corpus's temporary file
+    size: int  # of its content, with the marks between rows
+    copied_at: int | None = None  # where its content starts in the temporary file, if it is there
+    rows: int = 0  # none for a plain file
+
+    def ids(self, content: bytes) -> np.ndarray:
+        """Of some part of its content."""
+        ids = byte_ids(content)
+        for mark, special in zip(BETWEEN_ROWS, (EOS, BOS)) if self.rows else ():
+            ids[ids == mark + BYTE_OFFSET] = special
+        return ids
 
 
 class ByteCorpus:
-    def __init__(self, paths: Sequence[PathLike], outputs: Sequence[Path] = ()) -> None:
-        """`outputs` are folders that the run writes, which are left out.
-
-        A packed file cannot be read at random places, so it is unpacked into a temporary file.
-        """
-        files = []
-        with TemporaryFile() as unpacked:
-            for path, name in find_files(paths, outputs).items():
-                if is_packed(name):
-                    start = unpacked.tell()
-                    unpacked.writelines(blocks_of(name, UNPACKED_BLOCK_BYTES))
-                    files.append(CorpusFile(path, unpacked.tell() - start, start))
-                else:
-                    path.open("rb").close()  # an unreadable file should stop the run now, and not an hour in
-                    files.append(CorpusFile(path, path.stat().st_size, None))
-            unpacked.flush()
-            # The mapping outlives the closing of the file, and the system frees the space when the process ends.
-            self._unpacked = np.memmap(unpacked, np.uint8, "r") if unpacked.tell() else np.empty(0, np.uint8)
+    def __init__(
+        self,
+        paths: Sequence[PathLike],
+        outputs: Sequence[Path] = (),
+        options: CorpusOptions = CORPUS_DEFAULTS,
+        splits: Sequence[str] = TRAINING_SPLITS,
+    ) -> None:
+        """`outputs` are the run's own folders, which are left out. `splits` chooses among a folder's shards."""
+        self._copies = TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._copies.close)
+        found = find_files(paths, outputs, () if options.raw else splits)
+        files = [self._add(path, name, text_column_of(name, options)) for path, name in found.items()]
         report("Left out, as empty", [file.path for file in files if not file.size])
         self.files = [file for file in files if file.size]
         if not self.files:
-            raise UserError(f"there are no bytes to train on in {', '.join(map(str, paths))}")
-        if count := sum(file.unpacked_at is not None for file in self.files):
-            logger.info("Unpacked %d of the %d files.", count, len(self.files))
-        self.bytes = sum(file.size for file in self.files)
+            raise UserError(f"there are no bytes to read in {', '.join(map(str, paths))}")
+        if rows := sum(file.rows for file in self.files):
+            logger.info("Read the column %s of %s rows, and no other.", options.text_column or "text", f"{rows:,}")
+        self.bytes = sum(file.size - len(BETWEEN_ROWS) * max(0, file.rows - 1) for file in self.files)
         self._starts = [0, *accumulate(file.size + 2 for file in self.files)]
+
+    def _add(self, path: Path, name: Path, column: str | None) -> CorpusFile:
+        start, rows = self._copies.tell(), 0
+        if column is not None:
+            for rows, text in enumerate(row_texts(name, column), 1):
+                self._copies.write(BETWEEN_ROWS + text if rows > 1 else text)
+        elif is_packed(name):
+            self._copies.writelines(blocks_of(name, COPIED_BYTES))
+        else:
+            path.open("rb").close()  # an unreadable file should stop the run now, and not an hour in
+            return CorpusFile(path, path.stat().st_size)
+        return CorpusFile(path, self._copies.tell() - start, start, rows)
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def content(self, file: CorpusFile) -> np.ndarray:
-        if file.unpacked_at is not None:
-            return self._unpacked[file.unpacked_at :][: file.size]
-        # Mapped anew for each read, because a corpus may have more files than a process may keep open.
-        return np.memmap(file.path, np.uint8, "r", shape=file.size)
+    def content(self, file: CorpusFile, start: int, end: int) -> bytes:
+        """It is read and not mapped, since mapped pages would count as the process's memory."""
+        count = min(end, file.size) - start
+        if file.copied_at is not None:
+            self._copies.seek(file.copied_at + start)
+            return self._copies.read(count)
+        with file.path.open("rb") as stored:  # a corpus may have more files than a process may keep open
+            stored.seek(start)
+            if len(content := stored.read(count)) < count:
+                raise UserError(f"{file.path} has become shorter since the run began")
+            return content
 
     def read(self, start: int, count: int) -> np.ndarray:
         """`count` ids from position `start`, which may be any number of times round the corpus."""
@@ -82,16 +108,20 @@ class ByteCorpus:
             position = start % len(self)
             number = bisect_right(self._starts, position) - 1
             file = self.files[number]
-            # Within a file, BOS is at 0, the bytes are at 1 to size, and EOS is at size + 1.
+            # Within a file, BOS is at 0, the content is at 1 to size, and EOS is at size + 1.
             first = position - self._starts[number]
             end = min(first + count, file.size + 2)
             if first == 0:
                 pieces.append(np.array([BOS], np.int64))
-            pieces.append(byte_ids(self.content(file)[max(0, first - 1) : end - 1]))
+            pieces.append(file.ids(self.content(file, max(0, first - 1), end - 1)))
             if end == file.size + 2:
                 pieces.append(np.array([EOS], np.int64))
             start, count = start + end - first, count - (end - first)
         return np.concatenate(pieces)
+
+    def blocks(self, size: int) -> Iterator[np.ndarray]:
+        """All ids once, but for the first BOS and the last EOS."""
+        return (self.read(start, min(size, len(self) - 1 - start)) for start in range(1, len(self) - 1, size))
 
     def identity(self) -> str:
         """A digest of the files' sizes and of some samples. Reading all of a large corpus would take too long."""

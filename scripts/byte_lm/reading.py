@@ -4,13 +4,17 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from triptych.byte_lm.corpus import BOS, byte_ids
+from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.errors import UserError
+
+Block = bytes | np.ndarray  # some bytes, or their ids with EOS and BOS between documents
 
 
 class Reading(NamedTuple):
@@ -35,18 +39,20 @@ class Reader:
         self.model, self.cache = model, output.cache
         self.for_first_byte = output.logits[0, -1:]  # a block's first byte is predicted at the end of the one before
 
-    def read_block(self, block: bytes) -> tuple[Reading, Tensor]:
-        """Also gives each byte's loss, in nats, to learn from."""
-        ids = torch.from_numpy(byte_ids(block)).to(self.model.device)
+    def read_block(self, block: Block) -> tuple[Reading, Tensor]:
+        """Also gives each byte's loss, in nats, to learn from. EOS and BOS are read, but are not in the `Reading`."""
+        numbers = torch.from_numpy(byte_ids(block) if isinstance(block, bytes) else block).long()
+        ids, is_byte = numbers.to(self.model.device), numbers >= BYTE_OFFSET
         output = self.model(ids[None], cache=self.cache)
         nats = F.cross_entropy(torch.cat([self.for_first_byte, output.logits[0, :-1]]), ids, reduction="none")
         self.for_first_byte = output.logits[0, -1:].detach()
         check_finite(nats)
-        return Reading(block, nats.detach().cpu().double() / math.log(2), output.closes[0].cpu()), nats
+        data, bits = bytes((numbers[is_byte] - BYTE_OFFSET).tolist()), nats.detach().cpu().double() / math.log(2)
+        return Reading(data, bits[is_byte], output.closes[0].cpu()[is_byte]), nats
 
 
 @torch.inference_mode()
-def read_blocks(model: ByteMambaForCausalLM, blocks: Iterable[bytes]) -> Iterator[Reading]:
+def read_blocks(model: ByteMambaForCausalLM, blocks: Iterable[Block]) -> Iterator[Reading]:
     reader = Reader(model)
     for block in blocks:
         yield reader.read_block(block)[0]

@@ -11,19 +11,23 @@ import torch
 from torch import Tensor
 
 from triptych.byte_lm.adapting import Learner
+from triptych.byte_lm.corpus import ByteCorpus
 from triptych.byte_lm.int8_cache import use_cached_int8
 from triptych.byte_lm.kind import BYTE_MAMBA
-from triptych.byte_lm.reading import read_blocks
-from triptych.byte_lm.sources import blocks_of, check_exists, name_of
+from triptych.byte_lm.reading import Block, read_blocks
+from triptych.byte_lm.settings import CORPUS_DEFAULTS, CorpusOptions
+from triptych.byte_lm.sources import blocks_of, check_exists, name_of, text_column_of
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_IDS, LEVELS
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.errors import UserError
+from triptych.files.shards import EVALUATION_SPLITS
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.devices import place_model
 from triptych.options import OPEN_PLACEMENT, Placement
 
 BLOCK_BYTES = 16_384
+LEVEL_NAMES = ("fine", "second", "third")
 
 
 class Score(TypedDict, total=False):
@@ -57,7 +61,7 @@ class PoolTally:
         return [items / pools if pools else None for items, pools in zip(self.pooled_items, self.pools)]
 
 
-def score_blocks(model: ByteMambaForCausalLM, blocks: Iterable[bytes], adapt: bool = False) -> Score:
+def score_blocks(model: ByteMambaForCausalLM, blocks: Iterable[Block], adapt: bool = False) -> Score:
     """The blocks are consecutive parts of one text. Without any, the score is an empty dict."""
     xz, bzip2 = lzma.LZMACompressor(), bz2.BZ2Compressor()
     size, xz_size, bzip2_size, bits, pools = 0, 0, 0, 0.0, PoolTally()
@@ -74,12 +78,17 @@ def score_blocks(model: ByteMambaForCausalLM, blocks: Iterable[bytes], adapt: bo
         bits_per_byte=bits / size,
         xz_bits_per_byte=8 * (xz_size + len(xz.flush())) / size,
         bzip2_bits_per_byte=8 * (bzip2_size + len(bzip2.flush())) / size,
-        mean_pool_lengths=dict(zip(("fine", "second", "third"), pools.mean_lengths())),
+        mean_pool_lengths=dict(zip(LEVEL_NAMES, pools.mean_lengths())),
     )
 
 
-def score_file(model: ByteMambaForCausalLM, path: PathLike, adapt: bool = False) -> Score:
-    if not (figures := score_blocks(model, blocks_of(path, BLOCK_BYTES), adapt)):
+def score_file(
+    model: ByteMambaForCausalLM, path: PathLike, adapt: bool = False, corpus: CorpusOptions = CORPUS_DEFAULTS
+) -> Score:
+    blocks: Iterable[Block] = blocks_of(path, BLOCK_BYTES)
+    if Path(path).is_dir() or (Path(path).is_file() and text_column_of(Path(path), corpus)):
+        blocks = ByteCorpus([path], (), corpus, EVALUATION_SPLITS).blocks(BLOCK_BYTES)
+    if not (figures := score_blocks(model, blocks, adapt)):
         raise UserError(f"{name_of(path)} is empty")
     return figures
 
@@ -99,11 +108,17 @@ def load_model(name: PathLike, placement: Placement = OPEN_PLACEMENT) -> ByteMam
 
 
 def score(
-    model: PathLike, path: PathLike, *, adapt: bool = False, precision: str | None = None, device: str | None = None
+    model: PathLike,
+    path: PathLike,
+    *,
+    adapt: bool = False,
+    precision: str | None = None,
+    device: str | None = None,
+    corpus: CorpusOptions = CORPUS_DEFAULTS,
 ) -> Score:
-    """Scores the file at `path` with the model in the folder or repository `model`.
+    """Scores the file, data set or folder at `path` with the model in the folder or repository `model`.
 
     A packed file is unpacked, and `-` is standard input. With `adapt`, a copy of the model learns as it reads.
     """
     check_exists(path)
-    return score_file(load_model(model, Placement(device, precision)), path, adapt)
+    return score_file(load_model(model, Placement(device, precision)), path, adapt, corpus)

@@ -19,6 +19,14 @@ class Recipe(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CorpusOptions(Options):
+    """Reading a data set, such as JSON Lines or Parquet."""
+
+    text_column: str | None = option(None, "the column that holds each row's document (default: text)", metavar="NAME")
+    raw: bool = option(False, "read the file's own bytes, and not the texts of its rows")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sampling(Options):
     """Sampling."""
 
@@ -51,6 +59,7 @@ class LineScoring(Options):
     adapt: bool = option(False, "keep learning from what has been scored, also without --lines; nothing is saved")
 
 
+CORPUS_DEFAULTS = CorpusOptions()
 RECIPE_DEFAULTS = Recipe()
 SAMPLING_DEFAULTS = Sampling()
 LINE_DEFAULTS = LineScoring()

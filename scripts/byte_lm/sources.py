@@ -1,6 +1,6 @@
 """Which files the byte model's commands read, and what they take as a file's bytes.
 
-A file whose name ends in .gz, .bz2 or .xz stands for its unpacked content. Any other is read as it is stored.
+A packed file stands for its unpacked content, and a data set for the texts of its rows. Any other is read as stored.
 """
 
 import logging
@@ -9,11 +9,14 @@ from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
+from triptych.byte_lm.settings import CorpusOptions
 from triptych.errors import UserError
-from triptych.files.text import STANDARD_INPUT, PathLike, open_bytes
+from triptych.files.shards import SHARD_SUFFIXES, of_split, read_rows, report
+from triptych.files.text import STANDARD_INPUT, PathLike, format_suffix, open_bytes, place
 
-OTHER_ARCHIVES = (".zst", ".zip", ".7z", ".tgz")
-MOST_NAMED = 5  # a warning names this many files, and counts the rest
+OTHER_ARCHIVES = (".zip", ".7z", ".tgz")
+TEXT_COLUMN = "text"
+PERHAPS_ROWS = (".json", ".csv", ".tsv")  # these are data sets only if they have the column of texts
 
 logger = logging.getLogger(__name__)
 
@@ -48,11 +51,36 @@ def characters_of(data: bytes) -> Iterator[tuple[str, slice]]:
         start += len(own)
 
 
-def report(what: str, paths: Sequence[Path]) -> None:
-    """Warns about these files in one line, if there are any."""
-    if paths:
-        more = f" and {len(paths) - MOST_NAMED:,} more" if len(paths) > MOST_NAMED else ""
-        logger.warning("%s: %s%s", what, ", ".join(map(str, paths[:MOST_NAMED])), more)
+def text_column_of(path: Path, options: CorpusOptions) -> str | None:
+    """The column to read, if the file is a data set. Otherwise its bytes are what counts."""
+    suffix, column = format_suffix(path), options.text_column or TEXT_COLUMN
+    if options.raw or suffix not in (*SHARD_SUFFIXES, *PERHAPS_ROWS):
+        return None
+    must_have_it = suffix in SHARD_SUFFIXES or options.text_column is not None
+    try:
+        _, first = next(read_rows(path), (0, None))
+    except UserError as error:
+        if must_have_it:
+            raise UserError(f"{error}. To read the file's bytes as they are, pass --raw") from None
+        return None
+    if first is not None and column not in first and must_have_it:
+        raise UserError(
+            f"{path} has no column {column!r}; it has {', '.join(list(first)[:30])}. Name the column of texts with "
+            "--text-column, or pass --raw to read the file's bytes as they are"
+        )
+    return column if must_have_it or column in (first or ()) else None
+
+
+def row_texts(path: Path, column: str) -> Iterator[bytes]:
+    empty = 0
+    for line, row in read_rows(path, column):
+        if column not in row or not isinstance(text := row[column], str | None):
+            raise UserError(f"{place(path, line)}: the column {column!r} is missing, or is not a text")
+        if text:
+            yield text.encode("utf-8", "surrogatepass")
+        empty += not text
+    if empty:
+        logger.warning("Left out, as empty: %d rows of %s", empty, path)
 
 
 def _reason_to_leave_out(path: Path, outputs: Sequence[Path]) -> str | None:
@@ -75,10 +103,11 @@ def _files_under(folder: Path, outputs: Sequence[Path], left_out: dict[str, list
             yield path
 
 
-def find_files(paths: Sequence[PathLike], outputs: Sequence[Path] = ()) -> dict[Path, Path]:
+def find_files(paths: Sequence[PathLike], outputs: Sequence[Path] = (), splits: Sequence[str] = ()) -> dict[Path, Path]:
     """The files that `paths` name, and those anywhere below the folders among them. It warns of all that it leaves out.
 
     The result maps each file's real path to the name under which it was found. `outputs` are folders to leave out.
+    With `splits`, a folder that holds a data set gives the shards of one split.
     """
     found: dict[Path, Path] = {}
     left_out: dict[str, list[Path]] = defaultdict(list)
@@ -87,11 +116,12 @@ def find_files(paths: Sequence[PathLike], outputs: Sequence[Path] = ()) -> dict[
         os.stat(path)  # a missing path raises the usual error, with its name
         if not path.is_dir() and not path.is_file():
             raise UserError(f"{path} is a pipe or device, but training reads at random places; save it to a file first")
-        for file in _files_under(path, outputs, left_out) if path.is_dir() else [path]:
+        files = list(_files_under(path, outputs, left_out)) if path.is_dir() else [path]
+        for file in of_split(path, files, splits) if splits and path.is_dir() else files:
             if found.setdefault(file.resolve(), file) is not file:
                 left_out["repeats of files already read"].append(file)
     for reason, skipped in left_out.items():
         report(f"Left out, as {reason}", skipped)
     archives = [name for name in found.values() if name.suffix.lower() in OTHER_ARCHIVES]
-    report("Read as stored, since only .gz, .bz2 and .xz files are unpacked", archives)
+    report("Read as stored, since only .gz, .bz2, .xz and .zst files are unpacked", archives)
     return found

@@ -1,4 +1,4 @@
-"""Trains the byte model on raw files, and saves a complete repository.
+"""Trains the byte model on files or a data set, and saves a complete repository.
 
 A step gives each row of the batch one *window* of bytes, and gradients flow only within it. A row reads a *stretch* of
 consecutive windows, and then jumps to another place in the corpus. It keeps its state from step to step, also across
@@ -9,9 +9,11 @@ built up over many bytes, or a used-up quota. The kept state does.
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,15 +26,16 @@ from triptych.byte_lm.kind import BYTE_MAMBA
 from triptych.byte_lm.muon import Muon
 from triptych.byte_lm.optimizer import optimizer_for
 from triptych.byte_lm.presets import build
-from triptych.byte_lm.scoring import BLOCK_BYTES, Score, check_vocabulary, score_blocks
-from triptych.byte_lm.settings import RECIPE_DEFAULTS, Recipe
-from triptych.byte_lm.sources import blocks_of
-from triptych.byte_lm.trained_bytes import save_digests, trained_digests, unseen_bytes
+from triptych.byte_lm.scoring import BLOCK_BYTES, LEVEL_NAMES, Score, check_vocabulary, score_blocks
+from triptych.byte_lm.settings import CORPUS_DEFAULTS, RECIPE_DEFAULTS, CorpusOptions, Recipe
+from triptych.byte_lm.trained_bytes import TrainedBytes
 from triptych.byte_lm.trained_card import purpose_of
 from triptych.byte_mamba.cache import ByteMambaCache, map_tensors, state_layout
+from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.byte_mamba.products import has_bfloat16
 from triptych.errors import UserError
+from triptych.files.shards import EVALUATION_SPLITS, TRAINING_SPLITS, as_path
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
@@ -40,6 +43,7 @@ from triptych.hub.checkpoints import Checkpoint
 from triptych.options import RUN_DEFAULTS, RunOptions
 from triptych.trainer.batch_order import batch_indices, planned_steps, rank, world_size
 from triptych.trainer.clocked_trainer import Batch, ClockedTrainer
+from triptych.trainer.curves import Point
 from triptych.trainer.ending import Measurement, finish_run
 from triptych.trainer.workspace import Workspace
 
@@ -47,6 +51,7 @@ COMMAND = "byte-mamba train"
 BATCH_SIZE = 16
 STRETCH_WINDOWS = 8
 STRETCHES_A_STATE = 16  # after so many stretches a row starts afresh from BOS, as a prompt does
+EVAL_ROWS, EVAL_ROW_BYTES = 12, 1024  # the sample of --eval that the curves are measured on
 
 ROWS_FILE = "rows-{rank}.safetensors"  # in a checkpoint: the state of one process's rows
 # Migration: a sharded run of 0.1 saved no config. Only its `small` differs from today's preset of the same name.
@@ -58,6 +63,28 @@ SMALL_OF_0_1 = {
 logger = logging.getLogger(__name__)
 
 
+def _totals(output: Any, scored: int) -> Tensor:
+    """The nats and the number of the `scored` ids, and then the number of all ids and of each level's pools."""
+    counts = [output.closes[..., 0].numel(), *output.closes.sum((0, 1)).tolist()]
+    return torch.tensor([output.lm_loss.item() * scored, scored, *counts], dtype=torch.float64)
+
+
+def _figures(totals: Tensor) -> Point:
+    nats, scored, *counts = totals.tolist()
+    # Each ratio of neighbouring counts is a level's mean pool length.
+    pools = {f"{name}_pool": below / own for name, (below, own) in zip(LEVEL_NAMES, pairwise(counts)) if own}
+    return {"bits_per_byte": nats / scored / math.log(2), **pools}
+
+
+def _eval_batch(ids: np.ndarray) -> Batch:
+    """Evenly spread pieces of the test data, each of which is read from BOS. As in `score`, only bytes count."""
+    length = min(len(ids), EVAL_ROW_BYTES)
+    starts = np.linspace(0, len(ids) - length, min(EVAL_ROWS, len(ids) // length)).astype(int)
+    rows = torch.from_numpy(np.stack([ids[start : start + length] for start in starts])).long()
+    inputs = torch.cat([torch.full_like(rows[:, :1], BOS), rows[:, :-1]], dim=1)
+    return {"input_ids": inputs, "shift_labels": rows.masked_fill(rows < BYTE_OFFSET, -100)}
+
+
 class ByteTrainer(ClockedTrainer):
     warmup = 0.03
 
@@ -66,7 +93,7 @@ class ByteTrainer(ClockedTrainer):
     ) -> None:
         self.corpus, self.recipe, self.rows = corpus, recipe, run.batch_size or BATCH_SIZE
         self.cache = ByteMambaCache()
-        self.totals = torch.zeros(5, dtype=torch.float64)  # since the last log: nats, bytes, and each level's pools
+        self.totals: list[Tensor] = []  # of each step since the last line of the log
         by_clock = run.max_minutes and not (run.epochs or run.max_steps)
         steps = None if by_clock else planned_steps(run, math.ceil(len(corpus) / recipe.window), self.rows, 1)
         super().__init__(model, run, workspace, steps, [recipe, corpus.identity()], recipe.fsdp)
@@ -93,15 +120,24 @@ class ByteTrainer(ClockedTrainer):
             output = model(**inputs, cache=self.cache)
         self.cache = output.cache
         self.cache.detach()
-        count = inputs["input_ids"].numel()
-        self.totals += torch.tensor([output.lm_loss.item() * count, count, *output.closes.sum((0, 1)).tolist()])
+        self.totals.append(_totals(output, inputs["input_ids"].numel()))
         return output.loss
 
-    def log_details(self) -> str:
-        (nats, *items), self.totals = self.totals.tolist(), torch.zeros_like(self.totals)
-        # The counts are of bytes and then of each level's pools, so each ratio of neighbours is a mean pool length.
-        lengths = " / ".join(f"{below / pools:.1f}" if pools else "-" for below, pools in pairwise(items))
-        return f"  {nats / max(1, items[0]) / math.log(2):.3f} bits per byte  pools of {lengths}"
+    def training_figures(self) -> Point:
+        totals, self.totals = torch.stack(self.totals).sum(0), []
+        return _figures(totals)
+
+    def eval_figures(self) -> Point:
+        """As in a training step, one pass finds the pools. Settling the controller's effect would take many."""
+        (batch,) = self.eval_batches
+        with self.autocast():
+            output = self.model.train()(**self._prepare_inputs(batch))
+        return {"loss": output.lm_loss.item(), **_figures(_totals(output, 1))}
+
+    def log_details(self, logs: Point) -> str:
+        lengths = " / ".join(f"{logs[f'{name}_pool']:.1f}" for name in LEVEL_NAMES if f"{name}_pool" in logs)
+        measured = f", eval {logs['eval_bits_per_byte']:.3f}" if "eval_bits_per_byte" in logs else ""
+        return f"  {logs['bits_per_byte']:.3f} bits per byte{measured}{'  pools of ' if lengths else ''}{lengths}"
 
     def save_own_state(self, folder: Path) -> None:
         """The state's tensors are numbered in the order in which `map_tensors` meets them."""
@@ -124,20 +160,18 @@ def _new_model(preset: str, workspace: Workspace) -> Checkpoint[ByteMambaForCaus
     return build("release" if begun else preset, None, **(begun or {}) | {"dtype": torch.float32})
 
 
-def _test_bytes(path: PathLike, trained: np.ndarray) -> tuple[bytes, int]:
-    """The bytes of the file that the model is not trained on, and how many others there are."""
-    if not Path(path).is_file():
-        raise UserError(f"--eval {path} is not a file")
-    if not (text := b"".join(blocks_of(Path(path), BLOCK_BYTES))):
-        raise UserError(f"--eval {path} is empty")
-    if not (unseen := unseen_bytes(text, trained)):
+def _test_ids(path: PathLike, trained: TrainedBytes, options: CorpusOptions) -> tuple[np.ndarray, int]:
+    """The ids of the test data that the model is not trained on, and how many of its bytes that leaves out."""
+    test = ByteCorpus([path], (), options, EVALUATION_SPLITS)
+    unseen = trained.unseen_ids(test)
+    if (left_out := test.bytes - np.count_nonzero(unseen >= BYTE_OFFSET)) == test.bytes:
         raise UserError(
             f"--eval {path} is among the files to train on, or repeats what the model is trained on, "
             "so its score would mean nothing"
         )
-    if left_out := len(text) - len(unseen):
+    if left_out:
         logger.warning("The figures leave out %d bytes of %s, which lie in or beside trained text.", left_out, path)
-    return unseen, left_out
+    return unseen, int(left_out)
 
 
 def _check_flags(start: PathLike | None, recipe: Recipe) -> None:
@@ -153,8 +187,8 @@ def _description(corpus: ByteCorpus, trainer: ByteTrainer) -> str:
     return f"Trained on {corpus.bytes:,} bytes of {as_text(corpus.files[0].path.name)}{others}: {trainer.summary()}."
 
 
-def _measure(model: ByteMambaForCausalLM, name: str, text: bytes, left_out: int) -> Measurement[Score]:
-    figures = score_blocks(model, (text[start : start + BLOCK_BYTES] for start in range(0, len(text), BLOCK_BYTES)))
+def _measure(model: ByteMambaForCausalLM, name: str, ids: np.ndarray, left_out: int) -> Measurement[Score]:
+    figures = score_blocks(model, (ids[start : start + BLOCK_BYTES] for start in range(0, len(ids), BLOCK_BYTES)))
     for_card = {"bytes": figures["bytes"], "bits_per_byte": figures["bits_per_byte"]}
     if left_out:
         figures["trained_bytes"], name = left_out, f"{name}, less {left_out:,} bytes in or beside trained text"
@@ -167,33 +201,37 @@ def train(
     *,
     start: PathLike | None = None,
     eval_data: PathLike | None = None,
+    corpus: CorpusOptions = CORPUS_DEFAULTS,
     recipe: Recipe = RECIPE_DEFAULTS,
     run: RunOptions = RUN_DEFAULTS,
 ) -> Score:
     """Trains a new model, or the one in `start`, on the files and folders `data`, and saves it in `out`.
 
-    By default it makes one pass over the files, or uses all of `run.max_minutes` if that is set. It returns the score
-    of the file `eval_data`, less what the model was trained on, or an empty dict without one.
+    `data` and `eval_data` may also be a `datasets.Dataset`. By default it makes one pass over the data, or uses all of
+    `run.max_minutes` if that is set. It returns the score of `eval_data`, less what the model was trained on, or an
+    empty dict without any.
     """
-    with Workspace(out, COMMAND, run, start) as workspace:
+    with Workspace(out, COMMAND, run, start) as workspace, ExitStack() as stack:
         _check_flags(start, recipe)
-        corpus = ByteCorpus([data] if isinstance(data, str | Path) else data, [workspace.out, workspace.path])
+        data = stack.enter_context(as_path(data, TRAINING_SPLITS))
+        eval_data = stack.enter_context(as_path(eval_data, EVALUATION_SPLITS))
+        text = ByteCorpus([data] if isinstance(data, str | Path) else data, [workspace.out, workspace.path], corpus)
         set_seed(run.seed)
         if start is None:
             checkpoint = _new_model(recipe.preset or "small", workspace)
         else:
             checkpoint = checkpoints.load(BYTE_MAMBA, start, to_train=True)
             check_vocabulary(checkpoint.model, start)
-        digests = trained_digests(corpus, None if start is None else Path(checkpoint.model.name_or_path))
-        test = None if eval_data is None else (data_name(eval_data), *_test_bytes(eval_data, digests))
-        parameters = checkpoint.model.num_parameters()
-        logger.info("Training %.1fM parameters on %.1f MB.", parameters / 1e6, corpus.bytes / 1e6)
-        trainer = ByteTrainer(checkpoint.model, corpus, recipe, run, workspace)
+        digests = TrainedBytes(text, None if start is None else Path(checkpoint.model.name_or_path))
+        test = None if eval_data is None else (data_name(eval_data), *_test_ids(eval_data, digests, corpus))
+        logger.info("Training %.1fM parameters on %.1f MB.", checkpoint.model.num_parameters() / 1e6, text.bytes / 1e6)
+        workspace.checkpoint_files += [checkpoint.tokenizer.save_pretrained, digests.save]
+        trainer = ByteTrainer(checkpoint.model, text, recipe, run, workspace)
+        trainer.eval_batches = [] if test is None else [_eval_batch(test[1])]
         trainer.fit()
         if rank() > 0:
             return {}
         trained = checkpoint._replace(model=trainer.model)
         measure = None if test is None else partial(_measure, trained.model, *test)
-        description, purpose = _description(corpus, trainer), partial(purpose_of, corpus)
-        add_files = partial(save_digests, digests)
-        return finish_run(workspace, BYTE_MAMBA, trained, description, measure, add_files, purpose=purpose) or {}
+        description, purpose = _description(text, trainer), partial(purpose_of, text)
+        return finish_run(workspace, BYTE_MAMBA, trained, description, measure, digests.save, purpose=purpose) or {}

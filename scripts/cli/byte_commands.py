@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from triptych.byte_lm.settings import LineScoring, Recipe, Sampling
+from triptych.byte_lm.settings import CorpusOptions, LineScoring, Recipe, Sampling
 from triptych.cli.allocator import keep_freed_memory
 from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
 from triptych.cli.start_up import importing
@@ -18,12 +18,14 @@ SUMMARY = "train the byte model, score lines and files, generate, and see its po
 
 
 def _train(arguments: Namespace) -> None:
-    recipe, run = read_options(arguments, Recipe), read_options(arguments, RunOptions)
+    groups = {"corpus": CorpusOptions, "recipe": Recipe, "run": RunOptions}
+    settings = {name: read_options(arguments, options) for name, options in groups.items()}
     from triptych.byte_lm.training import train
 
     keep_freed_memory()
-    start, eval_data = arguments.start, arguments.eval_data
-    print_figures(train(arguments.data, arguments.out, start=start, eval_data=eval_data, recipe=recipe, run=run))
+    print_figures(
+        train(arguments.data, arguments.out, start=arguments.start, eval_data=arguments.eval_data, **settings)
+    )
 
 
 def _generate(arguments: Namespace) -> None:
@@ -61,7 +63,9 @@ def _score_lines(arguments: Namespace, settings: LineScoring) -> None:
 
 
 def _score(arguments: Namespace) -> None:
-    settings = read_options(arguments, LineScoring)
+    settings, corpus = read_options(arguments, LineScoring), read_options(arguments, CorpusOptions)
+    if arguments.lines and corpus.text_column:
+        raise UserError("--lines scores a file's own lines, so it does not go with --text-column")
     if arguments.lines:
         _score_lines(arguments, settings)
         return
@@ -69,8 +73,8 @@ def _score(arguments: Namespace) -> None:
         raise UserError("--top, --rank-by, --in-context, --digits-alike and --html go only with --lines")
     from triptych.byte_lm.scoring import score
 
-    model, file = arguments.model, arguments.file
-    figures = score(model, file, adapt=settings.adapt, precision=arguments.precision, device=arguments.device)
+    placement = {"precision": arguments.precision, "device": arguments.device}
+    figures = score(arguments.model, arguments.file, adapt=settings.adapt, corpus=corpus, **placement)
     print_figures(figures, arguments.json)
 
 
@@ -93,22 +97,23 @@ def _pools(arguments: Namespace) -> None:
 
 
 def add_commands(commands: Commands) -> None:
-    train = add_command(commands, "train", "train on the raw bytes of files and folders", _train, Recipe, RunOptions)
-    train.add_argument("data", nargs="+", metavar="FILES_OR_DIRS", help="files of any kind, or folders of them")
+    summary = "train on the bytes of files, or on the texts of a data set"
+    train = add_command(commands, "train", summary, _train, CorpusOptions, Recipe, RunOptions)
+    train.add_argument("data", nargs="+", metavar="FILES_OR_DIRS", help="files or shards, or folders of them")
     train.add_argument("--out", required=True, metavar="DIR", help="the folder to save the model in")
     train.add_argument("--from", dest="start", metavar="DIR", help="a byte model to go on training")
-    train.add_argument("--eval", dest="eval_data", metavar="FILE", help="a file to score the result on")
+    train.add_argument("--eval", dest="eval_data", metavar="DATA", help="data to measure during the run and after it")
 
     generate = add_command(commands, "generate", "continue a prompt", _generate, Sampling)
     summary = "count the bits per byte that a file takes, beside xz and bzip2, or find its odd lines"
-    score = add_command(commands, "score", summary, _score, LineScoring)
+    score = add_command(commands, "score", summary, _score, CorpusOptions, LineScoring)
     pools = add_command(commands, "pools", "show the three levels' pools and each byte's surprise", _pools)
     for parser in (generate, score, pools):
         parser.add_argument("model", metavar="DIR", help="a byte model's folder, or its repo id")
         add_device_and_precision(parser, "that of the weights")
     generate.add_argument("prompt", metavar="PROMPT", help="the text to continue")
     generate.add_argument("--raw", action="store_true", help="write only the new bytes, as they are")
-    score.add_argument("file", metavar="FILE", help="a file of any kind and size, or - for standard input")
+    score.add_argument("file", metavar="FILE", help="a file, data set or folder, or - for standard input")
     score.add_argument("--lines", action="store_true", help="score each line, as soon as it arrives")
     score.add_argument("--json", action="store_true", help="print one JSON object, or with --lines one for each line")
     score.add_argument("--html", metavar="FILE", help="with --lines, also write a page that shades each byte")

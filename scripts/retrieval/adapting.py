@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from scipy.sparse import vstack
 from torch import Tensor, nn
@@ -149,7 +150,8 @@ def adapt(
         if eval_data:
             dataset = replace(read_evaluation_set(eval_data, sources, files, must_have_named=False), corpus=corpus)
         # Token vectors are summed over what the encoder reads at once, so a passage gets just one vector here.
-        collection = stack.enter_context(open_collection(dataset, index, replace(sources, truncate=True), files))
+        whole_passages = replace(sources, truncate=True, cut_rows=False)
+        collection = stack.enter_context(open_collection(dataset, index, whole_passages, files))
         judge = Judge(dataset, collection, trained=trained) if eval_data else None
         passages = list(collection.passages())
         sample = sorted(random.Random(run.seed).sample(range(len(passages)), min(len(passages), MOST_PASSAGES)))
@@ -162,7 +164,12 @@ def adapt(
         with closing(collection.engine(encoder)) as engine, engine.reading() as store:
             if list(store.passages()) != passages:
                 raise UserError(f"{corpus} was changed while it was being read; run this again")
-            pooled = torch.from_numpy(store.live_vectors()[1])
+            rows, vectors = store.live_vectors()
+            # An index reads a long passage in windows. The model alone reads it as far as its limit, in one piece.
+            if len(long := np.flatnonzero(np.isin(rows, store.live_windows()[0]))):
+                tokens_read = encoder.tokenize([passages[place].for_model() for place in long], "passage").rows
+                vectors[long] = encoder.encode(tokens_read, "passage")
+            pooled = torch.from_numpy(vectors)
         whole = _texts(encoder, [passage.for_model() for passage in passages], "passage", pooled)
         logger.info("Encoding %d questions, made up from %d of %d passages.", len(made_up), len(sample), len(passages))
         questions = _texts(encoder, list(made_up), "question")

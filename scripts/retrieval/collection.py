@@ -10,14 +10,13 @@ from pathlib import Path
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import FileOptions
-from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.documents.passages import Document, Passage
 from triptych.retrieval.index.encoders import ALONE, Encoder, Team
 from triptych.retrieval.index.engine import SearchEngine
 from triptych.retrieval.index.staging import StoreWriter, writing
 from triptych.retrieval.index.store import Store, reading
 from triptych.retrieval.index.writer import embed_and_publish, new_settings
-from triptych.retrieval.questions.datasets import Dataset
+from triptych.retrieval.questions.datasets import Dataset, corpus_documents
 from triptych.retrieval.settings import Indexing, Sources
 
 logger = logging.getLogger(__name__)
@@ -62,7 +61,7 @@ def open_collection(
         return
     documents: Iterable[Document] = (Document(passage.id, [passage]) for passage in dataset.passages.values())
     if dataset.corpus is not None:
-        documents = Corpus(dataset.corpus, files, sources, dataset.path)
+        documents = corpus_documents(dataset, dataset.corpus, sources, files)
     elif not dataset.passages:
         raise UserError(f"the questions in {dataset.path} bring no passages; name some with --corpus or --index")
     name = str(dataset.corpus or dataset.path)

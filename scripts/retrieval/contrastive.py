@@ -81,13 +81,17 @@ def _vectors(model: DPRModel, rows: list[list[int]], side: Side, caching: bool, 
     return vectors + from_other_processes
 
 
-def backpropagate(model: DPRModel, batch: Batch, caching: bool = False, autocast: Autocast = nullcontext) -> Tensor:
-    """Leaves the whole batch's gradients on the model, and returns its loss."""
+def batch_loss(model: DPRModel, batch: Batch, caching: bool, autocast: Autocast) -> Tensor:
     questions = _vectors(model, batch.questions, "question", caching, autocast)
     passages = _vectors(model, batch.passages, "passage", caching, autocast)
     scores = model.similarity(questions, passages[batch.columns])
     positives = torch.arange(len(questions), device=scores.device)
-    loss = contrastive_loss(scores, positives, model.config, batch.excluded.to(scores.device))
+    return contrastive_loss(scores, positives, model.config, batch.excluded.to(scores.device))
+
+
+def backpropagate(model: DPRModel, batch: Batch, caching: bool = False, autocast: Autocast = nullcontext) -> Tensor:
+    """Leaves the whole batch's gradients on the model, and returns its loss."""
+    loss = batch_loss(model, batch, caching, autocast)
     loss.backward()
     if world_size() > 1:
         for parameter in model.parameters():

@@ -1,10 +1,12 @@
 """Trains a retriever on questions and their passages, and saves a complete repository."""
 
 import logging
+import math
 import random
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from triptych.hub.kinds import Checkpoint
 from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOptions
 from triptych.retrieval.blending import Check, keep_back, keep_best_blend, weights_of
 from triptych.retrieval.collection import open_collection
-from triptych.retrieval.contrastive import Triple, backpropagate, make_batch
+from triptych.retrieval.contrastive import Batch, Triple, backpropagate, batch_loss, make_batch
 from triptych.retrieval.evaluation import Figures, Judge
 from triptych.retrieval.index.models import as_encoder
 from triptych.retrieval.kind import DPR
@@ -33,7 +35,7 @@ from triptych.retrieval.saving import save_and_measure
 from triptych.retrieval.settings import RECIPE_DEFAULTS, SOURCE_DEFAULTS, Recipe, Sources
 from triptych.trainer.batch_order import planned_steps, rank, step_indices, world_size
 from triptych.trainer.clocked_trainer import ClockedTrainer, adamw
-from triptych.trainer.trained_rows import read_trained_rows
+from triptych.trainer.trained_rows import read_trained_rows, write_trained_rows
 from triptych.trainer.workspace import Workspace
 
 COMMAND = "dpr train"
@@ -41,6 +43,7 @@ BATCH_SIZE = 32
 LEARNING_RATE = 5e-5
 WEIGHT_DECAY = 0.01
 EPOCHS = 3
+EVAL_BATCHES = 3  # of the pairs in --eval, for the curve of their loss
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +106,28 @@ class RetrievalTrainer(ClockedTrainer):
         rows, cut = self.model.tokenize(texts, self.text_tokenizer, side)
         self.cut[side] += cut
         return rows
+
+    def sample_eval_pairs(self, judge: Judge) -> None:
+        """Each question that is not trained on gets one of its positives, as the searched collection has it."""
+        found = {
+            question.text: {place for name in question.positives for place in judge.places.get(name, ())}
+            for question in judge.questions
+            if question.id not in judge.seen
+        }
+        pairs = [Triple(text, min(places), (), places) for text, places in found.items() if places]
+        pairs = random.Random(0).sample(pairs, min(len(pairs), EVAL_BATCHES * self.batch_size))
+        wanted = {pair.positive for pair in pairs}
+        texts = {one.ranked_id: one.for_model() for one in judge.collection.passages() if one.ranked_id in wanted}
+
+        def tokens(names: list[str], side: Side) -> list[list[int]]:
+            own = names if side == "question" else [texts[name] for name in names]
+            return self.model.tokenize(own, self.text_tokenizer, side).rows
+
+        count = math.ceil(len(pairs) / self.batch_size)
+        self.eval_batches = [make_batch(pairs[first::count], tokens) for first in range(count)]
+
+    def eval_loss(self, batch: Batch) -> torch.Tensor:
+        return batch_loss(self.model, batch, False, self.autocast)
 
     def next_batch(self) -> dict[str, int]:
         return {"step": self.clock.step}  # a stand-in: all processes share one batch, which `training_step` builds
@@ -192,8 +217,8 @@ def train(
 ) -> Figures:
     """Trains from a pretrained `encoder` or from the DPR model at `start`, and saves the result in `out`.
 
-    Every input is read and checked before the first step. What is saved is the blend of the old and the new weights
-    that does best on some pairs that are kept back.
+    `data` and `eval_data` may also be a `datasets.Dataset`. Every input is read and checked before the first step.
+    What is saved is the blend of the old and the new weights that does best on some pairs that are kept back.
 
     Returns the figures of the vectors alone, on those questions of `eval_data` that the model was not trained on. Under
     torchrun, only the first process gets them.
@@ -201,14 +226,15 @@ def train(
     encoder = chosen_encoder(encoder, multilingual)
     with Workspace(out, COMMAND, run, source=start) as workspace, ExitStack() as stack:
         dataset, judge = read_training_set(data, sources, files), None
+        data = dataset.given
         earlier = read_trained_rows(Path(start)) if start else None
         trained = {question.digest for question in dataset.questions} | (earlier or set())
-        if eval_data:
+        if eval_data is not None:
             eval_sources = replace(sources, split=None, qrels=None)  # those two belong to the training data
             eval_set = read_evaluation_set(eval_data, eval_sources, files, must_have_named=False)
-            judge = Judge(
-                eval_set, stack.enter_context(open_collection(eval_set, None, sources, files)), trained=trained
-            )
+            # A card's figure is what the folder alone gives, which is one vector for a passage.
+            whole = replace(sources, truncate=True, cut_rows=False)
+            judge = Judge(eval_set, stack.enter_context(open_collection(eval_set, None, whole, files)), trained=trained)
         elif sources.corpus and dataset.inline:
             logger.warning("--corpus is not used: %s brings its own passages, and there is no --eval.", data)
         set_seed(run.seed)
@@ -217,6 +243,12 @@ def train(
         if begun := workspace.begun_config():
             checkpoint = _as_begun(checkpoint, begun, recipe, workspace)
         trainer = RetrievalTrainer(checkpoint, dataset, recipe, run, workspace, encoder)
+        workspace.checkpoint_files += [
+            checkpoint.tokenizer.save_pretrained,
+            partial(write_trained_rows, digests=trained),
+        ]
+        if judge:
+            trainer.sample_eval_pairs(judge)
         _fit(trainer)
         if rank() > 0:
             return {}

@@ -25,16 +25,19 @@ from transformers import (
     TrainingArguments,
 )
 
-from triptych.errors import UserError
+from triptych.errors import UserError, checking
 from triptych.hub.devices import find_device
 from triptych.mimir.products import has_bfloat16
 from triptych.options import RunOptions
 from triptych.trainer.batch_order import rank, world_size
 from triptych.trainer.clock import Clock
+from triptych.trainer.curves import EVAL, Point, points_of, write_history
 from triptych.trainer.workspace import Workspace
 
 LOG_SECONDS = 15
 UNLIMITED_STEPS = 10**9
+MEASURING_SHARE = 0.09  # of the time in training steps, at the most, goes into the curves
+MOST_MEASUREMENTS = 25
 
 Batch = dict[str, Any]  # keyword arguments of the model's `forward`
 
@@ -83,7 +86,7 @@ class _Steps(IterableDataset):
 
 
 class _Pacer(TrainerCallback):
-    """Sets the learning rate, and decides when to log, save and stop.
+    """Sets the learning rate, and decides when to measure, log, save and stop.
 
     Every process follows the first one's clock, so that they all save and stop at the same step.
     """
@@ -93,20 +96,44 @@ class _Pacer(TrainerCallback):
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         self.started = time.monotonic() - self.clock.elapsed
-        self.logged = self.saved = self.clock.elapsed
+        self.logged = self.saved = self.resumed = self.clock.elapsed
+        self.measured, self.measuring, self.last_measurement = self.clock.progress, 0.0, 0.0
+
+    def _now(self) -> float:
+        """The seconds spent in training steps."""
+        now = torch.tensor(time.monotonic() - self.started, device=self.trainer.args.device)
+        if dist.is_initialized():
+            dist.broadcast(now, 0)
+        return now.item()
+
+    def _is_time_to_measure(self) -> bool:
+        """Time is also put by for the measurement at the end. The first is guessed to take as long as a step."""
+        clock = self.clock
+        needed = (self.last_measurement or clock.elapsed / clock.step) * (1 + clock.progress)
+        is_affordable = self.measuring + needed <= MEASURING_SHARE * (clock.elapsed - self.resumed)
+        return clock.is_done or (is_affordable and clock.progress - self.measured >= 1 / MOST_MEASUREMENTS)
+
+    def _measure(self) -> None:
+        trainer = self.trainer
+        trainer.model.eval()
+        with torch.no_grad():
+            trainer.unlogged = {EVAL + name: value for name, value in trainer.eval_figures().items()}
+        trainer.model.train()
+        self.measured, self.last_measurement = self.clock.progress, self._now() - self.clock.elapsed
+        self.measuring += self.last_measurement
+        self.started += self.last_measurement  # the clock stands still, so that --eval costs a run no steps
 
     def on_step_begin(self, *_: object, **__: object) -> None:
         for group in self.trainer.optimizer.param_groups:
             group["lr"] = group["initial_lr"] * self.clock.rate_factor(self.trainer.warmup)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        now = torch.tensor(time.monotonic() - self.started, device=args.device)
-        if dist.is_initialized():
-            dist.broadcast(now, 0)
         clock = self.clock
-        clock.step, clock.elapsed = state.global_step, now.item()
+        clock.step, clock.elapsed = state.global_step, self._now()
+        if is_measured := bool(self.trainer.eval_batches) and self._is_time_to_measure():
+            self._measure()
         done = control.should_training_stop = clock.is_done
-        control.should_log = done or clock.elapsed - self.logged >= LOG_SECONDS
+        control.should_log = done or is_measured or clock.elapsed - self.logged >= LOG_SECONDS
         control.should_save = not done and clock.elapsed - self.saved >= 60 * self.trainer.run.checkpoint_minutes
 
     def on_save(self, *_: object, **__: object) -> None:
@@ -115,6 +142,7 @@ class _Pacer(TrainerCallback):
             self.trainer.save_own_state(self.trainer.workspace.checkpoint(self.clock.step))
         self.trainer.accelerator.wait_for_everyone()
         if rank() == 0:
+            write_history(self.trainer.workspace.checkpoint(self.clock.step), points_of(self.trainer.state.log_history))
             self.trainer.workspace.seal(self.clock.step, self.clock.elapsed)
 
     def on_log(self, *_: object, logs: dict[str, float], **__: object) -> None:
@@ -125,7 +153,7 @@ class _Pacer(TrainerCallback):
         if not math.isfinite(logs["loss"]):
             raise UserError(f"the loss is no longer finite at step {clock.step}; try a lower --learning-rate")
         minutes, seconds = divmod(round(clock.seconds_left), 60)
-        details = f"loss {logs['loss']:.4f}{self.trainer.log_details()}"
+        details = f"loss {logs['loss']:.4f}{self.trainer.log_details(logs)}"
         if rank() == 0:
             logger.info(
                 "step %d  %3.0f%%  %s  %d:%02d left", clock.step, 100 * clock.progress, details, minutes, seconds
@@ -136,12 +164,14 @@ class ClockedTrainer(Trainer):
     """A Trainer that ends by steps or by minutes, and resumes by itself.
 
     A subclass gives `next_batch` and `create_optimizer`. With `steps=None` it trains for all of `max_minutes`.
-    `identity` stands for the run's data and settings, as `Workspace.open` describes.
+    `identity` stands for the run's data and settings, as `Workspace.open` describes. If `eval_batches` is set
+    before `fit`, they are measured at intervals. They are the same in every process, and should cost about one step.
     """
 
     model: PreTrainedModel
     warmup = 0.06  # share of the run over which the rate rises; it then falls in a line to zero
     unused_parameters = True  # whether some batches leave parameters without a gradient
+    eval_batches: Sequence[Any] = ()
 
     def __init__(
         self,
@@ -153,6 +183,7 @@ class ClockedTrainer(Trainer):
         fsdp: bool = False,
     ) -> None:
         self.run, self.workspace, self.resumes_state = run, workspace, False
+        self.unlogged: Point = {}  # the latest measurement, until it is in the log
         self.clock = Clock(steps or UNLIMITED_STEPS, 60 * (run.max_minutes or math.inf))
         on_cpu = _trains_on_cpu(run.device)
         if rank() == 0:
@@ -170,7 +201,8 @@ class ClockedTrainer(Trainer):
             save_strategy="no",
             ignore_data_skip=True,
             disable_tqdm=True,
-            report_to=[],
+            report_to=list(run.report_to),
+            run_name=workspace.name,
             seed=run.seed,
             use_cpu=on_cpu,
             use_cache=getattr(model.config, "use_cache", False),  # Trainer writes this into the config
@@ -181,7 +213,11 @@ class ClockedTrainer(Trainer):
             fsdp_config={"version": 2, "state_dict_type": "SHARDED_STATE_DICT"} if fsdp else None,
         )
         arguments._n_gpu = min(1, arguments.n_gpu)  # DataParallel would split our batches along the wrong axes
-        super().__init__(model=model, args=arguments)
+        with checking("--report-to", (ValueError, RuntimeError, ImportError) if run.report_to else ()):
+            super().__init__(model=model, args=arguments)
+        for callback in self.callback_handler.callbacks:
+            if getattr(callback, "logging_dir", "") is None:  # TensorBoard's would be in the folder that is deleted
+                callback.logging_dir = str(workspace.path.with_name("runs") / workspace.name)
         if fsdp and not self.is_fsdp_enabled:
             raise UserError("--fsdp needs GPUs, since accelerate shards nothing on CPUs")
         self.model_accepts_loss_kwargs = False
@@ -192,9 +228,28 @@ class ClockedTrainer(Trainer):
         """This process's batch for `self.clock.step`."""
         raise NotImplementedError
 
-    def log_details(self) -> str:
-        """What this model adds to a line of the log, after the loss."""
-        return ""
+    def eval_loss(self, batch: Any) -> torch.Tensor:
+        """Of one of `eval_batches`. The model is in eval mode."""
+        return self.compute_loss(self.model, self._prepare_inputs(batch))
+
+    def eval_figures(self) -> Point:
+        return {"loss": torch.stack([self.eval_loss(batch) for batch in self.eval_batches]).mean().item()}
+
+    def training_figures(self) -> Point:
+        """What this model has to say about the steps since the last line of the log, besides their loss."""
+        return {}
+
+    def log_details(self, logs: Point) -> str:
+        """What follows the loss in a line of the log."""
+        return f"  eval {logs['eval_loss']:.4f}" if "eval_loss" in logs else ""
+
+    def log(self, logs: Point, *args: object, **kwargs: object) -> None:
+        if "loss" in logs:
+            logs, self.unlogged = (
+                logs | {"minutes": self.clock.elapsed / 60} | self.training_figures() | self.unlogged,
+                {},
+            )
+        super().log(logs, *args, **kwargs)
 
     def save_own_state(self, folder: Path) -> None:
         """Adds to a checkpoint what this process carries from step to step, besides weights and optimiser."""
@@ -256,6 +311,7 @@ class ClockedTrainer(Trainer):
         if self.is_fsdp_enabled:
             self._gather_shards(model_class)
         self.model.eval()
+        self.workspace.history = points_of(self.state.log_history)
 
     def _gather_shards(self, model_class: type[PreTrainedModel]) -> None:
         """FSDP leaves each process a part of every tensor. This gives the first process a whole, plain model."""

@@ -16,6 +16,7 @@ from triptych.hub.cards import Provenance, Purpose, render_card
 from triptych.hub.checkpoints import Checkpoint, NotFiniteError
 from triptych.hub.kinds import ModelKind, ModelT
 from triptych.hub.repository import CARD
+from triptych.trainer import curves
 from triptych.trainer.workspace import Workspace
 
 FiguresT = TypeVar("FiguresT")
@@ -45,6 +46,9 @@ def finish_run(
     repeat it. `add_files` writes more files into the new folder. `purpose` is called before and after measuring, which
     may calibrate the model.
     """
+    has_curves = any(name.startswith(curves.EVAL) for point in workspace.history for name in point)
+    if has_curves:
+        description += f"\n\n![Curves from during the training; eval is a sample of the test data]({curves.PICTURE})"
 
     def current() -> Provenance:
         return replace(checkpoint.provenance.after_training(description), purpose=purpose() if purpose else None)
@@ -55,6 +59,10 @@ def finish_run(
             checkpoints.save(kind, checkpoint._replace(provenance=current()), draft, workspace.name)
             if add_files is not None:
                 add_files(draft)
+            if workspace.history:
+                curves.write_history(draft, workspace.history)
+            if has_curves:
+                curves.plot([draft], draft / curves.PICTURE)
             workspace.note_result(draft)
     except NotFiniteError as error:
         raise UserError(f"{error}; try a lower --learning-rate") from None

@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
@@ -21,12 +21,13 @@ from triptych.files.text import PathLike, read_json
 from triptych.files.writing import check_output, is_untouched, needs_overwrite, stamp, write_json
 from triptych.options import RUN_DEFAULTS, RunOptions
 from triptych.trainer.batch_order import rank, world_size
+from triptych.trainer.curves import Point
 
 RUN_FILE = "run.json"
 RUN_VERSION = 2
 CLOCK_FILE = "clock.json"  # written last, so a checkpoint that has it is whole
 CONFIG_FILE, STEP_FILE = "config.json", "trainer_state.json"  # Trainer writes these, and reads them on resuming
-FREE_SETTINGS = ("overwrite", "checkpoint_minutes", "device")  # a run may go on with other values of these
+FREE_SETTINGS = ("overwrite", "checkpoint_minutes", "device", "report_to")  # a run may go on with other values of these
 CHECKED_BYTES = 2**20  # at each end of a checkpoint's file; reading all of it would slow down every save
 
 logger = logging.getLogger(__name__)
@@ -81,6 +82,9 @@ class Workspace:
         self.name, self.path = target.name, target.parent / f"{target.name}.unfinished"
         self._run, self._source, self._lock = run, source, ExitStack()
         self._record, self._is_resumed = self._read_record(), False
+        # Each writes into a checkpoint what loading or measuring it needs besides the weights, such as the tokenizer.
+        self.checkpoint_files: list[Callable[[Path], object]] = []
+        self.history: list[Point] = []  # once a trainer has finished
         if rank() == 0:
             # A run that was killed just after saving may replace its own result. `open` sees that it is that run.
             check_output(out, run.overwrite or is_untouched(target, self._record.saved), source)
@@ -229,6 +233,9 @@ class Workspace:
     def seal(self, step: int, elapsed: float) -> None:
         """Marks a step's checkpoint as whole, and deletes the older ones."""
         checkpoint = self.checkpoint(step)
+        with self.saving():
+            for write in self.checkpoint_files:
+                write(checkpoint)
         follow_umask(checkpoint)
         state = (path for path in checkpoint.rglob("*") if path.is_file() and path.suffix not in (".py", ".json"))
         files = {path.relative_to(checkpoint).as_posix(): _checksum(path) for path in state}

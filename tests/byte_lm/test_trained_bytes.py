@@ -8,7 +8,7 @@ import pytest
 from triptych import UserError
 from triptych.byte_lm import trained_bytes
 from triptych.byte_lm.corpus import ByteCorpus
-from triptych.byte_lm.trained_bytes import BLOCK, trained_digests, unseen_bytes
+from triptych.byte_lm.trained_bytes import BLOCK, TrainedBytes
 from triptych.byte_lm.training import train
 from triptych.options import RunOptions
 
@@ -25,13 +25,18 @@ def data(tmp_path):
 
 
 def test_an_excerpt_is_found_wherever_it_starts(data, monkeypatch):
-    monkeypatch.setattr(trained_bytes, "BLOCKS_AT_ONCE", 2)
-    digests = trained_digests(ByteCorpus([data]), None)
-    assert unseen_bytes(NEW, digests) == NEW
+    monkeypatch.setattr(trained_bytes, "BYTES_AT_ONCE", 2 * BLOCK)
+    digests = TrainedBytes(ByteCorpus([data]))
+
+    def unseen_bytes(text):
+        data.with_name("test").write_bytes(text)
+        return bytes((digests.unseen_ids(ByteCorpus([data.with_name("test")])) - 4).tolist())
+
+    assert unseen_bytes(NEW) == NEW
     for start in range(0, len(TRAINED) - 2 * BLOCK, 341):
         excerpt = TRAINED[start : start + 2 * BLOCK]
-        left = unseen_bytes(NEW + excerpt, digests)
-        assert unseen_bytes(excerpt, digests) == b"" and NEW.startswith(left) and len(left) > len(NEW) - BLOCK
+        left = unseen_bytes(NEW + excerpt)
+        assert unseen_bytes(excerpt) == b"" and NEW.startswith(left) and len(left) > len(NEW) - BLOCK
 
 
 @pytest.mark.parametrize(

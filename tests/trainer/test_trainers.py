@@ -136,6 +136,8 @@ def test_two_processes(model, command, cli, tmp_path):
 @pytest.mark.slow
 def test_fsdp_equals_data_parallel_and_resumes(command, cli, tmp_path):
     flags = ("--max-steps", 4, "--batch-size", 2, "--gradient-checkpointing", "--checkpoint-minutes", 1e-9)
+    (tmp_path / "other.txt").write_text("pack my box with five dozen jugs")
+    flags += ("--eval", tmp_path / "other.txt")
     sharded = [*TORCHRUN, ROOT / "tests/fsdp_on_cpus.py", *command("byte-mamba", "sharded", *flags, "--fsdp")]
     plain = [*TORCHRUN, "-m", "triptych", *command("byte-mamba", "plain", *flags)]
 
@@ -205,7 +207,8 @@ def test_a_damaged_checkpoint_is_named_and_its_weights_are_not_lost(command, cli
     words = command("byte-mamba", "out", "--max-steps", 4, *EVERY_STEP)
     interrupted(2, *words)
     checkpoint = tmp_path / "out.unfinished/checkpoint-2"
-    state = [path for path in checkpoint.iterdir() if path.suffix != ".py" and path.name != "generation_config.json"]
+    unread = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "history.json")
+    state = [path for path in checkpoint.iterdir() if path.suffix != ".py" and path.name not in unread]
     assert len({path.stat().st_mode for path in state}) == 1  # safetensors alone would write 600
     for path in [*state, checkpoint.with_name("run.json")]:
         whole = path.read_bytes()

@@ -1,15 +1,19 @@
 """Puts questions together with their judgements and their corpus, for training or for evaluation."""
 
 import logging
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from triptych.errors import UserError
+from triptych.files.shards import EVALUATION_SPLITS, TRAINING_SPLITS, as_path, read_rows, shards_in
 from triptych.files.text import PathLike, find_file
 from triptych.options import FileOptions
 from triptych.retrieval.documents.corpus import Corpus, require_corpus
-from triptych.retrieval.documents.passages import Passage
-from triptych.retrieval.questions.records import Question, read_questions
+from triptych.retrieval.documents.passages import Document, Passage
+from triptych.retrieval.documents.tables.rows import given_documents
+from triptych.retrieval.questions.records import Question, Wanted, read_questions
 from triptych.retrieval.questions.trec import decode_id, read_qrels
 from triptych.retrieval.settings import Sources
 
@@ -51,29 +55,46 @@ def _beir_judgements(folder: Path, split: str) -> Path:
 def read_dataset(
     data: PathLike, sources: Sources, default_split: str, files: FileOptions, must_have_named: bool = True
 ) -> Dataset:
-    """Reads the questions and the judgements. Of the corpus, it only checks that it exists."""
-    path = Path(data)
+    """Reads the questions and the judgements. Of the corpus, it only checks that it exists.
+
+    `data` may also be a `datasets.Dataset`.
+    """
+    usual_splits = TRAINING_SPLITS if default_split == "train" else EVALUATION_SPLITS
+    splits = [sources.split] if sources.split else usual_splits
     corpus: PathLike | None = sources.corpus
     qrels: PathLike | None = sources.qrels
-    if path.is_dir():
-        qrels = qrels or _beir_judgements(path, sources.split or default_split)
-        path, corpus = find_file(path / "queries.jsonl"), corpus or find_file(path / "corpus.jsonl")
-    elif sources.split:
-        raise UserError(f"--split is for a BEIR folder, but {path} is not a folder")
-    if sources.corpus is not None:
-        require_corpus(sources.corpus)
-    if qrels is None:
-        questions, passages = read_questions(path, files, "answers and passages", sources, must_have_named)
-        return Dataset(path, questions, passages, corpus, inline=bool(passages), given=data)
-    questions = read_questions(path, files, "answers", sources, must_have_named).questions
-    return Dataset(path, _with_judgements(questions, qrels, files), {}, corpus, inline=False, given=data)
+    with as_path(data, splits) as given:
+        path = Path(given)
+        shards = shards_in(path, splits) if path.is_dir() and not find_file(path / "queries.jsonl").exists() else []
+        if path.is_dir() and not shards:
+            qrels = qrels or _beir_judgements(path, sources.split or default_split)
+            path, corpus = find_file(path / "queries.jsonl"), corpus or find_file(path / "corpus.jsonl")
+        elif sources.split and not isinstance(data, dict) and not any(sources.split in str(one) for one in shards):
+            raise UserError(f"--split is for a BEIR folder or a data set's folder, but {path} has no such split")
+        if sources.corpus is not None:
+            require_corpus(sources.corpus)
+        wanted: Wanted = "answers and passages" if qrels is None else "answers"
+        questions, passages = read_questions(path, files, wanted, sources, must_have_named, shards)
+    judged = questions if qrels is None else _with_judgements(questions, qrels, files)
+    return Dataset(path, judged, passages, corpus, inline=bool(passages), given=given)
+
+
+def corpus_documents(dataset: Dataset, corpus: PathLike, sources: Sources, files: FileOptions) -> Iterable[Document]:
+    """The shards of a data set are one table. In any other folder, a row's id starts with its file's name and `#`."""
+    names_files = any("#" in name for question in dataset.questions for name in question.grades)
+    is_whole_folder = Path(corpus).is_dir() and not (sources.include or sources.exclude or names_files)
+    shards = shards_in(Path(corpus), TRAINING_SPLITS) if is_whole_folder else []
+    unnumbered = {re.sub(r"\d+|-[\da-f]{16}", "#", shard.name) for shard in shards}  # the Hub may add a hash
+    if len(unnumbered) != 1 or "#" not in min(unnumbered):
+        return Corpus(corpus, files, sources, dataset.path)
+    return (one for shard in shards for one in given_documents((row for _, row in read_rows(shard)), sources))
 
 
 def read_evaluation_set(data: PathLike, sources: Sources, files: FileOptions, must_have_named: bool = True) -> Dataset:
     dataset = read_dataset(data, sources, "test", files, must_have_named)
     if not any(question.positives or question.answers for question in dataset.questions):
         raise UserError(
-            f"{data} has neither positives nor answers to measure by; name judgements with --qrels, "
+            f"{dataset.given} has neither positives nor answers to measure by; name judgements with --qrels, "
             "or a column with --passage-column or --answer-column"
         )
     if dataset.inline and (lacking := [question for question in dataset.questions if not question.positives]):
@@ -88,7 +109,7 @@ def _judged_passages(dataset: Dataset, corpus: PathLike, sources: Sources, files
     encoded = {decode_id(name): name for name in names}  # TREC's format cannot hold a space unless it is encoded
     passages: dict[str, Passage] = {}
     whole_rows = replace(sources, cut_rows=False)  # a judgement does not say which part of a row is relevant
-    for document in Corpus(corpus, files, whole_rows, dataset.path):
+    for document in corpus_documents(dataset, corpus, whole_rows, files):
         for passage in document.passages:
             if passage.id in names:
                 earlier = passages.get(passage.id, passage)
@@ -119,8 +140,8 @@ def read_training_set(data: PathLike, sources: Sources, files: FileOptions) -> D
     usable = [question for question in asked if question.targets]
     if not usable:
         raise UserError(
-            f'no question in {data} has a positive passage; give each a "pos", name the passages\' column with '
-            "--passage-column, or use --qrels and --corpus"
+            f'no question in {dataset.given} has a positive passage; give each a "pos", name the passages\' column '
+            "with --passage-column, or use --qrels and --corpus"
         )
     if len(usable) < len(asked):
         logger.warning("Left out %d questions that have no positive passage.", len(asked) - len(usable))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from triptych.errors import UserError
+from triptych.files.shards import read_rows
 from triptych.files.tables import Table, is_table
 from triptych.files.text import Json, format_suffix, place, read_json, read_json_lines, read_lines
 from triptych.options import FileOptions
@@ -105,10 +106,16 @@ def _json_rows(path: Path, files: FileOptions) -> Iterator[PlacedRow]:
         yield PlacedRow(f"{path}, item {number}", row)
 
 
+def shard_rows(shards: Sequence[Path]) -> Iterator[PlacedRow]:
+    return (PlacedRow(place(shard, line), row) for shard in shards for line, row in read_rows(shard))
+
+
 def question_rows(path: Path, files: FileOptions, named: QueryColumns, with_passages: bool) -> Iterator[PlacedRow]:
     """A table of two columns and no header is read as pairs if `with_passages`, and else as ids and questions."""
     if is_table(path, files):
         return _table_rows(path, files, named, with_passages)
+    if format_suffix(path) == ".arrow":
+        return shard_rows([path])
     if format_suffix(path) == ".json":
         return _json_rows(path, files)
     if format_suffix(path) == ".txt":

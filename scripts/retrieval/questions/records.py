@@ -20,7 +20,7 @@ from triptych.retrieval.documents.passages import Passage, checked_id, checked_t
 from triptych.retrieval.documents.tables.columns import PLAIN_IDS, ColumnRoles, Layouts, name_key
 from triptych.retrieval.documents.tables.rows import Row
 from triptych.retrieval.questions import roles as role
-from triptych.retrieval.questions.formats import list_in_cell, question_rows
+from triptych.retrieval.questions.formats import list_in_cell, question_rows, shard_rows
 from triptych.retrieval.questions.labels import UNLABELLED, Label, ambiguous_labels, grading, read_label
 from triptych.retrieval.settings import SOURCE_DEFAULTS, Sources
 
@@ -223,15 +223,17 @@ def read_questions(
     wanted: Wanted = "answers",
     named: Sources = SOURCE_DEFAULTS,
     must_have_named: bool = True,
+    shards: Sequence[Path] = (),
 ) -> QuestionFile:
-    """`named` has the flags that name columns. Without `must_have_named`, they apply only if the file has them."""
+    """`named` has the flags that name columns. Without `must_have_named`, they apply only if the file has them.
+
+    If `path` is a folder, `shards` are its files to read.
+    """
     reader = _RowReader(wanted, is_table(path, files), named)
     with_passages = wanted == "answers and passages"
     layouts = Layouts(partial(role.give_roles, named=named), must_have_named)
-    entries = [
-        reader.entry(row, layouts.of(row, path if reader.in_table else where), where)
-        for where, row in question_rows(Path(path), files, named, with_passages)
-    ]
+    rows = shard_rows(shards) if shards else question_rows(Path(path), files, named, with_passages)
+    entries = [reader.entry(row, layouts.of(row, path if reader.in_table else where), where) for where, row in rows]
     if not entries:
         raise UserError(f"{path} has no questions")
     grade_of, rule = _grades_by_label(entries, path, named) if with_passages else ({}, "")
