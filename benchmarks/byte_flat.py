@@ -5,13 +5,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from triptych.byte_mamba.cache import ByteMambaCache, State, map_tensors
 from triptych.byte_mamba.configuration_byte_mamba import LEVELS, ByteMambaConfig
-from triptych.byte_mamba.decoder import Readouts
-from triptych.byte_mamba.layers import QuietLinear
-from triptych.byte_mamba.light_decoder import LightDecoder
-from triptych.byte_mamba.local_context import LocalContext
-from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM, ByteMambaOutput
+from triptych.byte_mamba.extra_light import LightDecoder
+from triptych.byte_mamba.generation_byte_mamba import ByteMambaCache, map_tensors
+from triptych.byte_mamba.modeling_byte_mamba import (
+    ByteMambaForCausalLM,
+    ByteMambaOutput,
+    LocalContext,
+    QuietLinear,
+    Readouts,
+    State,
+)
 
 
 class FlatMamba(PreTrainedModel):

@@ -25,10 +25,9 @@ from triptych.byte_lm.reading import read_blocks
 from triptych.byte_lm.sampling import generate_bytes
 from triptych.byte_lm.scoring import load_model
 from triptych.byte_lm.settings import Sampling
+from triptych.byte_lm.stepping import LightStepper
 from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig
-from triptych.byte_mamba.mixer import Mamba2
-from triptych.byte_mamba.precision import product_of
-from triptych.byte_mamba.stepping import LightStepper
+from triptych.byte_mamba.modeling_byte_mamba import Mamba2, product_of
 from triptych.hub.checkpoints import SHARD_SIZE
 from triptych.options import Placement
 
@@ -135,7 +134,7 @@ def decoding() -> dict[str, Any]:
     """Greedy, on both sides. The flat model gets bfloat16 where the CPU has it. They do not fit in memory together."""
     peer, weights = "bfloat16" if "bfloat16" in PRECISIONS else "float32", weights_read_a_byte()
     timings = {f"flat {peer}": apart(_time_flat, getattr(torch, peer))}
-    ours = {f"ours {precision}": precision for precision in PRECISIONS} | {"ours int8, cached": "int8"}
+    ours = {f"ours {precision}": precision for precision in PRECISIONS}
     with tempfile.TemporaryDirectory(dir=RUNS) as scratch, mock.patch.dict(os.environ, HF_ASSETS_CACHE=scratch):
         apart(_save_release, folder := Path(scratch, "model"))
         timings |= {name: apart(_time_writing, folder, precision) for name, precision in ours.items()}

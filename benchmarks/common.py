@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triptych.dpr.products import has_bfloat16
+from triptych.dpr.extra_precision import has_bfloat16
 
 RUNS = Path(__file__).resolve().parent / "runs"
 LOWER_PRECISIONS = ("bfloat16", "int8")

@@ -14,7 +14,7 @@ from dpr_hybrid import AS_PUBLISHED, ENCODERS, minilm
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
-from triptych.dpr.products import has_bfloat16
+from triptych.dpr.extra_precision import has_bfloat16
 from triptych.initialising import initialise
 from triptych.options import FILE_DEFAULTS, RunOptions
 from triptych.retrieval.documents.corpus import Corpus

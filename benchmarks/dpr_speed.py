@@ -12,7 +12,7 @@ from dpr_hybrid import AS_PUBLISHED, ENCODERS, model
 from peak import operations_a_token, with_shares
 from timing import Contestant, compared, race
 
-from triptych.dpr.inputs import Side
+from triptych.dpr.processing_dpr import Side
 from triptych.options import Placement
 from triptych.retrieval.evaluation import evaluate
 from triptych.retrieval.index.models import load_encoder

@@ -32,7 +32,7 @@ from triptych.byte_lm.sampling import generate_bytes
 from triptych.byte_lm.settings import Sampling
 from triptych.decisions import presets as mimir_presets
 from triptych.decisions.presets import HEADS
-from triptych.dpr.products import has_bfloat16
+from triptych.dpr.extra_precision import has_bfloat16
 from triptych.hub.encoders import offline_tokenizer
 from triptych.mimir.configuration_mimir import MimirConfig
 from triptych.mimir.modeling_mimir import MimirModel

@@ -18,7 +18,7 @@ from triptych.decisions.folder.cache import default_model
 from triptych.decisions.measuring.metrics import reliability
 from triptych.decisions.presets import ASKING_ENCODER
 from triptych.decisions.serving import load_pipeline
-from triptych.mimir.decisions import VERDICTS
+from triptych.mimir.processing_requests import VERDICTS
 
 PEER = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
 COSINE_SCALE = 50

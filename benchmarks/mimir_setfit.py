@@ -16,7 +16,7 @@ from setfit import SetFitModel, Trainer, TrainingArguments
 from sklearn.linear_model import LogisticRegression
 
 from triptych.decisions.presets import SMALL_ENCODER
-from triptych.mimir.products import has_bfloat16
+from triptych.mimir.extra_precision import has_bfloat16
 
 RATES = (2e-5, 1e-4)  # SetFit's own, and one that suits a short run
 INVERSE_PENALTY = 100  # scikit-learn's default of 1 is far too strong for unit vectors

@@ -23,12 +23,11 @@ from triptych.decisions.measuring import varied_rows
 from triptych.decisions.presets import build
 from triptych.decisions.settings import Question
 from triptych.files.tables import Table
-from triptych.mimir.answers import Result
-from triptych.mimir.decisions import Decision
-from triptych.mimir.match import MatchPath
+from triptych.mimir.extra_match import MatchPath
+from triptych.mimir.extra_precision import has_bfloat16
+from triptych.mimir.pipeline_answers import Result
 from triptych.mimir.processing_mimir import MimirProcessor
-from triptych.mimir.products import has_bfloat16
-from triptych.mimir.similarity import MATCH_QUESTION
+from triptych.mimir.processing_requests import MATCH_QUESTION, Decision
 from triptych.options import FILE_DEFAULTS
 
 POOL_ROWS, VALIDATION_ROWS = 4000, 1000

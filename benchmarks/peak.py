@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from timing import time_calls
 from torch import nn
 
-from triptych.dpr.products import has_bfloat16, integer_kernel, onednn_float32
+from triptych.dpr.extra_precision import float32_kernel, has_bfloat16, integer_kernel
 
 SIDE = 2048  # of the square matrices
 TRIES = 20
@@ -24,8 +24,8 @@ def matmul_peaks() -> dict[str, float]:
     """Operations a second in each format: the best try of the fastest kernel, on large matrices."""
     exact, levels = torch.randn(SIDE, SIDE), torch.randint(64, (SIDE, SIDE), dtype=torch.int8)
     ways: dict[str, list[Callable[[], object]]] = {
-        "float32": [partial(F.linear, exact, exact), partial(onednn_float32, exact, exact, None)],
-        "int8": [partial(integer_kernel()(levels, torch.ones(SIDE)), levels.view(torch.uint8))],
+        "float32": [partial(F.linear, exact, exact), partial(float32_kernel, exact, exact, None)],
+        "int8": [partial(integer_kernel(levels, torch.ones(SIDE)), levels.view(torch.uint8))],
     }
     if has_bfloat16(torch.device("cpu")):
         ways["bfloat16"] = [partial(F.linear, exact.bfloat16(), exact.bfloat16())]
@@ -48,5 +48,5 @@ def with_shares(figures: dict[str, Any], operations: float) -> dict[str, Any]:
 def bandwidth_probe() -> Callable[[], float]:
     """A function that measures bytes a second, by the fastest of three ways to read a matrix once."""
     matrix, vector = torch.ones(PROBE_SHAPE), torch.ones(PROBE_SHAPE[1])
-    reads = (matrix.sum, partial(torch.mv, matrix, vector), partial(onednn_float32, vector[None], matrix, None))
+    reads = (matrix.sum, partial(torch.mv, matrix, vector), partial(float32_kernel, vector[None], matrix, None))
     return lambda: matrix.nbytes / min(_least_seconds(read, 3) for read in reads)

@@ -6,7 +6,9 @@ A list has one entry for each level, the fine level first.
 import math
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import cached_property
 from numbers import Real
+from pathlib import Path
 from typing import Any, Self
 
 from transformers import PreTrainedConfig
@@ -31,6 +33,13 @@ def _is_number(value: object) -> bool:
 
 def _are_whole(values: object, least: int) -> bool:
     return isinstance(values, list | tuple) and all(isinstance(value, int) and value >= least for value in values)
+
+
+def require_filled(name: object) -> None:
+    """A clone has the code and the config, but git holds no weights and no tokenizer."""
+    folder, added = Path(str(name)), ("*.safetensors", "*.bin", "tokenizer*")
+    if name and folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in added):
+        raise OSError(f"{folder} has no weights yet. In a clone, `python scripts/initialising.py byte-mamba` fills it")
 
 
 class ByteMambaConfig(PreTrainedConfig):
@@ -72,7 +81,7 @@ class ByteMambaConfig(PreTrainedConfig):
     ngram_size: int = 48  # the numbers in a row
     light_context: bool = False  # leaves the position table and the feed-forward layer out of the local context
     head_size: int | None = None  # the inner width of the close and weight heads; None is the width of their items
-    light_decoder: bool = False  # see light_decoder.py; it has no controller, and the next four need it
+    light_decoder: bool = False  # see extra_light.py; it has no controller, and the next four need it
     decoder_layers: int = 1  # its feed-forward layers
     byte_blocks: int = 0  # its Mamba-2 blocks, which run at every byte
     levels_used: int = LEVELS  # the levels above these are left out
@@ -121,6 +130,12 @@ class ByteMambaConfig(PreTrainedConfig):
                 raise ValueError(f"{name} must list whole numbers from {_LEAST_IN_LIST[name]} up, not {value!r}")
             if name in _NUMBER_FIELDS and not _is_number(value):
                 raise ValueError(f"{name} must be a finite number, not {value!r}")
+
+    @cached_property
+    def tokenizer_class(self) -> str:
+        """AutoTokenizer asks only if no tokenizer_config.json names one. Left alone, it makes up an empty tokenizer."""
+        require_filled(self.name_or_path)
+        return "TokenizersBackend"
 
     def check(self) -> None:
         if self.format_version > FORMAT_VERSION:

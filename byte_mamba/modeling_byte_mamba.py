@@ -1,5 +1,8 @@
 """A language model over raw bytes: three nested levels of Mamba-2, each of which runs only when a pool closes.
 
+This file has the whole published network. Our additions are in the `extra_` files, which run only if the config or a
+call asks for them.
+
 Training, scoring and `generate` share one path: `_advance` takes a state and any number of bytes.
 
 The controller makes the pools depend on the decoder, which itself depends on the pools. So in eval mode `_advance`
@@ -9,35 +12,991 @@ before the first changed decision is already final, so the loop ends, and its re
 In shapes, B is the batch, T the bytes of a row, and D the model's width.
 """
 
+import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, Self, cast
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from packaging.version import Version
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction, once_differentiable
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers import initialization as init
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput
 
-from .cache import ByteMambaCache, Columns, State, as_byte_cache, map_tensors
-from .configuration_byte_mamba import LEVELS, ByteMambaConfig
-from .controller import ACTIONS, Controller, action_logits, nudges
-from .decoder import CONTEXT, Decoder, Readouts, Share
-from .generation import CACHE_KEYWORDS, ByteGenerationMixin
-from .layers import QuietLinear, is_plain
-from .levels import Level, Scored
-from .light_decoder import LightDecoder
-from .line_surprise import LineReader
-from .local_context import LocalContext, PositionTable
-from .losses import Decisions, light_close_loss, next_ids, pooling_losses
-from .mixer import GatedNorm, Mamba2
-from .ngrams import NgramTable
-from .precision import PrecisionMixin, product_of
-from .rows import Packing, take_one, valid_items, wide
-from .stepping import LightStepper, PublishedStepper
+from .configuration_byte_mamba import LEVELS, ByteMambaConfig, require_filled
+from .generation_byte_mamba import (
+    CACHE_KEYWORDS,
+    ByteGenerationMixin,
+    ByteMambaCache,
+    Columns,
+    as_byte_cache,
+    map_tensors,
+)
+
+# Every file is named here, and none is run by it. transformers copies the files that an entry file names, and after a
+# download was interrupted, it looks no further than those.
+if TYPE_CHECKING:
+    from .extra_light import LightDecoder, Ngrams
+    from .extra_lines import LineReader  # noqa: F401
+    from .extra_precision import FastLinear
+
+# ---- Rows of different lengths ----
+# Inside the network a row's real items come first and its padding after, and `counts` says how many are real.
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """The tensor in float32, unless its type is wider already."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def valid_items(counts: Tensor, length: int) -> Tensor:
+    """B x length, true at each row's real items."""
+    return torch.arange(length, device=counts.device) < counts[:, None]
+
+
+def take(table: Tensor, index: Tensor) -> Tensor:
+    """`table[b, index[b, i]]`: B x N x D and B x I give B x I x D. Faster than `gather`, which indexes each number."""
+    row_starts = torch.arange(len(table), device=index.device)[:, None] * table.shape[1]
+    return F.embedding(index + row_starts, table.flatten(0, 1))
+
+
+def take_one(table: Tensor, index: Tensor) -> Tensor:
+    """`table[b, index[b]]`: B x N x D and B give B x D."""
+    return take(table, index[:, None])[:, 0]
+
+
+def last_items(sequence: Tensor, counts: Tensor, kept: int) -> Tensor:
+    """Each row's last `kept` real items, where the row holds `kept` old items, then `counts` new ones, then padding."""
+    return take(sequence, counts[:, None] + torch.arange(kept, device=counts.device))
+
+
+def prepend(value: int | bool, table: Tensor) -> Tensor:
+    """B x N gives B x (1 + N), with `value` in the new first column."""
+    return F.pad(table, (1, 0), value=value)
+
+
+def marks_before(marks: Tensor) -> Tensor:
+    """B x N gives B x (N + 1): how many marks come before each position, and last how many there are in all."""
+    return prepend(0, marks.cumsum(1))
+
+
+def marked_first(marks: Tensor) -> Tensor:
+    """For each row, the positions of its marks in order, and then its other positions."""
+    return (~marks).to(torch.uint8).argsort(dim=1, stable=True)
+
+
+class Packing:
+    """Moves each row's real bytes in front of its padding, and moves results back to where the caller had the bytes."""
+
+    def __init__(self, mask: Tensor | None, inputs: Tensor) -> None:
+        """`mask` is B x T and true at the real bytes of `inputs`. None stands for a batch without padding."""
+        self.mask = mask
+        if mask is None:
+            self.counts = torch.full(inputs.shape[:1], inputs.shape[1], device=inputs.device)
+        else:
+            self.counts = mask.sum(1)
+            self._order = marked_first(mask)
+            self._latest_real = (mask.cumsum(1) - 1).clamp(min=0)  # as a position in the packed row
+
+    def pack(self, tensor: Tensor) -> Tensor:
+        """For B x T, or B x T x anything."""
+        if self.mask is None:
+            return tensor
+        return tensor.gather(1, self._order) if tensor.dim() == 2 else tensor.take_along_dim(self._order[..., None], 1)
+
+    def unpack(self, vectors: Tensor) -> Tensor:
+        """A padded position gets the vector of the last real byte before it."""
+        return vectors if self.mask is None else take(vectors, self._latest_real)
+
+    def unpack_marks(self, marks: Tensor) -> Tensor:
+        """A padded position gets no mark."""
+        if self.mask is None:
+            return marks
+        return marks.take_along_dim(self._latest_real[..., None], dim=1) & self.mask[..., None]
+
+
+# ---- Small layers ----
+
+
+def is_plain(layer: nn.Module, kind: type[nn.Module] = nn.Module) -> bool:
+    """Whether `layer` is a `kind` of torch's or ours, with nothing added. Only then may a fast path read its weights.
+
+    An adapter or a quantiser replaces the layer or its weight. Hooks on all modules at once are for profilers, and do
+    not count.
+    """
+    own, packages = getattr(layer, "plain_class", type(layer)), ("torch.nn.modules", __name__.rpartition(".")[0])
+    hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
+    is_stock = issubclass(own, kind) and own.__module__.rpartition(".")[0] in packages
+    is_wrapped = any(hooks) or "forward" in vars(layer) or layer._compiled_call_impl is not None
+    return is_stock and not is_wrapped and all(type(one) is nn.Parameter for one in layer.parameters(recurse=False))
+
+
+def product_of(layer: nn.Module, columns: slice = slice(None), with_bias: bool = True) -> Callable[[Tensor], Tensor]:
+    """A linear layer as a function, at its precision. With `columns`, it takes only those of its inputs."""
+    if hasattr(layer, "plain_class"):  # set_precision has swapped it
+        return cast("FastLinear", layer).product(columns, with_bias)
+    linear = cast(nn.Linear, layer)
+    return partial(F.linear, weight=linear.weight[:, columns], bias=linear.bias if with_bias else None)
+
+
+class QuietLinear(nn.Linear):
+    """A linear layer whose weights start small.
+
+    It ends a residual branch, which should add little at first, or a head, which should start undecided.
+    """
+
+
+class FeedForward(nn.Module):
+    def __init__(
+        self, config: ByteMambaConfig, width: int, hidden: int | None = None, outputs: int | None = None
+    ) -> None:
+        super().__init__()
+        hidden = hidden or config.ffn_expand * width
+        self.norm = nn.LayerNorm(width, config.norm_eps)
+        self.up = nn.Linear(width, hidden)
+        self.down = QuietLinear(hidden, outputs or width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.gelu(self.up(self.norm(x))))
+
+
+# ---- The recurrence ----
+# Mamba-2's recurrence, `h = exp(dt A) h + dt x B` and `y = h C + D x`, in plain PyTorch or with mamba-ssm's kernels.
+#
+#     x: batch x L x H x P    dt: batch x L x H    A, D: H    B, C: batch x L x N    state: batch x H x P x N
+#
+# The state is h. Where dt is 0 it stays as it is, which is how padding is skipped. dt, A and h are float32 or wider.
+
+LOWEST_LOG_DECAY = -40.0  # a smaller decay is lost in rounding anyway, and could be a denormal number, which is slow
+KERNEL_CHUNK = 256
+KERNEL_DEVICE = "cuda"
+OLDEST_MAMBA_SSM = "2.3"  # earlier ones cannot be imported beside transformers 5
+
+
+class Kernels(NamedTuple):
+    chunk_scan: Callable[..., tuple[Tensor, Tensor]]
+    state_update: Callable[..., Tensor]
+
+
+@cache
+def _kernels() -> Kernels | None:
+    """None without a usable mamba-ssm. The answer is cached, so the warning comes only once."""
+    try:
+        import mamba_ssm
+
+        if Version(mamba_ssm.__version__) < Version(OLDEST_MAMBA_SSM):
+            raise ImportError(f"its version is {mamba_ssm.__version__}")
+        from mamba_ssm.ops.triton.selective_state_update import selective_state_update
+        from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+    except Exception as error:  # a build for another torch or CUDA fails in many ways
+        if find_spec("mamba_ssm") is not None:
+            warnings.warn(
+                f"mamba-ssm is installed but cannot be used ({type(error).__name__}: {error}), so the byte model runs "
+                f"its scan in plain PyTorch. It needs mamba-ssm {OLDEST_MAMBA_SSM} or later, built for this torch.",
+                stacklevel=1,
+            )
+        return None
+    return Kernels(mamba_chunk_scan_combined, selective_state_update)
+
+
+def step(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The recurrence for a single position, without its `D x` term."""
+    written = (x[:, 0] * dt[:, 0, :, None])[..., None]
+    state = torch.addcmul(state * (dt[:, 0] * A).exp()[..., None, None], written, B[:, :, None].to(state.dtype))
+    return (C.to(state.dtype) @ state.flatten(1, 2).mT).view_as(x).to(x.dtype), state
+
+
+def chunked(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor, chunk: int
+) -> tuple[Tensor, Tensor]:
+    """The recurrence for many positions, in chunks of Q.
+
+    Within a chunk, every output is a weighted sum of the chunk's earlier inputs, which is one matrix product. Only the
+    state has to be carried from chunk to chunk in a loop.
+    """
+    batch, length, heads, _ = x.shape
+    chunks = math.ceil(length / chunk)
+    chunk = math.ceil(length / chunks)  # evened out, so that the last chunk needs little padding
+
+    def split(tensor: Tensor) -> Tensor:
+        if spare := chunks * chunk - length:
+            tensor = F.pad(tensor, (0, 0) * (tensor.dim() - 2) + (0, spare))
+        return tensor.unflatten(1, (chunks, chunk))
+
+    def decay(log: Tensor) -> Tensor:
+        return log.clamp(LOWEST_LOG_DECAY, 0).exp()
+
+    x, dt, B, C = map(split, (x, dt, B, C))
+    dtype = x.dtype
+    log_decay = (dt * A).cumsum(2)  # batch x chunks x Q x H, from the chunk's start
+    by_head = log_decay.transpose(2, 3)
+    # For each head, Q x Q: how much of each input reaches each output. dt and D are folded into these small matrices,
+    # which saves two passes over x, the largest tensor.
+    mixing = decay(by_head[..., None] - by_head[..., None, :]).to(dtype) * (C @ B.mT).tril()[:, :, None]
+    mixing = mixing * dt.transpose(2, 3)[..., None, :].to(dtype) + D[:, None].expand(-1, chunk).diag_embed().to(dtype)
+    within = (mixing @ x.transpose(2, 3)).transpose(2, 3)
+
+    # What each chunk's inputs add to the state, and from that the state with which each chunk is entered.
+    at_chunk_end = x * (dt * decay(log_decay[:, :, -1:] - log_decay))[..., None].to(dtype)
+    added = (at_chunk_end.flatten(3).mT @ B).unflatten(2, (heads, -1))  # batch x chunks x H x P x N
+    entering = []
+    for kept, new in zip(decay(log_decay[:, :, -1])[..., None, None].unbind(1), added.unbind(1)):
+        entering.append(state.to(dtype))
+        state = (kept * state).add_(new)
+    carried = (C @ torch.stack(entering, 1).flatten(2, 3).mT).view_as(x)
+    y = (carried * decay(log_decay)[..., None].to(dtype)).add_(within)
+    return y.reshape(batch, chunks * chunk, heads, -1)[:, :length], state
+
+
+def with_kernels(
+    kernels: Kernels, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The recurrence on mamba-ssm's kernels, without its `D x` term."""
+    if x.shape[1] > 1 or torch.is_grad_enabled():  # the kernel for a single position has no backward pass
+        y, final = kernels.chunk_scan(
+            x, dt, A, B[:, :, None], C[:, :, None], KERNEL_CHUNK, initial_states=state, return_final_states=True
+        )
+        return y, final.to(state.dtype)
+    # The kernel writes in place, and a cache must not change.
+    state = state.clone(memory_format=torch.contiguous_format)
+    zeros = A.new_zeros(len(A), 1).expand(x.shape[2:])  # the kernel fails unless it is given a D and a dt_bias
+    rates, steps = A[:, None, None].expand(state.shape[1:]), dt[:, 0, :, None].expand_as(x[:, 0])
+    y = kernels.state_update(state, x[:, 0], steps, rates, B, C, D=zeros, dt_bias=zeros)
+    return y[:, None], state
+
+
+def scan(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor, chunk: int
+) -> tuple[Tensor, Tensor]:
+    """Returns y, which is shaped like x, and the last state."""
+    if x.device.type == KERNEL_DEVICE and x.dtype != torch.float64 and (kernels := _kernels()):
+        y, state = with_kernels(kernels, x, dt, A, B, C, state)
+    elif x.shape[1] == 1:
+        y, state = step(x, dt, A, B, C, state)
+    else:
+        return chunked(x, dt, A, B, C, D, state, chunk)
+    return torch.addcmul(y, x, D[:, None].to(x.dtype)), state
+
+
+# ---- The Mamba-2 mixer ----
+# The Mamba-2 mixer: a short convolution, a recurrence, and a gated norm.
+#
+# It has H heads of P numbers each, and each of those numbers has a state of N.
+
+# A new mixer draws each head's time step and decay rate from these ranges, as Mamba-2 does.
+FIRST_TIME_STEPS = (0.001, 0.1)
+FIRST_DECAY_RATES = (1.0, 16.0)
+
+
+class _GatedNorm(torch.autograd.Function):
+    """The backward pass is written out to save memory. Autograd would make 14 tensors of y's size; this makes four."""
+
+    @staticmethod
+    def forward(context: BackwardCFunction, y: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+        gated = F.silu(gate).mul_(y)
+        mean_square = torch.linalg.vector_norm(wide(gated), dim=-1, keepdim=True).square() / y.shape[-1]
+        scale = (mean_square + eps).rsqrt().to(y.dtype)
+        context.save_for_backward(y, gate, weight, scale)
+        return gated.mul_(scale).mul_(weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: BackwardCFunction, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        """Each `to_x` is the gradient with respect to x. A tensor's memory is reused once its value is not needed."""
+        y, gate, weight, scale = cast(tuple[Tensor, ...], context.saved_tensors)
+        opening = F.silu(gate)
+        normed = (opening * y).mul_(scale)
+        work = grad * normed
+        to_weight = work.flatten(0, -2).sum(0)
+        along_normed = work.mul_(weight).mean(-1, keepdim=True)
+        to_gated = torch.mul(grad, weight, out=work).addcmul_(normed, along_normed, value=-1).mul_(scale)
+        to_y = opening.mul_(to_gated)
+        to_gate = torch.ops.aten.silu_backward(to_gated.mul_(y), gate, grad_input=normed)
+        return to_y, to_gate, to_weight, None
+
+
+class GatedNorm(nn.Module):
+    """`y * silu(gate)`, divided by its root mean square, times a weight."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, y: Tensor, gate: Tensor) -> Tensor:
+        return _GatedNorm.apply(y, gate, self.weight.to(y.dtype), self.eps)
+
+
+def _emulates_bfloat16() -> bool:
+    from .extra_precision import has_bfloat16
+
+    return not has_bfloat16(torch.device("cpu"))
+
+
+class MixerState(NamedTuple):
+    conv: Tensor  # B x (d_conv - 1) x channels: the convolution's latest inputs
+    ssm: Tensor  # B x H x P x N: the recurrence's state
+
+
+class Mamba2(nn.Module):
+    """The tensor names, shapes and maths are those of `mamba_ssm.Mamba2` with one group."""
+
+    def __init__(self, config: ByteMambaConfig, width: int) -> None:
+        super().__init__()
+        self.inner = config.expand * width  # H x P
+        self.heads = self.inner // config.headdim
+        self.channels = self.inner + 2 * config.d_state  # what the convolution mixes: the scan's x, B and C
+        self.d_state, self.d_conv, self.chunk_size = config.d_state, config.d_conv, config.chunk_size
+        self.in_proj = nn.Linear(width, self.inner + self.channels + self.heads, bias=False)
+        self.conv1d = nn.Conv1d(self.channels, self.channels, config.d_conv, groups=self.channels)
+        self.dt_bias = nn.Parameter(torch.empty(self.heads))
+        self.A_log = nn.Parameter(torch.empty(self.heads))
+        self.D = nn.Parameter(torch.empty(self.heads))
+        self.norm = GatedNorm(self.inner, config.norm_eps)
+        self.out_proj = QuietLinear(self.inner, width, bias=False)
+
+    def init_own_parameters(self) -> None:
+        steps = torch.empty_like(self.dt_bias, dtype=torch.float32).uniform_(*map(math.log, FIRST_TIME_STEPS)).exp()
+        init.copy_(self.dt_bias, steps.expm1().log())  # the inverse of the softplus that `forward` applies
+        init.copy_(self.A_log, torch.empty_like(steps).uniform_(*FIRST_DECAY_RATES).log())
+        init.ones_(self.D)
+
+    def empty_state(self, batch: int, like: Tensor) -> MixerState:
+        ssm = wide(like.new_zeros(batch, self.heads, self.inner // self.heads, self.d_state))
+        return MixerState(like.new_zeros(batch, self.d_conv - 1, self.channels), ssm)
+
+    def _convolve(self, inputs: Tensor) -> Tensor:
+        """B x (d_conv - 1 + L) x channels gives B x L x channels."""
+        if not is_plain(self.conv1d, nn.Conv1d):
+            return self.conv1d(inputs.mT).mT
+        # Seen as an image one pixel wide, the input can keep its channels last. The backward pass is then many
+        # times quicker than conv1d's.
+        image, taps = inputs[:, :, None].permute(0, 3, 1, 2), self.conv1d.weight[..., None]
+        bias = cast(Tensor, self.conv1d.bias)
+        if inputs.dtype == torch.bfloat16 and inputs.is_cpu and _emulates_bfloat16():
+            # A CPU that only emulates bfloat16 would convolve one channel at a time.
+            with torch.autocast("cpu", enabled=False):
+                mixed = F.conv2d(wide(image), wide(taps), wide(bias), groups=self.channels).to(inputs.dtype)
+        else:
+            mixed = F.conv2d(image, taps, bias, groups=self.channels)
+        return mixed.squeeze(3).mT
+
+    def forward(
+        self, x: Tensor, counts: Tensor | None = None, state: MixerState | None = None
+    ) -> tuple[Tensor, MixerState]:
+        """`x` is B x L x D, and each row's first `counts` items are real. The state returned is the one after those."""
+        batch, length, _ = x.shape
+        counts = torch.full((batch,), length, device=x.device) if counts is None else counts
+        gate, mixed, dt = self.in_proj(x).split([self.inner, self.channels, self.heads], dim=-1)
+        # Padding gets a time step of 0, which leaves the state as it is.
+        dt = F.softplus(wide(dt) + self.dt_bias) * valid_items(counts, length)[..., None]
+        history = self.d_conv - 1
+        if state is None:
+            state = self.empty_state(batch, mixed)
+        with_history = torch.cat([state.conv.to(mixed.dtype), mixed], dim=1)
+        values, B, C = F.silu(self._convolve(with_history)).split([self.inner, self.d_state, self.d_state], dim=-1)
+        values = values.unflatten(-1, (self.heads, -1))
+        y, ssm = scan(values, dt, -wide(self.A_log).exp(), B, C, self.D, state.ssm, self.chunk_size)
+        return self.out_proj(self.norm(y.flatten(2), gate)), MixerState(last_items(with_history, counts, history), ssm)
+
+
+# ---- Closing a pool ----
+# A pool closes when its close head is sure enough, but never below the level's least length, and always at its
+# greatest. The fine level has two more rules. The *midpoint bonus* lowers the threshold a little, most of all for a
+# pool of half the greatest length. The *quota* limits how many of the latest pools may be short: while it is used up,
+# no pool closes until it is long enough not to count as short.
+#
+# Each decision depends on the ones before it and costs little, so the rules run in Python, on the CPU. All that they
+# need comes there in one transfer.
+
+
+class CloseRule:
+    def __init__(self, config: ByteMambaConfig, level: int) -> None:
+        self.least, self.most = config.min_pool[level], config.max_pool[level]
+        is_fine = level == 0
+        self.history_length = config.quota_window - 1 if is_fine else 0
+        self.quota_limit, self.quota_length = config.quota_limit, config.quota_length if is_fine else 0
+        lengths = np.arange(self.most + 1)
+        midpoint = 1 - np.abs(2 * lengths - self.most - 1) / max(1, self.most - 1)
+        needed = config.close_threshold - is_fine * config.midpoint_weight * midpoint
+        # For each length, the probability that closes a pool. It is rounded as the heads' probabilities are.
+        self.needed: list[float] = needed.astype(np.float32).tolist()
+
+    @torch.compiler.disable
+    def decide(self, logits: Tensor, counts: Tensor, open_lengths: Tensor, history: Tensor) -> Tensor:
+        """B x T, true after each item that closes a pool.
+
+        `open_lengths` counts the items that each row's pool has already. `history` marks which of the pools before it
+        were short.
+        """
+        columns = (counts[:, None], open_lengths[:, None], logits.float().sigmoid(), history)
+        table = torch.cat([column.float() for column in columns], dim=1).cpu().numpy()
+        closes = np.zeros(logits.shape, dtype=bool)
+        for marks, row in zip(closes, table):
+            closer = Closer(self, int(row[1]), row[2 + len(marks) :])
+            for item, probability in enumerate(row[2 : 2 + int(row[0])].tolist()):
+                if (needed := closer.next_item()) <= 0 or probability >= needed:
+                    marks[item] = True
+                    closer.close()
+        return torch.from_numpy(closes).to(logits.device)
+
+    def record(self, history: Tensor, lengths: Tensor, pools: Tensor) -> Tensor:
+        """The history once each row has closed `pools` more pools, whose lengths lead its row of `lengths`."""
+        joined = torch.cat([history, lengths < self.quota_length], dim=1)
+        return joined.gather(1, pools[:, None] + torch.arange(self.history_length, device=pools.device))
+
+
+class Closer:
+    """Follows one row through the rules, an item at a time."""
+
+    def __init__(self, rule: CloseRule, length: int, history: np.ndarray) -> None:
+        self.rule, self.length = rule, length
+        self.was_short = bytearray(history.astype(bool))
+        self.short_pools = int(np.count_nonzero(history))
+
+    def next_item(self) -> float:
+        """The probability from which the pool closes after this item: 0 if it has to, and infinity if it may not."""
+        rule = self.rule
+        self.length += 1
+        if self.length >= rule.most:
+            return 0.0
+        is_barred = self.length < rule.quota_length and self.short_pools >= rule.quota_limit
+        return math.inf if is_barred or self.length < rule.least else rule.needed[self.length]
+
+    def close(self) -> int:
+        """Returns the pool's length."""
+        length, self.length = self.length, 0
+        self.was_short.append(length < self.rule.quota_length)
+        self.short_pools += self.was_short[-1] - self.was_short.pop(0)
+        return length
+
+
+# ---- Levels ----
+# A level: it groups its items into pools, and runs its blocks once for each pool that closes.
+#
+# The fine level's items are the bytes' local contexts. What a level's blocks make of a closed pool is that pool's
+# *readout*, and the readouts are the items of the level above.
+
+NO_WEIGHT = -1e30  # the softmax logit of padding and of an empty pool; minus infinity would give NaN gradients
+POOLS_A_SHAPE = 8  # training pads the pools to a multiple of this, because oneDNN compiles a kernel for each new shape
+
+
+class OpenPool(NamedTuple):
+    """A summary of the items in a pool that has not closed yet.
+
+    It joins the pool's softmax as if it were a single item: their weighted mean, with their total weight.
+    """
+
+    length: Tensor  # B
+    first: Tensor  # B x D: the first item
+    mean: Tensor  # B x D
+    log_weight: Tensor  # B
+
+
+class LevelState(NamedTuple):
+    pool: OpenPool
+    mixers: tuple[MixerState, ...]  # one for each block
+    readout: Tensor  # B x D: the latest one
+    history: Tensor  # B x pools: which of the latest pools were short, for the quota
+
+
+class Scored(NamedTuple):
+    """A level's items, and what its two heads make of each. None of this depends on where the level closes."""
+
+    items: Tensor  # B x T x D
+    counts: Tensor  # B
+    close_logits: Tensor  # B x T: above 0 where the head would close the pool after the item
+    weight_logits: Tensor  # B x T: a softmax within each pool makes these the items' weights
+
+
+class Pooled(NamedTuple):
+    readouts: Tensor  # B x pools x D: one for each pool that closed
+    counts: Tensor  # B: how many closed
+    ends: Tensor  # B x pools: the position of each one's last item
+    state: LevelState
+
+
+class Block(GradientCheckpointingLayer):
+    def __init__(self, config: ByteMambaConfig, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width, config.norm_eps)
+        self.mixer = Mamba2(config, width)
+        self.feedforward = FeedForward(config, width)
+
+    def forward(self, x: Tensor, counts: Tensor | None, state: MixerState | None) -> tuple[Tensor, MixerState]:
+        mixed, after = self.mixer(self.norm(x), counts, state)
+        x = x + mixed
+        return x + self.feedforward(x), after
+
+
+def run_blocks(
+    blocks: Iterable[nn.Module], x: Tensor, counts: Tensor | None, states: Iterable[MixerState | None]
+) -> tuple[Tensor, tuple[MixerState, ...]]:
+    after = []
+    for block, state in zip(blocks, states):
+        x, state = block(x, counts, state)
+        after.append(state)
+    return x, tuple(after)
+
+
+class Level(nn.Module):
+    def __init__(self, config: ByteMambaConfig, level: int) -> None:
+        super().__init__()
+        self.item_size, width = [config.hidden_size, *config.used_level_sizes][level : level + 2]
+        self.rule = CloseRule(config, level)
+        # The close head is trained as an ordinary classifier, which says yes from a probability of 0.5. Added to its
+        # logit, this offset turns that 0.5 into `close_threshold`.
+        self.close_offset = math.log(config.close_threshold / (1 - config.close_threshold))
+        self.close_head = FeedForward(config, self.item_size, config.head_size or self.item_size, outputs=1)
+        self.weight_head = FeedForward(config, self.item_size, config.head_size or self.item_size, outputs=1)
+        self.pool_up = nn.Linear(3 * self.item_size, width)
+        self.pool_down = nn.Linear(width, width)
+        self.pool_norm = nn.LayerNorm(width, config.norm_eps)
+        self.lengths = nn.Embedding(config.max_pool[level] + 1, width)
+        self.start = nn.Parameter(torch.empty(width))  # what the blocks read before the first pool
+        self.blocks = nn.ModuleList(Block(config, width) for _ in range(config.blocks[level]))
+        self.readout_norm = nn.LayerNorm(width, config.norm_eps)
+
+    def first_state(self) -> LevelState:
+        """The state of a batch of one row that has read only the start vector."""
+        x, mixers = run_blocks(self.blocks, self.start[None, None], None, [None] * len(self.blocks))
+        zeros = wide(self.start.new_zeros(1, self.item_size))
+        pool = OpenPool(zeros.new_zeros(1, dtype=torch.long), zeros, zeros, zeros.new_full((1,), NO_WEIGHT))
+        history = zeros.new_zeros(1, self.rule.history_length, dtype=torch.bool)
+        return LevelState(pool, mixers, self.readout_norm(x)[:, 0], history)
+
+    def score(self, items: Tensor, counts: Tensor) -> Scored:
+        # The close head reads detached items, so that its loss trains nothing but the head.
+        close_logits = wide(self.close_head(items.detach())[..., 0])
+        return Scored(items, counts, close_logits, wide(self.weight_head(items)[..., 0]))
+
+    def decide(self, scored: Scored, control: Tensor, state: LevelState) -> Tensor:
+        """B x T, true after each item that closes a pool. `control` is what the controller adds to each logit."""
+        logits = scored.close_logits.detach() + self.close_offset + control
+        return self.rule.decide(logits, scored.counts, state.pool.length, state.history)
+
+    @staticmethod
+    def _weighted_means(scored: Scored, closes: Tensor, pool: OpenPool, slots: int) -> tuple[Tensor, Tensor]:
+        """Each pool's softmax-weighted mean, B x slots x D, and the log of its total weight, B x slots.
+
+        A slot is a pool's number in its row. The pool that is left open takes the slot after the closed ones.
+        """
+        batch, length, width = scored.items.shape
+        own_logits = scored.weight_logits.masked_fill(~valid_items(scored.counts, length), NO_WEIGHT)
+        own_slots = marks_before(closes)[:, :-1]
+        # The pool that was open before these items goes in front of them, as one more item of slot 0.
+        logits = torch.cat([pool.log_weight[:, None], own_logits], dim=1)
+        items = torch.cat([pool.mean[:, None], wide(scored.items)], dim=1)
+        slot = prepend(0, own_slots)
+
+        peaks = logits.new_full((batch, slots), NO_WEIGHT).scatter_reduce(1, slot, logits.detach(), "amax")
+        weights = (logits - peaks.gather(1, slot)).exp()
+        # A pool's heaviest item weighs 1, so the clamp changes only the slots that have no items.
+        totals = torch.zeros_like(peaks).scatter_add(1, slot, weights).clamp(min=1)
+        slot_in_batch = (slot + slots * torch.arange(batch, device=slot.device)[:, None]).flatten()
+        weighted = (items * weights[..., None]).flatten(0, 1)
+        sums = items.new_zeros(batch * slots, width).index_add(0, slot_in_batch, weighted)
+        return sums.view(batch, slots, width) / totals[..., None], peaks + totals.log()
+
+    def forward(self, scored: Scored, closes: Tensor, state: LevelState, are_given: bool = False) -> Pooled:
+        """`are_given` says that the closes are the caller's, and so may break the rules."""
+        items, pool, counts = scored.items, state.pool, closes.sum(1)
+        pools = int(counts.max())
+        if self.training:  # at least one pool, real or padding, because FSDP needs every parameter in every step
+            pools = min(closes.shape[1], POOLS_A_SHAPE * max(1, math.ceil(pools / POOLS_A_SHAPE)))
+        means, log_weights = self._weighted_means(scored, closes, pool, pools + 1)
+        ends = marked_first(closes)[:, :pools]
+        # The first pool's start is negative if it began before these items.
+        starts = torch.cat([-pool.length[:, None], ends + 1], dim=1)
+        began_earlier = (starts < 0)[..., None]
+        firsts = torch.where(began_earlier, pool.first[:, None], take(items, starts.clamp(0, items.shape[1] - 1)))
+        open_slot = counts[:, None]
+        still_open = OpenPool(
+            length=scored.counts - starts.gather(1, open_slot)[:, 0],
+            first=take_one(firsts, counts),
+            mean=take_one(means, counts),
+            log_weight=log_weights.gather(1, open_slot)[:, 0],
+        )
+        if not pools:
+            return Pooled(state.readout[:, None][:, :0], counts, ends, state._replace(pool=still_open))
+
+        lengths = (ends + 1 - starts[:, :-1]) * valid_items(counts, pools)
+        if are_given and lengths.max() > self.rule.most:
+            raise ValueError(f"closes leaves a pool of {int(lengths.max())} items, but max_pool is {self.rule.most}")
+        summary = torch.cat([means[:, :-1], firsts[:, :-1], take(items, ends)], dim=-1).to(items.dtype)
+        vectors = self.pool_norm(self.pool_down(F.gelu(self.pool_up(summary))).to(items.dtype)) + self.lengths(lengths)
+        vectors, mixers = run_blocks(self.blocks, vectors, counts, state.mixers)
+        readouts = self.readout_norm(vectors)
+        latest = take_one(torch.cat([state.readout[:, None], readouts], dim=1), counts)
+        history = self.rule.record(state.history, lengths, counts)
+        return Pooled(readouts, counts, ends, LevelState(still_open, mixers, latest, history))
+
+
+# ---- The decoder ----
+# The decoder: it joins five vectors for each byte, and turns them into the vector that predicts the next byte.
+#
+# The five are the byte's local context, the latest fine readout, the fine readout that the byte before read, and the
+# latest readouts of the second and third level. The first layer is `Linear(LayerNorm(the five, joined))`.
+#
+# Four of the five change only when a pool closes, so running that layer at every byte would repeat most of its work.
+# Instead its weight is cut into five blocks of columns. A vector times its block is that vector's *share* of the
+# output. A readout's share is computed once, for all the bytes that read it, and the norm is applied to the sum of the
+# shares. That reads the two layers' weights directly, so if either has an adapter or a hook, they are called at every
+# byte.
+
+SHARES = 5
+CONTEXT, FINE, PREVIOUS_FINE, SECOND, THIRD = range(SHARES)
+
+
+class Readouts(NamedTuple):
+    """What the levels offer the decoder for a piece of T bytes. Each sequence has one entry a level."""
+
+    used_fine: Tensor  # B x D: the fine readout that the byte before the piece read
+    latest: Sequence[Tensor]  # B x D: the level's latest readout before the piece
+    new: Sequence[Tensor]  # B x pools x D: the readouts of the pools that close in the piece
+    closes: Sequence[Tensor]  # B x items: true after each of the level's items that closes a pool
+    are_read_at_close: bool  # whether a pool can be read from the byte that closes it, or only from the next
+
+    def indices(self) -> list[Tensor]:
+        """For each level, B x T: which readout each byte reads, where 0 is `latest`, and 1 the first of `new`."""
+        fine = marks_before(self.closes[0])
+        indices = [fine[:, 1:] if self.are_read_at_close else fine[:, :-1]]
+        for closes in self.closes[1:]:
+            # The pools that the level below has closed by a byte are the items that this level has seen by then.
+            indices.append(marks_before(closes).gather(1, indices[-1]))
+        return indices
+
+    def by_byte(self) -> list[Tensor]:
+        """For each level, B x T x D: the readout that each byte reads."""
+        tables = (torch.cat([latest[:, None], new], dim=1) for latest, new in zip(self.latest, self.new))
+        return list(map(take, tables, self.indices()))
+
+
+class Share(NamedTuple):
+    """What each of N vectors adds to the first layer."""
+
+    output: Tensor  # B x N x 4D: to the layer's output, before the norm has centred and scaled it
+    moments: Tensor  # B x N x 2: to the sum and the sum of squares, from which the norm gets its mean and variance
+
+    def at(self, index: Tensor) -> "Share":
+        return Share(take(self.output, index), take(self.moments, index))
+
+    def between(self, start: int, end: int | None) -> "Share":
+        return Share(self.output[:, start:end], self.moments[:, start:end])
+
+    def plus(self, other: "Share") -> "Share":
+        return Share(self.output + other.output, self.moments + other.moments)
+
+    def then(self, other: "Share") -> "Share":
+        return Share(torch.cat([self.output, other.output], dim=1), torch.cat([self.moments, other.moments], dim=1))
+
+
+class Memo(NamedTuple):
+    """The shares that the next byte will need. They are kept only to save time, and can be computed again."""
+
+    fine: Share  # of the latest fine readout
+    previous_fine: Share  # of two vectors: the fine readout that the last byte read, and the latest one
+    second: Share
+    third: Share
+    constants: Tensor  # B x 2 x 4D: the first layer applied to the norm's weight, and to the norm's bias
+
+
+class Decoded(NamedTuple):
+    hidden: Tensor  # B x T x D
+    used_fine: Tensor  # B x D: the fine readout that each row's last real byte read
+    memo: Memo | None
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: ByteMambaConfig) -> None:
+        super().__init__()
+        self.width = config.hidden_size
+        self.norm = nn.LayerNorm(SHARES * self.width, config.norm_eps)
+        self.up = nn.Linear(SHARES * self.width, config.decoder_expand * self.width)
+        self.down = nn.Linear(config.decoder_expand * self.width, self.width)
+
+    @property
+    def uses_shares(self) -> bool:
+        return is_plain(self.up, nn.Linear) and is_plain(self.norm, nn.LayerNorm)
+
+    def share(self, slot: int, vectors: Tensor) -> Share:
+        """`slot` says which of the five the vectors are."""
+        columns = slice(slot * self.width, (slot + 1) * self.width)
+        exact = wide(vectors)
+        moments = torch.stack([exact.sum(-1), exact.square().sum(-1)], dim=-1)
+        return Share(product_of(self.up, columns, with_bias=False)(vectors * self.norm.weight[columns]), moments)
+
+    def memo(self, used_fine: Tensor, fine: Tensor, second: Tensor, third: Tensor) -> Memo:
+        scale, bias = product_of(self.up, with_bias=False)(torch.stack([self.norm.weight, self.norm.bias]))
+        return Memo(
+            self.share(FINE, fine[:, None]),
+            self.share(PREVIOUS_FINE, torch.stack([used_fine, fine], dim=1)),
+            self.share(SECOND, second[:, None]),
+            self.share(THIRD, third[:, None]),
+            torch.stack([scale, bias + self.up.bias.to(bias.dtype)]).expand(len(fine), -1, -1),
+        )
+
+    def normalised(self, total: Share, constants: Tensor) -> Tensor:
+        """The first layer's output, from the sum of the five shares."""
+        mean, mean_square = (total.moments / (SHARES * self.width)).split(1, dim=-1)
+        scale = ((mean_square - mean.square()).clamp(min=0) + self.norm.eps).rsqrt().to(total.output.dtype)
+        centred = torch.addcmul(total.output, mean.to(scale.dtype), constants[:, :1], value=-1)
+        return torch.addcmul(constants[:, 1:], centred, scale)
+
+    def second_layer(self, first_layer: Tensor) -> Tensor:
+        return F.gelu(self.down(F.gelu(first_layer)))
+
+    def _first_layer_by_shares(
+        self, context: Share, readouts: Readouts, memo: Memo, fine_at: Tensor, last_used: Tensor
+    ) -> tuple[Tensor, Memo]:
+        def extended(known: Share, slot: int, new: Tensor) -> Share:
+            return known.then(self.share(slot, new)) if new.shape[1] else known
+
+        new_fine, new_second, new_third = readouts.new
+        fine, previous = extended(memo.fine, FINE, new_fine), extended(memo.previous_fine, PREVIOUS_FINE, new_fine)
+        second, third = extended(memo.second, SECOND, new_second), extended(memo.third, THIRD, new_third)
+
+        # A stretch is the run of bytes between two fine closes, and all its bytes read the same three latest readouts.
+        # Their sum is built from the top down, so that no addition is done more often than its terms change.
+        second_at, third_at = marks_before(readouts.closes[1]), marks_before(readouts.closes[2])
+        stretches = fine.plus(second.plus(third.at(third_at)).at(second_at))
+        # The byte before a stretch's first byte read the fine readout before; for the later bytes it read their own.
+        for_first_bytes = stretches.plus(previous.between(0, -1))
+        for_later_bytes = stretches.plus(previous.between(1, None))
+        is_later_byte = ~prepend(True, readouts.closes[0])[:, :-1]
+        entry = fine_at[:, :-1] + is_later_byte * stretches.output.shape[1]
+        total = context.plus(for_first_bytes.then(for_later_bytes).at(entry))
+
+        latest_fine = fine_at[:, -1:]
+        after = Memo(
+            fine.at(latest_fine),
+            previous.at(torch.cat([last_used, latest_fine + 1], dim=1)),
+            second.at(second_at[:, -1:]),
+            third.at(third_at[:, -1:]),
+            memo.constants,
+        )
+        return self.normalised(total, memo.constants), after
+
+    def _first_layer_by_byte(self, context: Tensor, readouts: Readouts) -> Tensor:
+        fine, second, third = readouts.by_byte()
+        previous_fine = torch.cat([readouts.used_fine[:, None], fine[:, :-1]], dim=1)
+        return self.up(self.norm(torch.cat([context, fine, previous_fine, second, third], dim=-1)))
+
+    def forward(self, context: Share | Tensor, readouts: Readouts, counts: Tensor, memo: Memo | None) -> Decoded:
+        """If `uses_shares`, pass the local contexts' share and a memo. Otherwise pass the contexts themselves."""
+        # A byte reads the readout of the last pool that closed before it: 0 is the one from before the piece.
+        fine_at = marks_before(readouts.closes[0])
+        # In this table a byte's readout is one place further on. A row without real bytes keeps its `used_fine`.
+        fine_table = torch.cat([readouts.used_fine[:, None], readouts.latest[0][:, None], readouts.new[0]], dim=1)
+        used_after_so_many_bytes = prepend(0, fine_at + 1)
+        last_used = used_after_so_many_bytes.gather(1, counts[:, None])
+
+        if isinstance(context, Share):
+            first_layer, memo = self._first_layer_by_shares(context, readouts, cast(Memo, memo), fine_at, last_used)
+        else:
+            first_layer, memo = self._first_layer_by_byte(context, readouts), None
+        return Decoded(self.second_layer(first_layer), take_one(fine_table, last_used[:, 0]), memo)
+
+
+# ---- The controller ----
+# The controller: it reads the decoder's output at one byte, and nudges the close decisions at the next.
+#
+# For each level it scores three actions. Hold leaves the decision alone, refresh makes a close likelier, and compress
+# makes it less likely. The functions take the layer as an argument, because an adapter library may replace it.
+
+ACTIONS = 3
+HOLD, REFRESH, COMPRESS = range(ACTIONS)
+
+
+class Controller(nn.Linear):
+    """Its weights start at zero, where the three actions are equally likely and nothing is nudged."""
+
+
+def action_logits(controller: nn.Module, hidden: Tensor) -> Tensor:
+    """B x T x D gives B x T x levels x actions. The input is detached, so that their loss trains only this layer."""
+    return wide(controller(hidden.detach())).unflatten(-1, (LEVELS, ACTIONS))
+
+
+def nudges(controller: nn.Module, hidden: Tensor, gain: float) -> Tensor:
+    """B x T x D gives B x T x levels: what is added to the close logits at the byte after each."""
+    actions = action_logits(controller, hidden).detach().softmax(-1)
+    return gain * (actions[..., REFRESH] - actions[..., COMPRESS])
+
+
+# ---- The state ----
+# It is all that the model remembers of the bytes so far, and its size does not depend on how many there were.
+
+
+class State(NamedTuple):
+    """Every tensor in it has the batch as its first dimension."""
+
+    position: Tensor  # B: how many real bytes the row has read
+    embeddings: Tensor  # B x (context_conv_width - 1) x D: the local convolution's latest inputs
+    levels: tuple[LevelState, ...]
+    used_fine: Tensor  # B x D: the fine readout that the last byte read
+    control: Tensor  # B x levels: what the controller adds to the close logits at the next byte
+    memo: Memo | None  # the decoder's saved work; None if it has to be done again, as after the weights have changed
+    ids: Tensor | None = None  # the latest ids, which the next bytes' n-grams begin with; None without n-grams
+    byte_mixers: tuple[MixerState, ...] = ()  # one for each of the light decoder's blocks
+
+
+def state_layout(config: ByteMambaConfig) -> State:
+    """A state whose tensors are all empty, to be filled in. Making it needs no model."""
+    empty = torch.empty(0)
+    pool, mixer = OpenPool(empty, empty, empty, empty), MixerState(empty, empty)
+    levels = tuple(LevelState(pool, (mixer,) * blocks, empty, empty) for blocks in config.blocks)
+    ids = empty if config.ngram_lengths else None
+    return State(empty, empty, levels[: config.levels_used], empty, empty, None, ids, (mixer,) * config.byte_blocks)
+
+
+# ---- The local context ----
+# It is one vector for each byte, made from that byte and the few before it.
+
+
+class PositionTable(nn.Embedding):
+    """Its rows start near zero, so that those which training seldom reaches add no noise."""
+
+
+class LocalContext(nn.Module):
+    ngrams: "Ngrams | None"
+
+    def __init__(self, config: ByteMambaConfig) -> None:
+        super().__init__()
+        self.period, self.conv_width = config.position_period, config.context_conv_width
+        self.bytes = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.positions = None if config.light_context else PositionTable(config.position_period, config.hidden_size)
+        self.conv = nn.Conv1d(config.hidden_size, config.hidden_size, config.context_conv_width, bias=False)
+        self.ngrams = None
+        if config.ngram_lengths:
+            from .extra_light import Ngrams
+
+            self.ngrams = Ngrams(config)
+        self.feedforward = None if config.light_context else FeedForward(config, config.hidden_size)
+
+    def convolve(self, inputs: Tensor) -> Tensor:
+        """B x (conv_width - 1 + T) x D gives B x T x D."""
+        if not is_plain(self.conv, nn.Conv1d):
+            return self.conv(inputs.mT).mT
+        if self.training:
+            # Seen as an image one pixel high, the input can keep its channels last. That saves a copy, and a fifth
+            # of the time.
+            image = inputs[:, None].permute(0, 3, 1, 2)
+            return F.conv2d(image, self.conv.weight[:, :, None])[:, :, 0].mT
+        # Written as a linear layer, it is quicker for a single byte.
+        length = inputs.shape[1] - self.conv_width + 1
+        windows = torch.stack([inputs[:, shift : shift + length] for shift in range(self.conv_width)], dim=-1)
+        return F.linear(windows.flatten(2), self.conv.weight.flatten(1))
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        """`inputs` are ids, B x T, or the caller's own embeddings of them, B x T x D."""
+        return self.bytes(inputs) if inputs.dim() == 2 else inputs
+
+    def _ids(self, inputs: Tensor) -> Tensor:
+        """N-grams need ids. An embedding stands for the id whose own is nearest, which is exact for a real byte's."""
+        if inputs.dim() == 2:
+            return inputs
+        with torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
+            table = self.bytes(torch.arange(len(self.bytes.weight), device=inputs.device))
+            # By a matrix product, which torch may be allowed to round, near neighbours could not be told apart.
+            return torch.cdist(wide(inputs), wide(table)[None], compute_mode="donot_use_mm_for_euclid_dist").argmin(-1)
+
+    def forward(self, inputs: Tensor, counts: Tensor, state: State) -> tuple[Tensor, State]:
+        """Returns the contexts, B x T x D, and the state with what the next call needs of these bytes."""
+        embedded, ids = self.embed(inputs), state.ids
+        if self.positions is not None:
+            positions = state.position[:, None] + torch.arange(inputs.shape[1], device=inputs.device)
+            embedded = embedded + self.positions(positions % self.period)
+        with_history = torch.cat([state.embeddings, embedded], dim=1)
+        context = embedded + self.convolve(with_history)
+        if self.ngrams is not None:
+            looked_up, ids = self.ngrams(self._ids(inputs), counts, ids)
+            context = context + looked_up
+        if self.feedforward is not None:
+            context = context + self.feedforward(context)
+        embeddings = last_items(with_history, counts, self.conv_width - 1)
+        return context, state._replace(position=state.position + counts, embeddings=embeddings, ids=ids)
+
+
+# ---- Losses ----
+# The three losses: for the next byte, for the close heads, and for the controller.
+#
+# The last two learn from the model's own uncertainty, with no rule about spaces. A pool that closes after byte t can be
+# read from byte t + 1. So it should close where the prediction made at t + 1 is hard, which in English is just before a
+# space. The losses' inputs are detached, so they never change how bytes are predicted from given pools.
+
+IGNORED_LABEL = -100
+COMPRESS_SHARE = 0.25  # the controller is taught to compress at this share of the items, the easiest ones
+
+
+class Decisions(NamedTuple):
+    """What a level's close head made of its N items."""
+
+    close_logits: Tensor  # B x N
+    bytes: Tensor  # B x N: the byte at which the level decides about each item
+    counts: Tensor  # B
+
+
+def next_ids(labels: Tensor, mask: Tensor | None) -> Tensor:
+    """Each position's target, which is the label after it. Padding is no target, and nor is a row's first real byte."""
+    targets = labels[:, 1:]
+    if mask is not None:
+        follows_a_real_byte = mask.cumsum(1)[:, :-1] > 0
+        targets = targets.masked_fill(~(mask[:, 1:] & follows_a_real_byte), IGNORED_LABEL)
+    return F.pad(targets, (0, 1), value=IGNORED_LABEL)
+
+
+def quantile_of(values: Tensor, share: float) -> Tensor:
+    return values.kthvalue(max(1, round(share * len(values)))).values
+
+
+def entropy_of(logits: Tensor) -> Tensor:
+    log_probs = logits.detach().log_softmax(-1)
+    return -(log_probs.exp() * log_probs).sum(-1)
+
+
+def close_head_loss(close_logits: Tensor, should_close: Tensor, rate: float) -> Tensor:
+    # Closes are the rarer class, so they weigh more. Otherwise a head that is unsure would never say more than one
+    # half, and every pool would run to its greatest length.
+    balance = close_logits.new_tensor((1 - rate) / rate).sqrt()
+    return F.binary_cross_entropy_with_logits(close_logits, should_close.to(close_logits.dtype), pos_weight=balance)
+
+
+def pooling_losses(
+    logits: Tensor, action_logits: Tensor, levels: Sequence[Decisions], close_rates: Sequence[float]
+) -> tuple[Tensor, Tensor]:
+    """The close loss and the controller loss. `action_logits` is the controller's B x T x levels x actions."""
+    entropy = entropy_of(logits)
+    # Both start as an empty sum. That is zero, but gives the layer a gradient, which distributed training requires.
+    close_loss = controller_loss = action_logits[:, :0].sum()
+    for number, (level, rate) in enumerate(zip(levels, close_rates)):
+        has_next_byte = level.bytes + 1 < levels[0].counts[:, None]
+        valid = valid_items(level.counts, level.bytes.shape[1]) & has_next_byte
+        rows, at = valid.nonzero()[:, 0], level.bytes[valid]
+        if not len(at):
+            close_loss = close_loss + level.close_logits[valid].sum()  # an empty sum again
+            continue
+        uncertainty = entropy[rows, at + 1]
+        should_close = uncertainty > quantile_of(uncertainty, 1 - rate)
+        close_loss = close_loss + close_head_loss(level.close_logits[valid], should_close, rate)
+        action = torch.where(uncertainty < quantile_of(uncertainty, COMPRESS_SHARE), COMPRESS, HOLD)
+        action = torch.where(should_close, REFRESH, action)
+        # The decision at a byte is nudged by the scores of the byte before, so a row's first byte teaches nothing.
+        each_action_loss = F.cross_entropy(action_logits[rows, at - 1, number], action, reduction="none")
+        controller_loss = controller_loss + (each_action_loss * (at > 0)).mean()
+    return close_loss / len(levels), controller_loss / len(levels)
+
+
+# ---- The model ----
 
 # Eval mode reads its input in pieces of this size. That bounds the memory, and the work that a changed pool repeats.
 PIECE_BYTES = 1024
@@ -104,11 +1063,15 @@ def _check_shapes(batch: int, length: int, mask: Tensor | None, closes: Tensor |
         raise ValueError(f"closes must be B x T x {LEVELS}, and close a level only where the one below closes")
 
 
-class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin):
+class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
+    if TYPE_CHECKING:  # transformers evaluates a model's annotations, and the additions are not imported
+        decoder: Decoder | LightDecoder
+
     config_class = ByteMambaConfig
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = False
-    _exact_layers = ("lm_head",)
+    _exact_layers = ("lm_head",)  # the beginnings of the names of layers that set_precision leaves alone
+    _lower_precision: str | None = None
     _no_split_modules = ["Block"]
 
     def __init__(self, config: ByteMambaConfig) -> None:
@@ -116,7 +1079,12 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
         config.check()
         self.context = LocalContext(config)
         self.levels = cast(Sequence[Level], nn.ModuleList(Level(config, level) for level in range(config.levels_used)))
-        self.decoder = LightDecoder(config) if config.light_decoder else Decoder(config)
+        if config.light_decoder:
+            from .extra_light import LightDecoder
+
+            self.decoder = LightDecoder(config)
+        else:
+            self.decoder = Decoder(config)
         self.lm_head = QuietLinear(config.hidden_size, config.vocab_size, bias=False)
         self.controller = None if config.light_decoder else Controller(config.hidden_size, LEVELS * ACTIONS)
         self.post_init()
@@ -140,7 +1108,7 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
             inputs = module.weight[0].numel()
             bound = scale * (3 / inputs) ** 0.5  # at a scale of 1, the output has the input's variance
             init.uniform_(module.weight, -bound, bound)
-        elif isinstance(module, NgramTable):
+        elif getattr(module, "starts_at_zero", False):
             init.zeros_(module.weight)
         elif isinstance(module, nn.Embedding):
             init.normal_(module.weight, std=0.01 if isinstance(module, PositionTable) else 0.5)
@@ -160,6 +1128,7 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
         """As in transformers, but weights that don't match the config are an error, and the model takes one device."""
         if kwargs.get("device_map") in ("auto", "balanced", "balanced_low_0"):
             kwargs["device_map"] = "sequential"  # which fills the first GPU before it uses another
+        require_filled(args[0] if args and "state_dict" not in kwargs else None)
         model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)
         places = {str(place) for place in (getattr(model, "hf_device_map", None) or {}).values()}
         if len(places) > 1 or "disk" in places:
@@ -175,6 +1144,26 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
                 raise ValueError(f"{fault} {len(names)} tensors: {', '.join(names[:5])}")
         return (model, info) if output_loading_info else model
 
+    @property
+    def precision(self) -> str:
+        """The number format in use: the one that was set, or else the weights' own."""
+        return self._lower_precision or str(self.dtype).removeprefix("torch.")
+
+    def set_precision(self, precision: str) -> Self:
+        """`float32`, `bfloat16`, `int8`, or `auto` to pick by the hardware. It acts in eval mode, without gradients."""
+        from .extra_precision import set_precision
+
+        set_precision(self, precision)
+        return self
+
+    def _at_precision(self) -> AbstractContextManager[object]:
+        """In bfloat16, the products that are not a layer's are narrowed inside this block too."""
+        if self._lower_precision != "bfloat16":
+            return nullcontext()
+        from .extra_precision import is_inferring
+
+        return torch.autocast(self.device.type, torch.bfloat16) if is_inferring(self) else nullcontext()
+
     def _first_state(self, batch: int) -> State:
         levels = tuple(level.first_state() for level in self.levels)
         fine, ngrams = levels[0].readout, self.context.ngrams
@@ -186,7 +1175,7 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
             control=wide(fine.new_zeros(1, LEVELS)),
             memo=None,
             ids=None if ngrams is None else fine.new_zeros(1, ngrams.history, dtype=torch.long),
-            byte_mixers=self.decoder.first_mixers(fine) if isinstance(self.decoder, LightDecoder) else (),
+            byte_mixers=() if isinstance(self.decoder, Decoder) else self.decoder.first_mixers(fine),
         )
         return map_tensors(lambda tensor: tensor.expand(batch, *tensor.shape[1:]), one_row)
 
@@ -256,7 +1245,7 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
         fine = self.levels[0].score(local, counts)
         # The control at the first byte is known. The first guess for all the others is zero.
         control = F.pad(state.control[:, None], (0, 0, 0, length))
-        if self.controller is None or isinstance(self.decoder, LightDecoder):
+        if self.controller is None or not isinstance(self.decoder, Decoder):
             return self._pass(fine, local, state, control, given)
         context = self.decoder.share(CONTEXT, local) if self.decoder.uses_shares else local
         one_pass_is_enough = length == 1 or given is not None or self.training or gain == 0
@@ -298,36 +1287,13 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
             state = self._starting_state(len(mask), cache.state, None)
             cache.catch_up(self._read(embeddings, Packing(mask, embeddings), state).last_pass.state)
 
-    @torch.inference_mode()
-    def _stepper(self, cache: ByteMambaCache) -> Callable[[int], Tensor] | None:
-        """A quick function from the next id to its logits, for the one row of `cache`, which it leaves as it is.
-
-        It is None if the model has adapters or hooks, is compiled, or is training. Call it in inference mode.
-        """
-        if self.training or not all(map(is_plain, self.modules())):
-            return None
-        state = self._starting_state(1, cache.state, None)
-        decode: Callable[[int], Tensor]
-        with self._at_precision():
-            if isinstance(self.decoder, LightDecoder):
-                decode = LightStepper(self.context, self.levels, self.decoder, state)
-            else:
-                controller, gain = cast(Controller, self.controller), self.config.controller_gain
-                decode = PublishedStepper(self.context, self.levels, self.decoder, controller, gain, state)
-        head, dtype = product_of(self.lm_head), self.dtype
-
-        def step(byte: int) -> Tensor:
-            with self._at_precision():
-                hidden = decode(byte)
-            return wide(head(hidden.to(dtype)))
-
-        return step
-
     def score_lines(self, lines: Iterable[str | bytes], digits_alike: bool = False) -> list[Tensor]:
         """For each line, read alone: the surprise in bits of each of its bytes, and then of its end.
 
         With `digits_alike`, a digit is surprising only where no digit was expected.
         """
+        from .extra_lines import LineReader
+
         if isinstance(lines, str | bytes):
             raise TypeError("score_lines takes a list of lines, or an open file")
         encoded = (line.encode("utf-8", "surrogateescape") if isinstance(line, str) else line for line in lines)
@@ -340,7 +1306,7 @@ class ByteMambaForCausalLM(PrecisionMixin, PreTrainedModel, ByteGenerationMixin)
             done = reading.last_pass
             levels = [Decisions(own.close_logits, at, own.counts) for own, at in zip(done.scored, done.item_bytes)]
             if self.controller is None:
-                losses["close_loss"] = light_close_loss(reading.logits, levels, self.config.close_rates)
+                losses["close_loss"] = cast("LightDecoder", self.decoder).close_loss(reading.logits, levels)
             else:
                 losses["close_loss"], losses["controller_loss"] = pooling_losses(
                     reading.logits, action_logits(self.controller, done.hidden), levels, self.config.close_rates

@@ -5,12 +5,14 @@ single one that does both.
 """
 
 from dataclasses import fields
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.activations import ACT2CLS
 
-from .inputs import DPRError, Side
+from .processing_dpr import DPRError, Side
 
 FORMAT_VERSION = 2
 POOLER_TYPES = ("cls", "mean", "ffn_pooler")
@@ -31,6 +33,13 @@ def _tower_config(given: PreTrainedConfig | dict[str, Any], field: str) -> PreTr
     if model_type not in CONFIG_MAPPING:
         raise DPRError(f"{field} needs the model_type of an encoder built into transformers, not {model_type!r}")
     return CONFIG_MAPPING[model_type](**settings)
+
+
+def require_filled(name: object) -> None:
+    """A clone has the code and the config, but git holds no weights and no tokenizer."""
+    folder, added = Path(str(name)), ("*.safetensors", "*.bin", "tokenizer*")
+    if name and folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in added):
+        raise OSError(f"{folder} has no weights yet. In a clone, `python scripts/initialising.py dpr` fills it")
 
 
 class DPRConfig(PreTrainedConfig):
@@ -91,6 +100,12 @@ class DPRConfig(PreTrainedConfig):
     def metric(self) -> str:
         """What scores the finished vectors: "dot", "euclidean" or "manhattan"."""
         return "dot" if self.similarity == "cosine" else self.similarity
+
+    @cached_property
+    def tokenizer_class(self) -> str:
+        """AutoTokenizer asks only if no tokenizer_config.json names one. Left alone, it makes up an empty tokenizer."""
+        require_filled(self.name_or_path)
+        return "TokenizersBackend"
 
     def check(self) -> None:
         if self.format_version > FORMAT_VERSION:

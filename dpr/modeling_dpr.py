@@ -5,29 +5,31 @@ are about passages, as in the published model. In shapes, B is the number of que
 each, Lq and Lc their lengths in tokens, and H the size of a vector.
 """
 
+import inspect
 import json
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import MODEL_MAPPING, AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.activations import ACT2FN
 from transformers.utils import ModelOutput, logging
 
-from .batching import batches_by_length
-from .configuration_dpr import DPRConfig, DPRError, Side
-from .inputs import Texts
-from .precision import PrecisionMixin
-from .tokenizing import Tokenized, tokenize
-from .towers import build_tower, pad, position_limit, run_tower
+from .configuration_dpr import DPRConfig, DPRError, Side, require_filled
+from .processing_dpr import Texts, Tokenized, batches_by_length, tokenize
 
+# Every file is named here, and none is run by it. transformers copies the files that an entry file names, and after a
+# download was interrupted, it looks no further than those.
 if TYPE_CHECKING:
     from transformers.utils.loading_report import LoadStateDictInfo
 
-    # save_pretrained copies the files that this one names. Naming them here spares the time to import them.
+    from .extra_precision import FastLinear  # noqa: F401
     from .pipeline_dpr import VectorPipeline  # noqa: F401
     from .sentence_module import Towers  # noqa: F401
 
@@ -36,6 +38,115 @@ BATCH_TOKENS = 2048  # larger batches fall out of a CPU's caches
 GPU_BATCH_TOKENS = 32_768
 
 logger = logging.get_logger("transformers.dpr_dual")
+
+
+# ---- A tower ----
+# The pooler and the projection are set on the encoder itself, and not on a wrapper around it, because the published
+# checkpoints name their tensors that way (`question_encoder.pooler.dense.weight`).
+
+
+class Pooler(nn.Module):
+    """The "ffn_pooler": a dense layer and an activation on the first token's state."""
+
+    def __init__(self, width: int, activation: str) -> None:
+        super().__init__()
+        self.dense = nn.Linear(width, width)
+        self.activation = ACT2FN[activation]
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.activation(self.dense(states[:, 0]))
+
+
+def build_tower(encoder: PreTrainedConfig, config: DPRConfig) -> PreTrainedModel:
+    has_pooler = "add_pooling_layer" in inspect.signature(MODEL_MAPPING[type(encoder)]).parameters
+    without_own_pooler = {"add_pooling_layer": False} if has_pooler else {}
+    tower = AutoModel.from_config(encoder, dtype=torch.get_default_dtype(), **without_own_pooler)
+    if config.pooler_type == "ffn_pooler":
+        tower.pooler = Pooler(encoder.hidden_size, config.pooler_activation)
+    if config.projection_dim:
+        tower.encode_proj = nn.Linear(encoder.hidden_size, config.projection_dim)
+    if config.token_vector_size:
+        tower.token_vectors = nn.Embedding(encoder.vocab_size, config.token_vector_size)
+    return tower
+
+
+def position_limit(tower: PreTrainedModel) -> int:
+    """The most tokens that the tower can read."""
+    # RoBERTa's family numbers its positions from just past the padding index, so it never uses the table's first rows.
+    position_table = getattr(getattr(tower, "embeddings", None), "position_embeddings", None)
+    padding = getattr(position_table, "padding_idx", None)
+    return tower.config.max_position_embeddings - (0 if padding is None else padding + 1)
+
+
+def pad(rows: Sequence[Sequence[int]], pad_id: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The token ids and the attention mask, each rows x the longest row's length."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.full(mask.shape, pad_id, dtype=np.int64)
+    ids[mask] = np.concatenate(rows)
+    return torch.from_numpy(ids).to(device), torch.from_numpy(mask).to(device, torch.long)
+
+
+def pool(tower: PreTrainedModel, config: DPRConfig, states: Tensor, mask: Tensor) -> Tensor:
+    """The tokens' states (texts x tokens x width) to one finished float32 vector for each text."""
+    if config.pooler_type == "mean":
+        mask = mask.to(states.device)  # a device_map may put the last layer on another device than the first
+        vectors = (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+    else:
+        vectors = tower.pooler(states) if config.pooler_type == "ffn_pooler" else states[:, 0]
+    if config.projection_dim:
+        vectors = tower.encode_proj(vectors.to(states.dtype))
+    vectors = F.normalize(vectors.float(), dim=-1) if config.normalize else vectors.float()
+    if config.truncate_dim:
+        vectors = vectors[:, : config.truncate_dim]
+    return F.normalize(vectors, dim=-1) if config.similarity == "cosine" else vectors
+
+
+def sum_of_tokens(table: nn.Module, ids: Tensor, mask: Tensor) -> Tensor:
+    """Texts x the table's width, at length 1. A token that occurs n times counts as much as the square root of n."""
+    is_real = mask.to(ids.device).bool()
+    occurrences = ((ids[:, :, None] == ids[:, None]) & is_real[:, None]).sum(2).clamp(min=1)
+    vectors = table(ids).float()
+    return F.normalize((vectors * (is_real / occurrences.sqrt()).to(vectors.device)[..., None]).sum(1), dim=-1)
+
+
+def joined(pooled: Tensor, summed: Tensor, config: DPRConfig) -> Tensor:
+    """The vectors of a model with token vectors. If the pooled ones have length 1, so do these."""
+    weight = config.token_vector_weight
+    vectors = torch.cat([pooled, summed.to(pooled.device) * weight**0.5], dim=-1)
+    return vectors / (1 + weight) ** 0.5 if config.normalize or config.similarity == "cosine" else vectors
+
+
+class TowerOutput(NamedTuple):
+    vectors: Tensor
+    hidden_states: tuple[Tensor, ...] | None
+    attentions: tuple[Tensor, ...] | None
+
+
+def run_tower(
+    tower: PreTrainedModel,
+    config: DPRConfig,
+    tokens: Tensor,
+    mask: Tensor | None,
+    token_types: Tensor | None,
+    hidden_states: bool = False,
+    attentions: bool = False,
+) -> TowerOutput:
+    """`tokens` is either token ids (texts x tokens) or their embeddings (texts x tokens x width)."""
+    mask = torch.ones_like(tokens[..., 0] if tokens.dim() == 3 else tokens, dtype=torch.long) if mask is None else mask
+    inputs = {"inputs_embeds" if tokens.dim() == 3 else "input_ids": tokens, "attention_mask": mask}
+    if token_types is not None and getattr(tower.config, "type_vocab_size", 0) > 0:
+        inputs["token_type_ids"] = token_types
+    output = tower(**inputs, output_hidden_states=hidden_states, output_attentions=attentions, return_dict=True)
+    vectors = pool(tower, config, output.last_hidden_state, mask)
+    if config.token_vector_size:
+        if tokens.dim() == 3:
+            raise DPRError("a model with token vectors looks them up by id, so it cannot take inputs_embeds")
+        vectors = joined(vectors, sum_of_tokens(tower.token_vectors, tokens, mask), config)
+    return TowerOutput(vectors, output.hidden_states, output.attentions)
+
+
+# ---- The model ----
 
 
 @dataclass
@@ -90,13 +201,15 @@ def _ids_or_embeddings(ids: Tensor | None, embeddings: Tensor | None, name: str,
     raise DPRError(f"give either {name}_input_ids, as {shape}, or {name}_inputs_embeds, as {shape} x width")
 
 
-class DPRModel(PrecisionMixin, PreTrainedModel):
+class DPRModel(PreTrainedModel):
     config_class = DPRConfig
     main_input_name = "questions_input_ids"
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = False  # tells Trainer not to pass num_items_in_batch, and to average the loss itself
     _supports_sdpa = True
     _supports_flash_attn = True
+    _exact_layers = ()  # the beginnings of the names of layers that set_precision leaves alone
+    _lower_precision: str | None = None
 
     def __init__(self, config: DPRConfig) -> None:
         super().__init__(config)
@@ -105,6 +218,26 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
         self.ctx_encoder = build_tower(config.tower_config("passage"), config) if config.use_biencoder else None
         self._passage_tower_copied = False
         self.post_init()
+
+    @property
+    def precision(self) -> str:
+        """The number format in use: the one that was set, or else the weights' own."""
+        return self._lower_precision or str(self.dtype).removeprefix("torch.")
+
+    def set_precision(self, precision: str) -> Self:
+        """`float32`, `bfloat16`, `int8`, or `auto` to pick by the hardware. It acts in eval mode, without gradients."""
+        from .extra_precision import set_precision
+
+        set_precision(self, precision)
+        return self
+
+    def _at_precision(self) -> AbstractContextManager[object]:
+        """In bfloat16, the products that are not a layer's are narrowed inside this block too."""
+        if self._lower_precision != "bfloat16":
+            return nullcontext()
+        from .extra_precision import is_inferring
+
+        return torch.autocast(self.device.type, torch.bfloat16) if is_inferring(self) else nullcontext()
 
     def tower(self, side: Side) -> PreTrainedModel:
         return self.ctx_encoder if side == "passage" and self.ctx_encoder is not None else self.question_encoder
@@ -289,6 +422,7 @@ class DPRModel(PrecisionMixin, PreTrainedModel):
         cls, *args: Any, output_loading_info: bool = False, **kwargs: Any
     ) -> Self | tuple[Self, dict[str, set[str]]]:
         """As in transformers, except that a missing tensor, or one that the model has no place for, is an error."""
+        require_filled(args[0] if args and "state_dict" not in kwargs else None)
         model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)
         if missing := sorted(info["missing_keys"]):
             raise DPRError(f"the checkpoint lacks {len(missing)} tensors: {', '.join(missing[:5])}")

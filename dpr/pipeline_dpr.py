@@ -1,7 +1,7 @@
 """`pipeline("feature-extraction", ...)` for this model. transformers' own would look for a single encoder."""
 
 from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -9,9 +9,14 @@ from transformers import Pipeline
 from transformers.utils import logging
 
 from .configuration_dpr import DPRError, Side, custom_pipelines
-from .inputs import Text, Texts, each_text, is_single
-from .tokenizing import tokenize
-from .towers import pad
+from .modeling_dpr import pad
+from .processing_dpr import Text, Texts, each_text, is_single, tokenize
+
+# Every file is named here, and none is run by it. transformers copies the files that an entry file names, and after a
+# download was interrupted, it looks no further than those.
+if TYPE_CHECKING:
+    from .extra_precision import FastLinear  # noqa: F401
+    from .sentence_module import Towers  # noqa: F401
 
 Vector = list[list[float]] | Tensor  # 1 x H, as transformers' pipeline also keeps a batch axis for each text
 Settings = dict[str, object]

@@ -4,14 +4,20 @@
 """
 
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from torch import Tensor
 from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from .configuration_dpr import Side
-from .inputs import Text
-from .towers import pad
+from .modeling_dpr import pad
+from .processing_dpr import Text
+
+# Every file is named here, and none is run by it. transformers copies the files that an entry file names, and after a
+# download was interrupted, it looks no further than those.
+if TYPE_CHECKING:
+    from .extra_precision import FastLinear  # noqa: F401
+    from .pipeline_dpr import VectorPipeline  # noqa: F401
 
 try:
     from sentence_transformers.base.modules import InputModule

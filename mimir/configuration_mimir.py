@@ -1,18 +1,19 @@
 """MIMIR's configuration: ModernBERT's fields, the head's sizes, the text layout and the saved tasks."""
 
 import json
+from copy import deepcopy
 from dataclasses import fields
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from transformers import ModernBertConfig
-
-from .migration import upgraded_tasks
 
 FORMAT_VERSION = 3
 DECISION_TYPES = ("binary", "categorical", "multilabel", "ranking", "ordinal", "continuous")
 LAYOUT_FIELDS = ("question_cap", "chunk_tokens", "crossing_tokens")
 DERIVED_FIELDS = ("heads", "encoder_width", "injection_layer")
-UNLISTED_PIPELINES = {"zero-shot-classification": {"impl": "zero_shot.ZeroShotPipeline", "pt": ["AutoModel"]}}
+UNLISTED_PIPELINES = {"zero-shot-classification": {"impl": "pipeline_mimir.ZeroShotPipeline", "pt": ["AutoModel"]}}
 _POSITIVE_FIELDS = (
     "width", "head_size", "feedforward_hidden", "latents", "slots", "iterations", "value_bins", "histogram_bins",
     "question_cap", "chunk_tokens",
@@ -30,6 +31,13 @@ class CustomPipelines(dict[str, dict[str, object]]):
 
     def __missing__(self, task: str) -> dict[str, object]:
         return dict(UNLISTED_PIPELINES[task])
+
+
+def require_filled(name: object) -> None:
+    """A clone has the code and the config, but git holds no weights and no tokenizer."""
+    folder, added = Path(str(name)), ("*.safetensors", "*.bin", "tokenizer*")
+    if name and folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in added):
+        raise OSError(f"{folder} has no weights yet. In a clone, `python scripts/initialising.py mimir` fills it")
 
 
 class MimirConfig(ModernBertConfig):
@@ -69,13 +77,13 @@ class MimirConfig(ModernBertConfig):
     max_levels: int = 1024
     max_context_tokens: int = 262_144
 
-    tasks: dict[str, Any] | None = None  # JSON here; tasks.py describes each entry
-    # None without the match path. With it, the rows of match.py's tables ("tasks", "options" and "columns"), and the
+    tasks: dict[str, Any] | None = None  # JSON here; pipeline_tasks.py describes each entry
+    # None without the match path. With it, the rows of its three tables ("tasks", "options" and "columns"), and the
     # token id of a "line_feed".
     match: dict[str, int] | None = None
     # None without a reader. With one: its "name" and "licence", its "network" as fields of a T5Config, the
     # "output_scale" of its decoder, its tokenizer's "unknown_id" and "tokenizer_bytes", and the "blends" of
-    # blending.py, by the row of each learned task that uses it.
+    # extra_open_questions.py, by the row of each learned task that uses it.
     reader: dict[str, Any] | None = None
     format_version: int = FORMAT_VERSION
 
@@ -107,6 +115,12 @@ class MimirConfig(ModernBertConfig):
     @property
     def injection_layer(self) -> int:
         return self.num_hidden_layers - self.trained_layers
+
+    @cached_property
+    def tokenizer_class(self) -> str:
+        """AutoTokenizer asks only if no tokenizer_config.json names one. Left alone, it makes up an empty tokenizer."""
+        require_filled(self.name_or_path)
+        return "TokenizersBackend"
 
     def check(self) -> None:
         if self.format_version > FORMAT_VERSION:
@@ -156,3 +170,48 @@ class MimirConfig(ModernBertConfig):
 
 
 MimirConfig.register_for_auto_class()
+
+
+# ---- Earlier releases ----
+# Brings the tasks in an earlier release's config.json into today's shape. No other code knows the earlier shapes.
+
+RELATED_ROWS = "it counted related rows as independent"
+UNKNOWN_ROUNDING = "it did not record how its CPU rounded"
+
+
+def _upgrade_columns(layout: dict[str, Any]) -> None:
+    """A model must read cells as it did in training. Up to 0.2.0, `5%` was 5. 0.1.0 stored no rules for dates."""
+    dates = layout.pop("dates", {"version": 1, "first_year": None})
+    spelling = {
+        "date_rules": dates["version"],
+        "first_year": dates["first_year"],
+        "scales_percent": False,
+        "columns": {},
+    }
+    layout.setdefault("spelling", spelling)
+
+
+def _upgrade_calibration(fitted: dict[str, Any]) -> None:
+    """Where the bound may be false, the threshold is taken away. The temperature and the prediction sets stay."""
+    conditions = fitted["fitted_on"]
+    if "arithmetic" in conditions or "withdrawn" in fitted:
+        return
+    conditions.setdefault("backend", "torch")
+    conditions.setdefault("crossing_options", None)
+    if not fitted.pop("independent_rows", False):  # 0.2.0 set this, and 0.1.0 did not
+        fitted.update(threshold=None, withdrawn=RELATED_ROWS)
+    elif conditions["precision"] != "float32":
+        fitted.update(threshold=None, withdrawn=UNKNOWN_ROUNDING)
+    else:
+        conditions["arithmetic"] = "float32"
+
+
+def upgraded_tasks(stored: dict[str, Any]) -> dict[str, Any]:
+    """Today's tasks pass through unchanged. One config may hold both kinds, since `calibrate` edits it in place."""
+    tasks = deepcopy(stored)
+    for task in tasks.values():
+        if "columns" in task:
+            _upgrade_columns(task["columns"])
+        if task.get("calibration"):
+            _upgrade_calibration(task["calibration"])
+    return tasks

@@ -1,46 +1,915 @@
 """MIMIR: a stock ModernBERT encoder and a decision head, under the tensor names of the published MIMIR-1.
 
-The network keeps nothing between calls. `forward` checks its inputs, and spends no work on their padding. Both
-depend on the tensors' values, so under `torch.export` it takes a plain path instead, `forward_padded`.
-inputs.py describes the 21 inputs, and the letters that the shapes are written in.
+This file has the whole published network. Our additions are in the `extra_` files, which run only if the config or a
+call asks for them. The network keeps nothing between calls. `forward` checks its inputs, and spends no work on their
+padding. Both depend on the tensors' values, so under `torch.export` it takes a plain path instead, `forward_padded`.
+
+A *record* is one request: a context, a question and options. The encoder reads two kinds of token rows.
+A *chunk* is `[CLS] question [SEP] context [SEP]`, and a long context takes several. A *candidate row* ends in one
+option's text; records that have the same row share it. A record's *keys* are the tokens of its chunks that the head
+may attend to. A *typed value* is a number or date in the context, which gets a vector besides its tokens.
+
+The shapes in this folder use these letters:
+
+    R  records              C  chunks              L  tokens in the longest chunk
+    S  keys of a record     U  candidate rows      M  tokens in the longest candidate row
+    K  options of a record  V  typed values        E  the encoder's width
+    I  reasoning steps                             W  the head's width
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 from transformers import ModernBertModel, PreTrainedModel
 from transformers import initialization as init
+from transformers.models.modernbert.modeling_modernbert import ModernBertEncoderLayer
 from transformers.utils import ModelOutput, logging
 
-from .configuration_mimir import DECISION_TYPES, MimirConfig
-from .distributions import answer_log_probs
-from .encoding import Encoded, encode_packed, encode_padded, gather_records, has_layer_hooks
-from .head import DecisionHead, Reasoner, Rows, StateMemory
-from .inputs import INPUTS, Inputs, check_inputs
-from .layers import RMSNorm, ZeroLinear
-from .losses import alignment_loss, checked_labels, distance_loss, negative_log_likelihood
-from .match import MatchPath, level_thresholds
-from .pipeline_mimir import DecisionPipeline
-from .precision import PrecisionMixin
-from .reader import Prompt, Reader
-from .typed_values import TypedValues
-from .zero_shot import ZeroShotPipeline
+from .configuration_mimir import DECISION_TYPES, MimirConfig, require_filled
 
-# The pipelines are imported because save_pretrained copies only the files that this one imports.
-__all__ = [
-    "DECISION_TYPES",
-    "INPUTS",
-    "DecisionPipeline",
-    "MimirConfig",
-    "MimirModel",
-    "MimirModelOutput",
-    "ZeroShotPipeline",
-]
+# Every file is named here, and none is run by it. transformers copies the files that an entry file names, and after a
+# download was interrupted, it looks no further than those.
+if TYPE_CHECKING:
+    from .extra_match import MatchPath
+    from .extra_open_questions import OpenQuestions  # noqa: F401
+    from .extra_precision import FastLinear  # noqa: F401
+    from .extra_reader import Prompt, Reader
+    from .pipeline_answers import Result  # noqa: F401
+    from .pipeline_mimir import DecisionPipeline  # noqa: F401
+    from .pipeline_tasks import Task  # noqa: F401
+    from .processing_context import Segment  # noqa: F401
+    from .processing_mimir import MimirProcessor  # noqa: F401
+    from .processing_requests import Request  # noqa: F401
 
 logger = logging.get_logger("transformers.mimir")
+
+# ---- Inputs ----
+
+
+class Inputs(NamedTuple):
+    chunk_ids: Tensor  # C x L: the token ids of every record's chunks, padded with [PAD]
+    chunk_mask: Tensor  # C x L: true at real tokens, and false at padding
+    chunk_record: Tensor  # C: the record that each chunk belongs to
+    question_length: Tensor  # C: the question fills each chunk from position 1 to this one
+    key_chunk: Tensor  # R x S: the chunk that each key lies in
+    key_position: Tensor  # R x S: the key's position in that chunk
+    key_mask: Tensor  # R x S: true at real keys, and false at padding
+    candidate_ids: Tensor  # U x M: the token ids of the candidate rows, padded with [PAD]
+    candidate_mask: Tensor  # U x M: true at real tokens, and false at padding
+    candidate_text_mask: Tensor  # U x M: true at the option's own tokens, whose mean becomes the option's vector
+    candidate_index: Tensor  # R x K: the candidate row of each of a record's options
+    candidate_present: Tensor  # R x K: true at real options, which come first, and false at padding
+    decision_type: Tensor  # R: what each record asks for, as an index into DECISION_TYPES
+    typed_kind: Tensor  # V: 0 for a number, and 1 for a date
+    typed_number: Tensor  # V: the number, as a float; NaN for a date
+    typed_year: Tensor  # V: the date's year; 0 for a number
+    typed_month: Tensor  # V: its month, from 1 to 12; 0 for a number
+    typed_day: Tensor  # V: its day of the month, from 1 to 31; 0 for a number
+    typed_second: Tensor  # V: its time of day, in seconds since midnight; 0 for a number or a plain date
+    typed_chunk: Tensor  # V: the chunk with the token that the value's vector is added to
+    typed_position: Tensor  # V: that token's position in the chunk
+
+    def with_bool_masks(self) -> "Inputs":
+        return self._replace(**{name: getattr(self, name).bool() for name in MASKS})
+
+    def to(self, device: torch.device) -> "Inputs":
+        return Inputs(*(tensor.to(device) for tensor in self))
+
+
+INPUTS = Inputs._fields
+MASKS = ("chunk_mask", "key_mask", "candidate_mask", "candidate_text_mask", "candidate_present")
+AXES: dict[str, tuple[str, ...]] = {
+    "chunk_ids": ("C", "L"),
+    "chunk_mask": ("C", "L"),
+    "chunk_record": ("C",),
+    "question_length": ("C",),
+    "key_chunk": ("R", "S"),
+    "key_position": ("R", "S"),
+    "key_mask": ("R", "S"),
+    "candidate_ids": ("U", "M"),
+    "candidate_mask": ("U", "M"),
+    "candidate_text_mask": ("U", "M"),
+    "candidate_index": ("R", "K"),
+    "candidate_present": ("R", "K"),
+    "decision_type": ("R",),
+    **{name: ("V",) for name in INPUTS if name.startswith("typed_")},
+}
+
+
+def check_inputs(inputs: Inputs, vocab_size: int) -> None:
+    """Raises a ValueError that names the tensor with a wrong shape or an index out of range."""
+    sizes: dict[str, int] = {}
+    tensors = inputs._asdict()
+    for name, tensor in tensors.items():
+        axes = AXES[name]
+        if tensor.dim() != len(axes):
+            raise ValueError(f"{name} must be {' x '.join(axes)}, but has shape {tuple(tensor.shape)}")
+        for axis, size in zip(axes, tensor.shape):
+            if size == 0 and axis != "V":
+                raise ValueError(f"{name} is empty: {axis} must be at least 1")
+            if sizes.setdefault(axis, size) != size:
+                raise ValueError(f"{name} has {axis} = {size}, but the tensors before it have {axis} = {sizes[axis]}")
+    limits = {
+        "chunk_ids": vocab_size,
+        "chunk_record": sizes["R"],
+        "question_length": sizes["L"],
+        "key_chunk": sizes["C"],
+        "key_position": sizes["L"],
+        "candidate_ids": vocab_size,
+        "candidate_index": sizes["U"],
+        "decision_type": len(DECISION_TYPES),
+        "typed_kind": 2,
+        "typed_chunk": sizes["C"],
+        "typed_position": sizes["L"],
+    }
+    for name, limit in limits.items():
+        tensor = tensors[name]
+        outside = tensor[(tensor < 0) | (tensor >= limit)]
+        if len(outside):
+            raise ValueError(f"{name} holds {outside[0].item()}, outside 0 to {limit - 1}")
+
+
+# ---- Layers ----
+# Rows are R x N x W, and their mask is R x N, true at real rows.
+
+
+class ZeroLinear(nn.Linear):
+    """Starts at zero. A class of its own, because transformers never lets a parent initialise a child's weight."""
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = F.rms_norm(x.float(), self.weight.shape, self.weight.float(), torch.finfo(torch.float32).eps)
+        return normed.to(x.dtype)
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, dropout: float = 0.0) -> Tensor:
+    """Scaled dot-product attention. Every query must have a key."""
+    if not (queries.is_cpu and values.dtype == torch.bfloat16 and queries.requires_grad):
+        return F.scaled_dot_product_attention(queries, keys, values, mask, dropout)
+    # The fused kernel's bfloat16 backward is up to nine times slower on a CPU than these plain products.
+    scores = (queries * queries.shape[-1] ** -0.5) @ keys.transpose(2, 3)
+    weights = (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1)
+    return F.dropout(weights, dropout) @ values
+
+
+class Memory(NamedTuple):
+    """Rows, mapped to one attention's keys and values. Rows that no step changes are mapped only once."""
+
+    keys: Tensor  # R x heads x N x head_size
+    values: Tensor
+    mask: Tensor
+
+    def join(self, other: "Memory") -> "Memory":
+        return Memory(
+            torch.cat([self.keys, other.keys], dim=2),
+            torch.cat([self.values, other.values], dim=2),
+            torch.cat([self.mask, other.mask], dim=1),
+        )
+
+
+class Attention(nn.Module):
+    def __init__(self, config: MimirConfig, output: type[nn.Linear] = ZeroLinear) -> None:
+        super().__init__()
+        self.heads = config.heads
+        self.query = nn.Linear(config.width, config.width, bias=False)
+        self.key_value = nn.Linear(config.width, 2 * config.width, bias=False)
+        self.output = output(config.width, config.width, bias=False)
+        self.query_norm = RMSNorm(config.head_size)
+        self.key_norm = RMSNorm(config.head_size)
+
+    def _split(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+    def remember(self, rows: Tensor, mask: Tensor | None = None) -> Memory:
+        keys, values = self.key_value(rows).chunk(2, dim=-1)
+        mask = torch.ones_like(rows[..., 0], dtype=torch.bool) if mask is None else mask
+        return Memory(self.key_norm(self._split(keys)), self._split(values), mask)
+
+    def forward(self, x: Tensor, memory: Memory) -> Tensor:
+        mask = memory.mask[:, None, None]
+        any_key = mask.any(-1, keepdim=True)
+        # A softmax over no keys is NaN in some runtimes, so it reads all of them and its result is dropped.
+        queries = self.query_norm(self._split(self.query(x)))
+        mixed = attend(queries, memory.keys, memory.values, mask | ~any_key) * any_key
+        return self.output(mixed.transpose(1, 2).flatten(2))
+
+    def with_weights(self, x: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
+        """The result, and the weights (R x keys) averaged over heads and queries."""
+        mask = memory.mask[:, None, None]
+        queries = self.query_norm(self._split(self.query(x)))
+        scores = (queries @ memory.keys.transpose(2, 3)).float() * queries.shape[-1] ** -0.5
+        weights = scores.masked_fill(~mask, torch.finfo(torch.float32).min).softmax(-1) * mask
+        mixed = weights.to(memory.values.dtype) @ memory.values
+        return self.output(mixed.transpose(1, 2).flatten(2)), weights.mean((1, 2))
+
+
+class Block(nn.Module):
+    """Attention with its norms and its residual connection."""
+
+    def __init__(self, config: MimirConfig) -> None:
+        super().__init__()
+        self.query_norm = RMSNorm(config.width)
+        self.memory_norm = RMSNorm(config.width)
+        self.attention = Attention(config)
+
+    def remember(self, rows: Tensor, mask: Tensor | None = None) -> Memory:
+        return self.attention.remember(self.memory_norm(rows), mask)
+
+    def forward(self, x: Tensor, memory: Memory) -> Tensor:
+        return x + self.attention(self.query_norm(x), memory)
+
+    def read(self, x: Tensor, rows: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self(x, self.remember(rows, mask))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: MimirConfig) -> None:
+        super().__init__()
+        self.norm = RMSNorm(config.width)
+        self.gate_up = nn.Linear(config.width, 2 * config.feedforward_hidden, bias=False)
+        self.down = ZeroLinear(config.feedforward_hidden, config.width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(self.norm(x)).chunk(2, dim=-1)
+        return x + self.down(F.silu(gate) * up)
+
+
+def masked_mean(rows: Tensor, mask: Tensor) -> Tensor:
+    """R x W; zero where the mask is empty."""
+    total = (rows.float() * mask[..., None]).sum(1)
+    return (total / mask.sum(1, keepdim=True).clamp(min=1)).to(rows.dtype)
+
+
+# ---- Typed values ----
+# Numbers and dates as vectors, which the encoder adds to the tokens that spell them.
+
+NUMBER, DATE = 0, 1
+CALENDAR_FEATURES = 8
+VALUES_A_MEAN = 10
+NUDGES = 16
+
+
+def signed_log(numbers: Tensor) -> Tensor:
+    finite = torch.nan_to_num(numbers.float(), nan=0.0, posinf=0.0, neginf=0.0)
+    return finite.sign() * finite.abs().log1p()
+
+
+def days_since_1970(year: Tensor, month: Tensor, day: Tensor) -> Tensor:
+    # Years are counted from March, which puts the leap day last.
+    year = year - (month <= 2).long()
+    day_of_year = (153 * ((month + 9) % 12) + 2) // 5 + day - 1
+    days_from_year_0_to_1970 = 719_468
+    return year * 365 + year // 4 - year // 100 + year // 400 + day_of_year - days_from_year_0_to_1970
+
+
+def bin_features(values: Tensor, edges: Tensor) -> Tensor:
+    """V x bins: 1 for each bin below the value, 0 for each above it, and a fraction for the bin that holds it.
+
+    The first bin may go below 0 and the last above 1, so that values outside the edges still differ.
+    """
+    lower, upper, values = edges[:-1], edges[1:], values[:, None]
+    widths = upper - lower
+    filled = (values - lower) / torch.where(widths > 0, widths, 1.0)
+    index = torch.arange(len(widths), device=edges.device)
+    filled = torch.where(index > 0, filled.clamp(min=0), filled)
+    filled = torch.where(index < len(widths) - 1, filled.clamp(max=1), filled)
+    return torch.where(widths > 0, filled, (values >= upper).float())
+
+
+def blurred_quantiles(values: Tensor, count: int) -> Tensor:
+    """`count` rising edges with about as many values between each two. They are published, so none may be a value.
+
+    The inner edges follow the means of runs of values, and the outer two are round numbers beyond all of them.
+    """
+    ordered = values.double().sort().values
+    means = torch.stack([run.mean() for run in ordered.tensor_split(min(count, len(ordered) // VALUES_A_MEAN))])
+    edges = F.interpolate(means[None, None], count, mode="linear", align_corners=True)[0, 0]
+    step = 2 ** ((ordered[-1] - ordered[0]) / 4).log2().ceil()
+    edges[0], edges[-1] = ((ordered[0] / step).floor() - 0.1) * step, ((ordered[-1] / step).ceil() + 0.1) * step
+    # Many rows may share a value, which is then a mean too. So each edge moves a little, to where no value is near.
+    tried = edges[:, None] + step * torch.linspace(0.001, 0.01, NUDGES)
+    above = torch.searchsorted(ordered, tried).clamp(1, len(ordered) - 1)
+    clearance = torch.minimum((tried - ordered[above - 1]).abs(), (tried - ordered[above]).abs())
+    return tried.gather(1, clearance.argmax(1, keepdim=True))[:, 0].sort().values
+
+
+class TypedValues(nn.Module):
+    number_edges: Tensor
+    day_edges: Tensor
+
+    def __init__(self, config: MimirConfig) -> None:
+        super().__init__()
+        number_edges, day_edges = self.unfitted_edges(config.value_bins)
+        self.register_buffer("number_edges", number_edges)
+        self.register_buffer("day_edges", day_edges)
+        self.hidden = nn.Linear(2 * config.value_bins + CALENDAR_FEATURES, config.width, bias=False)
+        self.output = ZeroLinear(config.width, config.hidden_size, bias=False)
+
+    @staticmethod
+    def unfitted_edges(bins: int) -> tuple[Tensor, Tensor]:
+        """Even bins for numbers from about -9e6 to 9e6, on the log scale, and for days from 1970 to 2050."""
+        number_edges = torch.linspace(-16, 16, bins + 1, dtype=torch.float32)
+        return number_edges, torch.linspace(0, 29_220, bins + 1, dtype=torch.float32)
+
+    def fit_edges(self, numbers: Tensor, days: Tensor) -> None:
+        """Spreads the edges as the training values are spread. A kind with too few values gets the unfitted edges."""
+        kinds = zip((self.number_edges, self.day_edges), (signed_log(numbers), days.float()))
+        for (edges, values), unfitted in zip(kinds, self.unfitted_edges(len(self.day_edges) - 1)):
+            has_enough = len(values) >= 2 * VALUES_A_MEAN and values.min() < values.max()
+            edges.copy_(blurred_quantiles(values, len(edges)) if has_enough else unfitted)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # The edges follow the device but not the dtype: bfloat16 would round a date to 128 days.
+        number_edges, day_edges = self.number_edges, self.day_edges
+        super()._apply(fn, recurse)
+        if self.number_edges.dtype != torch.float32:
+            self.number_edges = number_edges.to(self.number_edges.device, torch.float32)
+            self.day_edges = day_edges.to(self.day_edges.device, torch.float32)
+        return self
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        """V x E: one vector for each typed value."""
+        month, day = inputs.typed_month, inputs.typed_day
+        days = days_since_1970(inputs.typed_year, month, day)
+        weekday = (days + 3) % 7  # 1970-01-01 was a Thursday
+        turns = torch.stack([(month - 1) / 12, (day - 1) / 31, weekday / 7, inputs.typed_second / 86_400], dim=-1)
+        angles = 2 * math.pi * turns.float()
+        number = bin_features(signed_log(inputs.typed_number), self.number_edges)
+        date = torch.cat([bin_features(days.float(), self.day_edges), angles.sin(), angles.cos()], dim=-1)
+        is_date = (inputs.typed_kind == DATE)[:, None]
+        features = torch.cat([torch.where(is_date, 0.0, number), torch.where(is_date, date, 0.0)], dim=-1)
+        return self.output(F.silu(self.hidden(features.to(self.hidden.weight.dtype))))
+
+
+# ---- The decision head ----
+# Its *workspace* is a few vectors, the *slots*. At each reasoning step the slots look up evidence in the context, and
+# then slots and options attend to each other. The scores are read out after every step.
+
+
+class Rows(NamedTuple):
+    """Some vectors of each record, padded to N."""
+
+    vectors: Tensor  # R x N x width
+    mask: Tensor  # R x N: true at real rows
+
+
+class StateMemory(nn.Module):
+    """Condenses the context into `latents` rows."""
+
+    def __init__(self, config: MimirConfig) -> None:
+        super().__init__()
+        self.latents = nn.Parameter(torch.empty(config.latents, config.width))
+        self.question = nn.Linear(config.width, config.width, bias=False)
+        self.read = Block(config)
+        self.read_feedforward = FeedForward(config)
+        self.mix = Block(config)
+        self.mix_feedforward = FeedForward(config)
+
+    def forward(self, tokens: Rows, question_mean: Tensor) -> Tensor:
+        latents = self.latents + self.question(question_mean)[:, None]
+        latents = self.read_feedforward(self.read.read(latents, *tokens))
+        return self.mix_feedforward(self.mix.read(latents, latents))
+
+
+class CandidateProcessor(nn.Module):
+    """Lets the options read the question, and then each other, before the first step."""
+
+    def __init__(self, config: MimirConfig) -> None:
+        super().__init__()
+        self.read_question = Block(config)
+        self.interact = Block(config)
+        self.feedforward = FeedForward(config)
+
+    def forward(self, options: Rows, question: Rows) -> Rows:
+        vectors = self.read_question.read(options.vectors, *question)
+        return Rows(self.feedforward(self.interact.read(vectors, vectors, options.mask)), options.mask)
+
+
+class Recollection(NamedTuple):
+    """The keys and values that the cell's attentions read at every step. They are computed once, and then extended."""
+
+    recall: Memory  # for the slots: the latents, the question, and the evidence found so far
+    gap: Memory  # for the search for evidence: the context's tokens
+    candidates: Memory  # for the options: the latents, the context's tokens, and the evidence found so far
+
+
+class Cell(nn.Module):
+    """One reasoning step."""
+
+    def __init__(self, config: MimirConfig) -> None:
+        super().__init__()
+        self.recall = Block(config)
+        self.slot_norm = RMSNorm(config.width)
+        self.token_norm = RMSNorm(config.width)
+        self.evidence_norm = RMSNorm(config.width)
+        self.gap = Attention(config, output=nn.Linear)
+        self.relation = ZeroLinear(3 * config.width, 3, bias=False)
+        self.support = ZeroLinear(config.width, config.width, bias=False)
+        self.contradict = ZeroLinear(config.width, config.width, bias=False)
+        self.workspace_feedforward = FeedForward(config)
+        self.read_candidates = Block(config)
+        self.candidates_read = Block(config)
+        self.interact = Block(config)
+        self.candidate_feedforward = FeedForward(config)
+
+    def recollect(self, latents: Tensor, question: Rows, tokens: Rows) -> Recollection:
+        return Recollection(
+            self.recall.remember(latents).join(self.recall.remember(*question)),
+            self.gap.remember(self.token_norm(tokens.vectors), tokens.mask),
+            self.candidates_read.remember(latents).join(self.candidates_read.remember(*tokens)),
+        )
+
+    def forward(self, slots: Tensor, options: Rows, known: Recollection) -> tuple[Tensor, Rows, Recollection, Tensor]:
+        """Returns the new slots, options and recollection, and the attention that each key got, R x S."""
+        slots = self.recall(slots, known.recall.join(self.recall.remember(slots)))
+        asking = self.slot_norm(slots)
+        found, evidence = self.gap.with_weights(asking, known.gap)
+        normed = self.evidence_norm(found)
+        # The three shares say whether what was found supports a slot, contradicts it, or is irrelevant.
+        relation = self.relation(torch.cat([asking, normed, asking * normed], dim=-1)).softmax(-1)
+        slots = slots + relation[..., :1] * self.support(normed) + relation[..., 1:2] * self.contradict(normed)
+        known = known._replace(
+            recall=known.recall.join(self.recall.remember(found)),
+            candidates=known.candidates.join(self.candidates_read.remember(found)),
+        )
+        slots = self.read_candidates.read(self.workspace_feedforward(slots), *options)
+        vectors = self.candidates_read(options.vectors, known.candidates.join(self.candidates_read.remember(slots)))
+        vectors = self.candidate_feedforward(self.interact.read(vectors, vectors, options.mask))
+        return slots, Rows(vectors, options.mask), known, evidence
+
+
+class Reasoner(nn.Module):
+    """Holds the cell that every step shares. Calling it gives the slots that the first step starts from."""
+
+    def __init__(self, config: MimirConfig) -> None:
+        super().__init__()
+        self.slots = nn.Parameter(torch.empty(config.slots, config.width))
+        self.schemas = nn.Embedding(len(DECISION_TYPES), config.width)
+        self.question = nn.Linear(config.width, config.width, bias=False)
+        self.cell = Cell(config)
+
+    def forward(self, decision_type: Tensor, question_mean: Tensor) -> Tensor:
+        return self.slots + (self.schemas(decision_type) + self.question(question_mean))[:, None]
+
+
+def _readout_mlp(inputs: int, width: int, outputs: int, last: type[nn.Linear] = nn.Linear) -> nn.Sequential:
+    return nn.Sequential(RMSNorm(inputs), nn.Linear(inputs, width, bias=False), nn.SiLU(), last(width, outputs))
+
+
+class Readout(nn.Module):
+    def __init__(self, config: MimirConfig) -> None:
+        super().__init__()
+        width = config.width
+        last = ZeroLinear if config.match else nn.Linear  # beside the match path, a new head adds nothing
+        self.utility = _readout_mlp(width, width, 1, last)
+        self.abstain = _readout_mlp(width, width, 1, last)
+        self.ordinal_score = _readout_mlp(width, width, 1, last)
+        self.threshold = _readout_mlp(2 * width, width, 1)
+        self.histogram = _readout_mlp(width, width, config.histogram_bins, last)
+
+    def is_silent(self) -> Tensor:
+        """Whether every score that is added to the match path's is still zero, whatever the request."""
+        last_layers = (mlp[-1] for mlp in (self.utility, self.abstain, self.ordinal_score, self.histogram))
+        return torch.stack([part.abs().sum() for layer in last_layers for part in layer.parameters()]).sum() == 0
+
+    def forward(self, workspace: Tensor, options: Tensor) -> tuple[Tensor, ...]:
+        """The utilities, thresholds, abstain, ordinal_score and histogram_logits of one step."""
+        # The last option is paired with the first and dropped afterwards, so that K = 1 exports like any other size.
+        pairs = torch.cat([options, options.roll(-1, dims=1)], dim=-1)
+        raw = self.threshold(pairs)[..., 0].float()
+        is_first = torch.arange(raw.shape[1], device=raw.device) == 0
+        thresholds = torch.where(is_first, raw, F.softplus(raw)).cumsum(1)  # each adds a positive gap to the last
+        return (
+            self.utility(options)[..., 0].float(),
+            thresholds[:, :-1],
+            self.abstain(workspace)[..., 0].float(),
+            self.ordinal_score(workspace)[..., 0].float(),
+            self.histogram(workspace).float(),
+        )
+
+
+class DecisionHead(nn.Module):
+    def __init__(self, config: MimirConfig) -> None:
+        super().__init__()
+        self.projection = nn.Linear(config.hidden_size, config.width, bias=False)
+        self.roles = nn.Embedding(3, config.width)
+        self.typed_values = TypedValues(config)
+        self.state_memory = StateMemory(config)
+        self.candidate_processor = CandidateProcessor(config)
+        self.reasoner = Reasoner(config)
+        self.readout = Readout(config)
+
+    def forward(
+        self, tokens: Rows, question: Rows, options: Rows, decision_type: Tensor, steps: int
+    ) -> tuple[Tensor, ...]:
+        """Takes encoder-width rows; gives the seven outputs in `MimirModelOutput`'s order."""
+        roles = self.roles(torch.arange(3, device=decision_type.device))
+        tokens, question, options = (
+            Rows(self.projection(rows.vectors) + roles[role], rows.mask)
+            for role, rows in enumerate((tokens, question, options))
+        )
+        question_mean = masked_mean(*question)
+        known = self.reasoner.cell.recollect(self.state_memory(tokens, question_mean), question, tokens)
+        options = self.candidate_processor(options, question)
+        slots = self.reasoner(decision_type, question_mean)
+        readouts = []
+        for _ in range(steps):
+            slots, options, known, evidence = self.reasoner.cell(slots, options, known)
+            readouts.append((*self.readout(slots.mean(1), options.vectors), evidence))
+        return (*(torch.stack(by_step) for by_step in zip(*readouts)), slots.mean(1).float())
+
+
+# ---- The encoder ----
+# There are two paths, with the same results. The padded path calls the stock layers on padded rows. It is the
+# reference, and the one that exports. The packed path spends nothing on padding: it sorts rows into buckets of nearly
+# equal length, and lays their N tokens end to end. The linear maps then see one N x E matrix, and attention sees each
+# bucket as a view of that matrix.
+
+BUCKET_FILL = 0.9  # a row fills at least this share of its bucket's length
+
+
+class Encoded(NamedTuple):
+    states: Tensor  # N x E: the chunks' tokens, row after row
+    chunk_start: Tensor  # C: where each chunk begins among them
+    options: Tensor  # U x E: one vector for each candidate row
+    hidden_states: tuple[Tensor, ...] | None = None  # the chunks before each layer and after the last, C x L x E each
+
+
+def add_rows(target: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    """Adds each of `rows` to the row of `target` that `index` names. An index may repeat."""
+    return target.scatter_add(0, index[:, None].expand_as(rows), rows.to(target.dtype))
+
+
+def pooled_tokens(encoder: ModernBertModel, text_mask: Tensor) -> Tensor:
+    """U x M: the tokens whose mean is an option's vector. With the match path that is [CLS], as for a context."""
+    if not encoder.config.match:
+        return text_mask
+    return text_mask.any(1, keepdim=True) & (torch.arange(text_mask.shape[1], device=text_mask.device) == 0)
+
+
+def attention_mask(valid: Tensor, window: int | None) -> Tensor:
+    """Rows x 1 x (1 or L) x L, true where a token may attend. `window` is how far it reaches to either side.
+
+    A padding token may have no real token in reach. It attends to everything, since an empty softmax gives NaN.
+    """
+    allowed = valid[:, None, None]
+    if window is not None:
+        position = torch.arange(valid.shape[1], device=valid.device)
+        allowed = allowed & ((position[:, None] - position).abs() <= window)
+    return allowed | ~allowed.any(-1, keepdim=True)
+
+
+def _run_stock_layers(
+    encoder: ModernBertModel,
+    ids: Tensor,
+    mask: Tensor,
+    typed: tuple[Tensor, Tensor] | None,
+    kept: list[Tensor] | None = None,
+) -> Tensor:
+    """`typed` is each typed value's token, counted across rows, and its vector. `kept` collects the layers' inputs."""
+    config = encoder.config
+    states = encoder.embeddings(input_ids=ids)
+    positions = torch.arange(ids.shape[1], device=ids.device)[None]
+    for number, layer in enumerate(encoder.layers):
+        if typed is not None and number == config.injection_layer:
+            states = add_rows(states.flatten(0, 1), *typed).view_as(states)
+        if kept is not None:
+            kept.append(states)
+        window = config.local_attention // 2 if layer.attention_type == "sliding_attention" else None
+        bias = torch.where(attention_mask(mask, window), 0.0, -torch.inf).to(states.dtype)
+        rotation = encoder.rotary_emb(states, positions, layer.attention_type)
+        states = layer(states, attention_mask=bias, position_embeddings=rotation)
+    return encoder.final_norm(states)
+
+
+def has_layer_hooks(encoder: ModernBertModel) -> bool:
+    """The packed path calls the parts of a layer, so it would miss a hook on a whole layer or its attention."""
+    skipped = (module for layer in encoder.layers for module in (layer, layer.attn))
+    return any(module._forward_hooks or module._forward_pre_hooks or hasattr(module, "_hf_hook") for module in skipped)
+
+
+def encode_padded(
+    encoder: ModernBertModel, inputs: Inputs, typed_vectors: Tensor, keep_states: bool = False
+) -> Encoded:
+    """No size in here depends on a tensor's values, which is what `torch.export` needs."""
+    chunks, length = inputs.chunk_ids.shape
+    typed = (inputs.typed_chunk * length + inputs.typed_position, typed_vectors)
+    kept: list[Tensor] = []
+    states = _run_stock_layers(encoder, inputs.chunk_ids, inputs.chunk_mask, typed, kept if keep_states else None)
+    candidates = _run_stock_layers(encoder, inputs.candidate_ids, inputs.candidate_mask, None)
+    start = torch.arange(chunks, device=states.device) * length
+    options = masked_mean(candidates, pooled_tokens(encoder, inputs.candidate_text_mask))
+    return Encoded(states.flatten(0, 1), start, options, (*kept, states) if keep_states else None)
+
+
+class Packing(NamedTuple):
+    buckets: list[tuple[int, int]]  # (rows, length) of each
+    row: Tensor  # N: the row that each packed token comes from
+    position: Tensor  # N: its position there
+    start: Tensor  # rows: where each row begins among the packed tokens
+
+
+def pack(lengths: Tensor) -> Packing:
+    """Plans where the tokens of rows with these lengths go. Rows of length 0 are left out."""
+    ordered, order = lengths.sort(descending=True, stable=True)
+    buckets: list[tuple[int, int]] = []
+    for length in ordered[ordered > 0].tolist():
+        if buckets and length >= BUCKET_FILL * buckets[-1][1]:
+            buckets[-1] = (buckets[-1][0] + 1, buckets[-1][1])
+        else:
+            buckets.append((1, length))
+    bucket_lengths = lengths.new_tensor([length for rows, length in buckets for _ in range(rows)])  # one for each row
+    order = order[: len(bucket_lengths)]
+    tokens_before = bucket_lengths.cumsum(0) - bucket_lengths
+    start = torch.zeros_like(lengths).scatter(0, order, tokens_before)  # back in the rows' own order
+    row = order.repeat_interleave(bucket_lengths)
+    position = torch.arange(len(row), device=row.device) - start[row]
+    return Packing(buckets, row, position, start)
+
+
+class PackedLayers:
+    """Applies ModernBERT layers to one packing's tokens; holds the masks and rotations that the layers share."""
+
+    def __init__(self, encoder: ModernBertModel, packing: Packing, valid: Tensor) -> None:
+        self.encoder = encoder
+        self.buckets = packing.buckets
+        self.sizes = [rows * length for rows, length in packing.buckets]
+        by_bucket = [part.view(shape) for part, shape in zip(valid.split(self.sizes), self.buckets)]
+        self.masks, self.rotations = {}, {}
+        for kind in set(encoder.config.layer_types):
+            window = encoder.config.local_attention // 2 if kind == "sliding_attention" else None
+            self.masks[kind] = [self._mask(part, window) for part in by_bucket]
+            cos, sin = encoder.rotary_emb(valid.float(), packing.position[None], kind)
+            # Rotary embedding swaps a head's halves and negates the first. That sign is put into the sines, once.
+            first, second = sin.chunk(2, dim=-1)
+            self.rotations[kind] = (cos[0, :, None, None], torch.cat([-first, second], dim=-1)[0, :, None, None])
+
+    @staticmethod
+    def _mask(valid: Tensor, window: int | None) -> Tensor | None:
+        """None where every token may attend to every other, which lets attention use its fastest kernel."""
+        if window is not None and valid.shape[1] > window + 1:
+            return attention_mask(valid, window)
+        return None if valid.all() else attention_mask(valid, None)
+
+    def __call__(self, layer: ModernBertEncoderLayer, states: Tensor) -> Tensor:
+        if self.encoder.gradient_checkpointing and self.encoder.training:
+            return checkpoint(self._run, layer, states, use_reentrant=False)
+        return self._run(layer, states)
+
+    def _run(self, layer: ModernBertEncoderLayer, states: Tensor) -> Tensor:
+        """What the stock layer computes, on N x E packed tokens."""
+        attention = layer.attn
+        projected = attention.Wqkv(layer.attn_norm(states)).view(len(states), 3, -1, attention.head_dim)
+        queries_keys, values = projected.split([2, 1], dim=1)
+        cos, signed_sin = (part.to(projected.dtype) for part in self.rotations[layer.attention_type])
+        queries_keys = torch.addcmul(queries_keys * cos, queries_keys.roll(attention.head_dim // 2, -1), signed_sin)
+        parts = (part.split(self.sizes) for part in (*queries_keys.unbind(1), values.squeeze(1)))
+        dropout = attention.attention_dropout if attention.training else 0.0
+        mixed = []
+        for shape, mask, *query_key_value in zip(self.buckets, self.masks[layer.attention_type], *parts):
+            query, key, value = (part.unflatten(0, shape).transpose(1, 2) for part in query_key_value)
+            result = attend(query, key, value, mask, dropout)
+            mixed.append(result.transpose(1, 2).reshape(-1, states.shape[1]))
+        states = states + attention.out_drop(attention.Wo(torch.cat(mixed)))
+        return states + layer.mlp(layer.mlp_norm(states))
+
+
+def _rows_to_encode(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Stacks the chunks on the candidate rows. Returns the ids, the mask, the option-text mask and the lengths."""
+    width = max(inputs.chunk_ids.shape[1], inputs.candidate_ids.shape[1])
+
+    def stack(*parts: Tensor) -> Tensor:
+        return torch.cat([F.pad(part, (0, width - part.shape[1])) for part in parts])
+
+    mask = stack(inputs.chunk_mask, inputs.candidate_mask)
+    text_mask = stack(torch.zeros_like(inputs.chunk_mask), inputs.candidate_text_mask)
+    # A row must be encoded up to the last token that anything reads, even if its mask calls that token padding.
+    read = mask | text_mask
+    read[inputs.key_chunk[inputs.key_mask], inputs.key_position[inputs.key_mask]] = True
+    read[inputs.typed_chunk, inputs.typed_position] = True
+    read[torch.arange(len(inputs.chunk_ids), device=read.device), inputs.question_length] = True
+    lengths = (read * torch.arange(1, width + 1, device=read.device)).amax(1)
+    lengths[len(inputs.chunk_ids) :] *= inputs.candidate_text_mask.any(1)  # a row with no option text is skipped
+    return stack(inputs.chunk_ids, inputs.candidate_ids), mask, text_mask, lengths
+
+
+def encode_packed(encoder: ModernBertModel, inputs: Inputs, typed_vectors: Tensor) -> Encoded:
+    """Chunks and candidate rows share one pass. A candidate row with an empty text mask costs nothing."""
+    inputs = inputs._replace(candidate_text_mask=pooled_tokens(encoder, inputs.candidate_text_mask))
+    ids, mask, text_mask, lengths = _rows_to_encode(inputs)
+    packing = pack(lengths)
+    tokens = (packing.row, packing.position)
+    run_layer = PackedLayers(encoder, packing, mask[tokens])
+    states = encoder.embeddings(input_ids=ids[tokens])
+    for number, layer in enumerate(encoder.layers):
+        if number == encoder.config.injection_layer and len(typed_vectors):
+            states = add_rows(states, packing.start[inputs.typed_chunk] + inputs.typed_position, typed_vectors)
+        states = run_layer(layer, states)
+    states = encoder.final_norm(states)
+
+    chunks, is_text = len(inputs.chunk_ids), text_mask[tokens]
+    totals = states.new_zeros(len(inputs.candidate_ids), states.shape[1], dtype=torch.float32)
+    totals = totals.index_add(0, packing.row[is_text] - chunks, states[is_text].float())
+    options = totals / inputs.candidate_text_mask.sum(1, keepdim=True).clamp(min=1)
+    return Encoded(states, packing.start[:chunks], options.to(states.dtype))
+
+
+def gather_records(encoded: Encoded, inputs: Inputs, question_positions: int) -> tuple[Rows, Rows, Rows]:
+    """Each record's context tokens, question tokens (averaged over its chunks) and options."""
+    states, start = encoded.states, encoded.chunk_start
+    # `F.embedding(index, rows)` is `rows[index]`. Padding looks up row 0, and the masks hide it.
+    key_index = (start[inputs.key_chunk] + inputs.key_position) * inputs.key_mask  # R x S
+    tokens = F.embedding(key_index, states)
+
+    position = torch.arange(1, question_positions + 1, device=states.device)
+    asked = position <= inputs.question_length[:, None]  # C x question_positions: true inside the question
+    question_index = (start[:, None] + position) * asked
+    by_chunk = F.embedding(question_index, states).float() * asked[..., None]
+    records = inputs.decision_type.shape[0]
+    totals = add_rows(by_chunk.new_zeros(records, by_chunk[0].numel()), inputs.chunk_record, by_chunk.flatten(1))
+    counts = add_rows(by_chunk.new_zeros(records, question_positions), inputs.chunk_record, asked)
+    question = totals.view(records, question_positions, -1) / counts.clamp(min=1)[..., None]
+    return (
+        Rows(tokens, inputs.key_mask),
+        Rows(question.to(states.dtype), counts > 0),
+        Rows(F.embedding(inputs.candidate_index, encoded.options), inputs.candidate_present),
+    )
+
+
+# ---- Answer distributions ----
+# Options are the last axis, and any axes may come before it. `present` is true at a record's real options. A
+# `temperature` above 1 flattens a distribution; calibration fits it.
+
+PADDING = -100.0  # what Trainer pads with when it joins batches of unequal width
+IMPOSSIBLE = -1e30  # finite, so that a masked entry gives a zero gradient and not NaN
+
+
+def choice_log_probs(utilities: Tensor, abstain: Tensor, present: Tensor, temperature: float = 1.0) -> Tensor:
+    """K + 1 entries; the last is "none applies"."""
+    logits = torch.cat(
+        [(utilities / temperature).masked_fill(~present, IMPOSSIBLE), abstain[..., None] / temperature], -1
+    )
+    return logits.log_softmax(-1)
+
+
+def ranking_log_probs(utilities: Tensor, present: Tensor, temperature: float = 1.0) -> Tensor:
+    return (utilities / temperature).masked_fill(~present, IMPOSSIBLE).log_softmax(-1)
+
+
+def multilabel_logits(utilities: Tensor, abstain: Tensor, temperature: float = 1.0, bias: float = 0.0) -> Tensor:
+    """Each option has a sigmoid of its own, and applies when its utility is above `abstain`."""
+    return (utilities - abstain[..., None]) / temperature + bias
+
+
+def ordinal_log_probs(thresholds: Tensor, score: Tensor, present: Tensor, temperature: float = 1.0) -> Tensor:
+    """The chance of a level or a lower one is sigmoid(its threshold - score), so each level lies between two cuts."""
+    cuts = ((thresholds - score[..., None]) / temperature).masked_fill(~present[..., 1:], -IMPOSSIBLE)
+    upper = F.pad(cuts, (0, 1), value=-IMPOSSIBLE)  # the top level has no upper bound
+    lower = F.pad(cuts, (1, 0), value=IMPOSSIBLE)  # and the bottom level no lower one
+    # log(sigmoid(upper) - sigmoid(lower)), in a form that keeps its precision in both tails.
+    gap = torch.log(-torch.expm1((lower - upper).clamp(max=-1e-12)))
+    return (F.logsigmoid(upper) + F.logsigmoid(-lower) + gap).masked_fill(~present, IMPOSSIBLE)
+
+
+def answer_log_probs(output: Mapping[str, Tensor], step: int, decision_type: Tensor, present: Tensor) -> Tensor:
+    """R x N: each record's log-probabilities at one step, padded with PADDING.
+
+    A row has the record's options, and right after them "none applies" if its type has that. An estimate has its bins.
+    """
+    utilities, abstain = output["utilities"][step], output["abstain"][step]
+    with_none = choice_log_probs(utilities, abstain, present)
+    choice = F.pad(with_none[:, :-1], (0, 1), value=IMPOSSIBLE).scatter(1, present.sum(1, True), with_none[:, -1:])
+    by_type = {
+        "binary": choice,
+        "categorical": choice,
+        "multilabel": F.logsigmoid(multilabel_logits(utilities, abstain)).masked_fill(~present, IMPOSSIBLE),
+        "ranking": ranking_log_probs(utilities, present),
+        "ordinal": ordinal_log_probs(output["thresholds"][step], output["ordinal_score"][step], present),
+        "continuous": output["histogram_logits"][step].log_softmax(-1),
+    }
+    rows = [by_type[DECISION_TYPES[kind]][record] for record, kind in enumerate(decision_type.tolist())]
+    return pad_sequence(rows, batch_first=True, padding_value=PADDING).clamp(min=PADDING)
+
+
+# ---- Losses ----
+# The training losses: each type's negative log-likelihood, and two optional guidance losses.
+#
+# The likelihood treats options, and an estimate's bins, as unrelated classes. On little data that teaches slowly, and
+# meanwhile the random gradients of a new head damage the pretrained encoder. The guidance losses give a direct signal.
+# Each is for one decision type, and is averaged over all records, with records of other types counting as zero.
+
+COSINE_SCALE = 16.0  # turns cosines, which lie between -1 and 1, into logits
+DISTANCE_SCALE = 16.0  # an error of a quarter of the range costs 1
+
+
+def _histogram_target(positions: Tensor, bins: int, smoothing: float) -> Tensor:
+    """R x bins: the distribution to learn for labels at these positions, which run from 0 to 1."""
+    if not smoothing:
+        return F.one_hot((positions * bins).long().clamp(0, bins - 1), bins).float()
+    centres = (torch.arange(bins, device=positions.device) + 0.5) / bins
+    return (-0.5 * ((centres - positions[:, None]) / smoothing) ** 2).softmax(-1)
+
+
+def option_loss(kind: str, output: Mapping[str, Tensor], present: Tensor, chosen: Tensor) -> Tensor:
+    """Each record's negative log-likelihood, taking all of them to be of this type, which is one that has options."""
+    utilities, abstain = output["utilities"], output["abstain"]
+    if kind == "multilabel":
+        signed_logits = multilabel_logits(utilities, abstain) * torch.where(chosen, 1.0, -1.0)
+        return -(F.logsigmoid(signed_logits) * present).sum(-1)
+    if kind == "ranking":
+        log_probs = ranking_log_probs(utilities, present)
+    elif kind == "ordinal":
+        log_probs = ordinal_log_probs(output["thresholds"], output["ordinal_score"], present)
+    else:
+        log_probs = choice_log_probs(utilities, abstain, present)
+        chosen = torch.cat([chosen, ~chosen.any(-1, keepdim=True)], -1)
+    return -log_probs.masked_fill(~chosen, IMPOSSIBLE).logsumexp(-1)  # any of the right entries will do
+
+
+def negative_log_likelihood(
+    output: Mapping[str, Tensor],
+    decision_type: Tensor,
+    present: Tensor,
+    option_labels: Tensor,
+    value_labels: Tensor,
+    value_smoothing: float = 0.0,
+) -> Tensor:
+    """I x R: the loss of every record at every step. The labels are as in `MimirModel.forward`."""
+    chosen = option_labels & present
+    losses = {
+        name: option_loss(name, output, present, chosen) for name in ("categorical", "multilabel", "ranking", "ordinal")
+    }
+    target = _histogram_target(value_labels.nan_to_num(), output["histogram_logits"].shape[-1], value_smoothing)
+    losses |= {
+        "binary": losses["categorical"],
+        "continuous": -(output["histogram_logits"].log_softmax(-1) * target).sum(-1),
+    }
+    # Every record has been scored as every type. Now each takes the loss of its own.
+    by_type = torch.stack([losses[name] for name in DECISION_TYPES], dim=-1)
+    return by_type.take_along_dim(decision_type[None, :, None], dim=-1)[..., 0]
+
+
+def checked_labels(
+    decision_type: Tensor, present: Tensor, option_labels: Tensor | None, value_labels: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Fills in a label tensor that no record needs, and refuses labels that give a record no right answer."""
+
+    def of_type(*names: str) -> Tensor:
+        return torch.isin(decision_type, decision_type.new_tensor([DECISION_TYPES.index(name) for name in names]))
+
+    if option_labels is None and not of_type("continuous").all():
+        raise ValueError("option_labels is needed for every record that is not continuous")
+    option_labels = torch.zeros_like(present) if option_labels is None else option_labels.bool()
+    if value_labels is None:
+        value_labels = torch.full_like(decision_type, torch.nan, dtype=torch.float32)
+    if option_labels.shape != present.shape or (option_labels & ~present).any():
+        raise ValueError("option_labels must be R x K, and mark only options that are present")
+    if (of_type("ranking", "ordinal") & ~option_labels.any(-1)).any():
+        raise ValueError("option_labels must mark an option for every ranking and ordinal record")
+    if value_labels.shape != decision_type.shape:
+        raise ValueError("value_labels must have one entry a record")
+    if (of_type("continuous") & ~((value_labels >= 0) & (value_labels <= 1))).any():
+        raise ValueError("value_labels must be from 0 (low) to 1 (high) for every continuous record")
+    return option_labels, value_labels.float()
+
+
+def alignment_logits(encoded: Encoded, inputs: Inputs) -> Tensor:
+    """R x K: the scaled cosine between the encoder's mean vector for a context and its vector for each option."""
+    tokens, _, options = gather_records(encoded, inputs, 1)
+    centre = masked_mean(*options).float()[:, None]  # removes the large direction that all vectors share
+    context = F.normalize(masked_mean(*tokens).float()[:, None] - centre, dim=-1)
+    cosines = (context * F.normalize(options.vectors.float() - centre, dim=-1)).sum(-1)
+    return (COSINE_SCALE * cosines).masked_fill(~options.mask, torch.finfo(cosines.dtype).min)
+
+
+def alignment_loss(encoded: Encoded, inputs: Inputs, option_labels: Tensor) -> Tensor:
+    """For a choice among three or more options, draws the encoder's vector of a context towards its right option."""
+    counted = option_labels & (inputs.decision_type == DECISION_TYPES.index("categorical"))[:, None]
+    return -alignment_logits(encoded, inputs).log_softmax(-1)[counted].sum() / len(counted)
+
+
+def distance_loss(histogram_logits: Tensor, decision_type: Tensor, value_labels: Tensor) -> Tensor:
+    """For an estimate, the squared error of the number that it would answer, at every step."""
+    bins = histogram_logits.shape[-1]
+    answers = (histogram_logits.softmax(-1) * (torch.arange(bins, device=value_labels.device) + 0.5) / bins).sum(-1)
+    errors = (answers - value_labels)[:, decision_type == DECISION_TYPES.index("continuous")]
+    return DISTANCE_SCALE * errors.square().sum() / answers.numel()
+
+
+# ---- The model ----
 
 
 @dataclass
@@ -61,13 +930,18 @@ class MimirModelOutput(ModelOutput):
     scope_margin: Tensor | None = None  # R: below 0 for a context that is out of scope; only with the match path
 
 
-class MimirModel(PrecisionMixin, PreTrainedModel):
+class MimirModel(PreTrainedModel):
+    if TYPE_CHECKING:  # transformers evaluates a model's annotations, and the additions are not imported
+        match: MatchPath | None
+        reader: Reader | None  # only the pipelines call it, since it takes texts
+
     config_class = MimirConfig
     base_model_prefix = "encoder"
     main_input_name = "chunk_ids"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
-    _exact_layers = ("head.typed_values.",)
+    _exact_layers = ("head.typed_values.",)  # the beginnings of the names of layers that set_precision leaves alone
+    _lower_precision: str | None = None
     _no_split_modules = ["ModernBertEncoderLayer", "DecisionHead", "Reader"]
     # The match path's tables of whole numbers must not be listed, since transformers would make floats of them.
     _keep_in_fp32_modules_strict = [
@@ -81,9 +955,15 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         config.check()
         self.encoder = ModernBertModel(config)
         self.head = DecisionHead(config)
-        self.match = MatchPath(config) if config.match else None
-        # Only the pipelines call the reader, since it takes texts. `forward` does not.
-        self.reader = Reader(config.reader) if config.reader else None
+        self.match = self.reader = None
+        if config.match:
+            from .extra_match import MatchPath
+
+            self.match = MatchPath(config)
+        if config.reader:
+            from .extra_reader import Reader
+
+            self.reader = Reader(config.reader)
         self.runtime: nn.Module | None = None  # `--backend` puts one here, and `encode` then computes with it
         self.post_init()
 
@@ -91,7 +971,7 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         if isinstance(module, ZeroLinear):
             for parameter in module.parameters():
                 init.zeros_(parameter)
-        elif isinstance(module, MatchPath | Reader):
+        elif module is self.match or module is self.reader:
             for table in module.buffers(recurse=False):
                 init.zeros_(table)
         elif isinstance(module, nn.Linear):
@@ -115,6 +995,7 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         cls, *args: Any, output_loading_info: bool = False, **kwargs: Any
     ) -> "MimirModel | tuple[MimirModel, dict[str, object]]":
         """As in transformers, but weights that don't match the config are an error, unless the whole head is absent."""
+        require_filled(args[0] if args and "state_dict" not in kwargs else None)
         model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)
         missing = set(info["missing_keys"])
         if missing == {name for name in model.state_dict() if name.startswith(("head.", "match."))}:
@@ -125,11 +1006,38 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
             raise ValueError(f"the config has no place for {len(unexpected)} tensors: {', '.join(unexpected[:5])}")
         return (model, info) if output_loading_info else model
 
-    def set_reader(self, reader: Reader | None) -> None:
+    @property
+    def precision(self) -> str:
+        """The number format in use: the one that was set, or else the weights' own."""
+        return self._lower_precision or str(self.dtype).removeprefix("torch.")
+
+    @property
+    def arithmetic(self) -> str:
+        """A name for how the model rounds on this machine. A calibration holds only where it is the same."""
+        from .pipeline_tasks import arithmetic_of
+
+        return arithmetic_of(self)
+
+    def set_precision(self, precision: str) -> Self:
+        """`float32`, `bfloat16`, `int8`, or `auto` to pick by the hardware. It acts in eval mode, without gradients."""
+        from .extra_precision import set_precision
+
+        set_precision(self, precision)
+        return self
+
+    def _at_precision(self) -> AbstractContextManager[object]:
+        """In bfloat16, the products that are not a layer's are narrowed inside this block too."""
+        if self._lower_precision != "bfloat16":
+            return nullcontext()
+        from .extra_precision import is_inferring
+
+        return torch.autocast(self.device.type, torch.bfloat16) if is_inferring(self) else nullcontext()
+
+    def set_reader(self, reader: "Reader | None") -> None:
         self.reader = reader and reader.to(self.device).eval()
         self.config.reader = reader and reader.settings
 
-    def read(self, prompts: Sequence[Prompt]) -> list[Tensor]:
+    def read(self, prompts: Sequence["Prompt"]) -> list[Tensor]:
         """The reader's log-probability of each prompt's answers, at the model's precision."""
         if self.reader is None:
             raise ValueError("this model has no reader")
@@ -162,40 +1070,7 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
     ) -> MimirModelOutput:
         if self.match is None:
             return MimirModelOutput(None, *self.head(*rows, inputs.decision_type, steps))
-        tokens, question, options = rows
-        found = self.match.find(inputs)
-        options = self.match.with_learned_names(options, found)
-        with torch.autocast(found.tasks.device.type, enabled=False):
-            matched = self.match(encoded, inputs, tokens, options, found)
-        *scores, evidence = (part.expand(steps, *part.shape) for part in matched[:5])
-        if with_head:
-            utilities, _, *others, attention, workspace = self.head(
-                tokens, question, options, inputs.decision_type, steps
-            )
-            scores = [ours + heads for ours, heads in zip(scores, (utilities, *others))]
-            evidence = torch.where(self.head.readout.is_silent(), evidence, attention)
-        else:
-            workspace = matched.vector.new_zeros(len(matched.vector), self.config.width)
-        utilities, abstain, ordinal_score, histogram_logits = scores
-        return MimirModelOutput(
-            utilities=utilities,
-            thresholds=level_thresholds(utilities, options.mask),
-            abstain=abstain,
-            ordinal_score=ordinal_score,
-            histogram_logits=histogram_logits,
-            evidence=evidence,
-            workspace=workspace,
-            match_vector=matched.vector,
-            scope_margin=matched.scope_margin,
-        )
-
-    def without_learned_options(self, inputs: Inputs) -> Inputs:
-        """Makes `encode` skip the candidate rows whose vectors the match path has stored."""
-        if self.match is None:
-            return inputs
-        needed = torch.zeros_like(inputs.candidate_text_mask[:, :1])
-        needed[inputs.candidate_index[inputs.candidate_present & (self.match.find(inputs).options == 0)]] = True
-        return inputs._replace(candidate_text_mask=inputs.candidate_text_mask & needed)
+        return self.match.with_head(self.head if with_head else None, encoded, inputs, rows, steps)
 
     def forward_padded(self, inputs: Inputs) -> MimirModelOutput:
         encoded = encode_padded(self.encoder, inputs, self.head.typed_values(inputs))
@@ -243,7 +1118,7 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
         option_labels: R x K, true at the right options; a row with none means "none applies".
         value_labels: R, where a continuous record's label lies between low (0) and high (1).
         value_smoothing: spreads that label over the bins as a Gaussian of this width, on the same scale.
-        guidance_weight: adds this much of the two guidance losses in losses.py.
+        guidance_weight: adds this much of the two guidance losses.
         option_vectors: U x E, vectors from an earlier pass. A candidate row whose text mask is all false is not
             encoded, and takes its vector from here.
         with_head: if false, a model with the match path scores by that path alone, and `workspace` is zero.
@@ -268,7 +1143,9 @@ class MimirModel(PrecisionMixin, PreTrainedModel):
             return output if return_dict else output.to_tuple()
 
         check_inputs(inputs, self.config.vocab_size)
-        encoded = self.encode(self.without_learned_options(inputs), output_hidden_states)
+        encoded = self.encode(
+            self.match.without_learned_options(inputs) if self.match else inputs, output_hidden_states
+        )
         if option_vectors is not None:
             has_text = inputs.candidate_text_mask.any(1, keepdim=True)
             encoded = encoded._replace(options=encoded.options.where(has_text, option_vectors.to(encoded.options)))

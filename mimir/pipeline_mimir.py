@@ -1,27 +1,43 @@
-"""The `decide` pipeline: requests in, answers out. All that is remembered between calls is kept here."""
+"""The `decide` and `zero-shot-classification` pipelines. All that is remembered between calls is kept here."""
 
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 from transformers import Pipeline, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import ModelOutput, logging
 
-from .answers import MANY_OPTIONS, READOUTS, Failure, Result, Scores, answer
-from .batching import batches_by_length
-from .blending import blended_scores, unlearned_scores
-from .fingerprint import weights_digest, weights_stamp
-from .inputs import Inputs
-from .open_questions import OpenQuestions
-from .processing_mimir import MimirProcessor
-from .records import Candidate, Record, distinct_candidates
-from .resolving import many_requests, resolve_request, series_as_row
-from .segments import DataFrame
-from .tasks import ROUNDING_CONDITIONS, Calibration, Conditions, Tasks, changed_conditions, fits_task
+from .modeling_mimir import Inputs
+from .pipeline_answers import MANY_OPTIONS, READOUTS, Failure, Result, Scores, answer, distribution
+from .pipeline_tasks import (
+    ROUNDING_CONDITIONS,
+    Calibration,
+    Conditions,
+    DecisionFields,
+    Tasks,
+    backend_of,
+    changed_conditions,
+    fits_task,
+    weights_digest,
+    weights_stamp,
+)
+from .processing_context import DataFrame, RequestError
+from .processing_mimir import Candidate, MimirProcessor, Record, batches_by_length, distinct_candidates
+from .processing_requests import default_question, many_requests, parse_decision, resolve_request, series_as_row
+
+# Every file is named here, and none is run by it. transformers copies the files that an entry file names, and after a
+# download was interrupted, it looks no further than those.
+if TYPE_CHECKING:
+    from .extra_match import MatchPath  # noqa: F401
+    from .extra_open_questions import OpenQuestions, OptionStore
+    from .extra_precision import FastLinear  # noqa: F401
+    from .extra_reader import Reader  # noqa: F401
 
 CALIBRATION_VERSION = 1
 CACHED_OPTIONS = 8192
@@ -70,11 +86,20 @@ class DecisionPipeline(Pipeline):
     _load_video_processor = False
     _load_feature_extractor = False
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        tasks: Tasks | None = None,
+        option_store: "OptionStore | None" = None,
+        **kwargs: Any,
+    ) -> None:
+        """`tasks` stand in for those that the model has saved. `option_store` keeps the vectors of lists of options."""
         if any(parameter.is_meta for parameter in model.parameters()):
             raise ValueError("the pipeline needs all weights in memory; choose a device_map that offloads none")
         super().__init__(model, tokenizer, **kwargs)
-        self.layout = MimirProcessor(tokenizer, model.config)
+        self.layout, self._option_store = MimirProcessor(tokenizer, model.config, tasks), option_store
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -82,7 +107,13 @@ class DecisionPipeline(Pipeline):
         self._stamp: tuple[object, ...] = ()
         self._digest: str | None = None
         self._option_vectors: OrderedDict[Candidate, Tensor] = OrderedDict()
-        self.open_questions = OpenQuestions(self.model, self.layout)
+        vars(self).pop("open_questions", None)
+
+    @cached_property
+    def open_questions(self) -> "OpenQuestions":
+        from .extra_open_questions import OpenQuestions
+
+        return OpenQuestions(self.model, self.layout, self._option_store)
 
     def __getstate__(self) -> dict[str, object]:
         """A copy gets a lock of its own, and empty caches."""
@@ -94,7 +125,7 @@ class DecisionPipeline(Pipeline):
 
     @property
     def tasks(self) -> Tasks:
-        return self.model.config.tasks or {}
+        return self.layout.tasks
 
     def _own_keywords(self, given: Parameters, *known: str) -> Parameters:
         if unknown := given.keys() - {*known, *TOKENIZER_KEYWORDS}:
@@ -171,7 +202,7 @@ class DecisionPipeline(Pipeline):
         if (stamp := weights_stamp(self.model)) != self._stamp:
             self._stamp, self._digest = stamp, None
             self._option_vectors.clear()
-            self.open_questions.forget()
+            vars(self).pop("open_questions", None)
 
     def conditions(self) -> Conditions:
         """The conditions under which the last scores were computed."""
@@ -183,7 +214,7 @@ class DecisionPipeline(Pipeline):
             return Conditions(
                 weights=self._digest,
                 precision=self.model.precision,
-                backend=self.model.backend,
+                backend=backend_of(self.model),
                 arithmetic=self.model.arithmetic,
                 question_cap=config.question_cap,
                 chunk_tokens=config.chunk_tokens,
@@ -233,13 +264,9 @@ class DecisionPipeline(Pipeline):
             blends = [reader.settings["blends"].get(str(row)) if reader else None for row in rows]
             is_open = [row == 0 and self._can_be_open(record) for row, record in zip(rows, records)]
             scores = self._network_scores({n: record for n, record in enumerate(records) if not is_open[n]})
-            to_read = [n for n in range(len(records)) if is_open[n] or blends[n]]
-            preferences = [scores[n].utilities if blends[n] else None for n in to_read]
-            for n, reading in zip(to_read, self.open_questions.read([records[n] for n in to_read], preferences)):
-                if blend := blends[n]:
-                    scores[n] = blended_scores(records[n].decision, scores[n], reading, blend)
-                else:
-                    scores[n] = unlearned_scores(records[n].decision, reading)._replace(is_unlearned=reader is None)
+            if to_read := [n for n in range(len(records)) if is_open[n] or blends[n]]:
+                asked = [(records[n], scores.get(n), blends[n]) for n in to_read]
+                scores.update(zip(to_read, self.open_questions.score(*zip(*asked))))
         return [scores[n] for n in range(len(records))]
 
     def _can_be_open(self, record: Record) -> bool:
@@ -316,3 +343,116 @@ class DecisionPipeline(Pipeline):
             )
             for own, (vector, margin, row) in zip(scores, facts)
         ]
+
+
+# ---- zero-shot-classification ----
+# It has the arguments and the output of transformers' own pipeline of that name.
+
+OTHER = "something else"
+
+
+class Classification(TypedDict):
+    sequence: str
+    labels: list[str]  # likeliest first
+    scores: list[float]
+
+
+class Asking(NamedTuple):
+    """The decision that stands for some candidate labels."""
+
+    decision: DecisionFields
+    task: str | None
+    places: dict[str, int]  # each label's place among the decision's options
+
+
+class ZeroShotPipeline(DecisionPipeline):
+    """Scores `candidate_labels` for a text, or for each of many.
+
+    candidate_labels: a list, or one text with commas. If a saved task has them all as options, its question is asked,
+        since that is what the model learned.
+    multi_label: scores each label by itself. Otherwise the scores add up to 1.
+    hypothesis_template: the text that the model reads for a label, with `{}` for the label; by default the label alone.
+    """
+
+    def _sanitize_parameters(self, **kwargs: Any) -> tuple[Parameters, Parameters, Parameters]:
+        return self._own_keywords(kwargs, "candidate_labels", "multi_label", "hypothesis_template"), {}, {}
+
+    def __call__(  # type: ignore[override]
+        self,
+        sequences: str | Iterable[str],
+        candidate_labels: str | Iterable[str] | None = None,
+        *,
+        batch_size: int | None = None,
+        num_workers: int | None = None,
+        **kwargs: Any,
+    ) -> Classification | Iterable[Classification]:
+        settings = self._preprocess_params | self._sanitize_parameters(**kwargs)[0]
+        labels = _labels(settings.get("candidate_labels") if candidate_labels is None else candidate_labels)
+        each_alone = bool(settings.get("multi_label")) or len(labels) == 1
+        template = settings.get("hypothesis_template")
+        saved = self._saved_task(labels) if template is None else None
+        asking = saved or self._new_decision(labels, each_alone, "{}" if template is None else template)
+
+        def classify(given: Iterable[object]) -> Iterator[Classification]:
+            for group in self._groups(given, batch_size):
+                texts = list(map(_sequence, group))
+                prepared = [
+                    Prepared(self.layout.record(text, asking.decision, asking.task), asking.task) for text in texts
+                ]
+                for text, (item, scores) in zip(texts, self._forward(prepared)):
+                    chances = self._chances(item, scores, asking.places)
+                    total = 1.0 if each_alone else sum(chances.values())
+                    ranked = sorted(chances, key=chances.__getitem__, reverse=True)
+                    yield {"sequence": text, "labels": ranked, "scores": [chances[label] / total for label in ranked]}
+
+        if isinstance(sequences, DataFrame):
+            raise RequestError("pass the DataFrame's column of texts, not the whole DataFrame")
+        if (many := many_requests(sequences)) is None:
+            return next(classify([sequences]))
+        return list(classify(many)) if isinstance(sequences, Sequence) else classify(many)
+
+    def _saved_task(self, labels: list[str]) -> Asking | None:
+        """The first task that has every label as an option's id or text."""
+        for name, task in self.tasks.items():
+            if not task["varying"] and task["decision"]["type"] in ("choice", "multi_choice"):
+                decision = parse_decision(task["decision"])
+                places = {word: place for words in (decision.texts, decision.ids) for place, word in enumerate(words)}
+                if all(label in places for label in labels):
+                    return Asking(task["decision"], name, {label: places[label] for label in labels})
+        return None
+
+    def _new_decision(self, labels: list[str], each_alone: bool, template: str) -> Asking:
+        if template.format(labels[0]) == template:
+            raise RequestError("hypothesis_template needs a {} where the label goes")
+        texts = [template.format(label) for label in labels]
+        if len(texts) == 1:  # a decision needs two options, and this one does not bear on the first's score
+            texts.append(OTHER if texts[0] != OTHER else "this")
+        question = default_question(self.model.config)
+        decision = {"type": "multi_choice" if each_alone else "choice", "question": question, "options": texts}
+        return Asking(decision, None, {label: place for place, label in enumerate(labels)})
+
+    def _chances(self, item: Prepared, scores: Scores, places: dict[str, int]) -> dict[str, float]:
+        if refusal := self._refusal(item, scores) or (None if scores.are_finite() else NOT_FINITE):
+            raise ValueError(refusal)
+        calibration = self.calibration(item.task)
+        temperature, bias = (calibration["temperature"], calibration["bias"]) if calibration else (1.0, 0.0)
+        probabilities = distribution(item.record.decision, scores, temperature, bias)
+        # Never quite zero, since the chances are divided by their sum.
+        return {label: max(float(probabilities[place]), sys.float_info.min) for label, place in places.items()}
+
+
+def _sequence(given: object) -> str:
+    if not isinstance(given, str) or not given.strip():
+        raise RequestError(f"a sequence must be a text that is not blank, not {given!r:.80}")
+    return given
+
+
+def _labels(given: str | Iterable[str] | None) -> list[str]:
+    if isinstance(given, str):
+        given = [label.strip() for label in given.split(",") if label.strip()]
+    labels = [] if given is None else list(given)
+    if not labels:
+        raise RequestError("candidate_labels must name at least one label")
+    if len(set(labels)) < len(labels):
+        raise RequestError("candidate_labels names a label twice")
+    return labels

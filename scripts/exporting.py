@@ -38,7 +38,7 @@ def export(model: PathLike, out: PathLike, *, precision: str = "float32", overwr
             if precision == "int8":
                 from triptych.runtimes.int8_export import write_int8_graph
 
-                write_int8_graph(graph, checkpoint.model.large_layers(), path)
+                write_int8_graph(graph, checkpoint.model, path)
             else:
                 write_graph(graph, path)
             differences[path.name] = largest_difference(graph, path, precision == "int8")

@@ -112,7 +112,7 @@ def keyword_reader(monkeypatch):
         seen.extend(prompts)
         return [torch.tensor(scores(prompt)) for prompt in prompts]
 
-    monkeypatch.setattr("triptych.mimir.reader.Reader.forward", forward)
+    monkeypatch.setattr("triptych.mimir.extra_reader.Reader.forward", forward)
     return seen
 
 

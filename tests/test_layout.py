@@ -34,7 +34,11 @@ LAYERS = [
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 # Every model folder has the same files for its precision. A calibration and an index digest weights in the same way.
-SHARED_FROM_A_FOLDER = tuple(f"triptych.mimir.{name}" for name in ("products", "precision", "batching", "fingerprint"))
+SHARED_FROM_A_FOLDER = (
+    "triptych.mimir.extra_precision",
+    "triptych.mimir.pipeline_tasks.weights_digest",
+    "triptych.dpr.processing_dpr.batches_by_length",
+)
 
 
 def imports(path):

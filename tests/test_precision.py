@@ -1,9 +1,11 @@
 import copy
+import inspect
 import json
 import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,19 +13,20 @@ from support import ROOT, close, randomise, write_lines
 
 from triptych import options
 from triptych.catalog import KINDS
+from triptych.dpr import processing_dpr
 from triptych.hub import checkpoints
-from triptych.mimir import precision, products
-from triptych.mimir.batching import batches_by_length
-from triptych.mimir.processing_mimir import MimirProcessor
+from triptych.mimir import extra_precision
+from triptych.mimir.modeling_mimir import MimirModel
+from triptych.mimir.processing_mimir import MimirProcessor, batches_by_length
 
-NEEDS_ONEDNN = pytest.mark.skipif(not products.has_onednn(torch.device("cpu")), reason="needs an x86 CPU")
+NEEDS_ONEDNN = pytest.mark.skipif(not extra_precision.has_onednn(), reason="needs an x86 CPU")
 TEXTS = ["The parcel left the depot on time, and came back.", "Ünlike the first: 12 kg!! " * 3]
 
 
 @pytest.fixture(autouse=True)
 def tiny_layers_count(monkeypatch):
     for kind in KINDS.values():
-        monkeypatch.setattr(f"triptych.{kind.folder}.precision.SMALLEST_WEIGHT", 1024)
+        monkeypatch.setattr(f"triptych.{kind.folder}.extra_precision.SMALLEST_WEIGHT", 1024)
 
 
 @pytest.fixture(params=KINDS)
@@ -44,8 +47,9 @@ def loaded(request, tiny):
     return copy.deepcopy(randomise(model, 0.03)), run  # mapped tensors are unaligned, and round unlike copies
 
 
-class Model(precision.PrecisionMixin, torch.nn.Sequential):
-    device, dtype = torch.device("cpu"), torch.float32
+class Model(torch.nn.Sequential):
+    device, dtype, _exact_layers = torch.device("cpu"), torch.float32, ()
+    precision, set_precision, _at_precision = MimirModel.precision, MimirModel.set_precision, MimirModel._at_precision
 
     def forward(self, rows):
         with self._at_precision():
@@ -56,14 +60,17 @@ def error(one, other):
     return ((one - other).norm() / other.norm()).item()
 
 
-@pytest.mark.parametrize("name", ["precision", "products"])
-def test_the_folders_share_their_files(name):
-    assert len({(ROOT / kind.folder / f"{name}.py").read_bytes() for kind in KINDS.values()}) == 1
-    assert precision.PRECISIONS == options.PRECISIONS
+def pretend_cpu(monkeypatch, features, folder="mimir"):
+    monkeypatch.setattr(f"triptych.{folder}.extra_precision.cpu_feature", features.get)
+
+
+def test_the_folders_share_their_file():
+    assert len({(ROOT / kind.folder / "extra_precision.py").read_bytes() for kind in KINDS.values()}) == 1
+    assert extra_precision.PRECISIONS == options.PRECISIONS
 
 
 def test_batches_hold_each_row_once_and_keep_to_their_budget():
-    assert (ROOT / "mimir" / "batching.py").read_bytes() == (ROOT / "dpr" / "batching.py").read_bytes()
+    assert inspect.getsource(batches_by_length) == inspect.getsource(processing_dpr.batches_by_length)
     lengths = [5, 300, 50, 0, 48, 20, 50, 50, 50, 4]
     assert batches_by_length(lengths, 200) == [[1], [2, 6, 7, 8], [4], [5, 0], [9, 3]]
     assert batches_by_length([], 200) == []
@@ -71,17 +78,17 @@ def test_batches_hold_each_row_once_and_keep_to_their_budget():
 
 @pytest.mark.slow
 def test_the_arithmetic_has_another_name_wherever_it_rounds_otherwise(tiny, monkeypatch, request):
-    model = checkpoints.load(KINDS["dpr"], tiny["dpr"]).model
+    model = checkpoints.load(KINDS["mimir"], tiny["mimir"]).model
 
     def names(name, backend):
         """On a plain CPU, on one with VNNI, and on one with bfloat16 as well."""
-        monkeypatch.setattr(type(model), "backend", backend)
+        model.runtime = SimpleNamespace(backend=backend)
         model.set_precision(name)
         found = []
         for features in ([], ["avx512_vnni"], ["avx512_vnni", "avx512_bf16"]):
             with monkeypatch.context() as patch:
-                patch.setattr("triptych.dpr.products.has_onednn", lambda _: True)
-                patch.setattr("triptych.dpr.products.cpu_features", partial(dict.fromkeys, features, True))
+                patch.setattr(extra_precision, "has_onednn", lambda: True)
+                pretend_cpu(patch, dict.fromkeys(features, True))
                 found.append(model.arithmetic)
         return found
 
@@ -117,8 +124,8 @@ def test_float32_changes_its_kernels_only_when_asked_to(loaded, monkeypatch):
 
     def set_float32(on_amd):
         for kind in KINDS.values():
-            monkeypatch.setattr(f"triptych.{kind.folder}.precision.float32_product_is_faster", lambda _: on_amd)
-            monkeypatch.setattr(f"triptych.{kind.folder}.products.LEAST_WORK", 0)
+            pretend_cpu(monkeypatch, torch.cpu.get_capabilities() | {"cpu_name": "AMD" if on_amd else ""}, kind.folder)
+            monkeypatch.setattr(f"triptych.{kind.folder}.extra_precision.LEAST_WORK", 0)
         return model.set_precision("float32")
 
     def operators():
@@ -135,74 +142,48 @@ def test_float32_changes_its_kernels_only_when_asked_to(loaded, monkeypatch):
     assert [type(layer) for layer in set_float32(on_amd=False).modules()] == classes
 
 
-@pytest.mark.parametrize(("outputs", "stride"), [(48, 32), (48, 96), (49, 96)])
-def test_one_row_is_multiplied_in_blocks(outputs, stride, monkeypatch):
-    monkeypatch.setattr(products, "LEAST_WORK", 0)
+def test_an_int8_token_does_not_depend_on_its_batch():
     torch.manual_seed(0)
-    weight, bias, row = torch.randn(outputs, stride)[:, -32:], torch.randn(outputs), torch.randn(1, 1, 32)
-    close(products.float32_product(weight, bias)(row), row @ weight.T + bias, 1e-5)
-
-
-def test_an_int8_token_does_not_depend_on_its_batch(monkeypatch):
-    monkeypatch.setattr(products, "ROUNDED_AT_ONCE", 1000)
-    torch.manual_seed(0)
-    weight, bias, rows = torch.randn(48, 96), torch.randn(48), torch.randn(5, 96)
+    weight, bias, rows = torch.randn(3000, 96), torch.randn(3000), torch.randn(5, 96)
     rows[1], rows[2], rows[3], rows[4] = rows[1] * 1e4, 0, 7, -rows[4].abs()
-    product = products.int8_product(products.round_weight(weight), bias)
+    product = extra_precision.int8_product(*extra_precision.round_weight(weight), bias)
     for row, result in zip(rows, product(rows)):
         assert error(result, product(row)) < 1e-6 and error(result, weight @ row + bias) < 0.02
 
 
 @NEEDS_ONEDNN
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 96, 48), (70, 97, 49), (300, 3, 401), (5, 401, 1)])
-@pytest.mark.parametrize("kernel", ["plain_integers", "int_mm", "onednn_linear", "onednn_convolution", "by_size"])
-def test_each_int8_kernel_is_exact_on_whole_numbers(monkeypatch, kernel, tokens, inputs, outputs):
-    monkeypatch.setattr(products, "integer_kernel", lambda: getattr(products, kernel))
+@pytest.mark.parametrize("features", [["avx2"], ["avx2", "avx512_f"], None])
+def test_each_cpus_int8_kernel_is_exact_on_whole_numbers(monkeypatch, features, tokens, inputs, outputs):
+    if features:  # otherwise it is this CPU's own
+        assert set(features) <= set(torch.cpu.get_capabilities())  # the names that torch gives them
+        pretend_cpu(monkeypatch, dict.fromkeys(features, True))
+    assert extra_precision.has_kernels.__wrapped__()
     torch.manual_seed(0)
     weight, rows = torch.randint(-63, 64, (outputs, inputs)).float(), torch.randint(256, (inputs, tokens)).float().T
-    weight[:, 0], rows[:, 0], rows[:, -1] = products.largest_level(), 0, 255  # so that every scale is 1
-    result = products.int8_product(products.round_weight(weight), None)(rows)
+    weight[:, 0], rows[:, 0], rows[:, -1] = extra_precision.largest_level(), 0, 255  # so that every scale is 1
+    result = extra_precision.int8_product(*extra_precision.round_weight(weight), None)(rows)
     assert torch.equal(result, rows @ weight.T) and result.is_contiguous()
-
-
-@NEEDS_ONEDNN
-@pytest.mark.parametrize(
-    ("features", "expected"),
-    [
-        (["avx2"], "onednn_convolution"),
-        (["avx2", "avx512_f"], "onednn_linear"),
-        (["avx2", "avx_vnni"], "onednn_linear"),
-        (["avx2", "avx512_f", "avx512_vnni"], "by_size"),
-        (["avx2", "avx512_f", "avx512_vnni", "amx_tile"], "onednn_linear"),
-    ],
-)
-def test_each_cpu_gets_its_kernel(monkeypatch, features, expected):
-    assert set(features) <= set(torch.cpu.get_capabilities())  # the names that torch gives them
-    monkeypatch.setattr(products, "cpu_features", lambda: dict.fromkeys(features, True))
-    assert products.integer_kernel.__wrapped__().__name__ == expected
 
 
 @pytest.fixture
 def unchecked():
     """As in a new process, which has not yet tried any kernel."""
-    checks = (products.integer_kernel, products.float32_product_is_faster)
-    yield lambda: [check.cache_clear() for check in checks]
-    for check in checks:
-        check.cache_clear()
+    yield extra_precision.has_kernels.cache_clear
+    extra_precision.has_kernels.cache_clear()
 
 
 @NEEDS_ONEDNN
 @pytest.mark.parametrize("fault", ["missing", "wrong"])
 @pytest.mark.parametrize("name", ["int8", "float32"])
 def test_without_its_private_function_a_format_warns_once_and_gives_the_same(name, fault, unchecked, monkeypatch):
-    monkeypatch.setattr(products, "cpu_features", partial(dict, products.cpu_features(), cpu_name="AMD"))
+    pretend_cpu(monkeypatch, torch.cpu.get_capabilities() | {"cpu_name": "AMD"})
     unchecked()
-    monkeypatch.setattr(products, "_fastest_first", lambda first=products._fastest_first()[0]: [first])  # noqa: B008
     torch.manual_seed(0)
     model, rows = Model(torch.nn.Linear(96, 200)).eval(), torch.randn(70, 96)
     with torch.no_grad():
         quick = model.set_precision(name)(rows)
-    assert isinstance(model[0], precision.FastLinear)
+    assert isinstance(model[0], extra_precision.FastLinear)
 
     unchecked()
     if fault == "missing":
@@ -210,14 +191,14 @@ def test_without_its_private_function_a_format_warns_once_and_gives_the_same(nam
         for library in ("onednn", "mkldnn"):
             monkeypatch.setattr(torch.ops, library, object())
     else:
-        monkeypatch.setattr(torch, "_int_mm", lambda *_: torch.ones(3, 24))
-        monkeypatch.setattr(torch.ops.onednn, "qlinear_pointwise", lambda *_: torch.ones(3, 24))
-        monkeypatch.setattr(torch.ops.onednn, "qconv_pointwise", lambda *_: torch.ones(1, 24, 1, 3))
-        monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda *_: torch.ones(3, 24))
+        monkeypatch.setattr(torch, "_int_mm", lambda *_: torch.ones(24, 24))
+        monkeypatch.setattr(torch.ops.onednn, "qlinear_pointwise", lambda *_: torch.ones(24, 24))
+        monkeypatch.setattr(torch.ops.onednn, "qconv_pointwise", lambda *_: torch.ones(1, 24, 1, 24))
+        monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda *_: torch.ones(24, 24))
     with warnings.catch_warnings(record=True, action="always") as warned, torch.no_grad():
         for _ in range(2):
             close(model.set_precision(name)(rows), quick, 1e-5)
-    assert ["kernel does not work" in str(warning.message) for warning in warned] == [True]
+    assert ["kernels do not work" in str(warning.message) for warning in warned] == [True]
     assert model.precision == name
 
 
@@ -234,7 +215,7 @@ def test_a_compiled_model_keeps_its_format(name):
 
 def test_a_torch_that_knows_no_features_counts_them_as_absent(monkeypatch):
     monkeypatch.delattr(torch.cpu, "get_capabilities")
-    assert not products.has_bfloat16(products.CPU) and not products.cpu_has("avx2")
+    assert not extra_precision.has_bfloat16(torch.device("cpu")) and not extra_precision.cpu_feature("avx2")
 
 
 def test_a_swapped_model_trains_as_before_and_keeps_its_hooks(tiny):
@@ -296,7 +277,7 @@ def test_a_cpu_without_bfloat16_convolves_in_float32(tiny, monkeypatch, stored):
     monkeypatch.setattr("torch.nn.functional.conv2d", noted)
     results = []
     for has_it in (True, False):
-        monkeypatch.setattr("triptych.byte_mamba.mixer.has_bfloat16", lambda _, answer=has_it: answer)
+        monkeypatch.setattr("triptych.byte_mamba.extra_precision.has_bfloat16", lambda _, answer=has_it: answer)
         formats.clear()
         with torch.no_grad():
             results.append(model.set_precision("bfloat16")(ids).logits.float())

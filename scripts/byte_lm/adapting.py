@@ -10,7 +10,7 @@ import torch
 
 from triptych.byte_lm.reading import Block, Reader, Reading
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
-from triptych.byte_mamba.ngrams import NgramTable
+from triptych.byte_mamba.extra_light import NgramTable
 from triptych.errors import UserError
 
 STEP_BYTES = 256  # the optimiser takes a step after each block of this size

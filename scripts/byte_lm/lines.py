@@ -16,7 +16,7 @@ from triptych.byte_lm.reading import check_finite
 from triptych.byte_lm.scoring import load_model
 from triptych.byte_lm.settings import LINE_DEFAULTS, LineScoring
 from triptych.byte_lm.sources import as_text, check_exists
-from triptych.byte_mamba.line_surprise import LineReader
+from triptych.byte_mamba.extra_lines import LineReader
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.files.text import PathLike
 from triptych.options import Placement

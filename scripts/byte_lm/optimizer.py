@@ -4,10 +4,8 @@ import torch
 from torch import nn
 
 from triptych.byte_lm.muon import Group, Muon
-from triptych.byte_mamba.decoder import SHARES, Decoder
-from triptych.byte_mamba.local_context import PositionTable
-from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
-from triptych.byte_mamba.ngrams import NgramTable
+from triptych.byte_mamba.extra_light import NgramTable
+from triptych.byte_mamba.modeling_byte_mamba import SHARES, ByteMambaForCausalLM, Decoder, PositionTable
 
 RATE_TIMES_WIDTH = 1.0  # the default learning rate is this divided by the width, since wider layers need a lower one
 # The position table learns at this share of the rate. Its gradient is mostly noise, which at the full rate would drown

@@ -2,7 +2,7 @@
 
 import codecs
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 
 import torch
@@ -18,7 +18,7 @@ from transformers import (
 from triptych.byte_lm.corpus import BOS, EOS, byte_ids
 from triptych.byte_lm.reading import check_finite
 from triptych.byte_lm.settings import SAMPLING_DEFAULTS, Sampling
-from triptych.byte_mamba.cache import ByteMambaCache
+from triptych.byte_lm.stepping import stepper
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_IDS, BYTE_OFFSET
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 
@@ -53,12 +53,6 @@ class _Chooser:
         return scores.softmax(-1).float().multinomial(1, generator=self.generator)
 
 
-def _stepper(model: ByteMambaForCausalLM, cache: ByteMambaCache) -> Callable[[int], Tensor]:
-    """From an id to its logits. A model that PEFT wraps, or that runs an older folder's code, has no quick way."""
-    quick = model._stepper(cache) if hasattr(type(model), "_stepper") else None
-    return quick or (lambda byte: model(torch.tensor([[byte]], device=model.device), cache=cache).logits[0, -1])
-
-
 @torch.inference_mode()
 def generate_bytes(
     model: ByteMambaForCausalLM, prompt: bytes, sampling: Sampling = SAMPLING_DEFAULTS
@@ -66,7 +60,7 @@ def generate_bytes(
     """Yields the bytes that follow `prompt`, one at a time. The model runs on the device that it is on."""
     choose, recent = _Chooser(sampling), torch.tensor([[BOS, *byte_ids(prompt).tolist()]])
     output = model(recent.to(model.device), use_cache=True)
-    logits, step = output.logits[0, -1], _stepper(model, output.cache)
+    logits, step = output.logits[0, -1], stepper(model, output.cache)
     for written in count(1):
         logits = logits[None, :BYTE_IDS].cpu()  # ids that were added to the vocabulary stand for no byte
         check_finite(logits)
@@ -77,7 +71,8 @@ def generate_bytes(
         yield bytes([chosen - BYTE_OFFSET])
         if written == sampling.max_bytes:
             return
-        recent, logits = torch.cat([recent, ids], dim=1), step(chosen)
+        recent = torch.cat([recent, ids], dim=1)
+        logits = step(chosen) if step else model(ids.to(model.device), cache=output.cache).logits[0, -1]
 
 
 def as_characters(pieces: Iterable[bytes]) -> Iterator[str]:

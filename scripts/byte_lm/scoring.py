@@ -4,7 +4,6 @@ import bz2
 import lzma
 from collections.abc import Iterable
 from itertools import pairwise
-from pathlib import Path
 from typing import Self, TypedDict
 
 import torch
@@ -12,7 +11,6 @@ from torch import Tensor
 
 from triptych.byte_lm.adapting import Learner
 from triptych.byte_lm.corpus import ByteCorpus
-from triptych.byte_lm.int8_cache import use_cached_int8
 from triptych.byte_lm.kind import BYTE_MAMBA
 from triptych.byte_lm.reading import Block, read_blocks
 from triptych.byte_lm.settings import CORPUS_DEFAULTS, CorpusOptions
@@ -102,8 +100,7 @@ def load_model(name: PathLike, placement: Placement = OPEN_PLACEMENT) -> ByteMam
     """The weights keep the type that they are stored in, because float32 would double the release size's 5 GB."""
     model = checkpoints.load(BYTE_MAMBA, name, dtype="auto").model
     check_vocabulary(model, name)
-    if place_model(model, placement).precision == "int8":
-        use_cached_int8(model, Path(model.name_or_path))
+    place_model(model, placement)
     return model
 
 

@@ -14,7 +14,7 @@ from triptych.decisions.serving import load_pipeline
 from triptych.decisions.settings import Guarantee, Recipe, TableTask
 from triptych.decisions.training import train
 from triptych.files.tables import Table
-from triptych.mimir.answers import Result
+from triptych.mimir.pipeline_answers import Result
 from triptych.options import FILE_DEFAULTS, Placement, RunOptions
 
 TITLE = "MIMIR answers questions with no training, and then learns to route messages from a few labels"

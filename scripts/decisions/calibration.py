@@ -17,7 +17,7 @@ from triptych.errors import UserError
 from triptych.files.locks import only_writer
 from triptych.files.text import PathLike
 from triptych.hub.downloads import local_folder
-from triptych.mimir.tasks import Calibration, Tasks
+from triptych.mimir.pipeline_tasks import Calibration, Tasks
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.trainer.trained_rows import read_trained_rows
 

@@ -9,13 +9,12 @@ from triptych.decisions.serving import load_pipeline
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
 from triptych.hub.checkpoints import detach_from_files
-from triptych.mimir.answers import Failure, Result, Scores
-from triptych.mimir.errors import RequestError
+from triptych.mimir.pipeline_answers import Failure, Result, Scores
 from triptych.mimir.pipeline_mimir import NOT_FINITE, DecisionPipeline, Prepared
-from triptych.mimir.records import Record
-from triptych.mimir.resolving import column_key, resolve_request
-from triptych.mimir.tasks import OPTION_FIELDS, Tasks, fixed_options, needed_columns
-from triptych.mimir.zero_shot import default_question
+from triptych.mimir.pipeline_tasks import OPTION_FIELDS, Tasks, fixed_options, needed_columns
+from triptych.mimir.processing_context import RequestError
+from triptych.mimir.processing_mimir import Record
+from triptych.mimir.processing_requests import column_key, default_question, resolve_request
 from triptych.options import MOST_SERVED_OPTIONS, OPEN_PLACEMENT, Placement
 
 RECENT_ROWS = 1000  # how many of a task's rows `Decider.drift` looks back on
@@ -29,7 +28,7 @@ class Decider:
     """
 
     def __init__(self, model: PathLike, placement: Placement = OPEN_PLACEMENT) -> None:
-        self._pipeline = pipeline = load_pipeline(model, placement)
+        self._pipeline = pipeline = load_pipeline(model, placement, uses_disk=False)
         config = pipeline.model.config
         detach_from_files(pipeline.model)
         config.max_context_tokens = min(config.max_context_tokens, MOST_TOKENS)

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from triptych import mimir
 from triptych.decisions.folder.readers import add_reader, credit
 from triptych.errors import UserError, checking
+from triptych.files.text import read_json
 from triptych.hub.cards import Provenance
 from triptych.hub.checkpoints import Checkpoint
 from triptych.hub.encoders import (
@@ -16,7 +19,7 @@ from triptych.hub.encoders import (
     offline_tokenizer,
     published_tokenizer,
 )
-from triptych.mimir.configuration_mimir import MimirConfig
+from triptych.mimir.configuration_mimir import LAYOUT_FIELDS, MimirConfig
 from triptych.mimir.modeling_mimir import MimirModel
 
 SMALL_ENCODER = "ibm-granite/granite-embedding-small-english-r2"
@@ -25,6 +28,7 @@ READER = "google/flan-t5-base"
 NO_READER = "none"
 FEWEST_TRAINED_LAYERS = 12  # with only the top six, the small encoder compares two texts poorly
 RELEASE_TOKENIZER = "answerdotai/ModernBERT-base"
+RELEASE = read_json(Path(str(mimir.__file__)).with_name("config.json"))
 HEADS: dict[str, dict[str, int]] = {
     "tiny": {
         "width": 32, "head_size": 16, "feedforward_hidden": 64, "latents": 4, "slots": 2, "iterations": 2,
@@ -34,7 +38,7 @@ HEADS: dict[str, dict[str, int]] = {
         "width": 192, "head_size": 64, "feedforward_hidden": 384, "latents": 8, "slots": 4, "iterations": 2,
         "crossing_tokens": 0, "max_options": 100_000,
     },
-    "release": {"crossing_options": 8},  # more options are encoded once, and not again with every short message
+    "release": {name: RELEASE[name] for name in (*LAYOUT_FIELDS, "crossing_options")},  # the rest are the defaults
 }  # fmt: skip
 TINY_ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 UNTRAINED = "**These weights are untrained**: {}, so its answers mean nothing until `triptych mimir train` has run."

@@ -3,7 +3,6 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import islice
 from statistics import mode
 from typing import TypedDict, cast
@@ -23,11 +22,11 @@ from triptych.hub import checkpoints
 from triptych.hub.devices import place_model
 from triptych.hub.downloads import local_folder
 from triptych.hub.repository import stated_model_type
-from triptych.mimir.answers import Failure, Result
-from triptych.mimir.migration import upgraded_tasks
+from triptych.mimir.configuration_mimir import upgraded_tasks
+from triptych.mimir.pipeline_answers import Failure, Result
 from triptych.mimir.pipeline_mimir import REQUESTS_AT_ONCE, DecisionPipeline
-from triptych.mimir.tasks import matching_task
-from triptych.mimir.zero_shot import default_question
+from triptych.mimir.pipeline_tasks import matching_task
+from triptych.mimir.processing_requests import default_question
 from triptych.options import FILE_DEFAULTS, OPEN_PLACEMENT, TORCH, FileOptions, Placement
 
 ASKED = "the question"  # the name of the task that `roles_asked` makes
@@ -63,7 +62,7 @@ def _default_precision(stored_dtype: str, fitted_in: list[str], to_calibrate: bo
 
 
 def load_pipeline(
-    name: PathLike, wanted: Placement = OPEN_PLACEMENT, *, to_calibrate: bool = False
+    name: PathLike, wanted: Placement = OPEN_PLACEMENT, *, to_calibrate: bool = False, uses_disk: bool = True
 ) -> DecisionPipeline:
     """The model computes with the precision and the backend that it was calibrated with, unless others are wanted."""
     folder = local_folder(name)
@@ -87,9 +86,7 @@ def load_pipeline(
         from triptych.decisions.folder.runtime import EncoderRuntime
 
         model.runtime = EncoderRuntime(model, str(placed.backend)).eval()
-    pipeline = DecisionPipeline(model, tokenizer, device=model.device)
-    vectors = pipeline.open_questions.vectors
-    vectors.encode_options = partial(kept_on_disk, vectors)
+    pipeline = DecisionPipeline(model, tokenizer, device=model.device, option_store=kept_on_disk if uses_disk else None)
     for task in () if to_calibrate else tasks:
         with checking():
             if doubt := pipeline.calibration_doubt(task):

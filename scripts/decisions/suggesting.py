@@ -21,12 +21,11 @@ from triptych.decisions.settings import Question
 from triptych.errors import UserError
 from triptych.files.tables import is_table
 from triptych.files.text import PathLike, format_suffix
-from triptych.mimir.answers import Answer, Result
-from triptych.mimir.encoding import gather_records
-from triptych.mimir.layers import masked_mean
+from triptych.mimir.modeling_mimir import gather_records, masked_mean
+from triptych.mimir.pipeline_answers import Answer, Result
 from triptych.mimir.pipeline_mimir import BLANK_CONTEXT, REQUESTS_AT_ONCE, DecisionPipeline
-from triptych.mimir.records import Record
-from triptych.mimir.tasks import Task, needed_columns
+from triptych.mimir.pipeline_tasks import Task, needed_columns
+from triptych.mimir.processing_mimir import Record
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.trainer.trained_rows import read_trained_rows
 

@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from transformers import set_seed
 
 from triptych.dpr.configuration_dpr import DPRConfig, Side
-from triptych.dpr.inputs import Text
-from triptych.dpr.modeling_dpr import DPRModel, score_matrix
-from triptych.dpr.towers import joined
+from triptych.dpr.modeling_dpr import DPRModel, joined, score_matrix
+from triptych.dpr.processing_dpr import Text
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub.cards import as_text, data_name

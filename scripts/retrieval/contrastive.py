@@ -13,10 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from triptych.dpr.batching import batches_by_length
 from triptych.dpr.configuration_dpr import Side
-from triptych.dpr.modeling_dpr import BATCH_TOKENS, GPU_BATCH_TOKENS, DPRModel, contrastive_loss
-from triptych.dpr.towers import pad
+from triptych.dpr.modeling_dpr import BATCH_TOKENS, GPU_BATCH_TOKENS, DPRModel, contrastive_loss, pad
+from triptych.dpr.processing_dpr import batches_by_length
 from triptych.trainer.batch_order import rank, world_size
 
 

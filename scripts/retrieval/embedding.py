@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from triptych.dpr.inputs import Side
+from triptych.dpr.processing_dpr import Side
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints

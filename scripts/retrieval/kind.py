@@ -38,7 +38,7 @@ class DPRKind(ModelKind["DPRModel"]):
         return release_tokenizer()
 
     def sample_outputs(self, checkpoint: Checkpoint[DPRModel]) -> list[Tensor]:
-        from triptych.dpr.towers import pad
+        from triptych.dpr.modeling_dpr import pad
 
         model, tokenizer, _ = checkpoint
         ids, mask = pad(model.tokenize("Who makes honey?", tokenizer, "question").rows, 0, model.device)

@@ -8,7 +8,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from triptych.dpr.inputs import Side, Texts
+from triptych.dpr.processing_dpr import Side, Texts
 from triptych.files.text import PathLike
 from triptych.files.writing import check_output_file, replacing_file
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from triptych.dpr.configuration_dpr import Side
-from triptych.dpr.modeling_dpr import DPRModel
-from triptych.dpr.towers import pad
+from triptych.dpr.modeling_dpr import DPRModel, pad
 from triptych.hub.onnx_graphs import Graph
 
 AXES: dict[str, Sequence[str]] = {"input_ids": ("texts", "tokens"), "attention_mask": ("texts", "tokens")}

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from triptych.dpr.inputs import Texts
+from triptych.dpr.processing_dpr import Texts
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import Placement

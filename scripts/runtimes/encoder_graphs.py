@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from triptych.errors import UserError
-from triptych.mimir import precision
+from triptych.mimir import extra_precision
 from triptych.runtimes.nodes import ORT_DOMAIN, PORTABLE_LEVEL, Nodes
 from triptych.runtimes.packing import FULL
 
@@ -114,7 +114,7 @@ class _Writer(Nodes):
     ) -> str:
         """`weight` and `bias` were made from `layer`. If that is small, it stays exact, as with `set_precision`."""
         weight, bias = weight.float().cpu(), None if bias is None else bias.float().cpu()
-        if self.rounding.is_int8 and layer.weight.numel() >= precision.SMALLEST_WEIGHT:
+        if self.rounding.is_int8 and layer.weight.numel() >= extra_precision.SMALLEST_WEIGHT:
             largest = PORTABLE_LEVEL if self.rounding.is_portable else None
             if self.rounding.one_scale:
                 return self.one_scale_product(x, weight, bias, largest)

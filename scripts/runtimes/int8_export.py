@@ -3,16 +3,17 @@
 Those layers are traced as placeholders, so that they can be told from the network's other matrix products.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 import onnx
 import torch
 from onnx import helper
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from triptych.hub.onnx_graphs import Graph, trace
+from triptych.mimir.extra_precision import large_layers
 from triptych.runtimes.nodes import PORTABLE_LEVEL, Nodes
 
 DOMAIN = "triptych"
@@ -23,7 +24,8 @@ def _placeholder(number: int, outputs: int, x: Tensor) -> Tensor:
     return torch.onnx.ops.symbolic(f"{DOMAIN}::Linear", (x,), {"layer": number}, dtype=x.dtype, shape=shape, version=1)
 
 
-def write_int8_graph(graph: Graph, layers: Sequence[nn.Linear], path: Path) -> None:
+def write_int8_graph(graph: Graph, network: PreTrainedModel, path: Path) -> None:
+    layers = large_layers(network)
     for number, layer in enumerate(layers):
         vars(layer)["forward"] = partial(_placeholder, number, layer.out_features)
     try:

@@ -8,7 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from triptych.mimir.products import round_weight
+from triptych.mimir.extra_precision import round_weight
 
 Operand = str | np.ndarray | np.generic | Tensor  # a value's name in the graph, or a constant
 ORT_DOMAIN = "com.microsoft"  # of the operators that only ONNX Runtime has
@@ -59,8 +59,8 @@ class Nodes:
 
         It is for one text at a time. In a batch, each text's result would depend on the others.
         """
-        rounded = round_weight(weight, largest)
-        operands = (rounded.levels.T.contiguous(), rounded.scales, np.zeros(len(weight), np.int8))
+        levels, scales = round_weight(weight, largest)
+        operands = (levels.T.contiguous(), scales, np.zeros(len(weight), np.int8))
         return self("DynamicQuantizeMatMul", x, *operands, *([] if bias is None else [bias]), domain=ORT_DOMAIN)
 
     def int8_product(
@@ -72,9 +72,9 @@ class Nodes:
         QuantizeLinear and DequantizeLinear, which they compute in integers. `largest` is as for `round_weight`.
         `floor` is a number that every input is above. If there is one, no levels are spent on what lies under it.
         """
-        rounded, (tokens, size) = round_weight(weight, largest), self._rounded_tokens(x, floor)
+        (levels, scales), (tokens, size) = round_weight(weight, largest), self._rounded_tokens(x, floor)
         if floor is not None:
-            bias = floor * rounded.row_sums + (0 if bias is None else bias)
-        levels, zeros = rounded.levels.T.contiguous(), np.zeros(len(weight), np.int8)
-        y = self("Mul", self("MatMul", tokens, self("DequantizeLinear", levels, rounded.scales, zeros, axis=1)), size)
+            bias = floor * (levels.sum(1) * scales) + (0 if bias is None else bias)
+        levels, zeros = levels.T.contiguous(), np.zeros(len(weight), np.int8)
+        y = self("Mul", self("MatMul", tokens, self("DequantizeLinear", levels, scales, zeros, axis=1)), size)
         return y if bias is None else self("Add", y, bias)

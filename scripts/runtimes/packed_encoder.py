@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from triptych.mimir.batching import batches_by_length
+from triptych.dpr.processing_dpr import batches_by_length
 from triptych.runtimes.packing import FULL, attention_groups, positions_in_rows, starts_of
 from triptych.runtimes.sessions import Session
 

@@ -27,7 +27,7 @@ def onnx_session(graph: GraphSource, precision: str, streams: int, threads: int)
 def openvino_session(graph: GraphSource, precision: str, streams: int, threads: int) -> Session:
     import torch
 
-    from triptych.mimir.products import has_bfloat16
+    from triptych.mimir.extra_precision import has_bfloat16
     from triptych.runtimes.openvino_core import CORE
 
     # Beside int8 products, attention is the slowest part, and bfloat16 rounds it far less than they round.

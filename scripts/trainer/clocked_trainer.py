@@ -27,7 +27,7 @@ from transformers import (
 
 from triptych.errors import UserError, checking
 from triptych.hub.devices import find_device
-from triptych.mimir.products import has_bfloat16
+from triptych.mimir.extra_precision import has_bfloat16
 from triptych.options import RunOptions
 from triptych.trainer.batch_order import rank, world_size
 from triptych.trainer.clock import Clock

@@ -26,7 +26,7 @@ from triptych.byte_lm.lines import score_lines, summarise
 from triptych.byte_lm.presets import build
 from triptych.byte_lm.settings import RANKINGS, LineScoring, Recipe
 from triptych.byte_lm.training import train
-from triptych.byte_mamba import line_surprise
+from triptych.byte_mamba import extra_lines
 from triptych.cli import byte_lines, main
 from triptych.options import RunOptions
 
@@ -70,7 +70,7 @@ def reference_bits(model, before, line):
 @pytest.mark.parametrize("in_context", [False, True])
 @pytest.mark.parametrize("pass_bytes", [4096, 32])
 def test_the_values_are_those_of_a_plain_call(model, log, monkeypatch, in_context, pass_bytes):
-    monkeypatch.setattr(line_surprise, "PASS_BYTES", pass_bytes)
+    monkeypatch.setattr(extra_lines, "PASS_BYTES", pass_bytes)
     scores = list(score_lines(model, log, LineScoring(in_context=in_context)))
     assert [(score.line, score.data) for score in scores] == [(n, line + b"\n") for n, line in enumerate(LINES, 1)]
     for number, (score, line) in enumerate(zip(scores, LINES)):
@@ -90,7 +90,7 @@ def test_the_model_alone_scores_lines_as_the_command_does(model, log):
 
 @pytest.mark.slow
 def test_lines_share_passes_of_bounded_size_and_a_repeat_is_read_once(model, monkeypatch):
-    monkeypatch.setattr(line_surprise, "PASS_BYTES", 192)
+    monkeypatch.setattr(extra_lines, "PASS_BYTES", 192)
     shapes = []
     with model.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape))):
         assert len(list(score_lines(model, ["y" * 249, *[f"{n:03}" for n in range(40)] * 2]))) == 81

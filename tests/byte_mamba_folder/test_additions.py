@@ -7,8 +7,8 @@ from support import close
 from transformers import AutoModel
 
 from triptych.byte_lm.presets import SIZES
-from triptych.byte_mamba.losses import Decisions, light_close_loss
-from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, ByteMambaForCausalLM
+from triptych.byte_mamba.extra_light import light_close_loss
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, ByteMambaForCausalLM, Decisions
 
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
 

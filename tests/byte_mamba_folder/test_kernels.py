@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from support import close
 
-from triptych.byte_mamba import scan
+from triptych.byte_mamba import modeling_byte_mamba
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -42,7 +42,7 @@ def kernels():
             patch.setitem(sys.modules, "mamba_ssm", package)
             autotune = triton.autotune
             patch.setattr(triton, "autotune", lambda configs, **rest: autotune(configs[:1], **rest))
-        found = scan._kernels.__wrapped__()
+        found = modeling_byte_mamba._kernels.__wrapped__()
         assert found
         yield found
 
@@ -56,8 +56,12 @@ def dispatch(kernels, monkeypatch):
         return lambda *args, **kwargs: calls.update([name]) or kernel(*args, **kwargs)
 
     def start():
-        monkeypatch.setattr(scan, "KERNEL_DEVICE", DEVICE)
-        monkeypatch.setattr(scan, "_kernels", lambda: scan.Kernels(*map(counted, kernels._fields, kernels)))
+        monkeypatch.setattr(modeling_byte_mamba, "KERNEL_DEVICE", DEVICE)
+        monkeypatch.setattr(
+            modeling_byte_mamba,
+            "_kernels",
+            lambda: modeling_byte_mamba.Kernels(*map(counted, kernels._fields, kernels)),
+        )
         return calls
 
     return start
@@ -73,11 +77,11 @@ def arguments(length):
     return [tensor.to(DEVICE).requires_grad_() for tensor in tensors]
 
 
-@pytest.mark.parametrize("length", [1, 37, scan.KERNEL_CHUNK + 5])
+@pytest.mark.parametrize("length", [1, 37, modeling_byte_mamba.KERNEL_CHUNK + 5])
 @torch.no_grad()
 def test_outputs_and_states_are_those_of_our_scan(dispatch, length):
     given, calls = arguments(length), dispatch()
-    close(scan.scan(*given, 32), scan.chunked(*arguments(length), 32), TOLERANCE)
+    close(modeling_byte_mamba.scan(*given, 32), modeling_byte_mamba.chunked(*arguments(length), 32), TOLERANCE)
     assert calls == {"state_update" if length == 1 else "chunk_scan": 1}
     close(given, arguments(length), 0)  # a cache's tensors are never written to
 

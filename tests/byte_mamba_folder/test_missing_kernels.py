@@ -1,5 +1,6 @@
 """What happens on a GPU where mamba-ssm is missing, too old or broken. The CPU stands in for the GPU."""
 
+import functools
 import sys
 import warnings
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from support import close
 
-from triptych.byte_mamba import scan
+from triptych.byte_mamba import modeling_byte_mamba
 
 
 @pytest.mark.slow
@@ -28,8 +29,8 @@ def test_an_unusable_package_gets_one_warning_and_a_missing_one_none(model, ids,
         (tmp_path / "mamba_ssm.py").write_text(source)
         monkeypatch.syspath_prepend(tmp_path)
         del sys.modules["mamba_ssm"]
-    monkeypatch.setattr(scan, "KERNEL_DEVICE", "cpu")
-    monkeypatch.setattr(scan, "_kernels", scan.cache(scan._kernels.__wrapped__))
+    monkeypatch.setattr(modeling_byte_mamba, "KERNEL_DEVICE", "cpu")
+    monkeypatch.setattr(modeling_byte_mamba, "_kernels", functools.cache(modeling_byte_mamba._kernels.__wrapped__))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         close(model(ids).logits, expected, 0)

@@ -8,10 +8,8 @@ from transformers import AutoConfig, AutoModel, Mamba2Config
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
 from triptych.byte_mamba import modeling_byte_mamba
-from triptych.byte_mamba.cache import ByteMambaCache, map_tensors
-from triptych.byte_mamba.closing import CloseRule
-from triptych.byte_mamba.losses import Decisions, pooling_losses
-from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig
+from triptych.byte_mamba.generation_byte_mamba import ByteMambaCache, map_tensors
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, CloseRule, Decisions, pooling_losses
 
 
 def text(rows=2, length=130):

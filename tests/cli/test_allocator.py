@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from triptych.cli.allocator import KERNEL_CACHES
-from triptych.mimir.products import CPU, has_onednn
+from triptych.mimir.extra_precision import has_onednn
 
 # The command runs with a stand-in for the server, which multiplies in many shapes and then in the first one again.
 PROGRAM = """
@@ -15,10 +15,10 @@ from triptych.server import serving
 
 def multiply(*_):
     import torch
-    from triptych.mimir.products import onednn_float32
+    from triptych.mimir.extra_precision import float32_kernel
 
     for rows in [*range(2, 60), 2]:
-        onednn_float32(torch.ones(rows, 64), torch.ones(64, 64), None)
+        float32_kernel(torch.ones(rows, 64), torch.ones(64, 64), None)
 
 serving.serve = multiply
 sys.exit(main(["serve"]))
@@ -26,7 +26,7 @@ sys.exit(main(["serve"]))
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not has_onednn(CPU), reason="needs oneDNN")
+@pytest.mark.skipif(not has_onednn(), reason="needs oneDNN")
 @pytest.mark.parametrize(("capacity", "prepared"), [(None, 59), ("1024", 58)])
 def test_a_server_forgets_old_kernels_unless_told_to_keep_them(capacity, prepared):
     environment = {name: value for name, value in os.environ.items() if name not in KERNEL_CACHES}

@@ -13,7 +13,7 @@ from support import read_json, write_lines
 
 from triptych.decisions.data.identifiers import identifies_rows
 from triptych.decisions.serving import load_pipeline
-from triptych.mimir.typed_values import blurred_quantiles
+from triptych.mimir.modeling_mimir import blurred_quantiles
 
 
 @pytest.fixture

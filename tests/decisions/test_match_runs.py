@@ -56,7 +56,7 @@ def test_two_processes(command, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="int8 needs an x86 CPU")
 def test_lower_precisions_give_the_same_answers(command, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("triptych.mimir.precision.SMALLEST_WEIGHT", 1024)  # so that the tiny layers take part
+    monkeypatch.setattr("triptych.mimir.extra_precision.SMALLEST_WEIGHT", 1024)  # so that the tiny layers take part
     assert cli(*command("quick", "--quick"))[0] == 0
     exact, *lower = (
         list(decide(tmp_path / "quick", tmp_path / "rows.csv", precision=name))

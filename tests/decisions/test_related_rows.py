@@ -14,10 +14,10 @@ from triptych.decisions.data import holdout
 from triptych.decisions.data.rows import Row
 from triptych.decisions.measuring.task_calibration import calibrate_tasks
 from triptych.decisions.settings import Guarantee
-from triptych.mimir.answers import Scores
-from triptych.mimir.decisions import parse_decision
-from triptych.mimir.records import Record
-from triptych.mimir.segments import Segment
+from triptych.mimir.pipeline_answers import Scores
+from triptych.mimir.processing_context import Segment
+from triptych.mimir.processing_mimir import Record
+from triptych.mimir.processing_requests import parse_decision
 
 pytestmark = pytest.mark.slow
 

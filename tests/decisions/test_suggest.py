@@ -9,7 +9,7 @@ from triptych import UserError
 from triptych.decisions.evaluation import evaluate
 from triptych.decisions.measuring import varied_rows
 from triptych.decisions.suggesting import suggest
-from triptych.mimir.decisions import parse_decision
+from triptych.mimir.processing_requests import parse_decision
 
 CHOICE = {"type": "choice", "question": "Which?", "options": ["a", "b", "c"]}
 ESTIMATE = {"type": "estimate", "question": "How many?", "low": 0, "high": 4}

@@ -9,7 +9,7 @@ from triptych.decisions.folder import task_card
 from triptych.decisions.kind import MIMIR
 from triptych.decisions.serving import load_pipeline
 from triptych.hub.cards import Provenance, python_examples, render_card, with_repo
-from triptych.mimir.zero_shot import ZeroShotPipeline
+from triptych.mimir.pipeline_mimir import ZeroShotPipeline
 
 NASTY = "\n```\n```python\nraise SystemExit('\"\\\n<script>[a](http://a.example)\n## Weights\n" + task_card.END + "\n"
 CHOICE = {"type": "choice", "question": "Which?", "options": ["billing", "delivery"]}

@@ -14,7 +14,7 @@ from support import close
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from triptych.dpr import inputs, tokenizing
+from triptych.dpr import processing_dpr
 from triptych.dpr.configuration_dpr import DPRConfig
 from triptych.hub.encoders import offline_tokenizer
 
@@ -49,7 +49,7 @@ def test_a_table_gives_one_vector_for_each_row(name, retriever):
 
 def test_each_side_takes_its_own_columns_and_names_the_others(retriever, monkeypatch):
     (model, tokenizer), said = retriever, []
-    monkeypatch.setattr(inputs, "warn_once", said.append)
+    monkeypatch.setattr(processing_dpr, "warn_once", said.append)
     table = pd.DataFrame({"title": ["Bees"], "context": ["honey"], "question": ["who?"]})
     close(model.encode_questions(table, tokenizer), model.encode_questions("who?", tokenizer), 0)
     close(model.encode_passages(table, tokenizer), model.encode_passages("Bees honey", tokenizer), 0)
@@ -125,8 +125,8 @@ def test_a_shortened_text_has_the_tokens_of_the_whole_one(name, title, text, lim
     tokenizer = TOKENIZERS[name]
     with pytest.MonkeyPatch.context() as patch:
         for constant, value in {"AMPLE_TOKEN": 1, "READ_AT_ONCE": 16, "MARGIN": 12}.items():
-            patch.setattr(tokenizing, constant, value)
-        rows, cut = tokenizing.tokenize({"title": title, "text": text}, tokenizer, CONFIG, "passage", "", limit)
+            patch.setattr(processing_dpr, constant, value)
+        rows, cut = processing_dpr.tokenize({"title": title, "text": text}, tokenizer, CONFIG, "passage", "", limit)
     whole = tokenizer(*([[title], [text]] if title else [[text.strip()]]), truncation=True, max_length=limit)
     assert (rows, cut) == (whole.input_ids, bool(whole.encodings[0].overflowing))
 
@@ -141,13 +141,13 @@ def test_a_shortened_text_has_the_tokens_of_the_whole_one(name, title, text, lim
     ],
 )
 def test_the_tokenizer_never_sees_a_huge_text_whole(name, unit, count, most, monkeypatch):
-    tokenizer, run, lengths = TOKENIZERS[name], tokenizing._run, []
+    tokenizer, run, lengths = TOKENIZERS[name], processing_dpr._run, []
 
     def counting(tokenizer, texts, *limit):
         lengths.append(len("".join(texts)))
         return run(tokenizer, texts, *limit)
 
-    monkeypatch.setattr(tokenizing, "_run", counting)
-    rows = tokenizing.tokenize(f"ab {unit * count} bb", tokenizer, CONFIG, "passage", "", 512).rows
+    monkeypatch.setattr(processing_dpr, "_run", counting)
+    rows = processing_dpr.tokenize(f"ab {unit * count} bb", tokenizer, CONFIG, "passage", "", 512).rows
     assert rows == [tokenizer(f"ab {unit * 1000} bb", truncation=True, max_length=512).input_ids]
     assert max(lengths) < most

@@ -14,10 +14,9 @@ from transformers import AutoProcessor
 from triptych.hub.encoders import published_tokenizer
 from triptych.mimir import processing_mimir
 from triptych.mimir.configuration_mimir import MimirConfig
-from triptych.mimir.inputs import INPUTS
-from triptych.mimir.processing_mimir import MimirProcessor
-from triptych.mimir.records import fill_chunks
-from triptych.mimir.segments import read_date, read_number, read_segments
+from triptych.mimir.modeling_mimir import INPUTS
+from triptych.mimir.processing_context import read_date, read_number, read_segments
+from triptych.mimir.processing_mimir import MimirProcessor, fill_chunks
 
 GOLDEN = read_json(GOLDENS / "mimir/requests.json")
 YES_NO = {"type": "yes_no", "question": "Is it?"}
@@ -25,7 +24,7 @@ YES_NO = {"type": "yes_no", "question": "Is it?"}
 
 @pytest.fixture(scope="module")
 def processor():
-    return MimirProcessor(published_tokenizer(GOLDEN["tokenizer"]), MimirConfig(), **GOLDEN["layout"])
+    return MimirProcessor(published_tokenizer(str(GOLDENS / "mimir/tokenizer")), MimirConfig(), **GOLDEN["layout"])
 
 
 @pytest.mark.parametrize("name", GOLDEN["cases"])

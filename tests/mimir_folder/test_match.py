@@ -9,11 +9,10 @@ from triptych.decisions.fitting.linear_fit import fit_weights
 from triptych.decisions.fitting.summaries import summarise
 from triptych.decisions.folder import onnx_export
 from triptych.decisions.presets import build
-from triptych.mimir.distributions import ordinal_log_probs
-from triptych.mimir.match import level_thresholds
-from triptych.mimir.modeling_mimir import MimirModel
+from triptych.mimir.extra_match import level_thresholds
+from triptych.mimir.modeling_mimir import MimirModel, ordinal_log_probs
+from triptych.mimir.pipeline_mimir import ZeroShotPipeline
 from triptych.mimir.processing_mimir import MimirProcessor
-from triptych.mimir.zero_shot import ZeroShotPipeline
 
 CHOICE = onnx_export.CHOICE
 REQUESTS = [

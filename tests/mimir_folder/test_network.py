@@ -8,9 +8,16 @@ from support import GOLDENS, ROOT, close, edit_weights, read_json, with_prefix
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModel
 
-from triptych.mimir.inputs import MASKS, Inputs
-from triptych.mimir.modeling_mimir import DECISION_TYPES, INPUTS, MimirConfig, MimirModel
-from triptych.mimir.typed_values import bin_features, days_since_1970
+from triptych.mimir.modeling_mimir import (
+    DECISION_TYPES,
+    INPUTS,
+    MASKS,
+    Inputs,
+    MimirConfig,
+    MimirModel,
+    bin_features,
+    days_since_1970,
+)
 
 TINY = GOLDENS / "mimir" / "tiny"
 CASES = sorted(path.stem for path in TINY.glob("*.safetensors") if path.stem != "model")

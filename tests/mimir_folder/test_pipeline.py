@@ -10,8 +10,8 @@ from transformers import pipeline
 from transformers.pipelines.pt_utils import KeyDataset
 
 from triptych.mimir import pipeline_mimir
-from triptych.mimir.answers import answer
 from triptych.mimir.modeling_mimir import MimirModel
+from triptych.mimir.pipeline_answers import answer
 
 REQUESTS = read_json(GOLDENS / "mimir/requests.json")["cases"]["one_of_each"]
 

@@ -7,9 +7,9 @@ from transformers import AutoModel, AutoTokenizer, T5Config, T5ForConditionalGen
 
 from triptych.decisions.folder.readers import add_reader
 from triptych.decisions.serving import load_pipeline
-from triptych.mimir import open_questions
-from triptych.mimir.reader import Prompt
-from triptych.mimir.zero_shot import ZeroShotPipeline
+from triptych.mimir import extra_open_questions
+from triptych.mimir.extra_reader import Prompt
+from triptych.mimir.pipeline_mimir import ZeroShotPipeline
 from triptych.options import Placement
 
 FRUITS = ["apple", "melon", "grape", "lemon"]
@@ -121,7 +121,7 @@ def test_none_of_these_is_an_answer(decide):
 def test_a_long_context_is_read_by_its_most_relevant_parts(decide, keyword_reader):
     context = "12345 67890 12345 67890. " * 200 + "zzzz zzzz zzzz zzzz. " * 14 + "12345 67890 12345 67890. " * 50
     assert decide({"context": context, "decision": {"type": "yes_no", "question": '"zzzz"'}})["answer"] is True
-    assert max(decide.model.reader.length(prompt.text) for prompt in keyword_reader) <= open_questions.WINDOW
+    assert max(decide.model.reader.length(prompt.text) for prompt in keyword_reader) <= extra_open_questions.WINDOW
 
 
 def test_very_many_options_are_shortlisted_and_encoded_once(decide, keyword_reader, monkeypatch, tmp_path):
@@ -130,7 +130,7 @@ def test_very_many_options_are_shortlisted_and_encoded_once(decide, keyword_read
     request = {"context": "zzzz", "decision": CHOICE | {"options": [*map(str, range(4200)), "zzzz"]}}
     first = decide(request)
     assert first["answer"] == "zzzz" and len(first["probabilities"]) == 100
-    assert max(len(prompt.answers) for prompt in keyword_reader) == open_questions.SHORTLIST
+    assert max(len(prompt.answers) for prompt in keyword_reader) == extra_open_questions.SHORTLIST
 
     vectors, encoded = decide.open_questions.vectors, []
     monkeypatch.setattr(

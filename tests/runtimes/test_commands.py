@@ -25,7 +25,7 @@ TEXTS = ["The parcel left the depot on time.", "Bees make honey. " * 20, "", "Ü
 @pytest.fixture(autouse=True)
 def tiny_layers_count(monkeypatch):
     for folder in ("mimir", "dpr"):
-        monkeypatch.setattr(f"triptych.{folder}.precision.SMALLEST_WEIGHT", 1024)
+        monkeypatch.setattr(f"triptych.{folder}.extra_precision.SMALLEST_WEIGHT", 1024)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from typesafe_sdk import Choice, Noul, Score
 
 from triptych.decisions.serving import load_pipeline
 from triptych.hub import checkpoints
-from triptych.mimir.answers import Result
+from triptych.mimir.pipeline_answers import Result
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.searching import Index
 from triptych.server.schemas import DecisionResult

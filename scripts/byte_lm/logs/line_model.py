@@ -19,7 +19,7 @@ from triptych.byte_lm.logs.slots import SLOT
 from triptych.byte_lm.optimizer import optimizer_for
 from triptych.byte_lm.presets import build
 from triptych.byte_lm.reading import check_finite
-from triptych.byte_mamba.line_surprise import BOS, line_ids
+from triptych.byte_mamba.extra_lines import BOS, line_ids
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.hub.kinds import Checkpoint
 

@@ -10,8 +10,8 @@ from triptych.decisions.data.rows import NO_LABEL
 from triptych.errors import UserError
 from triptych.files.cells import cell_value, read_cell
 from triptych.files.column_values import is_missing, parse_number
-from triptych.mimir.decisions import NULLABLE_TYPES, Decision
-from triptych.mimir.segments import finite_number
+from triptych.mimir.processing_context import finite_number
+from triptych.mimir.processing_requests import NULLABLE_TYPES, Decision
 
 NONE_APPLIES = "none applies"
 # What tools write for a missing value. `NA` and `None` are not among them, since people name classes so.

@@ -10,10 +10,16 @@ from triptych.decisions.data.rows import Row
 from triptych.decisions.settings import Question
 from triptych.errors import UserError, checking
 from triptych.files.text import read_lines
-from triptych.mimir.decisions import FIELDS, NETWORK_TYPES, VERDICTS, Decision, parse_decision
-from triptych.mimir.errors import RequestError
-from triptych.mimir.resolving import resolve_request
-from triptych.mimir.tasks import DecisionFields, Task, Tasks, fits_task, fixed_options, same_field
+from triptych.mimir.pipeline_tasks import DecisionFields, Task, Tasks, fits_task, fixed_options, same_field
+from triptych.mimir.processing_context import RequestError
+from triptych.mimir.processing_requests import (
+    FIELDS,
+    NETWORK_TYPES,
+    VERDICTS,
+    Decision,
+    parse_decision,
+    resolve_request,
+)
 from triptych.options import FileOptions
 
 ROWS_OF_A_FIXED_TASK = 10  # decisions with fewer rows than this each, on average, are one task whose wording varies

@@ -15,10 +15,10 @@ from triptych.decisions.data.table_columns import TableColumns, new_spelling
 from triptych.errors import UserError, checking
 from triptych.files.tables import Table, column_key, is_table
 from triptych.files.text import PathLike, format_suffix, place, read_lines, try_json_lines
-from triptych.mimir.errors import RequestError
+from triptych.mimir.pipeline_tasks import TableLayout, Task, Tasks, needed_columns
+from triptych.mimir.processing_context import RequestError
 from triptych.mimir.processing_mimir import MimirProcessor
-from triptych.mimir.resolving import Request, resolve_request, row_request
-from triptych.mimir.tasks import TableLayout, Task, Tasks, needed_columns
+from triptych.mimir.processing_requests import Request, resolve_request, row_request
 from triptych.options import FileOptions
 
 TEXT_COLUMNS = ("text", "context")  # where a table has its texts, for a task that was not learned from a table

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from triptych.files.tables import column_key
 from triptych.files.text import PathLike, place
 from triptych.mimir.pipeline_mimir import Prepared
-from triptych.mimir.records import Record
-from triptych.mimir.tasks import DecisionFields
+from triptych.mimir.pipeline_tasks import DecisionFields
+from triptych.mimir.processing_mimir import Record
 
 NO_LABEL = object()  # None is a label too: it means "none applies"
 

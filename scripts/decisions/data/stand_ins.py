@@ -1,6 +1,6 @@
 """Requests of a task's shape, with words of ours in place of a row's."""
 
-from triptych.mimir.tasks import Task
+from triptych.mimir.pipeline_tasks import Task
 
 STAND_IN_FIELDS: dict[str, object] = {
     "question": "Your question",

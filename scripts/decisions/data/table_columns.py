@@ -10,7 +10,7 @@ from triptych.files.column_values import NEW_COLUMN, Column, ColumnRules, column
 from triptych.files.dates import DATE_RULES_VERSION, DateRules
 from triptych.files.tables import Table, column_key
 from triptych.files.text import place
-from triptych.mimir.tasks import Spelling, Task, fixed_options
+from triptych.mimir.pipeline_tasks import Spelling, Task, fixed_options
 from triptych.options import FileOptions
 
 TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)

@@ -12,9 +12,9 @@ from triptych.decisions.settings import TableTask
 from triptych.errors import UserError, checking
 from triptych.files.tables import column_key
 from triptych.files.text import place
-from triptych.mimir.decisions import FIELDS, parse_decision
-from triptych.mimir.errors import RequestError
-from triptych.mimir.tasks import DecisionFields, TableLayout, Task
+from triptych.mimir.pipeline_tasks import DecisionFields, TableLayout, Task
+from triptych.mimir.processing_context import RequestError
+from triptych.mimir.processing_requests import FIELDS, parse_decision
 
 RANGE_MARGIN = 0.05  # an estimate's range reaches at least this share beyond its labels on each side
 FEW_CLASSES = 10

@@ -25,11 +25,11 @@ from triptych.errors import UserError, checking
 from triptych.files.column_values import read_column
 from triptych.files.tables import column_key, is_table
 from triptych.files.text import PathLike, place
-from triptych.mimir.answers import MANY_OPTIONS
-from triptych.mimir.errors import RequestError
+from triptych.mimir.pipeline_answers import MANY_OPTIONS
+from triptych.mimir.pipeline_tasks import DecisionFields, Task, Tasks, fixed_options
+from triptych.mimir.processing_context import RequestError
 from triptych.mimir.processing_mimir import MimirProcessor
-from triptych.mimir.tasks import DecisionFields, Task, Tasks, fixed_options
-from triptych.mimir.zero_shot import default_question
+from triptych.mimir.processing_requests import default_question
 from triptych.options import FileOptions
 
 logger = logging.getLogger(__name__)

@@ -10,17 +10,13 @@ from torch import Tensor
 
 from triptych.decisions.data.rows import Row
 from triptych.errors import UserError
-from triptych.mimir import match_keys
-from triptych.mimir.batching import batches_by_length
 from triptych.mimir.configuration_mimir import DECISION_TYPES
-from triptych.mimir.encoding import gather_records
-from triptych.mimir.inputs import Inputs
-from triptych.mimir.match import FEWEST_VALUES, MatchPath, centred_names, context_vectors
-from triptych.mimir.modeling_mimir import MimirModel
+from triptych.mimir.extra_match import FEWEST_VALUES, MatchPath, centred_names, context_vectors, option_keys, task_keys
+from triptych.mimir.extra_match import typed_columns as keyed_columns
+from triptych.mimir.modeling_mimir import Inputs, MimirModel, gather_records
 from triptych.mimir.pipeline_mimir import BATCH_TOKENS, NOT_FINITE
-from triptych.mimir.processing_mimir import MimirProcessor
-from triptych.mimir.records import Record, collate_labels
-from triptych.mimir.tasks import OPTION_FIELDS
+from triptych.mimir.pipeline_tasks import OPTION_FIELDS
+from triptych.mimir.processing_mimir import MimirProcessor, Record, batches_by_length, collate_labels
 
 BY_OPTION = ("options", "present", "cosines", "head_utilities")
 MOST_COLUMNS = 256  # that one file may add; the commonest are taken
@@ -71,7 +67,7 @@ def _batches(records: Sequence[Record]) -> list[list[int]]:
 
 def _task_row(match: MatchPath, inputs: Inputs, varying: set[str]) -> int:
     """The row that the record's task has, or a new one if the record would only borrow another task's."""
-    asked, any_question = match_keys.task_keys(inputs)
+    asked, any_question = task_keys(inputs)
     key = any_question if varying & {"question", "claim"} else asked
     found = match.find(inputs)
     has_own_options = bool(inputs.candidate_present.any()) and not varying & set(OPTION_FIELDS)
@@ -85,7 +81,7 @@ def _add_columns(match: MatchPath, processor: MimirProcessor, records: Sequence[
     typed = [record for record in records if record.values]
     for batch in _batches(typed):
         inputs = processor.collate([typed[index] for index in batch])
-        keys, values = match_keys.typed_columns(inputs, match.sizes["line_feed"])
+        keys, values = keyed_columns(inputs, match.sizes["line_feed"])
         for key, value in zip(keys[keys != 0].tolist(), values[keys != 0].tolist()):
             by_key[key].append(value)
     known = set(match.column_keys.tolist())
@@ -107,12 +103,13 @@ def register(model: MimirModel, processor: MimirProcessor, rows: Sequence[Row]) 
         if row.record.candidates and not varying & set(OPTION_FIELDS):
             # The head has learned to read the stored names, so once it has been trained, only new options get one.
             names, renames = model.encode(inputs).options.float(), bool(model.head.readout.is_silent())
-            match.add_options(task, match_keys.option_keys(inputs), names, renames)
+            match.add_options(task, option_keys(inputs), names, renames)
     _add_columns(match, processor, [row.record for row in rows])
 
 
 def _observe_batch(model: MimirModel, inputs: Inputs) -> dict[str, Tensor]:
-    match, encoded = path_of(model), model.encode(model.without_learned_options(inputs))
+    match = path_of(model)
+    encoded = model.encode(match.without_learned_options(inputs))
     found = match.find(inputs)
     utilities, scores = torch.zeros_like(found.options).float(), torch.zeros_like(found.tasks).float()
     if not model.head.readout.is_silent():

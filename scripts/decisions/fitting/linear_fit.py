@@ -12,10 +12,10 @@ from torch import Tensor
 
 from triptych.decisions.fitting import summaries
 from triptych.decisions.fitting.encoded_rows import Observed
-from triptych.mimir.blending import option_logits
 from triptych.mimir.configuration_mimir import DECISION_TYPES
-from triptych.mimir.losses import option_loss
-from triptych.mimir.match import NAME_SCALE, NONE_APPLIES, WAVES, MatchPath, TaskWeights, level_thresholds
+from triptych.mimir.extra_match import NAME_SCALE, NONE_APPLIES, WAVES, MatchPath, TaskWeights, level_thresholds
+from triptych.mimir.extra_open_questions import option_logits
+from triptych.mimir.modeling_mimir import option_loss
 
 NAME_WEIGHT = 6.0  # the length of a new option's weights before any row
 PENALTY = 0.04  # on half the squared distance from the starting weights, against the sum of the rows' losses

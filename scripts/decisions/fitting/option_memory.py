@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from triptych.mimir.modeling_mimir import MimirModel
-from triptych.mimir.processing_mimir import MimirProcessor
-from triptych.mimir.records import Record, distinct_candidates
+from triptych.mimir.processing_mimir import MimirProcessor, Record, distinct_candidates
 
 PERIOD = 4
 FEWEST_OPTIONS = 16

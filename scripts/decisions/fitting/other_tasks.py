@@ -9,9 +9,9 @@ from torch import Tensor
 
 from triptych.decisions.data.rows import Row, by_task
 from triptych.decisions.data.stand_ins import stand_in_request
-from triptych.mimir.answers import READOUTS
+from triptych.mimir.pipeline_answers import READOUTS
 from triptych.mimir.pipeline_mimir import DecisionPipeline
-from triptych.mimir.resolving import resolve_request
+from triptych.mimir.processing_requests import resolve_request
 
 logger = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from triptych.decisions.data.rows import Row
 from triptych.decisions.fitting.encoded_rows import Observed
 from triptych.decisions.fitting.linear_fit import Problem
-from triptych.mimir.blending import Blend
-from triptych.mimir.losses import option_loss
-from triptych.mimir.match import MatchPath
-from triptych.mimir.records import Record
+from triptych.mimir.extra_match import MatchPath
+from triptych.mimir.extra_open_questions import Blend
+from triptych.mimir.modeling_mimir import option_loss
+from triptych.mimir.processing_mimir import Record
 
 MOST_TRIAL_ROWS = 256
 FIRST_TRIAL_ROWS = 64  # the rest are read only if the reader shows some promise on these

@@ -19,11 +19,11 @@ from triptych.decisions.folder.readers import add_reader
 from triptych.decisions.measuring.temperature import Temperature, fit_temperature
 from triptych.decisions.settings import Recipe
 from triptych.errors import UserError
-from triptych.mimir.match import MatchPath
+from triptych.mimir.extra_match import MatchPath
+from triptych.mimir.extra_precision import has_bfloat16
+from triptych.mimir.modeling_mimir import DATE, days_since_1970
 from triptych.mimir.pipeline_mimir import DecisionPipeline
-from triptych.mimir.products import has_bfloat16
-from triptych.mimir.records import Record, typed_columns
-from triptych.mimir.typed_values import DATE, days_since_1970
+from triptych.mimir.processing_mimir import Record, typed_columns
 from triptych.options import RUN_DEFAULTS, RunOptions
 from triptych.trainer.batch_order import rank
 from triptych.trainer.workspace import Workspace

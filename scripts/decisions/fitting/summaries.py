@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from triptych.decisions.fitting.encoded_rows import Observed
-from triptych.mimir.match import MatchPath, scope_directions
+from triptych.mimir.extra_match import MatchPath, scope_directions
 
 OWN_ROWS_OUTSIDE = 0.04  # the share of a task's own future rows that the radius should leave out
 FEWEST_DISTANCES = 8

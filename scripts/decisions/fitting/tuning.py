@@ -13,8 +13,7 @@ from triptych.decisions.fitting.option_memory import OptionMemory
 from triptych.decisions.settings import Recipe
 from triptych.hub.checkpoints import load_strictly, read_tensors
 from triptych.mimir.modeling_mimir import MimirModel
-from triptych.mimir.processing_mimir import MimirProcessor
-from triptych.mimir.records import Record, collate_labels
+from triptych.mimir.processing_mimir import MimirProcessor, Record, collate_labels
 from triptych.options import RunOptions
 from triptych.trainer.batch_order import batch_indices, planned_steps, rank
 from triptych.trainer.clocked_trainer import Batch, ClockedTrainer, adamw

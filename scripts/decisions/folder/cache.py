@@ -17,8 +17,8 @@ from triptych.errors import UserError
 from triptych.files.writing import MANIFEST, replacing_file, replacing_folder
 from triptych.hub import checkpoints
 from triptych.mimir.configuration_mimir import FORMAT_VERSION
-from triptych.mimir.fingerprint import weights_digest
-from triptych.mimir.similarity import Texts, TextVectors
+from triptych.mimir.extra_open_questions import Texts, TextVectors
+from triptych.mimir.pipeline_tasks import weights_digest
 
 CACHE_VERSION = 1
 

@@ -7,9 +7,8 @@ from transformers import PreTrainedTokenizerBase
 
 from triptych.errors import UserError
 from triptych.hub.onnx_graphs import Graph
-from triptych.mimir.answers import READOUTS
-from triptych.mimir.inputs import AXES
-from triptych.mimir.modeling_mimir import MimirModel
+from triptych.mimir.modeling_mimir import AXES, MimirModel
+from triptych.mimir.pipeline_answers import READOUTS
 from triptych.mimir.processing_mimir import MimirProcessor
 
 STATE = {"kg": 2.5, "sent": "2026-03-04", "stops": 7}

@@ -11,8 +11,8 @@ from triptych.hub.checkpoints import load_tokenizer
 from triptych.hub.downloads import local_folder
 from triptych.hub.encoders import load_pretrained
 from triptych.hub.repository import stated_model_type
+from triptych.mimir.extra_reader import Reader
 from triptych.mimir.modeling_mimir import MimirModel
-from triptych.mimir.reader import Reader
 
 NETWORK_FIELDS = (
     "vocab_size", "d_model", "d_kv", "d_ff", "num_layers", "num_decoder_layers", "num_heads", "feed_forward_proj",

@@ -6,9 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.mimir.encoding import Encoded, pooled_tokens
-from triptych.mimir.inputs import Inputs
-from triptych.mimir.modeling_mimir import MimirModel
+from triptych.mimir.modeling_mimir import Encoded, Inputs, MimirModel, pooled_tokens
 from triptych.runtimes.backends import Runtime
 from triptych.runtimes.encoder import BATCH_TOKENS, Row, RuntimeEncoder
 from triptych.runtimes.packing import starts_of

@@ -11,8 +11,7 @@ from triptych.files.writing import write_text
 from triptych.hub.cards import WEIGHTS_HEADING, Purpose, as_code, as_python, as_text
 from triptych.hub.repository import CARD
 from triptych.mimir.configuration_mimir import MimirConfig
-from triptych.mimir.decisions import FIELDS
-from triptych.mimir.tasks import (
+from triptych.mimir.pipeline_tasks import (
     ROUNDING_CONDITIONS,
     Calibration,
     Conditions,
@@ -21,6 +20,7 @@ from triptych.mimir.tasks import (
     changed_conditions,
     fixed_options,
 )
+from triptych.mimir.processing_requests import FIELDS
 
 BEGIN, END = "<!-- `triptych mimir calibrate` rewrites the lines from here -->", "<!-- to here -->"
 _TASKS_BLOCK = re.compile(f"^{re.escape(BEGIN)}$.*?^{re.escape(END)}$", re.MULTILINE | re.DOTALL)

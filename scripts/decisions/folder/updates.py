@@ -9,7 +9,7 @@ from triptych.files.text import read_json
 from triptych.files.writing import write_json, write_text
 from triptych.hub.repository import code_files
 from triptych.mimir.configuration_mimir import MimirConfig
-from triptych.mimir.tasks import Tasks
+from triptych.mimir.pipeline_tasks import Tasks
 
 
 def store_calibrations(folder: Path, tasks: Tasks, names: Iterable[str]) -> None:

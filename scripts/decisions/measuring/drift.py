@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from triptych.mimir.answers import Answer, Result
-from triptych.mimir.tasks import OPTION_FIELDS, Calibration, Task, Usual
+from triptych.mimir.pipeline_answers import Answer, Result
+from triptych.mimir.pipeline_tasks import OPTION_FIELDS, Calibration, Task, Usual
 
 DEFERRED, OUT_OF_SCOPE, ANSWER = "deferred", "out_of_scope", "answer"
 NO_OPTION = "(none)"

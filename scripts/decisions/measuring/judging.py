@@ -7,10 +7,10 @@ import numpy as np
 
 from triptych.decisions.data.rows import Row
 from triptych.errors import UserError
-from triptych.mimir.answers import Answer, Result, cumulative
-from triptych.mimir.decisions import Decision
+from triptych.mimir.pipeline_answers import Answer, Result, cumulative
 from triptych.mimir.pipeline_mimir import DecisionPipeline
-from triptych.mimir.segments import finite_number
+from triptych.mimir.processing_context import finite_number
+from triptych.mimir.processing_requests import Decision
 
 DEFAULT_TOLERANCE = 0.1  # of an estimate's range
 WRONG_MEANS = {

@@ -6,7 +6,7 @@ import numpy as np
 
 from triptych.decisions.data.labels import NONE_APPLIES
 from triptych.decisions.measuring.judging import Judged, as_number, plausibility
-from triptych.mimir.decisions import FIELDS
+from triptych.mimir.processing_requests import FIELDS
 
 COLUMNS = ("line", "id", "label", "answer", "doubt", "status")  # every file has these, even one with no rows
 

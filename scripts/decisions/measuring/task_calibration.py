@@ -13,9 +13,9 @@ from triptych.decisions.measuring.judging import WRONG_MEANS, as_number, default
 from triptych.decisions.measuring.temperature import Temperature, fit_temperature, label_in_range
 from triptych.decisions.settings import Guarantee
 from triptych.errors import UserError
-from triptych.mimir.answers import Scores, best_answer, confidence, distribution
+from triptych.mimir.pipeline_answers import Scores, best_answer, confidence, distribution
 from triptych.mimir.pipeline_mimir import CALIBRATION_VERSION, NOT_FINITE, DecisionPipeline
-from triptych.mimir.tasks import Calibration
+from triptych.mimir.pipeline_tasks import Calibration
 
 AS_IT_IS = Temperature(1.0, 0.0, math.nan)
 

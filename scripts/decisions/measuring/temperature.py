@@ -11,10 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from triptych.decisions.data.rows import Row
 from triptych.decisions.measuring.judging import as_number
-from triptych.mimir.answers import Scores
 from triptych.mimir.configuration_mimir import DECISION_TYPES
-from triptych.mimir.losses import negative_log_likelihood
-from triptych.mimir.records import collate_labels
+from triptych.mimir.modeling_mimir import negative_log_likelihood
+from triptych.mimir.pipeline_answers import Scores
+from triptych.mimir.processing_mimir import collate_labels
 
 LOG_TEMPERATURE_BOUNDS = (math.log(0.25), math.log(20))  # without a floor, faultless rows would drive it to zero
 BIAS_BOUNDS = (-10, 10)

@@ -10,8 +10,8 @@ import heapq
 
 import numpy as np
 
-from triptych.mimir.answers import Result
-from triptych.mimir.decisions import Decision
+from triptych.mimir.pipeline_answers import Result
+from triptych.mimir.processing_requests import Decision
 
 SHORTLIST_FACTOR = 10  # the batch comes from the least sure rows: this many for each one that is wanted
 SHORTEST_SHORTLIST = 1000

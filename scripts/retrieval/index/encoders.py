@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from triptych.dpr.inputs import DPRError, Side, Texts
-from triptych.dpr.tokenizing import FastTokenizer, Tokenized, tokenize
+from triptych.dpr.processing_dpr import DPRError, FastTokenizer, Side, Texts, Tokenized, tokenize
 from triptych.errors import UserError, checking
 from triptych.options import Placement
 from triptych.retrieval.index.fingerprint import Fingerprint, field_of

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from triptych.dpr.inputs import DPRError, Texts, each_text, titled_text
+from triptych.dpr.processing_dpr import DPRError, Texts, each_text, titled_text
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
 from triptych.retrieval.index.encoders import ALONE, Encoder, Team

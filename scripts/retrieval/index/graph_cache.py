@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from triptych.dpr.inputs import Side
+from triptych.dpr.processing_dpr import Side
 from triptych.errors import UserError
 from triptych.files.cache import SEAL, is_intact, seal
 from triptych.files.text import Json, PathLike

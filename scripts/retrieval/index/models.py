@@ -9,15 +9,15 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 
-from triptych.dpr.inputs import Side
+from triptych.dpr.extra_precision import has_bfloat16
 from triptych.dpr.modeling_dpr import DPRModel
-from triptych.dpr.products import has_bfloat16
+from triptych.dpr.processing_dpr import Side
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.devices import BACKEND_PRECISIONS, find_device, place_model
 from triptych.hub.kinds import Checkpoint
-from triptych.mimir.fingerprint import weights_digest
+from triptych.mimir.pipeline_tasks import weights_digest
 from triptych.options import OPEN_PLACEMENT, TORCH, Placement
 from triptych.retrieval.index.encoders import SIDES, Encoder, Facts, Rows, Tower
 from triptych.retrieval.index.fingerprint import OPTIONAL_FIELDS, VECTOR_FIELDS, Fingerprint

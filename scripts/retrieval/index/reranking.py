@@ -7,9 +7,8 @@ from pickle import UnpicklingError
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from triptych.dpr.batching import batches_by_length
-from triptych.dpr.tokenizing import AMPLE_TOKEN
-from triptych.dpr.towers import position_limit
+from triptych.dpr.modeling_dpr import position_limit
+from triptych.dpr.processing_dpr import AMPLE_TOKEN, batches_by_length
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
 from triptych.hub.checkpoints import load_tokenizer

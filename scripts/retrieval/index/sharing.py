@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import distributed
 
-from triptych.dpr.inputs import Side
+from triptych.dpr.processing_dpr import Side
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import Placement

@@ -1,0 +1,107 @@
+"""Our additions to the published design, which the smaller presets use: n-gram tables, and a light decoder."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from .configuration_byte_mamba import ByteMambaConfig
+from .modeling_byte_mamba import (
+    Block,
+    Decisions,
+    FeedForward,
+    MixerState,
+    QuietLinear,
+    Readouts,
+    close_head_loss,
+    entropy_of,
+    last_items,
+    quantile_of,
+    run_blocks,
+    take,
+    valid_items,
+)
+
+# ---- N-grams ----
+# Hashed n-gram embeddings: a learned vector for the last two bytes, another for the last three, and so on.
+#
+# A look-up costs almost nothing, and knows what a layer would need much work to compute, such as which word this is.
+# There are too many n-grams to give each a row, so a hash picks the row, and unrelated n-grams share it.
+
+# Stored tables depend on these two. The byte k places back is multiplied by the base to the power k + 1.
+HASH_BASE, HASH_MODULUS = 1_000_003, 2**31 - 1
+
+
+class NgramTable(nn.Embedding):
+    starts_at_zero = True  # so that an n-gram which training never met adds nothing
+
+
+class Ngrams(nn.Module):
+    def __init__(self, config: ByteMambaConfig) -> None:
+        super().__init__()
+        self.lengths, self.rows = list(config.ngram_lengths), config.ngram_rows
+        self.history = max(self.lengths) - 1
+        self.multipliers = [pow(HASH_BASE, back + 1, HASH_MODULUS) for back in range(self.history + 1)]
+        self.table = NgramTable(len(self.lengths) * self.rows, config.ngram_size)  # the first length's rows come first
+        self.mix = nn.Linear(len(self.lengths) * config.ngram_size, config.hidden_size, bias=False)
+
+    def rows_of(self, ids: Tensor) -> Tensor:
+        """B x (history + T) gives B x T x lengths: the table's row for each n-gram that ends at each byte."""
+        latest_first = ids.unfold(1, self.history + 1, 1).flip(-1)
+        by_length = (latest_first * ids.new_tensor(self.multipliers)).cumsum(-1)
+        hashes = by_length[..., [length - 1 for length in self.lengths]] % HASH_MODULUS
+        return hashes % self.rows + self.rows * torch.arange(len(self.lengths), device=ids.device)
+
+    def forward(self, ids: Tensor, counts: Tensor, earlier_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns B x T x D, and the latest ids, which are the next call's `earlier_ids`."""
+        joined = torch.cat([earlier_ids, ids], dim=1)
+        vectors = self.mix(self.table(self.rows_of(joined)).flatten(2))
+        return vectors, last_items(joined[..., None], counts, self.history)[..., 0]
+
+
+# ---- The light decoder ----
+# The light decoder, which is our addition: a narrow stack of layers over the sum of a byte's context and its readouts.
+#
+# It differs from the published decoder in when a pool can be read: at the byte that closes it, and not at the next. So
+# a pool can close at the space after a word, where it is plain that the word has ended.
+
+
+class LightDecoder(nn.Module):
+    def __init__(self, config: ByteMambaConfig) -> None:
+        super().__init__()
+        width, hidden = config.hidden_size, config.decoder_expand * config.hidden_size
+        self.readers = nn.ModuleList(QuietLinear(size, width, bias=False) for size in config.used_level_sizes)
+        self.blocks = cast(Sequence[Block], nn.ModuleList(Block(config, width) for _ in range(config.byte_blocks)))
+        self.layers = nn.ModuleList(FeedForward(config, width, hidden) for _ in range(config.decoder_layers))
+        self.norm, self.close_rates = nn.LayerNorm(width, config.norm_eps), config.close_rates
+
+    def first_mixers(self, like: Tensor) -> tuple[MixerState, ...]:
+        return tuple(block.mixer.empty_state(1, like) for block in self.blocks)
+
+    def forward(
+        self, context: Tensor, readouts: Readouts, counts: Tensor, mixers: tuple[MixerState, ...]
+    ) -> tuple[Tensor, tuple[MixerState, ...]]:
+        """Returns B x T x D, and the state of the byte-level blocks."""
+        for reader, latest, new, index in zip(self.readers, readouts.latest, readouts.new, readouts.indices()):
+            # A readout is narrowed once, and then copied to the bytes that read it.
+            context = context + take(reader(torch.cat([latest[:, None], new], dim=1)), index)
+        x, mixers = run_blocks(self.blocks, context, counts, mixers)
+        for layer in self.layers:
+            x = x + layer(x)
+        return self.norm(x), mixers
+
+    def close_loss(self, logits: Tensor, levels: Sequence[Decisions]) -> Tensor:
+        """A pool should close where the prediction turns hard, which in English is at a space."""
+        entropy = entropy_of(logits)
+        rise = entropy.diff(prepend=entropy[:, :1])
+        loss = logits.new_zeros(())
+        for number, (level, rate) in enumerate(zip(levels, self.close_rates)):
+            valid = valid_items(level.counts, level.bytes.shape[1])
+            # A word's second letter is as hard as its first. Only at the first has the entropy just risen.
+            merit = (entropy if number else entropy + rise).gather(1, level.bytes)[valid]
+            if len(merit):
+                loss = loss + close_head_loss(level.close_logits[valid], merit > quantile_of(merit, 1 - rate), rate)
+            else:
+                loss = loss + level.close_logits[valid].sum()  # zero, but distributed training requires a gradient
+        return loss / len(levels)

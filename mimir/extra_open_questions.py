@@ -1,0 +1,322 @@
+"""Our addition, for a request that was never learned: similarity shortlists, the reader weighs, and the two add."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple, TypedDict
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from .extra_match import EVIDENCE_SCALE, NONE_APPLIES, context_vectors, level_thresholds
+from .extra_reader import EMPTY_CONTEXT, NAMES, SIMILARITY_SCALE, Prompt, Reader, Weighing, weighing_of, worded
+from .modeling_mimir import ordinal_log_probs
+from .pipeline_answers import Scores
+from .processing_context import Segment
+from .processing_mimir import MimirProcessor, Record, batches_by_length
+from .processing_requests import MATCH_QUESTION, VERIFY_PREFIX, Decision
+
+# ---- Excerpts ----
+# Fits a context into the reader's window, by keeping the parts that bear most on the question.
+
+PART_CHARACTERS = 300
+_RUN = f".{{1,{PART_CHARACTERS}}}"
+# The most text that ends a sentence or a line, or else a word, or else anywhere.
+_PART = re.compile(rf"{_RUN}(?:\Z|(?<=[.!?])\s|(?<=[。！？\n]))|{_RUN}\s|{_RUN}", re.DOTALL)
+
+
+class Part(NamedTuple):
+    segment: int
+    text: str
+
+
+def parts_of(segments: Sequence[Segment], is_long: bool) -> list[Part]:
+    """The segments as they are, or for a long context cut into runs of a few sentences."""
+    return [
+        Part(index, text.strip())
+        for index, segment in enumerate(segments)
+        for text in (_PART.findall(segment.text) if is_long else [segment.text])
+        if text.strip()
+    ]
+
+
+def excerpt(
+    segments: Sequence[Segment], parts: Sequence[Part], lengths: Sequence[int], ranked: Sequence[int], room: int
+) -> str:
+    """The best parts that fit in `room` tokens, in the context's order. A table's row brings its header.
+
+    `lengths` are the parts' in tokens, and `ranked` has their indices, the most relevant first.
+    """
+    kept = set[int]()
+    first_part = {part.segment: index for index, part in reversed(list(enumerate(parts)))}
+    for index in ranked:
+        head = segments[parts[index].segment].head
+        needed = {index, *([] if head is None else [first_part[head]])} - kept
+        if (tokens := sum(lengths[each] for each in needed)) <= room or not kept:
+            kept, room = kept | needed, room - tokens
+    return "\n".join(parts[index].text for index in sorted(kept))
+
+
+# ---- Similarity ----
+# The encoder's vectors of plain texts, by which a request that was never learned finds its likely options.
+
+BATCH_TOKENS = 2048
+TEXTS_AT_ONCE = 4096
+CACHED_LISTS, CACHED_OPTIONS = 256, 200_000  # the second counts all lists together
+# Up to here, options are classes, which MATCH_QUESTION helps to tell apart. It hurts in a larger catalogue.
+MOST_CLASSES = 1000
+_NO_OPTIONS = {"type": "estimate", "question": MATCH_QUESTION, "low": 0, "high": 1}
+
+Texts = tuple[str, ...]
+OptionStore = Callable[["TextVectors", Texts, bool], Tensor]  # as `TextVectors.encode`, but it may keep its results
+
+
+class TextVectors:
+    def __init__(self, model: PreTrainedModel, processor: MimirProcessor, store: OptionStore | None = None) -> None:
+        self.model, self.processor, self.store = model, processor, store or TextVectors.encode
+        self._lists: OrderedDict[tuple[Texts, bool], Tensor] = OrderedDict()
+
+    def _record(self, text: str, as_classes: bool) -> Record:
+        record = self.processor.record(text, _NO_OPTIONS)
+        if as_classes:
+            return record
+        chunks = [(chunk[0], *chunk[record.question_length + 2 :]) for chunk in record.chunks]
+        return replace(record, chunks=chunks, question_length=0)
+
+    def encode(self, texts: Sequence[str], as_classes: bool) -> Tensor:
+        """Texts x E: unit vectors, on the CPU. With `as_classes`, each text is read after MATCH_QUESTION."""
+        vectors = torch.zeros(len(texts), self.model.config.hidden_size)
+        for first in range(0, len(texts), TEXTS_AT_ONCE):
+            records = [self._record(text, as_classes) for text in texts[first : first + TEXTS_AT_ONCE]]
+            for batch in batches_by_length([record.own_tokens for record in records], BATCH_TOKENS):
+                inputs = self.processor.collate([records[index] for index in batch]).to(self.model.device)
+                vectors[first + torch.tensor(batch)] = context_vectors(self.model.encode(inputs), inputs)[0].cpu()
+        return vectors
+
+    def of_options(self, texts: Texts, as_classes: bool) -> Tensor:
+        """As `encode`, but a list is kept for later requests."""
+        if (vectors := self._lists.get((texts, as_classes))) is None:
+            vectors = self._lists[texts, as_classes] = self.store(self, texts, as_classes)
+            while len(self._lists) > 1 and (
+                len(self._lists) > CACHED_LISTS or sum(map(len, self._lists.values())) > CACHED_OPTIONS
+            ):
+                self._lists.popitem(last=False)
+        return vectors
+
+
+# ---- Reading ----
+
+WINDOW = 512  # tokens: the longest prompt that T5 was trained on
+SHORTLIST = 10
+MOST_READ = {"multi_choice": 64, "rate": 20}  # in place of SHORTLIST. Each of the first costs a pass over the context
+LISTED_TOKENS = 200  # options that are longer than this together are read one at a time
+UNREAD = -10.0  # the logit of a multi_choice's option that was not read
+CACHED_PROMPTS = 4096
+UNORDERED = ("choice", "multi_choice", "rank")
+LISTS_OPTIONS = (*UNORDERED, "rate")
+
+
+class Reading(NamedTuple):
+    """What became of one record. K is the number of its options."""
+
+    similarity: Tensor  # K: the logits that the options' cosines give
+    read: Tensor  # K: those that the reader gives
+    evidence: Tensor  # S, as the network's
+    vector: Tensor  # E: the context's unit vector
+
+
+class Blend(TypedDict):
+    """An option's logit is `own` x the task's own + `reader` x the reader's + its bias."""
+
+    own: float
+    reader: float
+    biases: dict[str, float]  # by the option's text; empty if there are many options, or if they vary
+
+
+def option_logits(network_type: str, output: Mapping[str, Tensor], present: Tensor) -> Tensor:
+    """... x K: one number for each option, whose softmax is the answer's distribution. For multilabel, its sigmoid."""
+    if network_type == "ordinal":
+        return ordinal_log_probs(output["thresholds"], output["ordinal_score"], present)
+    return output["utilities"] - (output["abstain"][..., None] if network_type == "multilabel" else 0)
+
+
+def _as_scores(decision: Decision, logits: Tensor, none_odds: Tensor, reading: Reading) -> Scores:
+    """`none_odds` is the logit of "none applies" against all options together."""
+    zero = torch.tensor(0.0)
+    abstain = zero if decision.type == "multi_choice" else logits.logsumexp(0) + none_odds
+    thresholds = level_thresholds(logits, torch.ones_like(logits, dtype=torch.bool))
+    return Scores(logits, thresholds, abstain, zero, zero[None], reading.evidence, reading.vector)
+
+
+def unlearned_scores(decision: Decision, reading: Reading) -> Scores:
+    return _as_scores(decision, reading.similarity + reading.read, torch.tensor(NONE_APPLIES), reading)
+
+
+def blended_scores(decision: Decision, own: Scores, reading: Reading, blend: Blend) -> Scores:
+    biases = torch.tensor([blend["biases"].get(text, 0.0) for text in decision.texts])
+    learned = option_logits(decision.network_type, own._asdict(), torch.ones_like(biases, dtype=torch.bool))
+    logits = blend["own"] * learned + blend["reader"] * reading.read + biases
+    scores = _as_scores(decision, logits, own.abstain - own.utilities.logsumexp(0), reading)
+    return scores._replace(vector=own.vector, out_of_scope=own.out_of_scope)
+
+
+@dataclass
+class _Request:
+    """A record on its way through `OpenQuestions.read`."""
+
+    record: Record
+    parts: list[Part]
+    part_vectors: Tensor = field(init=False)
+    cosines: Tensor = field(init=False)  # K
+    shortlist: list[int] = field(default_factory=list)  # the options that the reader weighs
+    weighing: Weighing = NAMES
+    each_alone: bool = False  # whether each of them has a prompt of its own
+    legibility: float = 0.0
+    asked: list[Prompt] = field(default_factory=list)
+    asked_of_nothing: list[Prompt] = field(default_factory=list)  # the same, with an empty context
+
+    @property
+    def as_classes(self) -> bool:
+        return len(self.record.candidates) <= MOST_CLASSES
+
+    @property
+    def vector(self) -> Tensor:
+        lengths = torch.tensor([float(len(part.text)) for part in self.parts])
+        return F.normalize(lengths @ self.part_vectors, dim=0)
+
+
+def _best(scores: Tensor, texts: Sequence[str], count: int) -> list[int]:
+    """The indices of the highest scores. Ties go by the options' texts, and never by their order."""
+    least = scores.topk(min(count, len(scores))).values[-1]
+    tied = {index: float(scores[index]) for index in (scores >= least).nonzero()[:, 0].tolist()}
+    return sorted(tied, key=lambda index: (-tied[index], texts[index]))[:count]
+
+
+class OpenQuestions:
+    def __init__(self, model: PreTrainedModel, processor: MimirProcessor, store: OptionStore | None = None) -> None:
+        self.model, self.vectors = model, TextVectors(model, processor, store)
+        self._leanings: OrderedDict[Prompt, Tensor] = OrderedDict()  # the reader's answers with an empty context
+
+    def _relevance(self, request: _Request, options: Sequence[int]) -> Tensor:
+        """For each part, its highest cosine with the question, or with one of these options."""
+        decision = request.record.decision
+        wanted = self.vectors.of_options((decision.question.removeprefix(VERIFY_PREFIX),), request.as_classes)
+        if decision.type in LISTS_OPTIONS:
+            wanted = torch.cat([wanted, self.vectors.of_options(decision.texts, request.as_classes)[list(options)]])
+        return (request.part_vectors @ wanted.T).amax(1)
+
+    def _shown(self, reader: Reader, request: _Request, options: Sequence[int], room: int) -> str:
+        """The context, or as much of it as fits in `room` tokens."""
+        lengths = [reader.length(part.text) for part in request.parts]
+        if sum(lengths) <= room:
+            return "\n".join(part.text for part in request.parts)
+        ranked = self._relevance(request, options).argsort(descending=True, stable=True).tolist()
+        return reader.cut(excerpt(request.record.segments, request.parts, lengths, ranked, room), room)
+
+    def _write_prompts(self, reader: Reader, request: _Request, preferences: Tensor) -> None:
+        decision, kind = request.record.decision, request.record.decision.type
+        best = _best(preferences, decision.texts, MOST_READ.get(kind, SHORTLIST))
+        # A rating's levels mean something only in their order. Any other order would sway the reader, so it is fixed.
+        request.shortlist = sorted(best, key=decision.texts.__getitem__ if kind in UNORDERED else None)
+        texts = {index: reader.cut(decision.texts[index], LISTED_TOKENS) for index in request.shortlist}
+        is_long = kind in LISTS_OPTIONS and sum(map(reader.length, texts.values())) > LISTED_TOKENS
+        request.each_alone = kind == "multi_choice" or is_long
+        question = reader.cut(decision.question, min(self.model.config.question_cap, LISTED_TOKENS))
+        context = " ".join(part.text for part in request.parts)
+        for group in [[index] for index in request.shortlist] if request.each_alone else [request.shortlist]:
+            word = partial(worded, kind, question, [texts[index] for index in group], request.each_alone, len(context))
+            of_nothing = word(EMPTY_CONTEXT)
+            request.asked.append(word(self._shown(reader, request, group, WINDOW - reader.length(of_nothing.text))))
+            request.asked_of_nothing.append(of_nothing)
+        request.weighing = weighing_of(kind, list(texts.values()), request.each_alone, len(context))
+        listed = "" if request.each_alone else " ".join(texts.values())
+        request.legibility = min(map(reader.legibility, (context, question, listed)))
+
+    def _leanings_of(self, wanted: Sequence[Prompt]) -> dict[Prompt, Tensor]:
+        new = [prompt for prompt in dict.fromkeys(wanted) if prompt not in self._leanings]
+        self._leanings.update(zip(new, self.model.read(new)))
+        found = {prompt: self._leanings[prompt] for prompt in wanted}
+        while len(self._leanings) > CACHED_PROMPTS:
+            self._leanings.popitem(last=False)
+        return found
+
+    @staticmethod
+    def _logits(request: _Request, answers: Sequence[Tensor], leanings: Sequence[Tensor]) -> Tensor:
+        """K. An option that was not shown counts as the worst of those that were."""
+        weighing, decision = request.weighing, request.record.decision
+        scores = torch.stack(list(answers)) - weighing.lean * torch.stack(list(leanings))
+        if request.each_alone or decision.type == "yes_no":
+            yes = request.legibility * (weighing.reader * (scores[:, 1] - scores[:, 0]) + weighing.bias)
+            shown = F.pad(yes, (1, 0)) if decision.type == "yes_no" else yes
+        else:
+            shown = request.legibility * weighing.reader * (scores[0] - scores.max())
+        logits = torch.full((len(decision.texts),), UNREAD if decision.type == "multi_choice" else float(shown.min()))
+        return logits.index_put((torch.tensor(request.shortlist),), shown)
+
+    def _evidence(self, request: _Request, best: int) -> Tensor:
+        """Each segment's share of the parts' relevance, spread evenly over its keys."""
+        record, keys = request.record, torch.tensor(request.record.key_segments)
+        shares = torch.zeros(len(record.segments) + 1)
+        if len(record.segments) == 1:
+            shares[0] = 1
+        elif record.segments:
+            by_part = (EVIDENCE_SCALE * self._relevance(request, [best])).softmax(0)
+            shares.index_add_(0, torch.tensor([part.segment for part in request.parts]), by_part)
+        return (shares / keys.bincount(minlength=len(shares)).clamp(min=1))[keys]
+
+    def read(self, records: Sequence[Record], preferences: Sequence[Tensor | None]) -> list[Reading]:
+        """`preferences` are a learned task's own scores of the options. They make its shortlist in place of cosines."""
+        if not records:
+            return []
+        reader, requests = self.model.reader, []
+        for record in records:
+            # Only a context that leaves less than half of the window free may have to be cut.
+            is_long = reader is not None and sum(reader.length(s.text) for s in record.segments) > WINDOW // 2
+            requests.append(_Request(record, parts_of(record.segments, is_long) or [Part(0, EMPTY_CONTEXT)]))
+        for as_classes in (True, False):
+            alike = [request for request in requests if request.as_classes == as_classes]
+            vectors = self.vectors.encode([part.text for request in alike for part in request.parts], as_classes)
+            for request, own in zip(alike, vectors.split([len(request.parts) for request in alike])):
+                request.part_vectors = own
+        for request, given in zip(requests, preferences):
+            decision = request.record.decision
+            request.cosines = torch.zeros(len(decision.texts))
+            if decision.type in LISTS_OPTIONS:
+                request.cosines = self.vectors.of_options(decision.texts, request.as_classes) @ request.vector
+            if reader is not None:
+                self._write_prompts(reader, request, request.cosines if given is None else given)
+
+        answers: Iterator[Tensor] = iter([])
+        leanings: dict[Prompt, Tensor] = {}
+        if reader is not None:
+            answers = iter(self.model.read([prompt for request in requests for prompt in request.asked]))
+            leanings = self._leanings_of([prompt for request in requests for prompt in request.asked_of_nothing])
+        readings = []
+        for request in requests:
+            read = torch.zeros_like(request.cosines)
+            if request.asked:
+                own = [next(answers) for _ in request.asked]
+                read = self._logits(request, own, [leanings[prompt] for prompt in request.asked_of_nothing])
+            # What the reader cannot make out is left to similarity, which a multilingual encoder has for any script.
+            share = 1 - (1 - request.weighing.similarity) * request.legibility
+            share = 0.0 if request.record.decision.type == "multi_choice" else share
+            similarity = share * SIMILARITY_SCALE * (request.cosines - request.cosines.max())
+            evidence = self._evidence(request, int((similarity + read).argmax()))
+            readings.append(Reading(similarity, read, evidence, request.vector))
+        return readings
+
+    def score(
+        self, records: Sequence[Record], learned: Sequence[Scores | None], blends: Sequence[Blend | None]
+    ) -> list[Scores]:
+        """A record has the network's own scores and a blend if its task was learned, and otherwise neither."""
+        readings = self.read(records, [None if own is None else own.utilities for own in learned])
+        return [
+            blended_scores(record.decision, own, reading, blend)
+            if own and blend
+            else unlearned_scores(record.decision, reading)._replace(is_unlearned=self.model.reader is None)
+            for record, own, blend, reading in zip(records, learned, blends, readings)
+        ]

@@ -1,0 +1,1 @@
+from byte_designs import each_design, ids, light, model  # noqa: F401
