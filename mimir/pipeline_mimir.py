@@ -34,6 +34,7 @@ from .processing_requests import default_question, many_requests, parse_decision
 # Every file is named here, and none is run by it. transformers copies the files that an entry file names, and after a
 # download was interrupted, it looks no further than those.
 if TYPE_CHECKING:
+    from .configuration_mimir import MimirConfig  # noqa: F401
     from .extra_match import MatchPath  # noqa: F401
     from .extra_open_questions import OpenQuestions, OptionStore
     from .extra_precision import FastLinear  # noqa: F401

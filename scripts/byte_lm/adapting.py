@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from triptych.byte_lm.reading import Block, Reader, Reading
-from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.byte_mamba.extra_light import NgramTable
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.errors import UserError
 
 STEP_BYTES = 256  # the optimiser takes a step after each block of this size

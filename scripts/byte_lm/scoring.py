@@ -4,6 +4,7 @@ import bz2
 import lzma
 from collections.abc import Iterable
 from itertools import pairwise
+from pathlib import Path
 from typing import Self, TypedDict
 
 import torch

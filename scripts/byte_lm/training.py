@@ -30,10 +30,10 @@ from triptych.byte_lm.scoring import BLOCK_BYTES, LEVEL_NAMES, Score, check_voca
 from triptych.byte_lm.settings import CORPUS_DEFAULTS, RECIPE_DEFAULTS, CorpusOptions, Recipe
 from triptych.byte_lm.trained_bytes import TrainedBytes
 from triptych.byte_lm.trained_card import purpose_of
-from triptych.byte_mamba.cache import ByteMambaCache, map_tensors, state_layout
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET
-from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
-from triptych.byte_mamba.products import has_bfloat16
+from triptych.byte_mamba.extra_precision import has_bfloat16
+from triptych.byte_mamba.generation_byte_mamba import ByteMambaCache, map_tensors
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM, state_layout
 from triptych.errors import UserError
 from triptych.files.shards import EVALUATION_SPLITS, TRAINING_SPLITS, as_path
 from triptych.files.text import PathLike

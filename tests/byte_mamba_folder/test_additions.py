@@ -1,5 +1,7 @@
 """Our additions to the published design. test_model.py holds them to the same rules for caches and padding."""
 
+from types import SimpleNamespace
+
 import peft
 import pytest
 import torch
@@ -7,7 +9,7 @@ from support import close
 from transformers import AutoModel
 
 from triptych.byte_lm.presets import SIZES
-from triptych.byte_mamba.extra_light import light_close_loss
+from triptych.byte_mamba.extra_light import LightDecoder
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, ByteMambaForCausalLM, Decisions
 
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
@@ -32,7 +34,9 @@ def test_a_pool_is_taught_to_close_where_prediction_turns_hard():
     logits = 20 * torch.eye(260)[None, :8]
     logits[0, [2, 3, 6]] = 0
     heads = torch.zeros(1, 8, requires_grad=True)
-    loss = light_close_loss(logits, [Decisions(heads, torch.arange(8)[None], torch.tensor([8]))], [0.25])
+    loss = LightDecoder.close_loss(
+        SimpleNamespace(close_rates=[0.25]), logits, [Decisions(heads, torch.arange(8)[None], torch.tensor([8]))]
+    )
     assert (torch.autograd.grad(loss, heads)[0][0] < 0).nonzero().flatten().tolist() == [2, 6]
 
 

@@ -23,7 +23,7 @@ def loaded(tiny_reading):
 
 @pytest.fixture
 def decide(loaded, keyword_reader):
-    loaded.open_questions.forget()
+    loaded._start_afresh()
     return loaded
 
 
@@ -65,7 +65,7 @@ def test_it_travels_with_the_folder_and_needs_only_transformers(tiny_reading, lo
     AutoModel.from_pretrained(tiny_reading, trust_remote_code=True).save_pretrained(tmp_path)
     loaded.tokenizer.save_pretrained(tmp_path)
     request = {"context": "a melon", "decision": {"type": "yes_no", "question": "Ripe?"}}
-    loaded.open_questions.forget()
+    loaded._start_afresh()
     result = pipeline("decide", model=str(tmp_path), trust_remote_code=True)(request)
     assert result["probabilities"] == pytest.approx(loaded(request)["probabilities"], abs=1e-4)
 
@@ -136,5 +136,5 @@ def test_very_many_options_are_shortlisted_and_encoded_once(decide, keyword_read
     monkeypatch.setattr(
         vectors, "encode", lambda texts, how, encode=vectors.encode: encoded.extend(texts) or encode(texts, how)
     )
-    vectors.forget()  # as in a later command, which has only the copy on disk
+    vectors._lists.clear()  # as in a later command, which has only the copy on disk
     assert decide(request) == first and encoded == ["zzzz"]

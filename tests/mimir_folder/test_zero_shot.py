@@ -3,7 +3,7 @@ from huggingface_hub import ModelCard
 from support import ROOT, randomise
 from transformers import pipeline
 
-from triptych.mimir.pipeline_mimir import QUESTION
+from triptych.mimir.processing_requests import QUESTION
 
 LABELS = ["billing", "delivery", "account"]
 
