@@ -23,6 +23,7 @@ from triptych.catalog import folder_kind
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub.cards import python_examples, read_card
+from triptych.hub.downloads import asking_the_hub
 from triptych.hub.repository import CARD, repository_files
 
 PROBE = Path(__file__).with_name("hub") / "round_trip_probe.py"
@@ -89,9 +90,10 @@ def check(
         )
     else:
         name, api = str(target), HfApi()
-        commit = api.model_info(name, revision=revision, timeout=60).sha
-        if api.file_exists(name, CARD, revision=commit):
-            card = Path(api.hf_hub_download(name, CARD, revision=commit))
+        with asking_the_hub(name):
+            commit = api.model_info(name, revision=revision, timeout=60).sha
+            if api.file_exists(name, CARD, revision=commit):
+                card = Path(api.hf_hub_download(name, CARD, revision=commit))
     examples = python_examples(card.read_text(encoding="utf-8-sig")) if card.is_file() else []
     tag = read_card(card).data.get("pipeline_tag") if card.is_file() else None
     with tempfile.TemporaryDirectory(prefix="triptych-check-") as directory:

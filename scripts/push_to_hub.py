@@ -7,18 +7,21 @@ if __name__ == "__main__":
 
 import logging
 from dataclasses import dataclass, replace
+from http import HTTPStatus
+from itertools import starmap
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
 
 from triptych.catalog import KINDS, folder_kind
 from triptych.check_round_trip import check
-from triptych.errors import UserError, checking
+from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.files.writing import WEIGHTS_ENTRIES
 from triptych.hub.cards import read_card, with_repo
+from triptych.hub.downloads import asking_the_hub
 from triptych.hub.kinds import ModelKind, ModelT
 from triptych.hub.published_files import RECORD, Published, record_content, written_by_us, written_entries
 from triptych.hub.repository import CARD, code_files, is_code, is_generated, is_licence, repository_files
@@ -48,7 +51,8 @@ def _head(api: HfApi, repo_id: str, revision: str | None) -> tuple[ModelInfo | N
 
 def _published(api: HfApi, repo_id: str, head: ModelInfo | None) -> Published:
     def download(name: str) -> Path:
-        return Path(api.hf_hub_download(repo_id, name, revision=head.sha if head else None))
+        with asking_the_hub(repo_id):
+            return Path(api.hf_hub_download(repo_id, name, revision=head.sha if head else None))
 
     return Published([sibling.rfilename for sibling in (head.siblings if head else None) or ()], download)
 
@@ -75,11 +79,19 @@ def _report_files_of_others(names: list[str], repo_id: str) -> None:
             )  # fmt: skip
 
 
-def _card(path: Path, repo_id: str) -> bytes:
-    """The card with its examples pointed at the repository, once the Hub has accepted its metadata."""
-    with checking(f"the Hub refuses the metadata of {path}"):
-        read_card(path).validate()
-    return with_repo(path.read_text(encoding="utf-8-sig"), repo_id).encode()
+def _card(api: HfApi, path: Path, repo_id: str) -> bytes:
+    """The card as it is sent, once the Hub has accepted its metadata.
+
+    `ModelCard.validate` is no use here: in huggingface_hub 1.x it posts to huggingface.co, whatever HF_ENDPOINT says.
+    """
+    read_card(path)  # names broken YAML
+    card = with_repo(path.read_text(encoding="utf-8-sig"), repo_id)
+    url, body = f"{api.endpoint}/api/validate-yaml", {"repoType": "model", "content": card}
+    reply = get_session().post(url, json=body, headers=build_hf_headers(), timeout=REQUEST_SECONDS)
+    if reply.status_code == HTTPStatus.BAD_REQUEST:
+        raise UserError(f"the Hub refuses the metadata of {path}: {reply.text}")
+    hf_raise_for_status(reply)
+    return card.encode()
 
 
 def push(
@@ -115,7 +127,7 @@ def push(
     if not code_only:
         _report_files_of_others([name for name in published.names if name not in earlier | written], repo_id)
     uploads: dict[str, Path | bytes] = {
-        path.name: _card(path, repo_id) if path.name == CARD else path for path in files
+        path.name: _card(api, path, repo_id) if path.name == CARD else path for path in files
     }
     uploads[RECORD] = record_content(written)
     # A source folder has no weights to check.
@@ -131,14 +143,12 @@ def push(
     assert head is not None
     if revision and not has_revision:
         api.create_branch(repo_id, branch=revision, revision=head.sha)
-    additions = [CommitOperationAdd(name, content) for name, content in uploads.items()]
-    commit = api.create_commit(
-        repo_id,
-        [*additions, *map(CommitOperationDelete, report.removed)],
-        commit_message=message or (f"Refresh the {kind.name} code" if code_only else f"Upload a {kind.name} model"),
-        revision=revision,
-        parent_commit=head.sha,  # the Hub refuses the commit if someone else has pushed since we looked
-    ).oid
+    operations = [*starmap(CommitOperationAdd, uploads.items()), *map(CommitOperationDelete, report.removed)]
+    message = message or (f"Refresh the {kind.name} code" if code_only else f"Upload a {kind.name} model")
+    with asking_the_hub(repo_id, "you may not write to it; sign in with `hf auth login`"):
+        commit = api.create_commit(  # the Hub refuses it if someone else has pushed since `head`
+            repo_id, operations, commit_message=message, revision=revision, parent_commit=head.sha
+        ).oid
     try:
         logger.info("%s", check(repo_id, revision=commit, trust_remote_code=True))
     except UserError as error:

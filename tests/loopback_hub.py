@@ -68,6 +68,7 @@ class Handler(BaseHTTPRequestHandler):
         return {"url": f"{self.server.url}/{name}"}
 
     def validate(self):
+        self.server.validated.append(json.loads(self.body)["content"])
         return {}
 
     def branch(self, name, branch):
@@ -109,7 +110,8 @@ class Handler(BaseHTTPRequestHandler):
     def info(self, name, revision):
         repository = self.repository(name)
         siblings = [{"rfilename": path} for path in repository.files(revision)]
-        return {"id": name, "sha": repository.resolve(revision), "private": repository.private, "siblings": siblings}
+        facts = {"id": name, "sha": repository.resolve(revision), "private": repository.private, "tags": []}
+        return facts | {"siblings": siblings}
 
     def tree(self, name, revision, folder):
         files = self.repository(name).files(revision)
@@ -174,7 +176,7 @@ class LoopbackHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repositories, self.large_files = {}, {}
+        self.repositories, self.large_files, self.validated = {}, {}, []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def before(self, request):

@@ -12,9 +12,6 @@ def explain(error: BaseException) -> str | None:
     library = type(error).__module__.partition(".")[0]
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
-    if isinstance(error, RuntimeError) and error.__cause__ is not None:  # how the Hub's client wraps a failed upload
-        cause = explain(error.__cause__)
-        return cause and f"{error} {cause}"
     if library.startswith(NETWORK_LIBRARIES):
         return f"the Hub did not answer ({type(error).__name__}: {error}); check the network, and try again"
     if isinstance(error, UserError | OSError) or library in OUTSIDE_LIBRARIES:

@@ -45,6 +45,8 @@ def load(kind: ModelKind[ModelT], name: PathLike, *, to_train: bool = False, **o
         model, info = kind.model_class.from_pretrained(folder, output_loading_info=True, **settings)
     for tensor, stored, expected in sorted(info["mismatched_keys"]):
         raise UserError(f"{name}: {tensor} has shape {tuple(stored)}, but config.json makes it {tuple(expected)}")
+    if to_train:  # the result may replace this folder, and Windows cannot rename one whose files are mapped
+        detach_from_files(model)
     provenance = read_provenance(folder, name)
     if not to_train and (provenance.untrained or info["missing_keys"]):
         logger.warning("%s has untrained weights, so its results mean nothing yet.", name)

@@ -1,16 +1,18 @@
 """Turns a model's name into a folder: a path as it is, and a repo id by downloading the files that we read."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from huggingface_hub.utils import tqdm
 
 from triptych.errors import UserError
 from triptych.files.text import PathLike
+from triptych.files.writing import MANIFEST
 from triptych.hub.repository import CARD, require_folder
 from triptych.options import DOWNLOAD_BARS
 
@@ -18,6 +20,7 @@ SMALL_FILES = ("*.json", "*.txt", "*.model", CARD, "LICEN*", "NOTICE*")  # confi
 SAFETENSORS = ("model.safetensors", "model-*-of-*.safetensors")
 OTHER_RUNTIMES = ("onnx/*", "openvino/*")
 QUIET_SECONDS = 2.0
+NOWHERE = "no such folder, and no repository on the Hub that you can read"
 
 logger = logging.getLogger(__name__)
 
@@ -34,17 +37,32 @@ class _SlowDownloadBar(tqdm):
         return self.format_dict["elapsed"] >= self.delay and super().display(*args, **kwargs)  # `refresh` ignores delay
 
 
+@contextmanager
+def asking_the_hub(repo_id: str, if_missing: str = NOWHERE) -> Iterator[None]:
+    """Words the errors of the Hub's client about one repository for the user."""
+    try:
+        yield
+    except HFValidationError:
+        raise UserError(f"{repo_id}: no such folder") from None
+    except GatedRepoError:
+        raise UserError(
+            f"{repo_id} is gated: ask for access at {constants.ENDPOINT}/{repo_id}, and sign in with `hf auth login`"
+        ) from None
+    except RepositoryNotFoundError:
+        raise UserError(f"{repo_id}: {if_missing}") from None
+    except RuntimeError as error:  # all that Xet raises; a failed upload by plain HTTP is wrapped in one too
+        hint = error.__cause__ or "If it fails again, HF_HUB_DISABLE_XET=1 uses plain HTTP"
+        raise UserError(f"{repo_id}: a transfer failed ({error}). {hint}") from error
+
+
 def _download(repo_id: str, weights: Sequence[str], needed: Sequence[str]) -> Path:
     def snapshot(*patterns: str, **settings: Any) -> Path:
         settings |= {"allow_patterns": [*patterns, *weights], "ignore_patterns": list(OTHER_RUNTIMES)}
-        return Path(snapshot_download(repo_id, **settings))
+        with asking_the_hub(repo_id):
+            return Path(snapshot_download(repo_id, **settings))
 
     try:
         return snapshot(*SMALL_FILES, tqdm_class=_SlowDownloadBar)
-    except HFValidationError:
-        raise UserError(f"{repo_id}: no such folder") from None
-    except RepositoryNotFoundError:
-        raise UserError(f"{repo_id}: no such folder, and no repository on the Hub that you can read") from None
     except LocalEntryNotFoundError as error:  # the Hub did not answer, and the cache lacks some file
         cause = str(error.__cause__ or error).partition("\n")[0]
     try:
@@ -59,11 +77,14 @@ def _download(repo_id: str, weights: Sequence[str], needed: Sequence[str]) -> Pa
 
 
 def _is_meant_as_a_path(name: PathLike) -> bool:
-    """`out/router` could be a repo id too. It is taken for a path if the folder `out` is here."""
+    """`out/router` could be a repo id too. It is a path if it exists, or if our commands have written into `out`.
+
+    That `out` exists is not enough: a folder `google` must not hide the models that Google publishes.
+    """
     path = Path(name)
     if isinstance(name, Path) or path.exists() or name.startswith((".", "/", "~")):
         return True
-    return len(path.parts) > 2 or (len(path.parts) == 2 and path.parent.is_dir())
+    return len(path.parts) > 2 or (len(path.parts) == 2 and any(path.parent.glob(f"*/{MANIFEST}")))
 
 
 def local_folder(

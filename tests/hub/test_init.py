@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from huggingface_hub import ModelCard, constants, utils
-from loopback_hub import Repository
+from loopback_hub import Refusal, Repository
 from safetensors.torch import load_file, save_file
 from support import ROOT, edit_json, read_json
 from transformers import AutoModel, AutoTokenizer, ModernBertConfig
@@ -223,6 +223,41 @@ def test_offline_a_cached_encoder_needs_only_the_files_that_matter(on_the_hub, c
     assert "modules.json" in init_without("dpr")[2]  # without it, DPR would pool in another way
     status, _, err = init_without("mimir", "model.safetensors")
     assert status == 1 and "model.safetensors" in err
+
+
+def test_a_folder_named_like_a_publisher_hides_none_of_its_models(on_the_hub, hub, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tmp_path / "encoder", "team/another-encoder")
+    assert (downloads.local_folder(on_the_hub) / "model.safetensors").is_file()
+
+    shutil.copytree(tiny["dpr"], "out/router")
+    requests = []
+    hub.before = requests.append
+    with pytest.raises(UserError, match="no such folder"):
+        downloads.local_folder("out/ruoter")
+    assert not requests
+
+
+def test_a_gated_repository_is_called_gated(on_the_hub, hub, cli, tmp_path):
+    def gate(request):
+        if "/resolve/" in request:  # anyone may list its files
+            raise Refusal(401, "GatedRepo")
+
+    hub.before = gate
+    for words in (("init", "dpr", tmp_path / "out", "--encoder"), ("check", "--trust-remote-code")):
+        status, _, err = cli(*words, on_the_hub)
+        assert status == 1 and f"is gated: ask for access at {hub.url}/team/encoder" in err
+
+
+def test_a_failed_xet_transfer_is_one_line(on_the_hub, unchecked, tiny, cli, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("Data processing error: CAS service error")
+
+    monkeypatch.setattr("huggingface_hub.file_download._download_to_tmp_and_move", fail)
+    monkeypatch.setattr("huggingface_hub.HfApi.preupload_lfs_files", fail)
+    for words in (("init", "dpr", tmp_path / "out", "--encoder", on_the_hub), ("push", tiny["dpr"], "team/model")):
+        status, _, err = cli(*words)
+        assert status == 1 and "CAS service error" in err and "HF_HUB_DISABLE_XET=1" in err
 
 
 def test_only_a_slow_download_shows_its_progress(on_the_hub, hub, capfd, monkeypatch):

@@ -109,6 +109,13 @@ def test_a_dry_run_has_the_hub_validate_the_card(hub, unchecked, tiny, cli):
     assert status == 1 and "README.md" in err and "dataset.name" in err
 
 
+def test_a_dry_run_validates_the_card_that_a_push_sends(hub, unchecked, tiny):
+    push(tiny["dpr"], "team/model", dry_run=True)
+    (validated,) = hub.validated
+    push(tiny["dpr"], "team/model")
+    assert validated.encode() == hub.repositories["team/model"].files()["README.md"]
+
+
 def test_code_only_leaves_all_but_the_code(hub, unchecked, copy_of):
     folder = copy_of("dpr")
     push(folder, "team/model")
