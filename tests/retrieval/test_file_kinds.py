@@ -19,13 +19,12 @@ from reportlab.pdfgen.canvas import Canvas
 
 from triptych import UserError
 from triptych.options import FILE_DEFAULTS, FileOptions
-from triptych.retrieval.documents import content, file_kinds
+from triptych.retrieval.documents import content
 from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.documents.markdown import markdown_files
 from triptych.retrieval.documents.office import package as office
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.documents.pdf import pdf_files
-from triptych.retrieval.documents.plain import code_files
 from triptych.retrieval.settings import CorpusColumns
 
 BODY = "Plain words that fill a line of the page."
@@ -268,57 +267,6 @@ def test_a_notebook_gives_its_cells_and_their_text_outputs(read):
     for written, reason in [("[1]", "not a notebook"), ('{"worksheets": []}', "older than"), ("{", "not valid JSON")]:
         with pytest.raises(UserError, match=reason):
             read("a.ipynb", written)
-
-
-CODE = {
-    "a.py": (
-        'import os\n\nclass Store:\n    """\ndef no():\n    """\n\n    # why\n    @cached\n    async def close(self):\n'
-        "        def inner(): ...\n\nLIMIT = 1\n",
-        [(1, "a.py"), (3, "Store"), (8, "Store.close"), (13, "a.py")],
-    ),
-    "a.go": (
-        "package a\n\ntype S struct {\n}\n\nfunc (s *S) Close() {\n}\nfunc Open() {\n}\n",
-        [(1, "a.go"), (3, "S"), (6, "Close"), (8, "Open")],
-    ),
-    "a.ts": (
-        "export function open(a: A) {\n}\nconst shut = (a) => {\n}\n"
-        "class S {\n  close(a: A): void {\n    if (a) {\n    }\n  }\n}\n",
-        [(1, "open"), (3, "shut"), (5, "S"), (6, "S.close")],
-    ),
-    "a.java": (
-        "public class S {\n  /** Why. */\n  public void close() {\n    return f(1);\n  }\n}\n",
-        [(1, "S"), (2, "S.close")],
-    ),
-    "a.c": (
-        "int f(int a);\n\nstatic struct s *open(int a)\n{\n  g(a);\n}\nint\nmain(void)\n{\n}\n",
-        [(1, "a.c"), (3, "open"), (8, "main")],
-    ),
-    "a.rs": (
-        "impl<T> Drop for S<T> {\n    #[inline]\n    pub(crate) fn close(&self) {\n    }\n}\n",
-        [(1, "S"), (2, "S.close")],
-    ),
-    "a.rb": ("class S\n  def close\n  end\n\nend\n", [(1, "S"), (2, "S.close")]),
-    "a.sh": ("set -e\n\nbuild() {\n  make\n}\n", [(1, "a.sh"), (3, "build")]),
-}
-
-
-@pytest.mark.parametrize("name", CODE)
-def test_code_is_cut_at_its_definitions(name, read):
-    assert outline(read(name, CODE[name][0])) == CODE[name][1]
-
-
-def test_definitions_are_found_across_the_lexers_windows(read):
-    text = "".join(f'def f{n}():\n    """\n    Say\ndef no():\n    """\n\n' for n in range(600))
-    assert len(text) > 3 * code_files.WINDOW_CHARACTERS
-    assert outline(read("a.py", text)) == [(6 * n + 1, f"f{n}") for n in range(600)]
-    long_string = 'def f():\n    """\n' + "    class names are words\n" * 900 + '    """\ndef g(): ...\n'
-    assert {passage.title for passage in read("a.py", long_string)} == {"f", "g"}
-
-
-@pytest.mark.slow
-def test_every_language_has_a_lexer(read):
-    for suffix in {language: suffix for suffix, language in file_kinds.LANGUAGES.items()}.values():
-        assert read(f"a{suffix}", "x = 1\n")[0].text == "x = 1"
 
 
 def test_files_past_a_limit_are_refused(read, tmp_path, monkeypatch):

@@ -9,7 +9,6 @@ from typing import NamedTuple
 # An index records this. Raise it when a reader gives other text for the same file, and all files are read again.
 READING_VERSION = 3
 
-# By Pygments' name for each language.
 _SUFFIXES_OF_LANGUAGE = {
     "bash": ".sh .bash .zsh", "c": ".c", "cpp": ".h .cc .cpp .cxx .hh .hpp .cu .cuh", "csharp": ".cs", "css": ".css",
     "dart": ".dart", "elixir": ".ex .exs", "go": ".go", "haskell": ".hs", "java": ".java",
