@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from triptych import mimir
 from triptych.hub.kinds import ModelKind
@@ -21,6 +21,7 @@ class MimirKind(ModelKind["MimirModel"]):
     model_type = "mimir"
     package = mimir
     only_for_new_weights = ("crossing_options",)
+    learned_fields = ("tasks", "match", "reader")
 
     @property
     def model_class(self) -> type[MimirModel]:
@@ -28,10 +29,12 @@ class MimirKind(ModelKind["MimirModel"]):
 
         return MimirModel
 
-    def build(self, preset: str, encoder: str | None, reader: str | None = None) -> Checkpoint[MimirModel]:
+    def build(
+        self, preset: str, encoder: str | None, /, reader: str | None = None, **fields: Any
+    ) -> Checkpoint[MimirModel]:
         from triptych.decisions.presets import build_for_asking
 
-        return build_for_asking(preset, encoder, reader)
+        return build_for_asking(preset, encoder, reader, **fields)
 
     def release_tokenizer(self) -> PreTrainedTokenizerBase:
         from triptych.decisions.presets import release_tokenizer

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -81,13 +82,13 @@ def build(
     return Checkpoint(model.eval(), tokenizer, replace(provenance, description=description, untrained=True))
 
 
-def build_for_asking(preset: str, encoder: str | None, reader: str | None) -> Checkpoint[MimirModel]:
+def build_for_asking(preset: str, encoder: str | None, reader: str | None, **fields: Any) -> Checkpoint[MimirModel]:
     """What `init` makes. By default only `small` has a reader, and naming one gives any preset the match path."""
     if preset == "small":
         encoder, reader = encoder or ASKING_ENCODER, reader or READER
     if reader in (None, NO_READER):
-        return build(preset, encoder)
-    checkpoint = build(preset, encoder, match_path=True)
+        return build(preset, encoder, **fields)
+    checkpoint = build(preset, encoder, match_path=True, **fields)
     add_reader(checkpoint.model, str(reader))
     if checkpoint.provenance.untrained:
         return checkpoint
