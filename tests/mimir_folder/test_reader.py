@@ -125,7 +125,7 @@ def test_a_long_context_is_read_by_its_most_relevant_parts(decide, keyword_reade
 
 
 def test_very_many_options_are_shortlisted_and_encoded_once(decide, keyword_reader, monkeypatch, tmp_path):
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(decide.model.config, "max_options", 100_000)
     request = {"context": "zzzz", "decision": CHOICE | {"options": [*map(str, range(4200)), "zzzz"]}}
     first = decide(request)
