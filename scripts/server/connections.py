@@ -1,20 +1,14 @@
-"""Keeps clients that connect, and then send or read nothing, from using up the server's sockets or its log."""
+"""Keeps clients that connect, and then send or read nothing, from using up the server's sockets."""
 
 import asyncio
-import logging
-import socket
 import sys
-import time
 
-import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 HEADER_SECONDS = 10
 KEEP_ALIVE_SECONDS = 75  # longer than a load balancer's usual 60, so that it is the one to close an idle connection
 MOST_CONNECTIONS = 4096
-BACKLOG = 2048  # how many connections the system may hold until they are accepted
 ACCEPTED_AT_ONCE = 8  # each takes a file descriptor before an old connection is closed for it
-QUIET_SECONDS = 60
 
 
 def _most_connections() -> int:
@@ -24,7 +18,8 @@ def _most_connections() -> int:
     import resource
 
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return MOST_CONNECTIONS if files == resource.RLIM_INFINITY else min(files * 3 // 4, MOST_CONNECTIONS)
+    spare = files * 3 // 4 - 3 * ACCEPTED_AT_ONCE  # it takes three turns of the loop to close one
+    return MOST_CONNECTIONS if files == resource.RLIM_INFINITY else min(spare, MOST_CONNECTIONS)
 
 
 class Connection(H11Protocol):
@@ -67,25 +62,3 @@ class Connection(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._forget()
         super().connection_lost(exc)
-
-
-class Server(uvicorn.Server):
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        """asyncio takes one number for both the system's backlog, and how many connections it accepts at once."""
-        self.config.backlog = ACCEPTED_AT_ONCE
-        await super().startup(sockets)
-        for listener in sockets or ():
-            listener.listen(BACKLOG)
-
-
-class OnceAMinute(logging.Filter):
-    """A client can cause some messages as often as it likes, such as the one about a request that is not HTTP."""
-
-    def __init__(self) -> None:
-        self._quiet_until: dict[tuple[str, int], float] = {}  # by the line of code that logs
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        source, now = (record.pathname, record.lineno), time.monotonic()
-        if is_due := now >= self._quiet_until.get(source, now):
-            self._quiet_until[source] = now + QUIET_SECONDS
-        return is_due

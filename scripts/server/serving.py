@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 import uvicorn
@@ -14,7 +15,7 @@ import uvicorn
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import OPEN_PLACEMENT, Placement
-from triptych.server.connections import BACKLOG, KEEP_ALIVE_SECONDS, Connection, OnceAMinute, Server
+from triptych.server.connections import ACCEPTED_AT_ONCE, KEEP_ALIVE_SECONDS, Connection
 from triptych.server.guard import Guard, is_loopback
 from triptych.server.metrics import Metrics
 from triptych.server.routes import build_app
@@ -22,7 +23,7 @@ from triptych.server.served import served_folders
 from triptych.server.settings import KEYS_VARIABLE, SERVING_DEFAULTS, Serving
 from triptych.server.work import MODULES
 
-NOISY_LOGGERS = ("uvicorn.error", "asyncio", "triptych.server.refusals")
+BACKLOG = 2048  # how many connections the system may hold until they are accepted
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def _listen(host: str, port: int, has_keys: bool) -> socket.socket:
         family, *_, address = found[0]
         if not has_keys and not is_loopback(str(address[0])):
             raise UserError(f"other machines can reach {address[0]}, so set {KEYS_VARIABLE} to one or more secret keys")
-        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+        listener = socket.create_server(address, family=family)
     except OSError as error:
         raise UserError(f"cannot listen on {host}:{port} ({error.strerror}); name another --host or --port") from None
     # An answer's head and body are written apart. Without this, the body would wait 40 ms for the head's receipt.
@@ -58,13 +59,15 @@ def serve(
         lifespan="off",
         ws="none",
         log_config=None,
+        log_level="error",  # a client can cause its warnings as often as it likes
+        backlog=ACCEPTED_AT_ONCE,
         access_log=False,
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
     # The main thread keeps the signals and the first load. The probes answer meanwhile, and other requests wait.
-    server, stopping, quiet = Server(config), threading.Event(), OnceAMinute()
+    server, stopping = uvicorn.Server(config), threading.Event()
     answering = threading.Thread(target=server.run, args=([listener],), daemon=True)
     watchers = [threading.Thread(target=item.watch, args=(stopping,), daemon=True) for item in served]
 
@@ -75,9 +78,11 @@ def serve(
     earlier = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
     signal.signal(signal.SIGTERM, stop)
     try:
-        for name in NOISY_LOGGERS:
-            logging.getLogger(name).addFilter(quiet)
         answering.start()
+        while answering.is_alive() and not server.started:
+            answering.join(0.01)
+        with suppress(OSError):  # SIGTERM may have closed it already
+            listener.listen(BACKLOG)  # asyncio has just lowered it to the number that it accepts at once
         logger.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         for item in served:
             import_module(MODULES[item.kind])
@@ -90,8 +95,6 @@ def serve(
         while answering.is_alive():
             answering.join(0.2)  # on Windows, Ctrl-C cannot interrupt a wait
     finally:
-        for name in NOISY_LOGGERS:
-            logging.getLogger(name).removeFilter(quiet)
         for number, handler in earlier.items():
             signal.signal(number, handler)
         server.should_exit = server.force_exit = True

@@ -188,4 +188,4 @@ def test_silent_clients_lock_nobody_out_and_ctrl_c_needs_no_interruptible_wait(f
         running = pool.submit(run_clients)
         serve([folders["retriever"]], Serving(port=0))
     running.result()
-    assert caplog.text.count("Invalid HTTP") == 1
+    assert "Invalid HTTP" not in caplog.text
