@@ -51,8 +51,7 @@ class FolderReader:
     def _table(self, path: Path, name: str) -> Iterator[Document]:
         """A bad row is left out, and the others go on."""
         contents: dict[str, int] = {}  # by id, a hash of the row's passages
-        described: list[str] = []  # the first bad rows
-        numbered: list[str] = []  # the lines of the others
+        faults: list[str] = []
         repeats = 0
         for line, row in try_row_documents(path, self._files, self._settings, must_have_named=False):
             if isinstance(row, UserError):
@@ -66,41 +65,33 @@ class FolderReader:
                 continue
             else:
                 fault = UserError(f"{row.where}: the id {row.id!r} belongs to an earlier, different row")
-            if len(described) < NAMED_ROWS:
-                described.append(_reason(fault, path))
-            else:
-                numbered.append(str(line))
+            faults.append(_reason(fault, path) if len(faults) < NAMED_ROWS else f"line {line}")
         if repeats:
             logger.warning("%s: %d rows repeat an earlier row's id, title and text, and are read once.", path, repeats)
-        if described:
-            faults = "; ".join(described) + (f"; also {', '.join(numbered)}" if numbered else "")
-            self.left_out.append(LeftOut(name, f"{len(described) + len(numbered)} of its rows ({faults})", failed=True))
+        if faults:
+            self.left_out.append(LeftOut(name, f"{len(faults)} of its rows ({'; '.join(faults)})", failed=True))
         elif not contents:
             self.left_out.append(LeftOut(name, "has no text"))
 
-    def _file(self, name: str) -> Iterator[Document]:
-        path, keep_keys = self._listing.folder / name, self._listing.is_asked_secret(name)
-        try:
-            if format_suffix(path) in ROW_SUFFIXES:
-                yield from self._table(path, name)
-                return
-            document = file_document(path, name, self._files.encoding, self._settings.passage_characters, keep_keys)
-        except KeyFile:
-            self.left_out.append(LeftOut(name, SECRET))
-            return
-        except Exception as error:  # a library may raise anything on a damaged file, and the others must still be read
-            logger.debug("Reading %s failed.", path, exc_info=True)
-            self.left_out.append(LeftOut(name, _reason(error, path), failed=True))
-            return
+    def _whole(self, path: Path, name: str) -> Iterator[Document]:
+        keep_keys = self._listing.is_asked_secret(name)
+        document = file_document(path, name, self._files.encoding, self._settings.passage_characters, keep_keys)
         if document.passages:
             yield document
         else:
             self.left_out.append(LeftOut(name, "has no text"))
 
     def documents(self, name: str) -> Iterator[Document]:
-        for document in self._file(name):
-            self.has_given_text = True
-            yield document
+        path = self._listing.folder / name
+        try:
+            for document in self._table(path, name) if format_suffix(path) in ROW_SUFFIXES else self._whole(path, name):
+                self.has_given_text = True
+                yield document
+        except KeyFile:
+            self.left_out.append(LeftOut(name, SECRET))
+        except Exception as error:  # a library may raise anything on a damaged file, and the others must still be read
+            logger.debug("Reading %s failed.", path, exc_info=True)
+            self.left_out.append(LeftOut(name, _reason(error, path), failed=True))
 
     def nothing_to_read(self, left_out: Sequence[LeftOut]) -> UserError:
         worst = max(left_out, key=lambda entry: entry.failed, default=None)

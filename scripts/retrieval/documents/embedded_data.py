@@ -28,12 +28,8 @@ def _line_ends(found: re.Match[str]) -> str:
 
 def without_data(lines: list[str], keep_keys: bool) -> list[str]:
     """An ellipsis stands for the data, and each line keeps its number."""
-    text = "".join(lines)
-    if "PRIVATE KEY" in text:
-        if keep_keys:
-            return lines
-        text, keys = PRIVATE_KEY.subn(_line_ends, text)
-    else:
-        keys = 0
-    text, others = _DATA.subn(_line_ends, text)
-    return [f"{line}\n" for line in text.removesuffix("\n").split("\n")] if keys or others else lines
+    whole = "".join(lines)
+    if keep_keys and "PRIVATE KEY" in whole:
+        return lines
+    text = _DATA.sub(_line_ends, PRIVATE_KEY.sub(_line_ends, whole))
+    return lines if text == whole else [f"{line}\n" for line in text.removesuffix("\n").split("\n")]

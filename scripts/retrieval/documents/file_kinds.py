@@ -18,17 +18,27 @@ _SUFFIXES_OF_LANGUAGE = {
     "zig": ".zig",
 }  # fmt: skip
 LANGUAGES = {suffix: language for language, suffixes in _SUFFIXES_OF_LANGUAGE.items() for suffix in suffixes.split()}
+
+
+class Kind(NamedTuple):
+    name: str
+    reader: str  # a module of this package. Its `read(path, encoding)` gives the file's Content
+    max_mebibytes: int
+
+
+TEXT = Kind("text", "plain.text_files", 256)
+SOURCE_CODE = Kind("source code", "plain.code_files", 4)
+PLAIN_SOURCE = Kind("plain source", "plain.text_files", 4)  # settings, data, and code whose definitions are not sought
 _SUFFIXES_OF_KIND = {
-    "text": ".txt .text .rst .adoc .asciidoc .org .tex .bib .textile .wiki .pod .srt .vtt",
-    "Markdown": ".md .markdown .mdx .mdown .mkd .qmd .rmd",
-    "PDF": ".pdf",
-    "HTML": ".html .htm .xhtml",
-    "DOCX": ".docx",
-    "PowerPoint": ".pptx .pptm .ppsx",
-    "notebook": ".ipynb",
-    "source code": " ".join(LANGUAGES),
-    # Settings, data, and code in languages whose definitions are not looked for.
-    "plain source": ".yaml .yml .toml .json .jsonc .json5 .xml .xsd .xsl .ini .cfg .conf .properties .hcl .nix .log "
+    TEXT: ".txt .text .rst .adoc .asciidoc .org .tex .bib .textile .wiki .pod .srt .vtt",
+    Kind("Markdown", "markdown.markdown_files", 64): ".md .markdown .mdx .mdown .mkd .qmd .rmd",
+    Kind("PDF", "pdf.pdf_files", 512): ".pdf",
+    Kind("HTML", "html.html_files", 64): ".html .htm .xhtml",
+    Kind("DOCX", "office.docx_files", 256): ".docx",
+    Kind("PowerPoint", "office.pptx_files", 512): ".pptx .pptm .ppsx",
+    Kind("notebook", "markdown.notebook_files", 256): ".ipynb",
+    SOURCE_CODE: " ".join(LANGUAGES),
+    PLAIN_SOURCE: ".yaml .yml .toml .json .jsonc .json5 .xml .xsd .xsl .ini .cfg .conf .properties .hcl .nix .log "
     ".graphql .gql .prisma .thrift .cmake .mk .gradle .groovy .bzl .bazel .dockerfile .service .csproj .bat .cmd .fish "
     ".vue .svelte .astro .scss .sass .less .j2 .jinja .erb .hbs .clj .cljs .el .lisp .scm .erl .ml .mli .fs .vb .m .mm "
     ".f90 .nim .elm .sol .v .sv .vhd .asm .pyx .vim .tcl .awk .mts .cts .diff .patch",
@@ -48,32 +58,14 @@ _INTERPRETERS = {
 _LANGUAGE_OF_PROGRAM = {program: language for language, names in _INTERPRETERS.items() for program in names.split()}
 
 
-class Reader(NamedTuple):
-    module: str  # in this package. Its `read(path, encoding)` gives the file's Content
-    max_mebibytes: int
-
-
-READERS = {
-    "text": Reader("plain.text_files", 256),
-    "Markdown": Reader("markdown.markdown_files", 64),
-    "HTML": Reader("html.html_files", 64),
-    "PDF": Reader("pdf.pdf_files", 512),
-    "DOCX": Reader("office.docx_files", 256),
-    "PowerPoint": Reader("office.pptx_files", 512),
-    "notebook": Reader("markdown.notebook_files", 256),
-    "source code": Reader("plain.code_files", 4),
-    "plain source": Reader("plain.text_files", 4),
-}
-
-
 def suffix_of(name: str) -> str:
     """Like `format_suffix`, for a file's own name. It makes no Path, which would double the time to list a folder."""
     stem, dot, suffix = name.lower().removesuffix(".gz").rpartition(".")
     return dot + suffix if stem else ""
 
 
-def kind_of(name: str) -> str | None:
-    return KINDS.get(suffix_of(name)) or ("text" if _TEXT_NAME.fullmatch(name.lower()) else None)
+def kind_of(name: str) -> Kind | None:
+    return KINDS.get(suffix_of(name)) or (TEXT if _TEXT_NAME.fullmatch(name.lower()) else None)
 
 
 def script_language(file: Path | os.DirEntry[str]) -> str | None:
@@ -89,10 +81,10 @@ def script_language(file: Path | os.DirEntry[str]) -> str | None:
     return None
 
 
-def kind_of_file(path: Path) -> str | None:
+def kind_of_file(path: Path) -> Kind | None:
     if suffix_of(path.name) in KINDS or (language := script_language(path)) is None:
         return kind_of(path.name)
-    return "plain source" if language == "text" else "source code"
+    return PLAIN_SOURCE if language == "text" else SOURCE_CODE
 
 
 def is_generated(name: str) -> bool:

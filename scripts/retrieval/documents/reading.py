@@ -8,7 +8,7 @@ from triptych.errors import UserError
 from triptych.files.text import MEBIBYTE, open_bytes
 from triptych.retrieval.documents.content import Content
 from triptych.retrieval.documents.embedded_data import without_data
-from triptych.retrieval.documents.file_kinds import READERS, kind_of_file
+from triptych.retrieval.documents.file_kinds import TEXT, Kind, kind_of_file
 from triptych.retrieval.documents.listing.secret_files import PRIVATE_KEY
 from triptych.retrieval.documents.metadata import shared_metadata
 from triptych.retrieval.documents.passages import Document, Passage, checked_text
@@ -19,22 +19,22 @@ class KeyFile(UserError):
     """A file of text or settings that holds a private key, whatever its name."""
 
 
-def _require_within_limit(path: Path, kind: str) -> None:
-    status, limit = path.stat(), READERS[kind].max_mebibytes * MEBIBYTE
+def _require_within_limit(path: Path, kind: Kind) -> None:
+    status, limit = path.stat(), kind.max_mebibytes * MEBIBYTE
     size = status.st_size
     if size <= limit and path.suffix.lower() == ".gz" and stat.S_ISREG(status.st_mode):
         with open_bytes(path) as file:
             size = file.seek(limit + 1)  # this unpacks no further than that, and keeps nothing
     if size > limit:
-        raise UserError(f"{path} is larger than the limit of {limit // MEBIBYTE} MiB for {kind} files")
+        raise UserError(f"{path} is larger than the limit of {kind.max_mebibytes} MiB for {kind.name} files")
 
 
 def file_document(path: Path, name: str, encoding: str, limit: int, keep_keys: bool = False) -> Document:
     """`name` is its id, and `limit` the most characters in a passage. A file of no known kind is read as text."""
-    name, kind = checked_text(name, "the file's name", ascii(str(path))), kind_of_file(path) or "text"
+    name, kind = checked_text(name, "the file's name", ascii(str(path))), kind_of_file(path) or TEXT
     _require_within_limit(path, kind)
-    content: Content = import_module(f".{READERS[kind].module}", __package__).read(path, encoding)
-    if not keep_keys and READERS[kind].module == "plain.text_files" and PRIVATE_KEY.search("".join(content.lines)):
+    content: Content = import_module(f".{kind.reader}", __package__).read(path, encoding)
+    if not keep_keys and kind.reader == TEXT.reader and PRIVATE_KEY.search("".join(content.lines)):
         raise KeyFile(f"{path} holds a private key")
     title = content.title[:limit] or (path.with_suffix("") if path.suffix.lower() == ".gz" else path).stem
     pieces = list(split_text(without_data(content.lines, keep_keys), limit, content.headings))

@@ -1,9 +1,8 @@
 """The text that an HTML page shows, with its headings and the source line of each block."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
@@ -24,9 +23,8 @@ from triptych.retrieval.documents.layout.notation import (
     READING,
     STRUCK,
     check_box,
+    counted,
     in_font,
-    lettered,
-    roman,
     spelled,
 )
 from triptych.retrieval.documents.splitting import lines_of
@@ -54,7 +52,8 @@ PROPERTIES = ("author", "description", "keywords")
 # The sign that Sphinx, MkDocs and Docusaurus put after a heading, and KaTeX's drawing of the MathML beside it.
 UNSHOWN_CLASSES = {"headerlink", "hash-link", "katex-html"}
 _LIST_TYPES = {"a": "lower-alpha", "A": "upper-alpha", "i": "lower-roman", "I": "upper-roman", "1": "decimal"}
-_LIST_STYLE = re.compile("(lower|upper)-(alpha|latin|roman)|decimal|none|disc|circle|square")
+BULLETS = ("none", "disc", "circle", "square")
+_LIST_STYLE = re.compile("|".join(["(lower|upper)-(alpha|latin|roman)|decimal", *BULLETS]))
 _WHOLE_NUMBER = re.compile(r"\s*-?\d{1,9}")
 
 
@@ -117,19 +116,10 @@ def _list_style(element: Element, style: Style, default: str) -> str:
     return found[0] if found else _LIST_TYPES.get(element.get("type", ""), default)
 
 
-def _item_label(number: int, style: str) -> str:
-    if style in ("none", "disc", "circle", "square"):
-        return ""
-    shown = (
-        str(number) if style == "decimal" else roman(number) if "roman" in style else lettered(number, repeats=False)
-    )
-    return f"{shown.upper() if 'upper' in style else shown}. "
-
-
 @dataclass
 class _List:
     style: str
-    numbers: Iterator[int]
+    next_number: int
     step: int
 
 
@@ -230,13 +220,12 @@ class _Page:
         if element.tag in ("ol", "ul", "menu"):
             step = -1 if "reversed" in element.attrib else 1
             start = _number(element, "start", 1 if step > 0 else len(element.findall("li")))
-            return _List(
-                _list_style(element, style, "decimal" if element.tag == "ol" else "disc"), count(start, step), step
-            )
+            return _List(_list_style(element, style, "decimal" if element.tag == "ol" else "disc"), start, step)
         if element.tag == "li" and items:
-            number = _number(element, "value", next(items.numbers))
-            items.numbers = count(number + items.step, items.step)
-            self._label = _item_label(number, _list_style(element, style, items.style))
+            number = _number(element, "value", items.next_number)
+            items.next_number = number + items.step
+            shown_as = _list_style(element, style, items.style)
+            self._label = "" if shown_as in BULLETS else f"{counted(number, shown_as, repeats=False)}. "
         return items
 
     def _start(self, element: Element) -> None:

@@ -27,7 +27,8 @@ class Source:
     def __init__(self, lines: Iterable[str], path: Path) -> None:
         self.root, self._path = Element("document"), path
         self.events: list[Event] = []
-        self._open, self._elements = [self.root], 0
+        self._open: list[tuple[Element, list[str]]] = [(self.root, [])]  # each with the text that lies directly in it
+        self._elements = 0
         self._fed_line = self._line = 1  # the last line that the parser was given, and where the next text starts
         parser = etree.HTMLParser(target=self, encoding="utf-8", huge_tree=True)
         parser.feed(b"<!---->")  # the parser reports nothing until it has had a few bytes
@@ -42,30 +43,24 @@ class Source:
             raise UserError(f"{place(self._path, self._line)}: elements are nested more than {MAX_DEPTH:,} deep")
         if self._elements > MAX_ELEMENTS:
             raise UserError(f"{self._path} has more than the limit of {MAX_ELEMENTS:,} elements")
-        self._open.append(SubElement(self._open[-1], tag, dict(attributes)))
-        self.events.append(Event(self._line, self._open[-1]))
+        element = SubElement(self._open[-1][0], tag, dict(attributes))
+        self._open.append((element, []))
+        self.events.append(Event(self._line, element))
 
     def end(self, tag: str) -> None:
         self._line = self._fed_line
         if len(self._open) > 1:
-            self._open.pop()
+            element, texts = self._open.pop()
+            element.text = "".join(texts)
             self.events.append(Event(self._line))
 
     def data(self, text: str) -> None:
         self.events.append(Event(self._line, text=text))
+        self._open[-1][1].append(text)
         self._line += text.count("\n")
 
     def comment(self, _: str) -> None:
         self._line = self._fed_line
 
     def close(self) -> None:
-        """Gives each element the text that lies directly in it."""
-        texts: list[tuple[Element, list[str]]] = [(self.root, [])]
-        for _, opened, text in self.events:
-            if opened is not None:
-                texts.append((opened, []))
-            elif text is not None:
-                texts[-1][1].append(text)
-            else:
-                element, parts = texts.pop()
-                element.text = "".join(parts)
+        """The parser calls this at the end."""

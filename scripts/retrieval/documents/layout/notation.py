@@ -122,3 +122,10 @@ def lettered(number: int, alphabet: str = LATIN, repeats: bool = True) -> str:
     if repeats or not rounds:
         return alphabet[index] * (rounds + 1)
     return lettered(rounds, alphabet, repeats) + alphabet[index]
+
+
+def counted(number: int, style: str, repeats: bool = True) -> str:
+    """`style` is CSS's or PowerPoint's name for a way to count, such as `lower-alpha` or `romanUcPeriod`."""
+    is_lettered = "alpha" in style or "latin" in style
+    shown = roman(number) if "roman" in style else lettered(number, LATIN, repeats) if is_lettered else str(number)
+    return shown.upper() if "upper" in style or "Uc" in style else shown

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 class LeftOut(NamedTuple):
     file: str  # its path within the folder; that of a folder ends in a slash
     reason: str
-    failed: bool = False  # it should have been read, so an index keeps what it has of it
+    failed: bool = False  # it should have been read
 
 
 class Fate(Enum):
@@ -51,7 +51,7 @@ def printable_name(name: str) -> str:
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
-def _some(items: Sequence[str], most: int, separator: str = ", ") -> str:
+def some_of(items: Sequence[str], most: int = 30, separator: str = ", ") -> str:
     return separator.join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
@@ -65,9 +65,11 @@ def report_left_out(left_out: Iterable[LeftOut]) -> None:
         else:
             skipped[reason].append(file)
     if skipped:
-        logger.info("Left out %s.", "; ".join(f"{_some(names, NAMED_SKIPS)} ({why})" for why, names in skipped.items()))
+        logger.info(
+            "Left out %s.", "; ".join(f"{some_of(names, NAMED_SKIPS)} ({why})" for why, names in skipped.items())
+        )
     if failures:
-        logger.warning("Could not read %s", _some(failures, NAMED_FAILURES, " | "))
+        logger.warning("Could not read %s", some_of(failures, NAMED_FAILURES, " | "))
 
 
 def _dot_names(path: str) -> list[str]:

@@ -92,7 +92,6 @@ class _Document:
         self._settings = package.linked_root(package.main, "settings")
         self._styles = Styles(package.linked_root(package.main, "styles"))
         self._numbering = Numbering(package.linked_root(package.main, "numbering"), self._styles)
-        self._graphics = drawings.Graphics(package)
         self._fields: list[Field] = []  # the open ones, outermost first
         self._style: str | None = None  # of the paragraph that is being read
         self._note_labels: dict[str, dict[str, str]] = {kind: {} for kind in NOTES}  # by the note's id
@@ -170,7 +169,7 @@ class _Document:
                 texts = self._texts(element)
                 self._fields, self._style = outer
             case "chart" | "relIds":
-                texts = self._graphics.texts(self._part, element)
+                texts = drawings.graphic_texts(self._package, self._part, element)
             case "txBody":
                 texts = drawings.paragraphs(element)
             case "textpath":  # WordArt, and watermarks

@@ -7,16 +7,7 @@ from datetime import date, timedelta
 
 from triptych.retrieval.documents.layout.equations import office_equation
 from triptych.retrieval.documents.layout.grids import Cell, table_lines
-from triptych.retrieval.documents.layout.notation import (
-    LOWERED,
-    RAISED,
-    STRUCK,
-    in_font,
-    lettered,
-    marked,
-    roman,
-    spelled,
-)
+from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, STRUCK, counted, in_font, marked, spelled
 from triptych.retrieval.documents.office.package import (
     NAMESPACES,
     Element,
@@ -64,10 +55,9 @@ def _inline_text(parent: Element) -> str:
 
 def _label(scheme: str, number: int) -> str:
     """`scheme` is a name such as `romanUcPeriod` or `alphaLcParenBoth`."""
-    shown = roman(number) if "roman" in scheme else lettered(number) if "alpha" in scheme else str(number)
     forms = {"ParenBoth": "({})", "ParenR": "{})", "Period": "{}."}
     form = next((form for ending, form in forms.items() if scheme.endswith(ending)), "{}")
-    return form.format(shown.upper() if "Uc" in scheme else shown)
+    return form.format(counted(number, scheme))
 
 
 def paragraphs(body: Element, list_styles: Sequence[Element] = ()) -> list[str]:
@@ -130,18 +120,9 @@ def _chart(chart: Element) -> list[str]:
     return texts
 
 
-class Graphics:
-    """Charts and SmartArt lie in parts of their own. Each is read once, however often the file refers to it."""
-
-    def __init__(self, package: Package) -> None:
-        self._package, self._seen = package, {""}
-
-    def texts(self, part: str, reference: Element) -> list[str]:
-        """`reference` is a `c:chart` or a `dgm:relIds` element of that part."""
-        is_chart = local_name(reference) == "chart"
-        target = self._package.target(part, reference, "r:id" if is_chart else "r:dm")
-        if target in self._seen:
-            return []
-        self._seen.add(target)
-        root = self._package.root(target)
-        return _chart(root) if is_chart else [text for one in find_all(root, ".//dgm:t") for text in paragraphs(one)]
+def graphic_texts(package: Package, part: str, reference: Element) -> list[str]:
+    """Charts and SmartArt lie in parts of their own. `reference` is a `c:chart` or a `dgm:relIds` element of `part`."""
+    is_chart = local_name(reference) == "chart"
+    target = package.target(part, reference, "r:id" if is_chart else "r:dm")
+    root = package.root(target) if package.unseen(target) else None
+    return _chart(root) if is_chart else [text for one in find_all(root, ".//dgm:t") for text in paragraphs(one)]

@@ -89,6 +89,7 @@ class Package:
         self._parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True, huge_tree=True)
         self._links: dict[str, dict[str, Link]] = {}
         self._roots: dict[str, Element] = {}
+        self._seen = {""}
         self.main = next(iter(self.linked("", "officeDocument")), "")
 
     def _unpacked(self, part: zipfile.ZipInfo) -> bytes:
@@ -136,6 +137,12 @@ class Package:
 
     def linked_root(self, name: str, kind: str) -> Element:
         return next(map(self.root, self.linked(name, kind)), None)
+
+    def unseen(self, *names: str) -> list[str]:
+        """Those that it has not given before. A part is read once, however often the file refers to it."""
+        new = [name for name in names if name not in self._seen]
+        self._seen.update(new)
+        return new
 
     def target(self, name: str, element: Element, reference: str = "r:id") -> str:
         """The part that an element of the part `name` refers to, or an empty name."""

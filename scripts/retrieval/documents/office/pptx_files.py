@@ -31,11 +31,10 @@ def _role(shape: Element) -> str | None:
 
 class _Deck:
     def __init__(self, package: Package) -> None:
-        self.content, self._package, self._graphics = Content(), package, drawings.Graphics(package)
+        self.content, self._package = Content(), package
         self._root = package.root(package.main)
         if self._root is None or local_name(self._root) != "presentation":
             raise ValueError("it has no presentation part")
-        self._seen: set[str] = set()  # parts that have been read
 
     def _is_off_the_slide(self, shape: Element) -> bool:
         """A turned shape, and one in a group, has other coordinates, and counts as on the slide."""
@@ -80,13 +79,8 @@ class _Deck:
             if local_name(graphic) == "tbl":
                 self.content.add_table([(line, origin) for line in drawings.table(graphic)])
             elif local_name(graphic) in ("chart", "relIds"):
-                texts += self._graphics.texts(part, graphic)
+                texts += drawings.graphic_texts(self._package, part, graphic)
         self.content.add_paragraph("\n".join(texts), origin)
-
-    def _unseen(self, parts: list[str]) -> list[str]:
-        parts = [part for part in parts if part not in self._seen]
-        self._seen.update(parts)
-        return parts
 
     def _add_slide(self, slide: str, origin: Origin) -> None:
         package = self._package
@@ -102,14 +96,14 @@ class _Deck:
         for part, behind in ((slide, layout), (layout, master)):
             if not is_true(attribute(package.root(part), ".", "showMasterSp") or "1"):
                 break
-            for shape in self._shapes_of(behind) if self._unseen([behind]) else ():
+            for shape in self._shapes_of(behind) if package.unseen(behind) else ():
                 if _role(shape) is None:
                     self._add_shape(shape, behind, [], origin)
-        for notes in self._unseen(package.linked(slide, "notesSlide")):
+        for notes in package.unseen(*package.linked(slide, "notesSlide")):
             for shape in self._shapes_of(notes):
                 if _role(shape) in ("body", None):
                     self._add_shape(shape, notes, [], origin)
-        for comments in self._unseen(package.linked(slide, "comments")):
+        for comments in package.unseen(*package.linked(slide, "comments")):
             for element in find_all(package.root(comments), ".//*"):  # an older comment is plain text
                 text = element.text if local_name(element) == "text" else "\n".join(drawings.paragraphs(element))
                 self.content.add_paragraph(text or "", origin)
@@ -122,7 +116,7 @@ class _Deck:
                 raise ValueError(f"slide {number} is missing")
             if not is_true(root.get("show", "1")):
                 hidden.append(str(number))
-            elif self._unseen([slide]):
+            elif self._package.unseen(slide):
                 self._add_slide(slide, Origin(page=number))
         if hidden:
             logger.info("%s: these slides are hidden, and are left out: %s.", self._package.path, ", ".join(hidden))

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from triptych.errors import UserError
 from triptych.files.tables import column_key
 from triptych.files.text import PathLike
+from triptych.retrieval.documents.listing.folders import some_of
 
 NONE = "none"  # as a flag's value, it says that no column has that role
-LISTED_NAMES = 30
 
 # Names in the form that `name_key` gives them. Where a file has several of one tuple's, the earliest is used.
 PLAIN_IDS = ("_id", "id")
@@ -30,11 +30,6 @@ logger = logging.getLogger(__name__)
 def name_key(name: str) -> str:
     """A column's name, whatever its case, spaces and hyphens."""
     return column_key(name).replace("-", "_")
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - LISTED_NAMES} more" if len(names) > LISTED_NAMES else ""
-    return ", ".join(names[:LISTED_NAMES]) + more
 
 
 class ColumnRoles:
@@ -71,7 +66,7 @@ class ColumnRoles:
             if found := self.free([name, name_key(name)]):
                 self.give(role, found[:1])
             elif self.must_have_named:
-                raise UserError(f"{flag} names {name!r}, but {self.path} has only {_listed(self.unused())} for it")
+                raise UserError(f"{flag} names {name!r}, but {self.path} has only {some_of(self.unused())} for it")
         return role in self.roles
 
     def give_first(self, role: str, known: Sequence[str] | re.Pattern[str]) -> None:
@@ -96,7 +91,7 @@ class ColumnRoles:
         if (name := self.one_for(role)) is None:
             remedy = "" if flag == "--columns" else f"Name the {role}'s column with {flag}. "
             raise UserError(
-                f"{self.path} has no column {known[0]!r}; it has {_listed(self.names)}. "
+                f"{self.path} has no column {known[0]!r}; it has {some_of(self.names)}. "
                 f"{remedy}If it has no header, name its columns with --columns"
             )
         return name
@@ -108,8 +103,8 @@ class ColumnRoles:
         return [name for name in self.names if name not in self._taken]
 
     def report(self, note: str = "") -> None:
-        used = "; ".join(f"{role} from {_listed(names)}" for role, names in self.roles.items() if names)
-        unused = f" Not used: {_listed(self.unused())}." if self.unused() else ""
+        used = "; ".join(f"{role} from {some_of(names)}" for role, names in self.roles.items() if names)
+        unused = f" Not used: {some_of(self.unused())}." if self.unused() else ""
         logger.info("%s: %s.%s%s", self.path, used, unused, note and f" {note}")
 
 
