@@ -21,6 +21,18 @@ ROOT = Path(__file__).resolve().parents[1]
 GOLDENS = ROOT / "tests" / "goldens"
 
 
+class OptionalModule:
+    """A module that needs more than requirements.txt. Where it is missing, a test that uses it is skipped."""
+
+    def __init__(self, name):
+        self._name = name
+
+    def __getattr__(self, attribute):
+        if attribute.startswith(("_", "pytest")):  # pytest looks for these in every global of a test file
+            raise AttributeError(attribute)
+        return getattr(pytest.importorskip(self._name), attribute)
+
+
 def read_json(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
 

@@ -2,16 +2,16 @@
 
 from types import SimpleNamespace
 
-import peft
 import pytest
 import torch
-from support import close
+from support import OptionalModule, close
 from transformers import AutoModel
 
 from triptych.byte_lm.presets import SIZES
 from triptych.byte_mamba.extra_light import LightDecoder
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, ByteMambaForCausalLM, Decisions
 
+peft = OptionalModule("peft")
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
 
 

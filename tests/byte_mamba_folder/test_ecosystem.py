@@ -4,17 +4,17 @@ import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
-from support import close, randomise
+from support import OptionalModule, close, randomise
 from torch import nn
 from transformers import DynamicCache, Trainer, TrainingArguments
 
 from triptych.byte_mamba import modeling_byte_mamba
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, ByteMambaForCausalLM
 
+peft = OptionalModule("peft")
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
 READ_DIRECTLY = ["decoder.up", "decoder.norm", "context.conv", "levels.0.blocks.0.mixer.conv1d"]
 
@@ -28,6 +28,7 @@ def with_lora(model, targets="all-linear"):
 @pytest.mark.parametrize("wrap", [lambda model: model, with_lora], ids=["plain", "lora"])
 def test_trainer_trains_evaluates_and_predicts(model, ids, tmp_path, wrap):
     model, rows = wrap(model), [{"input_ids": row, "labels": row} for row in ids]
+    pytest.importorskip("accelerate")
     arguments = TrainingArguments(tmp_path, max_steps=2, learning_rate=0.01, save_strategy="no", use_cpu=True)
     trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
     before = trainer.evaluate()["eval_loss"]

@@ -1,9 +1,7 @@
 import byte_reference
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from support import ROOT, close
+from support import ROOT, close, given, st
 from transformers import AutoConfig, AutoModel, Mamba2Config
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 

@@ -2,17 +2,16 @@ import json
 
 import pytest
 import torch
-from support import close, randomise, write_lines
+from support import OptionalModule, close, randomise, write_lines
 from transformers import BertConfig, BertModel
 
 from triptych.hub import checkpoints
 from triptych.hub.encoders import offline_tokenizer
-from triptych.retrieval.indexing import build_index
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import build
-from triptych.retrieval.searching import Index
 from triptych.retrieval.settings import Indexing
 
+indexing, searching = OptionalModule("triptych.retrieval.indexing"), OptionalModule("triptych.retrieval.searching")
 sentence_transformers = pytest.importorskip("sentence_transformers")
 TEXTS = ["bees", "a longer text that spells [SEP]"]
 
@@ -70,8 +69,12 @@ def test_their_folder_ranks_as_it_does_for_them(similarity, normalize, truncate_
     for kind in ("exact", "approximate"):
         if (similarity, kind) == ("manhattan", "approximate"):
             with pytest.raises(ValueError, match="Manhattan"):
-                build_index(tmp_path / "ours", corpus, tmp_path / "index", indexing=Indexing(kind=kind))
+                indexing.build_index(tmp_path / "ours", corpus, tmp_path / "index", indexing=Indexing(kind=kind))
             continue
-        build_index(tmp_path / "ours", corpus, tmp_path / "index", indexing=Indexing(kind=kind), precision="float32")
-        found = Index(tmp_path / "index", precision="float32").search_all(QUESTIONS, hybrid=False)  # as they rank
+        indexing.build_index(
+            tmp_path / "ours", corpus, tmp_path / "index", indexing=Indexing(kind=kind), precision="float32"
+        )
+        found = searching.Index(tmp_path / "index", precision="float32").search_all(
+            QUESTIONS, hybrid=False
+        )  # as they rank
         assert [[int(hit.passage.id) for hit in hits] for hits in found] == expected

@@ -4,13 +4,9 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from support import close
+from support import OptionalModule, close, given, settings, st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -18,6 +14,8 @@ from triptych.dpr import processing_dpr
 from triptych.dpr.configuration_dpr import DPRConfig
 from triptych.hub.encoders import offline_tokenizer
 
+pd = OptionalModule("pandas")
+pa = OptionalModule("pyarrow")
 ROWS = [{"title": "Bees", "text": "honey"}, {"title": "", "text": "milk"}, {"title": "Sheep", "text": "wool"}]
 CSV = "id,Title,Text\n1,Bees,honey\n2,,milk\n3,Sheep,wool\n"
 
@@ -60,15 +58,15 @@ def test_each_side_takes_its_own_columns_and_names_the_others(retriever, monkeyp
 @pytest.mark.parametrize(
     ("texts", "message"),
     [
-        (pd.DataFrame({"a": ["x"], "b": ["y"]}), "it has a, b"),
-        (pd.DataFrame({"text": ["x", None]}), "passage 1: expected a text"),
-        (b"bytes", "passage 0: expected a text"),
-        (None, "passage 0: expected a text"),
+        (lambda: pd.DataFrame({"a": ["x"], "b": ["y"]}), "it has a, b"),
+        (lambda: pd.DataFrame({"text": ["x", None]}), "passage 1: expected a text"),
+        (lambda: b"bytes", "passage 0: expected a text"),
+        (lambda: None, "passage 0: expected a text"),
     ],
 )
 def test_what_is_no_text_is_refused(texts, message, retriever):
     with pytest.raises(ValueError, match=message):
-        retriever[0].encode_passages(texts, retriever[1])
+        retriever[0].encode_passages(texts(), retriever[1])
 
 
 def test_vectors_that_are_not_finite_are_refused(retriever):

@@ -3,11 +3,10 @@
 import copy
 import pickle
 
-import pandas as pd
 import pytest
 import torch
 from huggingface_hub import ModelCard
-from support import ROOT, close, randomise
+from support import ROOT, OptionalModule, close, randomise
 from transformers import AutoModel, Trainer, TrainingArguments, pipeline
 from transformers.pipelines.pt_utils import KeyDataset
 
@@ -15,6 +14,7 @@ from triptych.dpr.configuration_dpr import DPRConfig
 from triptych.dpr.pipeline_dpr import VectorPipeline
 from triptych.retrieval.presets import build
 
+pd = OptionalModule("pandas")
 TEXTS = ["honey", "milk and more milk", "wool"]
 IDS = torch.randint(4, 200, (4, 3, 5), generator=torch.Generator().manual_seed(0))
 INPUTS = {"questions_input_ids": IDS[:, 0], "ctx_input_ids": IDS[:, 1:]}
@@ -139,6 +139,7 @@ def test_trainer_trains_evaluates_and_predicts(retriever, tmp_path):
     model, _ = retriever
     rows = [{name: tensor[row] for name, tensor in INPUTS.items()} for row in range(4)]
     expected = model(**INPUTS, return_loss=True)
+    pytest.importorskip("accelerate")
     arguments = TrainingArguments(
         tmp_path, max_steps=5, learning_rate=1e-3, use_cpu=True, save_strategy="no", report_to=[], disable_tqdm=True
     )

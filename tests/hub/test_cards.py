@@ -3,10 +3,8 @@ import shutil
 
 import pytest
 from huggingface_hub import ModelCard
-from hypothesis import given
-from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from support import write_lines
+from support import given, st, write_lines
 
 from triptych.catalog import KINDS
 from triptych.hub.cards import (
@@ -42,7 +40,7 @@ def test_the_working_directory_has_a_name(tmp_path, monkeypatch):
 def test_a_card_with_broken_metadata_is_named(tiny, cli, tmp_path):
     folder = shutil.copytree(tiny["dpr"], tmp_path / "model")
     (folder / "README.md").write_text("---\ntags: [one\n---\n")
-    status, _, err = cli("export", folder, tmp_path / "onnx")
+    status, _, err = cli("check", folder)
     assert status == 1 and "README.md" in err
 
 
@@ -90,6 +88,7 @@ def run_examples(folder):
 
 @pytest.mark.slow
 def test_a_retrievers_card_fits_its_training_data(tiny, cli, tmp_path):
+    pytest.importorskip("accelerate")
     rows = [{"query": f"secret {n}", "positive": f"private {n}"} for n in range(8)]
     data, unseen = write_lines(tmp_path / "faq.jsonl", rows[:4]), write_lines(tmp_path / "test.jsonl", rows[4:])
     out = tmp_path / "out"
@@ -102,6 +101,7 @@ def test_a_retrievers_card_fits_its_training_data(tiny, cli, tmp_path):
 
 @pytest.mark.slow
 def test_a_byte_models_card_fits_its_training_data(tiny, cli, tmp_path):
+    pytest.importorskip("accelerate")
     for name, lines in (("a.log", 200), ("b.log", 100), ("notes", 100), ("test.log", 10)):
         (tmp_path / name).write_text("secret 12\n" * lines)
     data, out = [tmp_path / name for name in ("a.log", "b.log", "notes")], tmp_path / "out"

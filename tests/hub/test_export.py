@@ -1,5 +1,3 @@
-import onnx
-import onnxruntime
 import pytest
 import torch
 from support import close, randomise
@@ -11,6 +9,8 @@ from triptych.dpr.modeling_dpr import pad
 from triptych.hub import checkpoints, onnx_graphs
 from triptych.mimir.modeling_mimir import INPUTS
 from triptych.mimir.processing_mimir import MimirProcessor
+
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
 
 def randomised(kind, source, folder, **overrides):

@@ -2,13 +2,10 @@ import datetime
 import itertools
 from decimal import Decimal
 
-import pandas as pd
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import GOLDENS, read_json
+from support import GOLDENS, OptionalModule, given, read_json, st
 from transformers import AutoProcessor
 
 from triptych.hub.encoders import published_tokenizer
@@ -18,6 +15,7 @@ from triptych.mimir.modeling_mimir import INPUTS
 from triptych.mimir.processing_context import read_date, read_number, read_segments
 from triptych.mimir.processing_mimir import MimirProcessor, fill_chunks
 
+pd = OptionalModule("pandas")
 GOLDEN = read_json(GOLDENS / "mimir/requests.json")
 YES_NO = {"type": "yes_no", "question": "Is it?"}
 
@@ -55,12 +53,16 @@ def test_text_that_spells_a_special_token_stays_text(processor):
         ({"tables": [{"rows": [[Decimal("1.50"), 2.0, datetime.datetime(2020, 1, 2, 3, 4),
                                 datetime.date(2020, 1, 2)]]}]},
          ["1.50 | 2 | 2020-01-02 03:04:00 | 2020-01-02"]),
-        (pd.DataFrame({"n": [1, 2], "x": [0.5, None]}), ["n | x", "1 | 0.5", "2 | "]),
         ("", []),
     ],
 )  # fmt: skip
 def test_segments(context, texts):
     assert [segment.text for segment in read_segments(context)] == texts
+
+
+def test_a_dataframes_segments():
+    frame = pd.DataFrame({"n": [1, 2], "x": [0.5, None]})
+    assert [segment.text for segment in read_segments(frame)] == ["n | x", "1 | 0.5", "2 | "]
 
 
 def test_spellings():

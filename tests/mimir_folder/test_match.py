@@ -104,6 +104,7 @@ def test_the_exported_graph_agrees(fitted, tmp_path):
     from triptych.hub import checkpoints
     from triptych.hub.cards import Provenance
 
+    pytest.importorskip("onnxscript")
     model, processor = fitted
     checkpoints.save(MIMIR, checkpoints.Checkpoint(model, processor.tokenizer, Provenance()), tmp_path, "fitted")
     export(tmp_path, tmp_path / "onnx")  # it refuses a graph whose outputs differ from the model's

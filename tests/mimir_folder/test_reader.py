@@ -2,23 +2,23 @@
 
 import pytest
 import torch
-from support import close
+from support import OptionalModule, close
 from transformers import AutoModel, AutoTokenizer, T5Config, T5ForConditionalGeneration, pipeline
 
 from triptych.decisions.folder.readers import add_reader
-from triptych.decisions.serving import load_pipeline
 from triptych.mimir import extra_open_questions
 from triptych.mimir.extra_reader import Prompt
 from triptych.mimir.pipeline_mimir import ZeroShotPipeline
 from triptych.options import Placement
 
+serving = OptionalModule("triptych.decisions.serving")
 FRUITS = ["apple", "melon", "grape", "lemon"]
 CHOICE = {"type": "choice", "question": "Which fruit?", "options": FRUITS}
 
 
 @pytest.fixture(scope="module")
 def loaded(tiny_reading):
-    return load_pipeline(tiny_reading)
+    return serving.load_pipeline(tiny_reading)
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_the_reader_gives_t5s_own_likelihoods(tiny_t5, tiny_reading, tmp_path, f
             weight.add_(torch.randn_like(weight) * 0.3)
         source.save_pretrained(tmp_path)
         tokenizer.save_pretrained(tmp_path)
-        model = load_pipeline(tiny_reading).model
+        model = serving.load_pipeline(tiny_reading).model
         add_reader(model, str(tmp_path))
         for prompt, scores in zip(PROMPTS, model.read(PROMPTS), strict=True):
             text = tokenizer(prompt.text, return_tensors="pt").input_ids
@@ -54,7 +54,7 @@ def test_the_reader_gives_t5s_own_likelihoods(tiny_t5, tiny_reading, tmp_path, f
 
 
 def test_the_reader_computes_at_the_models_precision(tiny_reading):
-    decide, formats = load_pipeline(tiny_reading, Placement(precision="bfloat16")), set()
+    decide, formats = serving.load_pipeline(tiny_reading, Placement(precision="bfloat16")), set()
     decide.model.reader.output.register_forward_hook(lambda _, __, logits: formats.add(logits.dtype))
     assert decide({"context": "a melon", "decision": CHOICE})["answer"] in FRUITS
     assert formats == {torch.bfloat16}

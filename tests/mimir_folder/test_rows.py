@@ -1,10 +1,11 @@
 """Rows of a table, DataFrames and empty requests, under a saved task."""
 
-import pandas as pd
 import pytest
+from support import OptionalModule
 
 from triptych.mimir import processing_requests
 
+pd = OptionalModule("pandas")
 CHOICE = {"type": "choice", "question": "Team?", "options": ["a", "b", "c"]}
 
 

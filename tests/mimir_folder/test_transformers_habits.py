@@ -27,6 +27,7 @@ LABELLED = [
 
 @pytest.mark.slow
 def test_trainer_trains_evaluates_and_predicts_a_row_for_each_request(decide, tmp_path):
+    pytest.importorskip("accelerate")
     arguments = TrainingArguments(
         tmp_path, max_steps=1, per_device_eval_batch_size=3, remove_unused_columns=False, use_cpu=True, report_to=[]
     )
