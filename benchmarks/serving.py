@@ -1,6 +1,7 @@
 """`triptych serve` with the Banking77 router: its throughput, what it adds to one call, and ten minutes of overload.
 
-Run it with OMP_NUM_THREADS=1, so that the server has one core and its clients another.
+Run those parts with OMP_NUM_THREADS=1, so that the server has one core and its clients another. The part `waiting` has
+the default models, and times short requests while long ones run.
 """
 
 import asyncio
@@ -9,7 +10,9 @@ import json
 import os
 import random
 import re
+import select
 import shutil
+import signal
 import socket
 import statistics
 import subprocess
@@ -26,7 +29,9 @@ from common import RUNS, arguments, record
 from fastapi import FastAPI
 from mimir_labels import QUICK, as_table, rows_of, trained
 
+from triptych.decisions.folder.cache import default_model
 from triptych.decisions.serving import decide, load_pipeline
+from triptych.retrieval import user_cache
 
 CLIENTS, ROUNDS, SOAK_SECONDS = 32, 3, 600
 MALFORMED = [b"{", b'{"context": 3}', b'""', b"[" * 999, b'{"context": "a", "task": "none"}', b'"\xff"']
@@ -196,8 +201,51 @@ def soak(models: Sequence[Path], texts: Sequence[str]) -> dict[str, Any]:
         return asyncio.run(overload(port, pid, folder, models, dict(zip(texts, zip(*answers)))))
 
 
+def behind_long_ones(model: Path, route: str, short: object, long: dict[str, object]) -> dict[str, float]:
+    """The slowest of five seconds of short requests: alone, and after each long one has joined those that still run."""
+    slowest, held = {}, []
+    with started(model) as (port, pid):
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+
+        def seconds() -> float:
+            start = time.perf_counter()
+            connection.request("POST", route, json.dumps(short).encode())
+            assert "error" not in json.load(connection.getresponse())
+            return time.perf_counter() - start
+
+        seconds()
+        for name, body in {"alone": None, **long}.items():
+            if body is not None:
+                held.append(http.client.HTTPConnection("127.0.0.1", port))
+                held[-1].request("POST", route, json.dumps(body).encode())
+            end, times = time.perf_counter() + (5 if held else 1), list[float]()
+            while time.perf_counter() < end:
+                times.append(seconds())
+            slowest[name] = round(max(times), 2)
+            assert not held or not select.select([held[-1].sock], [], [], 0)[0], f"{name} has ended too soon"
+        os.kill(pid, signal.SIGKILL)  # it would finish the long ones first
+    return slowest
+
+
+def waiting(texts: Sequence[str], labels: Sequence[str]) -> dict[str, Any]:
+    def asking(context: str, kind: str = "choice", options: int = 4) -> dict[str, object]:
+        return {"context": context, "decision": {"type": kind, "question": "Which?", "options": labels[:options]}}
+
+    words = [word for text in texts for word in text.lower().split() if word.isalpha()]
+    decisions: dict[str, object] = {
+        "a context of 30,000 words": asking(" ".join(words[:30_000])),
+        "and a multi_choice of 16 options": asking(" ".join(words[:250]), "multi_choice", 16),
+        "and a list of 30 requests": [asking(text) for text in texts[:30]],
+    }
+    embeddings: dict[str, object] = {"200 long texts": {"input": [" ".join(words[:1500])] * 200, "truncate": True}}
+    return {
+        "decide": behind_long_ones(default_model(), "/v1/decide", asking(texts[0]), decisions),
+        "embed": behind_long_ones(user_cache.default_model(), "/v1/embeddings", {"input": texts[0]}, embeddings),
+    }
+
+
 def main() -> None:
-    given = arguments(__doc__, ["throughput", "latency", "soak"])
+    given = arguments(__doc__, ["throughput", "latency", "soak", "waiting"])
     texts = [text for text, _ in rows_of(given.data, "banking77", "test")]
     random.Random(0).shuffle(texts)
 
@@ -211,6 +259,9 @@ def main() -> None:
         record("serving-latency", latency(router("train_5"), texts))
     if "soak" in given.only:
         record("serving-soak", soak([router("train_5"), router("train_10")], texts[:1000]))
+    if "waiting" in given.only:
+        labels = sorted({label for _, label in rows_of(given.data, "banking77", "test")})
+        record("serving-waiting", waiting(texts, labels))
 
 
 if __name__ == "__main__":
