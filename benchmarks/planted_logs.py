@@ -145,7 +145,7 @@ def planted(form: str, seed: int, faults: int = 6, harmless: int = 12, lines: in
     return Task([line for line, _ in normal], [line for line, _ in today], [is_alert for _, is_alert in today])
 
 
-def many_kinds(seed: int, lines: int, kinds: int = 1000) -> list[bytes]:
+def many_kinds(seed: int, lines: int, kinds: int = 1000) -> list[str]:
     """Every seed has the same kinds, but for five."""
     words = sorted(set(re.findall(r"\b[a-z]{4,}\b(?!})", " ".join(ROUTINE + HARMLESS))))
     draw = random.Random(0)
@@ -154,6 +154,6 @@ def many_kinds(seed: int, lines: int, kinds: int = 1000) -> list[bytes]:
     messages += [f"{' '.join(draw.sample(words, 5))} failed {{}} {{}} {{}}" for _ in range(5)]
     return [
         f"2026-01-11 {at // 3600 % 24:02}:{at // 60 % 60:02}:{at % 60:02} INFO "
-        f"{message.format(f'{draw.getrandbits(48):x}', f'10.0.0.{at % 250}', draw.randrange(900))}".encode()
+        f"{message.format(f'{draw.getrandbits(48):x}', f'10.0.0.{at % 250}', draw.randrange(900))}"
         for at, message in enumerate(draw.choices(messages, k=lines))
     ]

@@ -25,7 +25,7 @@ LAYERS = [
     {"initialising", "check_round_trip", "exporting"},
     {"catalog"},
     set(OWN_FOLDER),
-    {"trainer", "runtimes"},
+    {"trainer", "runtimes", "logs"},
     {"hub"},
     {"files"},
     {"options"},

@@ -86,7 +86,7 @@ def _utf8_blocks(path: PathLike) -> Iterator[bytes]:
         yield from blocks
 
 
-def _arriving_blocks(path: PathLike) -> Iterator[bytes]:
+def arriving_blocks(path: PathLike) -> Iterator[bytes]:
     blocks, start = _utf8_blocks(path), b""
     for block in blocks:  # the first line is taken whole, since a pipe may deliver even a byte-order mark in pieces
         start += block
@@ -106,7 +106,7 @@ def _arriving_blocks(path: PathLike) -> Iterator[bytes]:
 
 def lines_of_file(path: PathLike) -> Iterator[list[Line]]:
     """The lines, in groups that arrived together. It never waits for more input while it holds a whole line."""
-    return split_lines(_arriving_blocks(path))
+    return split_lines(arriving_blocks(path))
 
 
 def lines_of_items(items: Iterable[str | bytes]) -> Iterator[list[Line]]:

@@ -11,7 +11,6 @@ import numpy as np
 
 from triptych.byte_lm.adapting import STEP_BYTES, Learner
 from triptych.byte_lm.line_reading import Line, lines_of_file, lines_of_items
-from triptych.byte_lm.logs.novelty import most_surprising_run
 from triptych.byte_lm.reading import check_finite
 from triptych.byte_lm.scoring import load_model
 from triptych.byte_lm.settings import LINE_DEFAULTS, LineScoring
@@ -74,7 +73,11 @@ def whole_characters(data: bytes, start: int, end: int) -> tuple[int, int]:
 
 
 def _most_surprising_span(data: bytes, bits: np.ndarray) -> Span:
-    start, end = whole_characters(data, *most_surprising_run(bits))
+    """The run whose bits exceed the mean by the most in total. So it is as long as the odd part is."""
+    excess = np.concatenate([[0.0], np.cumsum(bits - bits.mean())])  # the total before each byte, and after the last
+    # The best run that ends at a byte starts where the total so far was lowest.
+    end = 1 + int(np.argmax(excess[1:] - np.minimum.accumulate(excess[:-1])))
+    start, end = whole_characters(data, int(np.argmin(excess[:end])), end)
     return Span(start, end, float(bits[start:end].sum()), as_text(data[start:end]))
 
 

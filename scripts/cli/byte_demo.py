@@ -13,7 +13,7 @@ from triptych.byte_lm.training import train
 from triptych.cli import byte_pools, log_report
 from triptych.options import Placement, RunOptions
 
-TITLE = "The byte model finds what went wrong in a log"
+TITLE = "What went wrong in a log, and a byte model that learns it"
 LINES = 5000
 # These are model-written. A pair of braces takes a random number.
 NORMAL_EVENTS = (
@@ -21,13 +21,14 @@ NORMAL_EVENTS = (
     "INFO  web     POST /baskets/{}/items answered 201 in {} ms",
     "INFO  worker  job {} finished after {} ms",
     "DEBUG cache   read {} keys and missed {}",
+    "INFO  worker  backup ended with exit code 0",
     "WARN  mail    message {} will be sent again in {} s",
 )
 ODD_EVENTS = (
     "INFO  web     GET /orders/../../backup.zip answered 200 in {} ms",
     "ERROR worker  job {} ran out of memory",
     "DEBUG cache   read {} keys and missed NaN",
-    "INFO  web     POST /baskets/{}/items answered 500 in {} ms",
+    "INFO  worker  backup ended with exit code 137",
 )
 
 
@@ -46,11 +47,11 @@ def demonstrate(folder: Path, pages: Path, run: RunOptions) -> None:
     today = _write_log(pages.with_name("today.log"), [*draw.choices(NORMAL_EVENTS, k=LINES), *ODD_EVENTS], draw)
     print(f"Two days of a made-up log. In the second, {len(ODD_EVENTS)} faults were planted.\n", flush=True)
     report = examine(today, normal=normal)
-    for finding in report.findings:
-        print(log_report.for_terminal(finding, True, colour), end="\n\n")
+    for incident in report.incidents:
+        print(log_report.for_terminal(incident, True, False, colour), end="\n\n")
     print(log_report.summary(report))
 
-    print("\nA larger model now learns the first day from random weights.", flush=True)
+    print("\nA byte model now learns the first day from random weights.", flush=True)
     train(normal, folder, run=run)
     model = load_model(folder, Placement(run.device))
     text = b"".join(generate_bytes(model, b"\n", Sampling(max_bytes=150, temperature=0.6, ignore_eos=True, seed=0)))

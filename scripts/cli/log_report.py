@@ -1,25 +1,21 @@
-"""Shows a log's findings, in a terminal or as a web page."""
+"""Shows a log's incidents, in a terminal or as a web page."""
 
 import html
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from heapq import nlargest
 from pathlib import Path
 from string import Template
-from textwrap import indent
 
 from triptych.byte_lm.findings import Report
-from triptych.byte_lm.logs.ranking import Finding
 from triptych.cli.terminal import marked, printable
+from triptych.logs.incidents import Finding, Incident
 
-HEADINGS = {
-    "new": "new",
-    "rare": "rare",
-    "value": "unusual value",
-    "surge": "much more frequent",
-    "stopped": "stopped",
-    "usual": "as usual",
-}
-SHOWN_CHARACTERS = 400  # a terminal shows this much of the marked part, and of the text on either side of it
-PAGE_FINDINGS = 1000
+HEADINGS = {"value": "unusual value", "surge": "much more frequent", "usual": "as usual"}
+SHOWN_END = 150  # a long line is shown by its marked part, and so many characters at each end of the rest
+SHOWN_OTHERS = 5  # in a terminal
+PAGE_INCIDENTS = 1000
 STRIP_STEPS = 200  # a strip stands for the whole file
 
 
@@ -28,61 +24,73 @@ def _counted(number: int, noun: str) -> str:
 
 
 def summary(report: Report) -> str:
-    found = _counted(len(report.findings), "finding") if report.findings else "Nothing found"
+    found = _counted(len(report.incidents), "incident") if report.findings else "Nothing found"
     against = "" if report.normal_lines is None else f", against {_counted(report.normal_lines, 'normal line')}"
     below = sum(kind.reason in ("new", "rare") and not kind.is_odd for kind in report.kinds)
     more = f" Below the threshold: {_counted(below, 'more unfamiliar kind')}, which --all lists." * bool(below)
     return f"{found} in {_counted(report.lines, 'line')}{against}.{more}"
 
 
-def _facts(finding: Finding, has_normal: bool) -> str:
-    facts = f"{finding.count:,} here" + f", {finding.normal_count:,} in the normal log" * has_normal
-    if finding.first_line is None:
-        return facts
-    first, last = finding.first_line, finding.last_line
-    return f"{facts}; line {first}" if first == last else f"{facts}; lines {first} to {last}"
+def _heading(incident: Incident, has_normal: bool, with_log: bool) -> str:
+    lead, first, last = incident.lead, incident.lead.first_line, incident.lead.last_line
+    facts = f"{lead.count:,} here" + f", {lead.normal_count:,} in the normal log" * has_normal
+    if lead.reason == "unfinished":
+        facts = "it lacks its usual last line" if lead.text else "the log is empty"
+    lines = first and (f"line {first}" if first == last else f"lines {first} to {last}")
+    parts = (f"{HEADINGS.get(lead.reason, lead.reason)}: {facts}", with_log and lead.log, lines, incident.time)
+    return printable(f"{lead.oddness:.1f}  {'; '.join(part for part in parts if part)}")
 
 
-def _parts(finding: Finding) -> tuple[str, str, str]:
-    (start, end), text = finding.span, finding.text
-    return text[:start], text[start:end], text[end:]
+def _shortened(text: str) -> str:
+    return printable(text if len(text) <= 2 * SHOWN_END else f"{text[:SHOWN_END]}…{text[-SHOWN_END:]}")
 
 
-def _start_of(text: str) -> str:
-    return printable(text[:SHOWN_CHARACTERS]) + "…" * (len(text) > SHOWN_CHARACTERS)
+def _excerpt(finding: Finding, mark: Callable[[str], str], plain: Callable[[str], str], alone: bool = False) -> str:
+    """The finding's marked part in its own line. Unless it is `alone`, the rest of its record and its context too."""
+    (start, end), first = finding.span, finding.first_line or 0
+    (*above, before), (after, *below) = finding.text[:start].split("\n"), finding.text[end:].split("\n")
+    own = _shortened(finding.text[start:end])
+    own = plain(_shortened(before)) + (own and mark(own)) + plain(_shortened(after))
+    if alone:
+        return f"{first + len(above) or '':7} + {own}"
+    record = [*(plain(_shortened(line)) for line in above), own, *(plain(_shortened(line)) for line in below)]
+    lines = [(number, f"{number:7} | {plain(_shortened(line))}") for number, line in finding.context]
+    lines += [(at, f"{at if first else '':7} > {line}") for at, line in enumerate(record, first or sys.maxsize)]
+    return "\n".join(line for _, line in sorted(lines))
 
 
-def for_terminal(finding: Finding, has_normal: bool, colour: bool) -> str:
-    before, span, after = _parts(finding)
-    before = "…" * (len(before) > SHOWN_CHARACTERS) + printable(before[-SHOWN_CHARACTERS:])
-    text = before + (span and marked(_start_of(span), colour)) + _start_of(after)
-    heading = f"{finding.oddness:.1f}  {HEADINGS[finding.reason]}: {_facts(finding, has_normal)}"
-    return f"{heading}\n{indent(text, '     ')}"
+def for_terminal(incident: Incident, has_normal: bool, with_log: bool, colour: bool) -> str:
+    mark, shown = partial(marked, colour=colour), nlargest(SHOWN_OTHERS, incident.others, key=lambda own: own.oddness)
+    others = [_excerpt(own, mark, str, alone=True) for own in incident.others if own in shown]
+    others += [f"{'':7} + {len(incident.others) - len(shown):,} more"] * (len(incident.others) > len(shown))
+    return "\n".join([_heading(incident, has_normal, with_log), _excerpt(incident.lead, mark, str), *others])
 
 
-def _strip(places: Iterable[int], lines: int) -> str:
-    steps = sorted({(place - 1) * STRIP_STEPS // lines for place in places})
+def _strip(findings: Iterable[Finding]) -> str:
+    steps = sorted({int(place * STRIP_STEPS) for finding in findings for place in finding.places})
     ticks = "".join(f"M{step} 0h1v1h-1z" for step in steps)
     return f'<svg viewBox="0 0 {STRIP_STEPS} 1" preserveAspectRatio="none" aria-hidden="true"><path d="{ticks}"/></svg>'
 
 
-def _section(finding: Finding, report: Report) -> str:
-    before, span, after = (html.escape(printable(part)) for part in _parts(finding))
-    facts = _facts(finding, report.normal_lines is not None)
+def _section(incident: Incident, has_normal: bool, with_log: bool) -> str:
+    excerpt = partial(_excerpt, mark=lambda text: f"<mark>{html.escape(text)}</mark>", plain=html.escape)
+    others = "\n".join(excerpt(own, alone=True) for own in incident.others)
+    folded = (
+        f"<details><summary>{_counted(len(incident.others), 'more finding')}</summary><pre>{others}</pre></details>"
+    )
     return (
-        f'<section class="{"odd" if finding.is_odd else "calm"}">'
-        f"<h2><b>{finding.oddness:.1f}</b> {HEADINGS[finding.reason]} <small>{facts}</small></h2>"
-        f"{_strip(finding.places, report.lines)}<pre>{before}{span and f'<mark>{span}</mark>'}{after}</pre></section>"
+        f'<section class="{"odd" if incident.lead.is_odd else "calm"}">'
+        f"<h2>{html.escape(_heading(incident, has_normal, with_log))}</h2>{_strip([incident.lead, *incident.others])}"
+        f"<pre>{excerpt(incident.lead)}</pre>{others and folded}</section>"
     )
 
 
-def as_page(report: Report, name: str, every_kind: bool) -> str:
-    findings = report.kinds if every_kind else report.findings
-    left_out = f" Only the {PAGE_FINDINGS:,} oddest are shown." * (len(findings) > PAGE_FINDINGS)
+def as_page(report: Report, incidents: list[Incident], title: str, with_log: bool) -> str:
+    left_out = f" Only the {PAGE_INCIDENTS:,} oddest are shown." * (len(incidents) > PAGE_INCIDENTS)
+    sections = (_section(own, report.normal_lines is not None, with_log) for own in incidents[:PAGE_INCIDENTS])
     return Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).substitute(
-        title=html.escape(printable(name)),
+        title=html.escape(printable(title)),
         summary=summary(report) + left_out,
-        overview=_strip((place for finding in report.findings for place in finding.places), report.lines),
-        lines=f"{report.lines:,}",
-        sections="\n".join(_section(finding, report) for finding in findings[:PAGE_FINDINGS]),
+        overview=_strip(report.findings),
+        sections="\n".join(sections),
     )

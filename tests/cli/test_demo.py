@@ -22,7 +22,7 @@ def test_the_demo_builds_checks_and_runs_all_three(tiny_reading, cli, tmp_path, 
     assert status == 0, err
     assert sorted(checked) == sorted(tmp_path.iterdir()) and len(checked) == 3
     assert all(
-        words in out for words in (".txt:", "With no labels", "held-out messages", "4 findings", "bits per byte")
+        words in out for words in (".txt:", "With no labels", "held-out messages", "4 incidents", "bits per byte")
     )
 
     parts = [(name, title, lambda folder, *_: ran.append(folder)) for name, title, _ in demo.PARTS]

@@ -1,0 +1,170 @@
+"""`triptych logs` beside grep and Drain3.
+
+builds: failed builds against good ones. Settings were chosen on every second project, and the others are held out.
+earlier: how the kinds of line rank in BGL's second half and in four failed runs of a build system.
+programs: real programs, and nginx: a good run against another, and a failed one against a good one.
+speed: the whole command.
+"""
+
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from common import RUNS, arguments, record
+from planted_logs import many_kinds
+from program_logs import make_logs
+from sklearn.metrics import average_precision_score
+
+from triptych.byte_lm.findings import count_lines, examine
+from triptych.logs.folding import QUICK_VALUE, split_lines
+from triptych.logs.tally import Tally
+
+FAILED_RUNS = ("dib-01", "mock-01", "syslog-01", "testr-nodepool-01")
+DIGIT_TOKEN = re.compile(r"\S*\d\S*")
+PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+OURS = "import sys; from triptych.cli import main; main(['logs', sys.argv[2], '--normal', sys.argv[1], '--json'])"
+# It is given each line without its time and level. With them, it compares a line with every template.
+DRAIN3 = """import sys; from drain3 import TemplateMiner; from drain3.template_miner_config import TemplateMinerConfig
+miner = TemplateMiner(config=TemplateMinerConfig())
+for path in sys.argv[1:]:
+    for line in open(path): miner.add_log_message(line.rstrip().split(" ", 3)[3])"""
+
+Method = Callable[[Path, Path], list[int | None]]  # for a log and a normal one, the line of each thing reported
+
+
+def lines_of(path: Path) -> list[str]:
+    return [line for _, lines in split_lines([path.read_bytes()]) for line in lines]
+
+
+def written(name: str, lines: list[str]) -> Path:
+    (path := RUNS / "data" / f"{name}.log").write_text("".join(f"{line}\n" for line in lines), newline="")
+    return path
+
+
+def ours(log: Path, normal: Path) -> list[int | None]:
+    """The line of a record is the one that is marked."""
+    leads = [incident.lead for incident in examine(log, normal=normal).incidents]
+    return [lead.first_line and lead.first_line + lead.text.count("\n", 0, lead.span[0]) for lead in leads]
+
+
+def grep(log: Path, _: Path) -> list[int | None]:
+    return [number for number, line in enumerate(lines_of(log), 1) if re.search("error|fail", line, re.IGNORECASE)]
+
+
+def drain3(similarity: float, only_errors: bool, log: Path, normal: Path) -> list[int | None]:
+    """Each line that starts a template which the normal log lacks. Words with a digit are masked first."""
+    from drain3 import TemplateMiner
+    from drain3.template_miner_config import TemplateMinerConfig
+
+    config = TemplateMinerConfig()
+    config.drain_sim_th = similarity
+    miner, errors = TemplateMiner(config=config), set(grep(log, normal))
+    for line in lines_of(normal):
+        miner.add_log_message(DIGIT_TOKEN.sub("0", line))
+    changes = (miner.add_log_message(DIGIT_TOKEN.sub("0", line))["change_type"] for line in lines_of(log))
+    new = [number for number, change in enumerate(changes, 1) if change == "cluster_created"]
+    return [number for number in new if number in errors or not only_errors]
+
+
+METHODS: dict[str, Method] = {"ours": ours, "grep": grep} | {
+    f"Drain3 at {similarity}{', then grep' * only_errors}": partial(drain3, similarity, only_errors)
+    for similarity in (0.2, 0.4, 0.7)
+    for only_errors in (False, True)
+}
+
+
+def halves(data: Path) -> dict[str, list[Path]]:
+    folders = sorted((data / "failed_builds").iterdir())
+    projects = sorted({folder.name.split("_")[0] for folder in folders})
+    return {
+        half: [folder for folder in folders if folder.name.split("_")[0] in projects[start::2]]
+        for start, half in enumerate(("choosing", "held out"))
+    }
+
+
+def on_builds(method: Method, folders: list[Path]) -> dict[str, Any]:
+    found = {folder: method(folder / "failed.log", folder / "good.log") for folder in folders}
+    right = [bool(own) and own[0] in json.loads((at / "anomalies.json").read_text()) for at, own in found.items()]
+    return {"first_in_error": sum(right), "of": len(right), "median": statistics.median(map(len, found.values()))}
+
+
+def builds(data: Path) -> dict[str, Any]:
+    return {name: {half: on_builds(own, at) for half, at in halves(data).items()} for name, own in METHODS.items()}
+
+
+def ranking(log: Path, normal: Path, alerts: set[int]) -> dict[str, float]:
+    """A finding is right if a line that it stands for is an alert."""
+    report, tally = examine(log, normal=normal), count_lines([log], Tally("", count_lines([normal], Tally())))
+    ranks = {name: rank for rank, kind in reversed(list(enumerate(report.kinds))) for name in kind.subject}
+    values = {
+        (tally.name_of(kind.text), kind.text[slice(*kind.span)]): rank
+        for rank, kind in enumerate(report.kinds)
+        if kind.reason == "value"
+    }
+    right, plain = set(), dict[str, tuple[bool, float]]()
+    for number, line in enumerate(lines_of(log), 1):
+        name, last = tally.name_of(line.strip().rpartition("\r")[2]), len(report.kinds) - 1
+        rank = min([ranks.get(name, last), *(values.get((name, own), last) for own in QUICK_VALUE.findall(line))])
+        right |= {rank} if number in alerts and name else set()
+        # A grouping that is not ours: lines are alike if they differ only in the tokens that hold a digit.
+        was_alert, most = plain.get(key := DIGIT_TOKEN.sub("0", line), (False, 0))
+        plain[key] = (number in alerts or was_alert, max(report.kinds[rank].oddness, most))
+    oddness = [kind.oddness for kind in report.kinds]
+    return {
+        "average_precision": average_precision_score([rank in right for rank in range(len(oddness))], oddness),
+        "by_digit_tokens": average_precision_score(*zip(*plain.values())),
+        "incidents": len(report.incidents),
+    }
+
+
+def earlier(data: Path) -> dict[str, Any]:
+    rows = [line.split(" ", 1) for line in lines_of(data / "bgl" / "BGL_2k.log")]
+    normal = written("normal", [line for label, line in rows[:1000] if label == "-"])
+    alerts = {number for number, (label, _) in enumerate(rows[1000:], 1) if label != "-"}
+    figures = {"bgl": ranking(written("today", [line for _, line in rows[1000:]]), normal, alerts)}
+    for at in (data / "failed_runs" / name for name in FAILED_RUNS):
+        figures[at.name] = ranking(
+            at / "failed.log", at / "good.log", set(json.loads((at / "anomalies.json").read_text()))
+        )
+    return figures | {"mean": {name: statistics.mean(own[name] for own in figures.values()) for name in figures["bgl"]}}
+
+
+def programs(_: Path) -> dict[str, Any]:
+    make_logs(folder := RUNS / "program-logs")
+    return {
+        log.stem: {name: len(own(log, folder / f"{log.name.split('.')[0]}.good.log")) for name, own in METHODS.items()}
+        for log in sorted(set(folder.iterdir()) - set(folder.glob("*.good.log")))
+    }
+
+
+def whole_program(program: str, paths: list[Path], repeats: int) -> dict[str, float]:
+    seconds = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        done = subprocess.run([sys.executable, "-c", f"{program}\n{PEAK}", *paths], capture_output=True, check=True)
+        seconds.append(time.perf_counter() - started)
+    return {"seconds": statistics.median(seconds), "peak_mb": int(done.stdout.splitlines()[-1]) // 1024}
+
+
+def speed(_: Path) -> dict[str, Any]:
+    figures = {}
+    for lines, repeats in ((5000, 5), (1_000_000, 1)):
+        paths = [written("normal", many_kinds(1, min(lines, 100_000))), written("today", many_kinds(2, lines))]
+        figures[f"{lines} lines"] = {
+            name: whole_program(program, paths, repeats) for name, program in (("ours", OURS), ("Drain3", DRAIN3))
+        }
+    return figures
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (builds, earlier, programs, speed)}
+    given = arguments(__doc__, list(parts))
+    for name in given.only:
+        record(f"logs-{name}", parts[name](given.data))

@@ -1,1 +1,0 @@
-"""The parts of `triptych logs`, from lines to findings."""

@@ -1,0 +1,95 @@
+"""Finds the kinds of line that are unlike the normal log's, or with no normal log, unlike the log's own others."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate, chain, pairwise
+
+from triptych.logs.alarms import alarm, is_alarming, is_telling
+from triptych.logs.counts import Seen
+from triptych.logs.folding import WORD, place_of_words
+from triptych.logs.incidents import Finding, finding_of, most_telling
+from triptych.logs.records import records_of
+from triptych.logs.slots import SLOT
+from triptych.logs.tally import Tally
+
+NEW_PAIR = 0.35  # the surprise of a known token after one that it has not followed before. A new word has about 1
+WINDOW = 24  # a line is as surprising as its most surprising run of so many tokens
+LONG = 100  # tokens
+LEAST_BAR, RUN_BAR = 0.7, 2.6  # for a log that only repeats itself, and one in which a quarter of the lines are unique
+QUANTILE, BAR_MARGIN = 0.95, 1.2
+RARE_SHARE = 0.01  # with no normal log, a more frequent kind is taken as normal, unless it is alarming
+REPEAT_WEIGHT = 0.1  # each doubling of a new kind's count adds this share to its oddness
+
+_TOKEN = re.compile(rf"{WORD.pattern}|{SLOT}|[^\w\s{SLOT}]+|\d|$")
+
+
+def _window_sums(surprises: list[float]) -> list[float]:
+    totals = [0.0, *accumulate(surprises)]
+    return [end - start for start, end in zip(totals, totals[min(WINDOW, len(surprises)) :])]
+
+
+class Judge:
+    """Scores a kind by its words, and pairs of tokens, that no other kind of the `known` log has."""
+
+    def __init__(self, known: Tally) -> None:
+        self.known = known
+
+    @cached_property
+    def _kinds_with(self) -> Counter[str | tuple[str, str]]:
+        tokens = map(_TOKEN.findall, self.known.kinds)
+        return Counter(chain.from_iterable({*own, *pairwise(["", *own])} for own in tokens))
+
+    @cached_property
+    def bar(self) -> float:
+        """The kinds that a log has only once are like the harmless ones that the next will bring."""
+        singles = (name for name, kind in self.known.kinds.items() if kind.seen.count == 1)
+        scores = sorted(math.sqrt(max(_window_sums(self._surprises(name)))) for name in singles)
+        least = LEAST_BAR + (RUN_BAR - LEAST_BAR) * min(1, 4 * len(scores) / self.known.lines)
+        return max(least, BAR_MARGIN * scores[int(QUANTILE * len(scores))] if len(scores) > 2 else 0)
+
+    def _surprises(self, name: str) -> list[float]:
+        own, surprises = name in self.known.kinds, []
+        for before, token in pairwise(["", *_TOKEN.findall(name)]):
+            if token.isalpha() and self._kinds_with[token] == own:
+                surprises.append(math.sqrt(min(len(token), 16) / 6))  # a long word is more often a name than chance
+            else:
+                surprises.append(NEW_PAIR * (self._kinds_with[before, token] == own and SLOT not in (before, token)))
+        return surprises
+
+    def __call__(self, name: str, seen: Seen) -> tuple[float, list[str]]:
+        """The oddness, and the most surprising words. Those of a long line start at its last new alarm."""
+        tokens, surprises = _TOKEN.findall(name), self._surprises(name)
+        routine = set(tokens) - {token for token, own in zip(tokens, pairwise(surprises)) if any(own)}
+        marks = [own and (WINDOW if is_telling(word) else own * word.isalpha()) for word, own in zip(tokens, surprises)]
+        sums, least = _window_sums(marks), min(2 * NEW_PAIR, max(marks))
+        start = max(range(len(marks)), key=lambda at: (marks[at], at)) if len(sums) > LONG else sums.index(max(sums))
+        odd = [at for at, mark in enumerate(marks[start : start + WINDOW], start) if mark >= least]
+        words = [token for token in tokens[odd[0] : odd[-1] + 1] if token.isalpha()]
+        weight = alarm(seen.text, routine) * (1 + REPEAT_WEIGHT * math.log2(seen.count))
+        return math.sqrt(max(_window_sums(surprises))) * weight / self.bar, words
+
+
+def new_findings(log: Tally, judge: Judge) -> Iterator[Finding]:
+    """One for each record in which new kinds first occur. It is as odd as the oddest of them."""
+    firsts, reason, most = {}, "new" if log.normal else "rare", max(1, log.lines * RARE_SHARE)
+    for name in filter(log.is_new, log.kinds):
+        if (seen := log.kinds[name].seen).count <= most or log.normal or is_alarming(seen.text):
+            firsts[seen.first, seen.text] = *judge(name, seen), name
+        else:
+            yield finding_of(log, seen, 0.0, "usual", subject=(name,))
+    for record in records_of(log.excerpts):
+        if new := [line for line in record if line in firsts]:
+            # An ordinary first line is no part of the news that happens to follow it.
+            record = record if is_alarming(record[0][1]) else record[record.index(new[0]) :]
+            oddness = [firsts[line][0] for line in new]
+            _, words, name = firsts[oddest := new[most_telling(oddness)]]
+            offset = sum(len(text) + 1 for _, text in record[: record.index(oddest)])
+            start, end = place_of_words(oddest[1], words)
+            seen, text = log.kinds[name].seen, "\n".join(text for _, text in record)
+            seen = replace(seen, text=text, first=record[0][0], last=max(seen.last, record[-1][0]))
+            subject = tuple(firsts[line][2] for line in new)
+            yield finding_of(log, seen, max(oddness), reason, span=(offset + start, offset + end), subject=subject)
