@@ -1,5 +1,6 @@
 """From one record's network outputs to its answer, with or without a calibration."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
@@ -57,6 +58,7 @@ class Scores(NamedTuple):
     vector: Tensor | None = None  # the context's unit vector, if the model has the match path
     out_of_scope: bool | None = None
     is_unlearned: bool = False  # the match path knows neither this request's task nor its options
+    refusal: str | None = None  # why the reader gives no answer, such as a script that it cannot read
 
     def are_finite(self) -> bool:
         return bool(torch.cat([getattr(self, name).flatten() for name in READOUTS]).isfinite().all())
@@ -110,6 +112,13 @@ def confidence(decision: Decision, probabilities: np.ndarray, tolerance: float |
     answer = _mean(decision, probabilities)
     below, above = np.interp([answer - tolerance, answer + tolerance], *cumulative(decision, probabilities))
     return float(above - below)
+
+
+def is_doubted(decision: Decision, probabilities: np.ndarray, class_cutoffs: Sequence[float]) -> bool:
+    """Whether a class that the answer lacks is still too likely for the row to be decided."""
+    is_answered = probabilities > 0.5
+    is_answered[probabilities.argmax()] |= decision.type != "multi_choice"
+    return bool(class_cutoffs) and bool((probabilities >= class_cutoffs)[~is_answered].any())
 
 
 def _plausible(decision: Decision, probabilities: np.ndarray, cutoff: float) -> list[int]:
@@ -177,6 +186,7 @@ def answer(record: Record, scores: Scores, calibration: Calibration | None, max_
     if calibration:
         threshold, cutoff = calibration["threshold"], calibration["cutoff"]
         is_sure = threshold is not None and sure is not None and sure >= threshold
+        is_sure = is_sure and not is_doubted(decision, probabilities, calibration.get("class_cutoffs", ()))
         result["status"] = "decided" if is_sure and not scores.out_of_scope else "deferred"
         if decision.type in ("rate", "estimate"):
             result["interval"] = _interval(decision, probabilities, cutoff, to_bounds=scores.vector is not None)

@@ -30,6 +30,8 @@ class Conditions(TypedDict):
     crossing_options: int | None
     use_typed_values: bool
     serving_step: int | None
+    # Set where a calibration has class cutoffs. Code that knows none sees a changed condition, and so decides nothing.
+    class_cutoffs: NotRequired[bool]
 
 
 class Usual(TypedDict):
@@ -39,6 +41,18 @@ class Usual(TypedDict):
     deferred: int
     out_of_scope: int
     answers: dict[str, int]
+
+
+class ClassFigures(TypedDict):
+    """What became of one class's rows in a calibration."""
+
+    option: str | bool | None
+    rows: int
+    decided_rightly: int
+    decided_wrongly: int
+    deferred: int
+    kept: float  # at least this share of its future rows is decided rightly or deferred
+    proven: bool  # with 95% confidence; otherwise that is an estimate
 
 
 class Calibration(TypedDict):
@@ -56,6 +70,10 @@ class Calibration(TypedDict):
     threshold_rows: int  # how many other rows tested the threshold
     decided_rows: int  # how many of those reached it
     decided_wrong_rows: int  # and how many of those were wrong
+    # One for each probability of the distribution. A row is deferred if one reaches its cutoff, but is not answered.
+    class_cutoffs: NotRequired[list[float]]
+    classes: NotRequired[list[ClassFigures]]
+    doubted_rows: NotRequired[int]  # how many test rows reached the threshold, and were deferred by those
     usual: NotRequired[Usual]
     advice: NotRequired[str]  # what would pass, if no threshold did
     withdrawn: NotRequired[str]  # why a stored threshold is not used; see configuration_mimir.py
@@ -96,7 +114,7 @@ Tasks = dict[str, Task]
 
 def changed_conditions(fitted_on: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
     """Each backend rounds in its own way. In float32 they agree, so there the backend is no change."""
-    changed = [name for name, value in fitted_on.items() if now.get(name) != value]
+    changed = [name for name, value in fitted_on.items() if now.get(name) != value and name != "class_cutoffs"]
     return [] if changed == ["backend"] and now["precision"] == "float32" else changed
 
 

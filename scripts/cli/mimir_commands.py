@@ -6,9 +6,9 @@ from collections import Counter
 from typing import Any
 
 from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
-from triptych.cli.mimir_figures import print_report
+from triptych.cli.mimir_figures import print_classes, print_report
 from triptych.cli.start_up import importing
-from triptych.cli.terminal import one_line, print_figures, print_json
+from triptych.cli.terminal import one_line, print_json
 from triptych.decisions.settings import Guarantee, Question, Recipe, TableTask
 from triptych.options import FileOptions, Placement, RunOptions
 
@@ -41,7 +41,7 @@ def _train(arguments: Namespace) -> None:
         run=run,
         files=files,
     )
-    print_figures(metrics)
+    print_report(metrics)
 
 
 def _calibrate(arguments: Namespace) -> None:
@@ -62,6 +62,7 @@ def _calibrate(arguments: Namespace) -> None:
     )
     for task, calibration in fitted.items():
         print(one_line(describe(task, calibration)))
+        print_classes(task, calibration.get("classes", ()))
 
 
 def _decide(arguments: Namespace) -> int:

@@ -1,4 +1,4 @@
-"""What `mimir eval` prints: its figures, and then each task's tables of options and of confused pairs."""
+"""What `mimir train` and `eval` print: the figures, and then each task's tables of options and of confused pairs."""
 
 from __future__ import annotations
 
@@ -36,11 +36,17 @@ def _print_table(title: str, rows: Sequence[Mapping[str, object]], indent: str) 
         print(f"{indent}  {'  '.join(cells)}")
 
 
+def print_classes(task: str, classes: Sequence[Mapping[str, object]]) -> None:
+    _print_table(f"classes of {one_line(task)}, on the rows that calibrated it", classes, "")
+
+
 def print_report(metrics: Metrics, indent: str = "") -> None:
     print_figures({name: value for name, value in metrics.items() if not isinstance(value, list | dict)}, indent=indent)
     weakest_first = sorted(metrics.get("options", ()), key=lambda row: (row["f1"] is None, row["f1"] or 0))
     _print_table("options, the weakest first", weakest_first, indent)
     _print_table("most confused", metrics.get("confusions", ()), indent)
+    for task, classes in metrics.get("classes", {}).items():
+        print_classes(task, classes)
     if "tasks" in metrics:
         print("tasks:")
         for name, figures in metrics["tasks"].items():

@@ -10,6 +10,7 @@ from triptych.decisions.data.rows import Row, by_task
 from triptych.decisions.folder.task_card import refresh_card
 from triptych.decisions.folder.updates import has_other_code, replace_code, store_calibrations
 from triptych.decisions.measuring import guarantees
+from triptych.decisions.measuring.class_bounds import check_recalls
 from triptych.decisions.measuring.task_calibration import calibrate_tasks
 from triptych.decisions.serving import load_pipeline
 from triptych.decisions.settings import GUARANTEE_DEFAULTS, Guarantee
@@ -81,9 +82,12 @@ def calibrate(
         pipeline = load_pipeline(folder, Placement(device, precision, backend), to_calibrate=True)
         groups = [group] if group else [saved["group"] for saved in pipeline.tasks.values() if "group" in saved]
         roles = reading.Roles(task, label=label, others=groups)
-        rows = reading.labelled(reading.read_rows(data, pipeline.layout, roles, files, labelled=True), data)
+        rows = reading.labelled(
+            reading.read_rows(data, pipeline.layout, roles, files, labelled=True), data, to_measure=True
+        )
         tasks = pipeline.model.config.tasks = assign_tasks(rows, pipeline.tasks, task)
         rows = reading.answerable(rows, tasks, data)
+        check_recalls(guarantee, rows)
         if group:
             reading.set_groups(rows, group)
         else:
@@ -104,6 +108,7 @@ def calibrate(
         elif is_outdated:
             logger.warning(
                 "The code in %s is not today's. It is left as it is, since you may have edited it, and transformers' "
-                "`pipeline` goes on using it. --overwrite replaces it.", folder,
+                "`pipeline` goes on using it. Code from before 0.4.0 cannot guard a rare class, and where that is "
+                "needed it decides nothing. --overwrite replaces it.", folder,
             )  # fmt: skip
     return fitted

@@ -1,12 +1,15 @@
 """The settings of MIMIR's commands."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from triptych.errors import UserError
 from triptych.options import Options, option
 
 REQUEST_TYPES = ("choice", "multi_choice", "yes_no", "verify", "rank", "rate", "estimate")
+DEFAULT_RECALL = 0.8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +91,28 @@ class Guarantee(Options):
         type=float,
         above=0,
     )
+    recall: tuple[str, ...] = option(
+        (),
+        f"the least share of a label's rows to decide rightly or defer, as in fraud=0.95; a number alone is for all "
+        f"labels (default: {DEFAULT_RECALL})",
+        metavar="LABEL=SHARE",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.recalls()
+
+    def recalls(self) -> dict[str, float]:
+        """By the label as it is written. The empty name stands for all the others."""
+        shares = {"": DEFAULT_RECALL}
+        for given in self.recall:
+            label, _, share = given.rpartition("=")
+            if not re.fullmatch(r"0|0?\.[0-9]+", share):
+                raise UserError(
+                    f"--recall takes a label and a share from 0 to under 1, as in fraud=0.95, not {given!r}"
+                )
+            shares[label] = float(share)
+        return shares
 
 
 TABLE_DEFAULTS = TableTask()

@@ -16,6 +16,7 @@ from triptych.decisions.folder.readers import add_reader, credit
 from triptych.decisions.folder.task_card import purpose_of
 from triptych.decisions.folder.updates import store_calibrations
 from triptych.decisions.kind import MIMIR
+from triptych.decisions.measuring.class_bounds import check_recalls
 from triptych.decisions.measuring.guarantees import rows_wanted
 from triptych.decisions.measuring.judging import judge
 from triptych.decisions.measuring.metrics import Metrics, report_on_new
@@ -78,7 +79,7 @@ def _reader_to_try(model: MimirModel, recipe: Recipe, is_new: bool) -> str | Non
     return recipe.reader
 
 
-def _calibrate(stages: Stages, rows: Sequence[Row], guarantee: Guarantee, trained: Set[str], out: Path) -> None:
+def _calibrate(stages: Stages, rows: Sequence[Row], guarantee: Guarantee, trained: Set[str], out: Path) -> Metrics:
     pipeline = stages.pipeline
     fitted, refusals = calibrate_tasks(pipeline, rows, guarantee, trained, stages.temperatures)
     for task, calibration in fitted.items():
@@ -86,6 +87,8 @@ def _calibrate(stages: Stages, rows: Sequence[Row], guarantee: Guarantee, traine
     for refusal in refusals:
         logger.info("Note: %s.", refusal)
     store_calibrations(out, pipeline.tasks, fitted)
+    classes = {task: calibration["classes"] for task, calibration in fitted.items() if "classes" in calibration}
+    return Metrics(classes=classes) if classes else Metrics()
 
 
 def train(
@@ -128,6 +131,7 @@ def train(
         eval_rows = reading.read_labelled(eval_data, pipeline.layout, roles, files) if eval_data else []
         rows = rows if has_labels else labelled_by_model(pipeline, rows, run.seed)
         training_rows.check_labels(rows, pipeline.tasks, saved_tasks if model.match else {})
+        check_recalls(guarantee, rows)
         split = holdout.split_sparing_rare_classes if model.match and has_labels else holdout.split
         share = recipe.holdout if has_labels or recipe.holdout is not None else min(0.1, AGREEMENT_ROWS / len(rows))
         training, held_out = split(
@@ -158,9 +162,9 @@ def train(
             metrics = (
                 report_on_new(judge(pipeline, held_out), trained_before) if held_out and not eval_rows else Metrics()
             )
-            _calibrate(stages, held_out, guarantee, trained_before, workspace.out)
+            metrics |= _calibrate(stages, held_out, guarantee, trained_before, workspace.out)
             if eval_rows:
-                metrics = report_on_new(judge(pipeline, eval_rows), trained)
+                metrics = report_on_new(judge(pipeline, eval_rows), trained, by_option=True)
             measured_on = data_name(eval_data) if eval_data else f"held-out rows of {data_name(data)}"
             return Measurement(metrics, {name: metrics.get(name) for name in CARD_METRICS}, measured_on)
 

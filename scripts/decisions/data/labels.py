@@ -1,15 +1,19 @@
 """Labels as people and their tools write them, and the options that they mean."""
 
+import logging
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import chain
 
-from triptych.decisions.data.rows import NO_LABEL
+from triptych.decisions.data.rows import NO_LABEL, Row
 from triptych.errors import UserError
 from triptych.files.cells import cell_value, read_cell
 from triptych.files.column_values import is_missing, parse_number
+from triptych.files.text import PathLike
 from triptych.mimir.processing_context import finite_number
 from triptych.mimir.processing_requests import NULLABLE_TYPES, Decision
 
@@ -18,6 +22,8 @@ NONE_APPLIES = "none applies"
 BLANKS = frozenset({"", "nan", "NaN", "<NA>", "null", "NULL", "\\N"})
 YES_NO = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}
 _WHOLE_WITH_FRACTION = re.compile(r"(-?[0-9]+)[.,]00?")  # pandas writes 1 as 1.0 once its column has a gap
+
+logger = logging.getLogger(__name__)
 
 
 def label_key(label: object) -> str:
@@ -37,6 +43,10 @@ def is_blank(label: object) -> bool:
     if isinstance(label, str):
         return read_cell(label_key(label)) in BLANKS
     return label is NO_LABEL or (isinstance(label, float) and math.isnan(label))
+
+
+def as_list(label: object) -> list[object]:
+    return label if isinstance(label, list) else [label]
 
 
 def _says_none(label: object) -> bool:
@@ -82,7 +92,24 @@ def _ids_by_key(ids: tuple[str, ...]) -> dict[str, str]:
     return {label_key(name): name for name in ids} | {name: name for name in ids}
 
 
-def read_label(decision: Decision, written: object) -> object:
+def unknown_names(decision: Decision, label: object) -> list[str]:
+    """The classes in a label that are no option of the decision. One that is only spelled otherwise is a mistake."""
+    if decision.type not in ("choice", "multi_choice", "rate"):
+        return []
+    names = [str(name) for name in as_list(label) if isinstance(name, str | int) and name not in decision.ids]
+    return [name for name in names if _look_alike_key(name) not in map(_look_alike_key, decision.ids)]
+
+
+def warn_of_unknown(rows: Sequence[Row], path: PathLike) -> None:
+    unknown = [names for row in rows if (names := unknown_names(row.record.decision, row.label))]
+    shown = ", ".join(repr(name) for name, _ in Counter(chain(*unknown)).most_common(5))
+    if len(unknown) == len(rows):
+        raise UserError(f"no row of {path} has a label that is one of the model's options; they have {shown}")
+    if unknown:
+        logger.warning("%d rows of %s count as wrong, as the model lacks their label: %s.", len(unknown), path, shown)
+
+
+def read_label(decision: Decision, written: object, may_be_unknown: bool = False) -> object:
     """The label as the decision spells it, or NO_LABEL if there is none. Raises a RequestError for a wrong one."""
     options = _ids_by_key(decision.ids)
 
@@ -102,5 +129,8 @@ def read_label(decision: Decision, written: object) -> object:
             return [] if decision.type == "multi_choice" else None
     if decision.type == "estimate":
         return finite_number(label, "an estimate's label")
-    decision.label_indices(label)
+    if not (unknown := may_be_unknown and unknown_names(decision, label)):
+        decision.label_indices(label)
+    elif isinstance(label, list):
+        decision.label_indices([name for name in label if str(name) not in unknown])
     return label

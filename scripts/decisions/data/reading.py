@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from triptych.decisions.data.identifiers import identifies_rows
-from triptych.decisions.data.labels import NONE_APPLIES, label_key, read_label
+from triptych.decisions.data.labels import NONE_APPLIES, label_key, read_label, warn_of_unknown
 from triptych.decisions.data.rows import NO_LABEL, BadRow, Row
 from triptych.decisions.data.table_columns import TableColumns, new_spelling
 from triptych.errors import UserError, checking
@@ -216,19 +216,24 @@ def answerable(rows: Sequence[Row], tasks: Tasks, path: PathLike) -> list[Row]:
     return _left_out(rows, [row.prepared.is_blank(tasks) for row in rows], "an empty context", path)
 
 
-def labelled(read: Iterable[Row | BadRow], path: PathLike) -> list[Row]:
-    """The rows that have a label, each with that label as its decision spells it."""
+def labelled(read: Iterable[Row | BadRow], path: PathLike, *, to_measure: bool = False) -> list[Row]:
+    """The rows that have a label, each with that label as its decision spells it.
+
+    A row that is `to_measure` a model may have a label that the model lacks, unless it lists its own options.
+    """
     rows = checked(read)
     for row in rows:
         with checking(row.where, RequestError):
-            row.label = read_label(row.record.decision, row.label)
+            row.label = read_label(row.record.decision, row.label, to_measure and "decision" not in row.given)
     what = f'no label (where no option fits, write "{NONE_APPLIES}")'
-    return _left_out(rows, [row.label is NO_LABEL for row in rows], what, path)
+    rows = _left_out(rows, [row.label is NO_LABEL for row in rows], what, path)
+    warn_of_unknown(rows, path)
+    return rows
 
 
 def read_labelled(path: PathLike, processor: MimirProcessor, roles: Roles, files: FileOptions) -> list[Row]:
     """The rows that can measure a model."""
-    rows = labelled(read_rows(path, processor, roles, files, labelled=True), path)
+    rows = labelled(read_rows(path, processor, roles, files, labelled=True), path, to_measure=True)
     return answerable(rows, processor.config.tasks or {}, path)
 
 

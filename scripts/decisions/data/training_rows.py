@@ -7,6 +7,7 @@ from dataclasses import fields
 from datetime import datetime
 
 from triptych.decisions.data import reading
+from triptych.decisions.data.labels import as_list
 from triptych.decisions.data.new_tasks import (
     assign_tasks,
     can_grow,
@@ -172,9 +173,7 @@ def check_labels(rows: Sequence[Row], tasks: Tasks, saved: Tasks) -> None:
     for name, members in by_task(rows).items():
         if not (options := fixed_options(tasks[name])):
             continue
-        uses = Counter(
-            label for row in members for label in (row.label if isinstance(row.label, list) else [row.label])
-        )
+        uses = Counter(label for row in members for label in as_list(row.label))
         earlier = fixed_options(saved[name]) if name in saved else {}
         if unused := [option for option in options if option not in uses and option not in earlier]:
             shown = ", ".join(map(repr, unused[:10])) + (", ..." if len(unused) > 10 else "")

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from triptych.decisions.data.stand_ins import stand_in_request
+from triptych.decisions.measuring.class_bounds import describe_classes
 from triptych.files.writing import write_text
 from triptych.hub.cards import WEIGHTS_HEADING, Purpose, as_code, as_python, as_text
 from triptych.hub.repository import CARD
@@ -94,10 +95,10 @@ def _promise(fitted: Calibration | None) -> str:
     else:
         tolerance = f", {fitted['tolerance']:g}" if fitted["tolerance"] else ""
         sentences.append(
-            f"An answer is `decided` from a confidence of {fitted['threshold']:.3f}, which {fitted['decided_rows']:,} "
-            f"of the {fitted['threshold_rows']:,} rows that tested it reached. On rows like those, at most "
+            f"An answer can be `decided` from a confidence of {fitted['threshold']:.3f}. Of "
+            f"{fitted['threshold_rows']:,} test rows, {fitted['decided_rows']:,} were. On rows like those, at most "
             f"{100 * fitted['risk']:g}% of the decided answers are wrong, with 95% confidence. Wrong means "
-            f"{as_text(fitted['wrong_means'])}{tolerance}."
+            f"{as_text(fitted['wrong_means'])}{tolerance}.{describe_classes(fitted, as_code)}"
         )
     sentences.append(f"The prediction set or interval holds the label for {100 * fitted['coverage']:g}% of such rows.")
     return " ".join(sentences)

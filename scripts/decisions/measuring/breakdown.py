@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import product
-from typing import TypedDict
+from typing import NotRequired, TypedDict, cast
 
 from triptych.decisions.measuring.judging import Judged, Option
 
 MOST_CONFUSIONS = 20
+FATES = ("decided_rightly", "decided_wrongly", "deferred")
 
 
 class OptionFigures(TypedDict):
@@ -17,6 +18,10 @@ class OptionFigures(TypedDict):
     precision: float | None  # None where there is nothing to divide by
     recall: float | None
     f1: float | None
+    # What became of its rows, if any answer is calibrated.
+    decided_rightly: NotRequired[int]
+    decided_wrongly: NotRequired[int]
+    deferred: NotRequired[int]
 
 
 class Confusion(TypedDict):
@@ -55,15 +60,16 @@ def breakdown(judged: Sequence[Judged]) -> Breakdown:
     if not options:
         return {}
     labelled, answered, right = Counter[Option](), Counter[Option](), Counter[Option]()
-    pairs = Counter[tuple[Option, Option]]()
+    pairs, fates = Counter[tuple[Option, Option]](), Counter[tuple[Option, str]]()
     for item in judged:
         labels, answers = item.labels_and_answers()
         labelled.update(labels)
         answered.update(answers)
         right.update(labels & answers)
         pairs.update(product(labels - answers, answers - labels))  # each missed option, with each one given instead
-    if labelled[None] or answered[None]:
-        options.append(None)
+        if (status := item.result["status"]) != "uncalibrated":
+            fates.update((label, FATES[2 if status == "deferred" else label not in answers]) for label in labels)
+    options += sorted((labelled + answered).keys() - set(options), key=str)  # "none applies", and unknown labels
     position = {option: index for index, option in enumerate(options)}
     commonest = sorted(pairs, key=lambda pair: (-pairs[pair], position[pair[0]], position[pair[1]]))
     return Breakdown(
@@ -76,6 +82,7 @@ def breakdown(judged: Sequence[Judged]) -> Breakdown:
                 recall=_share(right[option], labelled[option]),
                 f1=_share(2 * right[option], labelled[option] + answered[option]),
             )
+            | cast(OptionFigures, {fate: fates[option, fate] for fate in FATES if fates})
             for option in options
         ],
         confusions=[

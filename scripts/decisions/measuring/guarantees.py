@@ -33,14 +33,14 @@ class Sample(NamedTuple):
     is_test: np.ndarray
 
 
-def _rows_to_pass(errors: int, risk: float) -> int:
+def rows_to_pass(errors: int, risk: float) -> int:
     """The fewest decided rows that pass the test with this many errors among them."""
     return errors + 1 + int(nbinom.ppf(1 - FAILURE_CHANCE, errors + 1, risk))
 
 
 def rows_needed(risk: float, coverage: float) -> int:
     """The fewest rows with which even a faultless model could pass."""
-    return max(10, _rows_to_pass(0, risk), math.ceil(round(coverage / (1 - coverage), 9)))
+    return max(10, rows_to_pass(0, risk), math.ceil(round(coverage / (1 - coverage), 9)))
 
 
 def rows_wanted(risk: float, coverage: float) -> int:
@@ -49,7 +49,7 @@ def rows_wanted(risk: float, coverage: float) -> int:
 
 
 def fit_share(rows: int, risk: float) -> float:
-    return FIT_SHARE if rows >= SMALL_SAMPLE * _rows_to_pass(0, risk) else 0.0
+    return FIT_SHARE if rows >= SMALL_SAMPLE * rows_to_pass(0, risk) else 0.0
 
 
 def _counts(thresholds: np.ndarray, sample: Sample, part: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -67,9 +67,13 @@ def _expected_margin(thresholds: np.ndarray, sample: Sample, risk: float) -> np.
     return np.where(too_few, -np.inf, (risk - error_rate) * np.sqrt(expected))
 
 
+def with_margin(chances: np.ndarray) -> np.ndarray:
+    return chances - ROUNDING_MARGIN * chances * (1 - chances)
+
+
 def _just_below(confidences: np.ndarray) -> np.ndarray:
     """Rising thresholds, from 0."""
-    return np.unique([0.0, *(confidences - ROUNDING_MARGIN * confidences * (1 - confidences))])
+    return np.unique([0.0, *with_margin(confidences)])
 
 
 def _sequence(samples: Sequence[Sample], risk: float) -> np.ndarray:
@@ -89,7 +93,7 @@ def _sequence(samples: Sequence[Sample], risk: float) -> np.ndarray:
         return rising[
             int(np.min([_expected_margin(rising, sample, risk) for sample in samples], axis=0).argmax()) :: -1
         ]
-    counts = [_rows_to_pass(errors, risk) for errors in range(SMALL_SAMPLE)]
+    counts = [rows_to_pass(errors, risk) for errors in range(SMALL_SAMPLE)]
     decided = max([counts[0], *(count for count in counts if count <= FIRST_SHARE * len(first.wrong))])
     return _just_below(np.sort(first.confidence[first.confidence >= 0])[::-1][decided - 1 :])[::-1]
 
@@ -121,7 +125,7 @@ def rows_to_expect(sample: Sample, risk: float) -> int | None:
     """About how many rows would pass, if the surest half erred as often as here. None if that is too often."""
     surest = np.argsort(-sample.confidence, kind="stable")[: len(sample.wrong) // 2]
     rate = sample.wrong[surest].mean()
-    counts = (_rows_to_pass(errors, risk) for errors in range(100) if rate < risk)
+    counts = (rows_to_pass(errors, risk) for errors in range(100) if rate < risk)
     decided = next((count for errors, count in enumerate(counts) if errors >= rate * count), None)
     if decided is None:
         return None

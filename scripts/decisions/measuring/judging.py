@@ -5,6 +5,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from triptych.decisions.data.labels import as_list, unknown_names
 from triptych.decisions.data.rows import Row
 from triptych.errors import UserError
 from triptych.mimir.pipeline_answers import Answer, Result, cumulative
@@ -37,6 +38,8 @@ def as_number(value: object) -> float:
 def is_wrong(decision: Decision, answer: Answer, label: object, tolerance: float | None) -> bool:
     if decision.type == "estimate":
         return abs(as_number(answer) - as_number(label)) > (tolerance or default_tolerance(decision))
+    if unknown_names(decision, label):
+        return True
     right = decision.label_indices(label)
     if decision.type == "rank" and isinstance(answer, list):
         return decision.ids.index(answer[0]) not in right
@@ -49,6 +52,8 @@ def plausibility(decision: Decision, probabilities: np.ndarray, label: object) -
         number = as_number(label)
         below = float(np.interp(number, *cumulative(decision, probabilities)))
         return max(0.0, min(below, 1 - below)) if decision.low <= number <= decision.high else -1.0
+    if unknown_names(decision, label):
+        return -1.0
     right = decision.label_indices(label)
     if decision.type == "multi_choice":
         return float(probabilities[right].min(initial=1.0))
@@ -59,12 +64,27 @@ def is_covered(decision: Decision, result: Result, label: object) -> bool:
     """Whether the set holds the label: every label for multi_choice, one of the best for rank."""
     if decision.type == "estimate":
         return as_number(result["interval"][0]) <= as_number(label) <= as_number(result["interval"][1])
+    if unknown_names(decision, label):
+        return False
     right = decision.label_indices(label)
     if decision.type == "rate":
         low, high = map(decision.ids.index, result["interval"])
         return low <= right[0] <= high
     held = [decision.spell(index) in result["prediction_set"] for index in right]
     return all(held) if decision.type == "multi_choice" else any(held or [None in result["prediction_set"]])
+
+
+def classes_of(decision: Decision, label: object, answer: Answer) -> tuple[set[Option], set[Option]]:
+    """The options that are right, and those that the model picked. An estimate has neither.
+
+    A ranking picks its first candidate. If that is one of several equally good ones, it alone counts as right.
+    """
+    if decision.type == "estimate":
+        return set(), set()
+    labels, answers = (cast(list[Option], as_list(value)) for value in (label, answer))
+    if decision.type == "rank":
+        return {answers[0]} & set(labels) or set(labels), {answers[0]}
+    return set(labels), set(answers)
 
 
 class Judged(NamedTuple):
@@ -75,19 +95,7 @@ class Judged(NamedTuple):
     wrong: bool
 
     def labels_and_answers(self) -> tuple[set[Option], set[Option]]:
-        """The options that are right, and those that the model picked. An estimate has neither.
-
-        A ranking picks its first candidate. If that is one of several equally good ones, it alone counts as right.
-        """
-        decision, answer = self.row.record.decision, self.result["answer"]
-        if decision.type == "rank" and isinstance(answer, list):
-            answer = answer[0]
-
-        def spelled(value: object) -> set[Option]:
-            options = set(map(decision.spell, decision.label_indices(value)))
-            return options if options or decision.type == "multi_choice" else {None}
-
-        return spelled(self.row.label if self.wrong else answer), spelled(answer)
+        return classes_of(self.row.record.decision, self.row.label, self.result["answer"])
 
 
 def judge(pipeline: DecisionPipeline, rows: Sequence[Row]) -> list[Judged]:

@@ -9,9 +9,11 @@ import numpy as np
 from scipy.stats import spearmanr
 from sklearn.metrics import f1_score, mean_absolute_error, root_mean_squared_error
 
+from triptych.decisions.data.labels import unknown_names
 from triptych.decisions.measuring.breakdown import Breakdown, breakdown
 from triptych.decisions.measuring.judging import Judged, as_number, is_covered
 from triptych.decisions.settings import REQUEST_TYPES
+from triptych.mimir.pipeline_tasks import ClassFigures
 
 CONFIDENCE_BINS = 15
 
@@ -38,6 +40,7 @@ class Metrics(Breakdown, total=False):
     error_among_decided: float | None
     set_coverage: float | None
     out_of_scope: float
+    classes: dict[str, list[ClassFigures]]  # from `train`: each task's, on the rows that calibrated it
     tasks: dict[str, "Metrics"]
 
 
@@ -79,7 +82,10 @@ def _distance_metrics(judged: Sequence[Judged], in_levels: bool) -> dict[str, fl
             for value in (result["answer"], row.label)
         ]
         for row, result, _ in judged
+        if not unknown_names(row.record.decision, row.label)
     ]
+    if not pairs:
+        return {}
     answers, labels = np.array(pairs, dtype=float).T
     metrics = {"mae": mean_absolute_error(labels, answers), "rmse": root_mean_squared_error(labels, answers)}
     return metrics | ({"spearman": spearmanr(answers, labels).statistic} if np.ptp(answers) and np.ptp(labels) else {})

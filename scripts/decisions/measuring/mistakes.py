@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from triptych.decisions.data.labels import NONE_APPLIES
+from triptych.decisions.data.labels import NONE_APPLIES, unknown_names
 from triptych.decisions.measuring.judging import Judged, as_number, plausibility
 from triptych.mimir.processing_requests import FIELDS
 
@@ -21,6 +21,8 @@ def doubt(item: Judged) -> float:
     if decision.type == "estimate":
         beyond_label = max(0.0, plausibility(decision, np.array(result["histogram"]), label))
         return 1 - 2 * beyond_label
+    if unknown_names(decision, label):
+        return 1.0
     chances = [result["probabilities"].get(option, 0.0) for option in decision.ids]
     if decision.type == "multi_choice":  # each option is a yes or no of its own, and the worst one counts
         right = decision.label_indices(label)

@@ -7,13 +7,15 @@ from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
+from triptych.decisions.data.labels import unknown_names
 from triptych.decisions.data.rows import Row, by_task
 from triptych.decisions.measuring import drift, guarantees
+from triptych.decisions.measuring.class_bounds import ClassBounds, describe_classes, has_classes
 from triptych.decisions.measuring.judging import WRONG_MEANS, as_number, default_tolerance, is_wrong, plausibility
 from triptych.decisions.measuring.temperature import Temperature, fit_temperature, label_in_range
 from triptych.decisions.settings import Guarantee
 from triptych.errors import UserError
-from triptych.mimir.pipeline_answers import Scores, best_answer, confidence, distribution
+from triptych.mimir.pipeline_answers import Scores, best_answer, confidence, distribution, is_doubted
 from triptych.mimir.pipeline_mimir import CALIBRATION_VERSION, NOT_FINITE, DecisionPipeline
 from triptych.mimir.pipeline_tasks import Calibration
 
@@ -72,15 +74,16 @@ def calibrate_task(
     scores = pipeline.score([row.record for row in sample])
     if not all(score.are_finite() for score in scores):
         raise UserError(NOT_FINITE)
-    fit = np.flatnonzero(is_new & ~is_test)
+    is_known = np.array([not unknown_names(row.record.decision, row.label) for row in sample])
+    fit = np.flatnonzero(is_new & ~is_test & is_known)
     temperature, bias, _ = fit_temperature([sample[i] for i in fit], [scores[i] for i in fit]) if len(fit) else prior
     first = sample[0].record.decision
     tolerance = (guarantee.tolerance or default_tolerance(first)) if first.type == "estimate" else None
 
-    judged, answers = [], []
+    judged, answers, chances = [], [], []
     for row, score in zip(sample, scores):
         decision = row.record.decision
-        probabilities = distribution(decision, score, temperature, bias)
+        chances.append(probabilities := distribution(decision, score, temperature, bias))
         answers.append(best_answer(decision, probabilities))
         mistaken = is_wrong(decision, answers[-1], row.label, tolerance)
         plausible = plausibility(decision, probabilities, _as_intervals_see(row, score))
@@ -90,14 +93,20 @@ def calibrate_task(
     sure, wrong, label_plausibility = map(np.array, zip(*judged))
 
     views = [is_new] if is_new.all() else [is_new, np.ones_like(is_new)]
-    samples = [guarantees.Sample(sure[view], wrong[view], is_test[view]) for view in views]
+    task = pipeline.tasks[str(sample[0].task)]
+    classes = ClassBounds(sample, chances, answers, sure >= 0) if has_classes(task) else None
+    class_cutoffs, is_charged = classes.fit(guarantee, views) if classes else ([], np.zeros_like(is_new))
+    doubted = np.array([is_doubted(first, probabilities, class_cutoffs) for probabilities in chances])
+    tested = np.where(doubted & ~is_charged, guarantees.NEVER_DECIDED, sure)
+    samples = [guarantees.Sample(tested[view], wrong[view], is_test[view]) for view in views]
     threshold = guarantees.find_threshold(samples, guarantee.risk)
     cutoff = min(guarantees.conformal_cutoff(label_plausibility[view & is_test], guarantee.coverage) for view in views)
     if cutoff < 0:
         outside = (label_plausibility < 0).sum()
-        raise UserError(f"{outside} labels lie outside the task's range, too many for any interval to cover")
-    is_sure = sure >= (math.inf if threshold is None else threshold)
-    decided, task = is_new & is_test & is_sure, pipeline.tasks[str(sample[0].task)]
+        raise UserError(f"{outside} labels lie outside the task's range or options, too many for any answer to cover")
+    is_confident = sure >= (math.inf if threshold is None else threshold)
+    is_sure = is_confident & ~doubted
+    decided = is_new & is_test & is_sure
     usual = [drift.outcomes(task, answers[i], not is_sure[i], scores[i].out_of_scope) for i in np.flatnonzero(is_new)]
     fitted = Calibration(
         version=CALIBRATION_VERSION,
@@ -116,6 +125,11 @@ def calibrate_task(
         decided_wrong_rows=int(wrong[decided].sum()),
         usual=drift.as_usual(usual),
     )
+    if classes:
+        fitted["classes"] = classes.figures(is_sure, views)
+    if class_cutoffs:
+        fitted["class_cutoffs"], fitted["fitted_on"]["class_cutoffs"] = class_cutoffs, True
+        fitted["doubted_rows"] = int((is_new & is_test & is_confident & doubted).sum())
     if threshold is None:
         fitted["advice"] = _advice(samples, guarantee.risk)
     return fitted
@@ -138,11 +152,13 @@ def describe(task: str, fitted: Calibration) -> str:
         return (
             f"{task}: every answer will be deferred, because {fitted['threshold_rows']} test rows showed no threshold "
             f"that keeps the error rate under {fitted['risk']:g}. An error is {wrong}. {fitted.get('advice', '')}"
+            f"{describe_classes(fitted)}"
         )
     return (
         f"{task}: an answer is decided from a confidence of {fitted['threshold']:.3f}. Of {fitted['threshold_rows']} "
-        f"test rows, {fitted['decided_rows']} reached that, with {fitted['decided_wrong_rows']} errors ({wrong}). "
+        f"test rows, {fitted['decided_rows']} were decided, with {fitted['decided_wrong_rows']} errors ({wrong}). "
         f"On rows like these, the error rate among decided answers is at most {fitted['risk']:g}, with 95% confidence."
+        f"{describe_classes(fitted)}"
     )
 
 
