@@ -15,14 +15,17 @@ import torch
 from triptych.cli import main
 
 HERE = Path(__file__).resolve().parent
-RELEASES = ("0.1.0", "0.2.0")
+RELEASES = ("0.1.0", "0.2.0", "0.3.0")
 
-# The model folders of every release. In 0.2.0, MIMIR has the match path, DPR is adapted, and the byte model is light.
+# The model folders of every release. From 0.2.0, MIMIR has the match path, DPR is adapted, and the byte model is light.
 MIMIR, DPR, BYTE_MAMBA = "released-mimir", "released-dpr", "released-byte-mamba"
-# Only in 0.2.0: a MIMIR whose two tasks are decided by percentages, numbers and dates, and one that learned every type.
+# From 0.2.0: a MIMIR whose two tasks are decided by percentages, numbers and dates, and one that learned every type.
 COLUMNS, ALL_TYPES = "released-columns", "released-all-types"
 COLUMN_TASKS = ("tier", "price")
-INDEXES = {"0.1.0": ("exact", "approximate", "compressed", "int8"), "0.2.0": ("exact", "approximate", "compressed")}
+# From 0.3.0: a MIMIR with a reader, a byte model that knows what it was trained on, and what `logs --save` kept.
+READING, TRAINED_BYTES, NORMAL_LOG = "released-reading", "released-trained-bytes", "released-normal-log"
+INDEXES = dict.fromkeys(RELEASES, ("exact", "approximate", "compressed"))
+INDEXES["0.1.0"] += ("int8",)
 RUN_STEPS, STOPPED_AT = 6, 3
 RUNS = {
     "mimir": "mimir train {data}/tickets.csv --label team --text message",
@@ -80,6 +83,25 @@ def column_decisions(root, task):
 
 def request_decisions(root, model):
     return command("mimir", "decide", root / model, root / "data" / "requests.jsonl", "--evidence", 0)
+
+
+def read_decisions(root):
+    """The learned task's rows, and then requests that only the reader can answer."""
+    from transformers import AutoTokenizer
+
+    from triptych.mimir.modeling_mimir import MimirModel
+    from triptych.mimir.pipeline_mimir import DecisionPipeline
+
+    model = MimirModel.from_pretrained(root / READING)
+    tokenizer = AutoTokenizer.from_pretrained(root / READING, config=model.config, trust_remote_code=False)
+    unlearned = DecisionPipeline(model, tokenizer, device="cpu")(REQUESTS[:-1], max_evidence=0)
+    return command("mimir", "decide", root / READING, root / "data" / "requests.csv", "--evidence", 0) + unlearned
+
+
+def first_finding(root):
+    from triptych.byte_lm.findings import examine
+
+    return examine(root / "data" / "today.log", model=root / NORMAL_LOG).findings[0].first_line
 
 
 def table_figures(root):

@@ -1,10 +1,10 @@
-"""Makes `0.2.0.tar.xz` and `0.2.0.json`, with the code of that release.
+"""Makes `0.3.0.tar.xz` and `0.3.0.json`, with the code of that release.
 
-    mkdir ../release && git archive a9c96d3 | tar -x -C ../release
+    mkdir ../release && git archive 0e77154 | tar -x -C ../release
     python tests/release/make_examples.py ../release
 
-The examples of 0.1.0 were made by `make_fixtures.py`, which is in that same commit. A maker calls its release's private
-functions too, which is safe: they never change. All data is made up here, and all weights are random or trained on that
+An earlier release's maker is in the release after it. A maker calls its release's private functions too, which is safe:
+they never change. All data is made up here, and all weights are random or trained on that
 data for a few seconds.
 """
 
@@ -21,10 +21,14 @@ from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
 
-RELEASE = "0.2.0"
+RELEASE = "0.3.0"
 TOPICS = {"billing": "charged twice", "security": "card stolen", "delivery": "parcel late"}
 TRADES = ("miller", "baker", "smith", "weaver", "potter", "keeper", "sailor", "farmer", "tanner")
 GOODS = ("flour", "bread", "nails", "cloth", "jugs", "honey", "fish", "barley", "boots", "rope")
+BYTE_SIZES = {
+    "hidden_size": 16, "level_sizes": (24, 24, 24), "blocks": (1, 1, 1), "headdim": 8, "d_state": 8, "head_size": 8,
+    "ngram_rows": 31, "ngram_size": 4,
+}  # fmt: skip
 
 
 def import_release_from(checkout, site):
@@ -33,6 +37,7 @@ def import_release_from(checkout, site):
     for folder in ("mimir", "dpr", "byte_mamba"):
         shutil.copytree(checkout / folder, site / "triptych" / folder)
     os.environ["HF_MODULES_CACHE"] = str(site / "modules")
+    os.environ["XDG_CACHE_HOME"] = str(site / "cache")
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     sys.path[:0] = [str(site), str(Path(__file__).resolve().parents[1])]
     import triptych
@@ -78,7 +83,7 @@ def write_data(folder):
     from release.examples import REQUESTS
 
     folder.mkdir()
-    for seed, (name, count) in enumerate({"tickets": 150, "calibration": 150, "unseen": 40}.items()):
+    for seed, (name, count) in enumerate({"tickets": 150, "calibration": 300, "unseen": 40}.items()):
         write_tickets(folder / f"{name}.csv", count, seed)
     (folder / "requests.csv").write_text(
         "id,message,amount,discount,born,sent\n"
@@ -113,6 +118,9 @@ def write_data(folder):
         for trade, goods in zip(TRADES, GOODS)
     ]
     write_lines(folder / "pairs.jsonl", pairs)
+    normal = [f"10:{n // 60:02}:{n % 60:02} INFO {row['text']}\n" for n, row in enumerate(corpus[:9] * 30)]
+    (folder / "normal.log").write_text("".join(normal))
+    (folder / "today.log").write_text("".join([*normal[:99], "10:01:39 ERROR the mill is on fire\n", *normal[99:]]))
     (folder / "prose.txt").write_bytes(" ".join(row["text"] for row in corpus[::3]).encode())
 
 
@@ -152,9 +160,8 @@ def make_starting_models(root):
     with patch.dict(TINY_ENCODER, num_hidden_layers=1, max_position_embeddings=64, **small):
         dpr = build_dpr("tiny", use_biencoder=False, question_prefix="query: ")
     save_model(KINDS["dpr"], dpr, runs / "dpr-start", dpr.model)
-    sizes = {"hidden_size": 16, "level_sizes": (24, 24, 24), "blocks": (1, 1, 1), "headdim": 8, "d_state": 8}
     for folder in (runs / "byte-mamba-start", root / BYTE_MAMBA):
-        light = build_bytes("small", head_size=8, ngram_rows=31, ngram_size=4, **sizes)
+        light = build_bytes("small", **BYTE_SIZES)
         save_model(KINDS["byte-mamba"], light, folder, light.model)
 
 
@@ -166,7 +173,7 @@ def make_trained_models(root):
     pace = ["--max-steps", 300, "--learning-rate", 0.003, "--encoder-learning-rate", 0.003]
     table = ["--label", "team", "--text", "message", "--first-year", 1930]
     command(*train, data / "tickets.csv", *table, *start, *pace, "--out", root / MIMIR)
-    command("mimir", "calibrate", root / MIMIR, data / "calibration.csv", "--risk", 0.2)
+    command("mimir", "calibrate", root / MIMIR, data / "calibration.csv", "--risk", 0.3)
     command(*train, data / "labelled.jsonl", *start, "--quick", "--out", root / ALL_TYPES)
 
     orders = [*train, data / "orders.csv", "--quick", "--out", root / COLUMNS]
@@ -180,6 +187,37 @@ def make_trained_models(root):
     assert json.loads((root / DPR / "config.json").read_text())["token_vector_size"]
 
 
+def make_reading_model(root, scratch):
+    """The router with a random reader, whose logits its task blends with its own."""
+    from release.examples import MIMIR, READING
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    from triptych.catalog import KINDS
+    from triptych.decisions.folder.readers import add_reader
+    from triptych.hub import checkpoints
+
+    checkpoint = checkpoints.load(KINDS["mimir"], root / MIMIR)
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
+    T5ForConditionalGeneration(T5Config(vocab_size=len(checkpoint.tokenizer), **sizes)).save_pretrained(scratch / "t5")
+    checkpoint.tokenizer.save_pretrained(scratch / "t5")
+    add_reader(checkpoint.model, str(scratch / "t5"))
+    checkpoint.model.reader.settings["blends"]["1"] = {"own": 0.8, "reader": 0.3, "biases": {"billing": -0.5}}
+    del checkpoint.model.config.tasks["team"]["calibration"]
+    save_model(KINDS["mimir"], checkpoint, root / READING, checkpoint.model.reader)
+
+
+def make_byte_models(root):
+    """One that knows what it was trained on, and one that `logs` saved."""
+    from release.examples import NORMAL_LOG, TRAINED_BYTES, command
+
+    from triptych.byte_lm.logs.line_model import SIZES
+
+    start, data = ["--from", root / "runs" / "byte-mamba-start"], root / "data"
+    command("byte-mamba", "train", data / "normal.log", *start, "--max-steps", 2, "--out", root / TRAINED_BYTES)
+    with patch.dict(SIZES, BYTE_SIZES):
+        command("logs", "--normal", data / "normal.log", "--save", root / NORMAL_LOG)
+
+
 def make_indexes(root):
     from release.examples import DPR, INDEXES, command
 
@@ -188,6 +226,7 @@ def make_indexes(root):
         for kind in INDEXES[RELEASE]:
             where = [root / DPR, root / "data" / "corpus.jsonl", "--out", root / "indexes" / kind]
             command("dpr", "index", *where, "--kind", kind, "--hybrid")
+            shutil.rmtree(root / "indexes" / kind / ".graphs")  # a cache, which names this machine's folders
 
 
 def make_push_list(root):
@@ -199,7 +238,8 @@ def make_push_list(root):
     from triptych.hub.repository import repository_files
 
     (root / "pushed").mkdir()
-    (root / "pushed" / RECORD).write_bytes(record_content(written_entries(repository_files(root / DPR, KINDS["dpr"]))))
+    files = repository_files(root / DPR, KINDS["dpr"].modeling_file)
+    (root / "pushed" / RECORD).write_bytes(record_content(written_entries(files)))
 
 
 def make_unfinished_runs(root):
@@ -209,19 +249,20 @@ def make_unfinished_runs(root):
     from triptych.trainer.workspace import Workspace
 
     def seal_and_stop(workspace, step, elapsed, seal=Workspace.seal):
-        seal(workspace, step, elapsed)
-        if step == STOPPED_AT:
-            raise KeyboardInterrupt
-
-    for name in RUNS:
-        with patch.object(Workspace, "seal", seal_and_stop):
-            command(*training_command(RELEASE, root, name), "--checkpoint-minutes", 1e-9, status=130)
-        checkpoint = root / "runs" / f"{name}.unfinished" / f"checkpoint-{STOPPED_AT}"
+        if step < STOPPED_AT:
+            return seal(workspace, step, elapsed)
+        checkpoint = workspace.checkpoint(step)
         (checkpoint / "training_args.bin").unlink(missing_ok=True)  # it names this machine's folders, and is never read
         # This mark tells a run that went on from these weights from one that started afresh.
         weights = {key: tensor.clone() for key, tensor in load_file(checkpoint / "model.safetensors").items()}
         nudge([tensor for tensor in weights.values() if tensor.dim() > 1], 0.02)
         save_file(weights, checkpoint / "model.safetensors", {"format": "pt"})
+        seal(workspace, step, elapsed)
+        raise KeyboardInterrupt
+
+    for name in RUNS:
+        with patch.object(Workspace, "seal", seal_and_stop):
+            command(*training_command(RELEASE, root, name), "--checkpoint-minutes", 1e-9, status=130)
 
 
 def record_results(root, scratch):
@@ -233,6 +274,8 @@ def record_results(root, scratch):
         "table_decisions": seen.table_decisions(copy),
         "column_decisions": {task: seen.column_decisions(copy, task) for task in seen.COLUMN_TASKS},
         "request_decisions": seen.request_decisions(copy, seen.ALL_TYPES),
+        "read_decisions": seen.read_decisions(copy),
+        "first_finding": seen.first_finding(copy),
         "table_figures": seen.table_figures(copy),
         "byte_score": seen.byte_score(copy),
         "outputs": {name: seen.outputs_of_remote_code(copy, name) for name in seen.OUTPUTS},
@@ -272,6 +315,8 @@ def main(checkout):
         write_data(root / "data")
         make_starting_models(root)
         make_trained_models(root)
+        make_reading_model(root, scratch)
+        make_byte_models(root)
         make_push_list(root)
         make_indexes(root)
         make_unfinished_runs(root)

@@ -1,4 +1,4 @@
-"""What the user docs of 0.2.0 show keeps working. Anything that they do not show may change."""
+"""What the user docs of 0.3.0 show keeps working. Anything that they do not show may change."""
 
 import inspect
 import re
@@ -9,39 +9,46 @@ from release.examples import ALL_TYPES, BYTE_MAMBA, DPR, MIMIR, command
 
 from triptych.cli import main
 
-pytestmark = pytest.mark.parametrize("release", ["0.2.0"])
+pytestmark = pytest.mark.parametrize("release", ["0.3.0"])
 
 FILES = "--encoding --delimiter --columns --decimal --date-order --first-year --sheet --quotes"
 RUN = """--out --eval --epochs --max-steps --max-minutes --batch-size --learning-rate --seed --device
     --no-mixed-precision --gradient-checkpointing --checkpoint-minutes --overwrite"""
 PLACE = "--device --precision --backend"
-ASK = f"{FILES} {PLACE} --task --options --question --type"
+ASK = f"{FILES} {PLACE} --task --options --options-file --levels --text --question --type"
 CORPUS = "--id-column --title-column --text-column --include --exclude --cut-rows --passage-characters"
+CORPUS += " --no-ignore"
 PAIRS = f"""{FILES} {CORPUS} --query-column --query-id-column --split --corpus --qrels --passage-column
     --negative-column --answer-column --label-column --min-score --positive-label"""
 SEARCH = f"{PLACE} --json --hybrid --no-hybrid --keyword-weight --rerank --rerank-depth"
 COMMANDS = {
-    "demo": "",
-    "init": "--preset --encoder --weights",
-    "check": "--trust-remote-code",
-    "push": "--private --public --revision --code-only --dry-run",
-    "export": "--precision",
+    "demo": "--out --overwrite",
+    "init": "--preset --encoder --weights --multilingual --reader --seed --overwrite",
+    "check": "--trust-remote-code --revision",
+    "push": "--private --public --revision --code-only --dry-run --message",
+    "export": "--precision --overwrite",
+    "ask": f"{FILES} {PLACE} --options --options-file --levels --type --text --model --json --out --overwrite",
+    "search": f"{FILES} {SEARCH} --include --exclude --no-ignore --forget --where --path -k --model --multilingual",
+    "logs": "--normal --save --model --json --all --html --overwrite",
+    "serve": f"{PLACE} --host --port --queue --max-body",
+    "mcp": PLACE,
     "mimir train": f"""{FILES} {RUN} --label --text --ignore --as-text --type --question --question-column --options
         --low --high --preset --quick --trained-layers --holdout --group --time --risk --coverage --tolerance
-        --encoder --from --task""",
-    "mimir calibrate": f"{FILES} {PLACE} --risk --coverage --tolerance --task --group",
+        --encoder --from --task --options-file --levels --keep --multilingual --reader --allow-forgetting""",
+    "mimir calibrate": f"{FILES} {PLACE} --risk --coverage --tolerance --task --group --label --overwrite",
     "mimir decide": ASK,
     "mimir eval": f"{ASK} --json --plots --errors",
-    "mimir suggest": f"{ASK} --count --out",
+    "mimir suggest": f"{ASK} --count --out --random",
     "mimir import": "",
-    "dpr train": f"{PAIRS} {RUN} --negatives --towers --split-at --mutual --gradient-caching --encoder --from",
+    "dpr train": f"""{PAIRS} {RUN} --negatives --towers --split-at --mutual --gradient-caching --encoder --from
+        --temperature --holdout --multilingual""",
     "dpr adapt": f"{PAIRS} {RUN} --size --weight --questions",
-    "dpr mine": f"{PAIRS} {PLACE} --out --negatives --min-rank --max-rank --margin",
+    "dpr mine": f"{PAIRS} {PLACE} --out --negatives --min-rank --max-rank --margin --index",
     "dpr index": f"{FILES} {CORPUS} {PLACE} --out --kind --hybrid --no-hybrid --remove --sync --overwrite --json",
     "dpr search": f"{FILES} {SEARCH} --where --path --queries -k --probes --model",
     "dpr eval": f"{PAIRS} {SEARCH} --index --ignore-identical-ids --no-bm25 --run --compare",
     "dpr import": "--context --encoder --params",
-    "byte-mamba train": f"{RUN} --preset --window --fsdp --from",
+    "byte-mamba train": f"{RUN} --preset --window --fsdp --from --optimizer",
     "byte-mamba generate": "--device --precision --max-bytes --temperature --ignore-eos --seed --raw",
     "byte-mamba score": """--device --precision --json --lines --top --rank-by --in-context --digits-alike --adapt
         --html""",
@@ -60,6 +67,7 @@ PYTHON_NAMES = {
     "decisions.settings.TableTask": "",
     "decisions.settings.Recipe": "",
     "decisions.settings.Guarantee": "",
+    "decisions.asking.ask": "options levels out",
     "decisions.training.train": "files",
     "decisions.calibration.calibrate": "files device precision backend",
     "decisions.serving.decide": "files device precision backend",
@@ -83,10 +91,15 @@ PYTHON_NAMES = {
     "retrieval.searching.Index.create": "",
     "retrieval.searching.Index.add": "",
     "retrieval.searching.Index.remove": "",
+    "retrieval.folder_search.open_folder": "",
+    "retrieval.folder_search.forget": "",
     "retrieval.langchain.TriptychRetriever": "index k hybrid where path",
     "byte_lm.settings.Recipe": "",
     "byte_lm.settings.Sampling": "max_bytes temperature seed",
     "byte_lm.settings.LineScoring": "top",
+    "byte_lm.findings.examine": "normal model",
+    "byte_lm.findings.learn": "normal save",
+    "byte_lm.findings.watch": "log model",
     "byte_lm.training.train": "",
     "byte_lm.scoring.score": "device",
     "byte_lm.lines.score_lines": "device",
@@ -96,7 +109,7 @@ PYTHON_NAMES = {
 CONFIG_FIELDS = {
     "mimir.configuration_mimir.MimirConfig": """width head_size feedforward_hidden latents slots iterations
         serving_step trained_layers value_bins histogram_bins question_cap chunk_tokens crossing_tokens
-        crossing_options match use_typed_values max_options max_levels max_context_tokens format_version""",
+        crossing_options match reader use_typed_values max_options max_levels max_context_tokens format_version""",
     "dpr.configuration_dpr.DPRConfig": """encoder ctx_encoder use_biencoder pooler_type pooler_activation
         projection_dim normalize truncate_dim similarity token_vector_size token_vector_weight mutual_information
         softmax_temperature question_prefix passage_prefix lower_case max_question_length max_passage_length

@@ -27,8 +27,8 @@ INDEXES = [
 ]
 
 
-def only(release):
-    return pytest.mark.parametrize("release", [release])
+def only(*releases):
+    return pytest.mark.parametrize("release", releases)
 
 
 def assert_same(today, released, where="result"):
@@ -91,7 +91,7 @@ def test_a_folders_own_code_still_loads(stored, recorded, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("release", "name"), [("0.1.0", MIMIR), ("0.2.0", ALL_TYPES)])
+@pytest.mark.parametrize(("release", "name"), [("0.1.0", MIMIR), ("0.2.0", ALL_TYPES), ("0.3.0", ALL_TYPES)])
 def test_every_type_of_request_gets_the_same_answer(stored, recorded, name):
     assert_same(seen.request_decisions(stored, name), recorded["request_decisions"])
     own_pipeline = pipeline("decide", model=str(stored / name), trust_remote_code=True, device="cpu")
@@ -112,14 +112,14 @@ def test_a_task_reads_its_table_as_it_was_trained_to(stored, recorded):
     assert_same(seen.table_figures(stored), figures)
 
 
-@only("0.2.0")
+@only("0.2.0", "0.3.0")
 @pytest.mark.parametrize("task", seen.COLUMN_TASKS)
 def test_a_task_that_rests_on_percentages_and_dates_decides_the_same(stored, recorded, task):
     assert_same_decisions(seen.column_decisions(stored, task), recorded["column_decisions"][task], "evidence")
 
 
 @pytest.mark.slow
-@only("0.2.0")
+@only("0.2.0", "0.3.0")
 def test_a_calibration_is_honoured(stored, recorded):
     statuses = [result["status"] for result in seen.table_decisions(stored)]
     assert statuses == [result["status"] for result in recorded["table_decisions"]]
@@ -146,6 +146,24 @@ def test_a_file_gets_the_same_score(stored, recorded):
     assert_same(seen.byte_score(stored), recorded["byte_score"])
 
 
+@only("0.3.0")
+def test_a_reader_and_its_blend_give_the_same_answers(stored, recorded):
+    assert_same(seen.read_decisions(stored), recorded["read_decisions"])
+
+
+@only("0.3.0")
+def test_a_saved_normal_log_gives_the_same_first_finding(stored, recorded):
+    assert seen.first_finding(stored) == recorded["first_finding"] == 100
+
+
+@only("0.3.0")
+def test_the_bytes_that_a_model_was_trained_on_are_still_known(stored, cli, tmp_path):
+    start, data = ["--from", stored / seen.TRAINED_BYTES], stored / "data"
+    trained_on = ["--eval", data / "normal.log", "--max-steps", 1, "--out", tmp_path / "out"]
+    status, _, errors = cli("byte-mamba", "train", data / "prose.txt", *start, *trained_on)
+    assert status == 1 and "trained on" in errors
+
+
 def test_a_folders_own_files_are_still_told_from_the_users(scratch, cli):
     folder = scratch / MIMIR
     (folder / "notes.txt").write_text("mine")
@@ -155,7 +173,7 @@ def test_a_folders_own_files_are_still_told_from_the_users(scratch, cli):
 
 
 def test_a_push_removes_what_the_release_pushed_and_nothing_else(stored, hub, unchecked, tiny):  # noqa: F811
-    """0.2.0 left a list of the files that it pushed. 0.1.0 left none, so there they are inferred."""
+    """Later releases left a list of the files that it pushed. 0.1.0 left none, so there they are inferred."""
     pushed = [path for path in (stored / DPR).iterdir() if path.name != ".triptych.json"]
     files = {path.name: path.read_bytes() for path in (*pushed, *stored.glob("pushed/.*"))}
     hub.repositories["team/model"] = repository = Repository(private=True)
@@ -172,7 +190,7 @@ def test_an_index_gives_the_same_hits_and_can_be_updated(scratch, recorded, inde
     assert_same_hits(scratch, index, recorded["hits_after_update"][index])
 
 
-@only("0.2.0")
+@only("0.2.0", "0.3.0")
 def test_an_index_keeps_its_metadata(scratch, recorded):
     assert_same(seen.hits(scratch, "exact", hybrid=False, where={"goods": "honey"}), recorded["filtered_hits"])
 
@@ -214,5 +232,5 @@ def test_an_unfinished_run_goes_on_from_its_weights_and_step(release, scratch, c
     assert not (runs / f"{name}.unfinished").exists()
     # The checkpoint's weights were marked with noise, which a run that started afresh would not have.
     final = matrices(runs / name)
-    is_undone = (release, name) == ("0.2.0", "mimir") and torch.equal(final, start)  # the fit alone may do better
+    is_undone = release != "0.1.0" and name == "mimir" and torch.equal(final, start)  # the fit alone may do better
     assert is_undone or 0 < torch.dist(final, stopped) < torch.dist(final, start)
