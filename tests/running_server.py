@@ -12,6 +12,9 @@ from types import SimpleNamespace
 
 import httpx
 
+# A process of its own has to pretend too.
+PROGRAM = [sys.modules["pretend_gpu"].__file__] if "pretend_gpu" in sys.modules else ["-m", "triptych"]
+
 
 def eventually(condition, seconds=90):
     end = time.monotonic() + seconds
@@ -26,7 +29,7 @@ def running_server(*arguments, **variables):
     with tempfile.TemporaryDirectory() as scratch:
         log, temporary = Path(scratch, "log"), Path(scratch, "temporary")
         temporary.mkdir()
-        command = [sys.executable, "-m", "triptych", "serve", "--port", "0", *map(str, arguments)]
+        command = [sys.executable, *PROGRAM, "serve", "--port", "0", *map(str, arguments)]
         with log.open("w") as output:
             environment = os.environ | variables | {"TMPDIR": str(temporary)}
             process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)

@@ -9,7 +9,7 @@ from triptych.retrieval import presets
 
 
 @pytest.mark.slow
-def test_the_demo_builds_checks_and_runs_all_three(tiny_reading, cli, tmp_path, monkeypatch):
+def test_the_demo_builds_checks_and_runs_all_three(tiny_reading, cli, tmp_path, monkeypatch, each_device):
     """With the tiny presets for the small ones, and two pages of text, so that it needs no download."""
     checked = []
     for module in (presets, byte_training):

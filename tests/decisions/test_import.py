@@ -34,7 +34,7 @@ def release(tiny, tmp_path):
     return folder
 
 
-def test_a_release_keeps_its_weights_layout_and_licence(release, cli, tmp_path):
+def test_a_release_keeps_its_weights_layout_and_licence(release, cli, tmp_path, each_device):
     out = tmp_path / "out"
     assert cli("mimir", "import", release, out)[0] == 0
     assert (LAYOUT | {"max_options": 99, "iterations": 4, "width": 32}).items() <= read_json(

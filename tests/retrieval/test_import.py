@@ -59,7 +59,7 @@ def test_a_pair_saved_by_transformers_own_classes(projection, cli, tmp_path):
     assert "swapped" in cli("dpr", "import", tmp_path / "c", tmp_path / "no", "--context", tmp_path / "q")[2]
 
 
-def test_a_facebook_file(bert, cli, tmp_path):
+def test_a_facebook_file(bert, cli, tmp_path, each_device):
     towers = {name: randomise(BertModel(BertConfig(**SIZES))).eval() for name in ("question_model", "ctx_model")}
     stored = {"model_dict": torch.nn.ModuleDict(towers).state_dict(), "encoder_params": {"sequence_length": 256}}
     torch.save(stored, tmp_path / "dpr.cp")

@@ -7,18 +7,19 @@ import sys
 import pytest
 from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
+from running_server import PROGRAM
 
 from triptych.decisions.serving import load_pipeline
 from triptych.retrieval.searching import Index
 
 
 @pytest.mark.slow
-def test_an_agent_searches_reads_and_decides(folders, tmp_path):
+def test_an_agent_searches_reads_and_decides(folders, tmp_path, each_device):
     docs = tmp_path / "docs"
     docs.mkdir()
     (docs / "keys.md").write_text("".join(f"# {word}\nAbout {word}.\n\n" for word in ("ants", "bees", "cows", "dogs")))
     (tmp_path / "outside.txt").write_text("private")
-    arguments = ["-m", "triptych", "mcp", str(docs), *map(str, folders.values())]
+    arguments = [*PROGRAM, "mcp", str(docs), *map(str, folders.values())]
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
 
     async def talk(session):
