@@ -1,7 +1,7 @@
 """The three model kinds, for the commands that serve all of them."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from triptych.byte_lm.kind import BYTE_MAMBA
 from triptych.decisions.kind import MIMIR
@@ -10,13 +10,10 @@ from triptych.hub.kinds import ModelKind
 from triptych.hub.repository import stated_model_type
 from triptych.retrieval.kind import DPR
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-KINDS: "dict[str, ModelKind[PreTrainedModel]]" = {kind.name: kind for kind in (MIMIR, DPR, BYTE_MAMBA)}
+KINDS: dict[str, ModelKind[Any]] = {kind.name: kind for kind in (MIMIR, DPR, BYTE_MAMBA)}
 
 
-def folder_kind(folder: Path) -> "ModelKind[PreTrainedModel]":
+def folder_kind(folder: Path) -> ModelKind[Any]:
     """The kind of the model in a folder, by its config.json."""
     model_type = stated_model_type(folder)
     for kind in KINDS.values():

@@ -14,15 +14,14 @@ from triptych.hub.repository import CARD
 from triptych.options import EXPORT_PRECISIONS
 
 COMMAND = "export"
-PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
 
 def export(model: PathLike, out: PathLike, *, precision: str = "float32", overwrite: bool = False) -> dict[str, float]:
     """Returns each ONNX file's name, and its largest difference from the model in float32."""
     if precision not in EXPORT_PRECISIONS:
         raise UserError(f"export writes {' or '.join(EXPORT_PRECISIONS)}, not {precision}")
-    if not all(map(find_spec, PACKAGES)):
-        raise UserError(f"export needs the onnx extra: pip install {' '.join(PACKAGES)}")
+    if not find_spec("onnxscript"):
+        raise UserError("export needs the onnx extra: pip install onnxscript")
     check_output(out, overwrite)
     folder = local_folder(model)
     if folder.resolve() == Path(out).resolve():

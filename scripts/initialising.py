@@ -19,11 +19,11 @@ from triptych.files.writing import adding_files, check_output, replacing_folder
 from triptych.hub import checkpoints
 from triptych.hub.cards import Provenance, as_text
 from triptych.hub.checkpoints import SHARD_SIZE
-from triptych.hub.config_fields import chosen_fields, configured
+from triptych.hub.config_fields import configured
 from triptych.hub.encoders import chosen_encoder
 from triptych.hub.kinds import Checkpoint, ModelKind, ModelT
 from triptych.hub.repository import is_generated
-from triptych.options import CONFIG_DEFAULTS, ConfigOptions
+from triptych.options import CONFIG_DEFAULTS, ConfigOptions, RunOptions
 
 COMMAND = "init"
 
@@ -38,40 +38,28 @@ def _with_weights(checkpoint: Checkpoint[ModelT], weights: PathLike) -> Checkpoi
         weights,
     )
     description = f"Taken from {as_text(Path(weights).name)}. They need the text layout that they were trained on."
-    provenance = replace(
-        checkpoint.provenance, description=description, untrained=False, licence={"license": "unknown"}
-    )
-    return checkpoint._replace(provenance=provenance)
+    taken = replace(checkpoint.provenance, description=description, untrained=False, licence={"license": "unknown"})
+    return checkpoint._replace(provenance=taken)
 
 
-def _source_folder(kind: ModelKind[ModelT]) -> Path:
-    """The model's folder in the working directory, or in the clone that we run from. Never the installed copy."""
-    if Path(kind.folder, kind.modeling_file).is_file():
-        return Path(kind.folder)
-    if (kind.source.parent / "scripts" / Path(__file__).name).is_file():
-        return kind.source
-    raise UserError(f"name a folder to write, as in `triptych init {kind.name} OUT`; only a clone can go without one")
+def _fill_source(kind: ModelKind[ModelT], weights: PathLike | None, overwrite: bool) -> Path:
+    """Adds weights and a tokenizer for the folder's own config.json, and changes no tracked file.
 
-
-def _fill_source(kind: ModelKind[ModelT], encoder: str | None, weights: PathLike | None, overwrite: bool) -> Path:
-    """Adds weights and a tokenizer for the folder's own config.json, and changes no tracked file."""
-    folder = _source_folder(kind)
-    present = sorted(path for path in folder.iterdir() if is_generated(path.name))
-    if present and not overwrite:
-        raise UserError(f"{present[0]} exists already; pass --overwrite to replace the weights and the tokenizer")
-    if encoder is not None:
-        raise UserError("--encoder brings its own sizes and licence, so it needs a folder of its own: name OUT")
+    The folder is in the working directory, or in the clone that we run from. It is never the installed copy.
+    """
+    folder = Path(kind.folder) if Path(kind.folder, kind.modeling_file).is_file() else kind.source
+    if folder == kind.source and not (folder.parent / "scripts" / Path(__file__).name).is_file():
+        raise UserError(f"name a folder to write, as in `triptych init {kind.name} OUT`; only a clone needs none")
+    if not overwrite and any(is_generated(path.name) for path in folder.iterdir()):
+        raise UserError(f"{folder} is filled already; pass --overwrite to replace the weights and the tokenizer")
     config = kind.model_class.config_class.from_pretrained(folder)
     model = kind.model_class._from_config(config, dtype=config.dtype)
     checkpoint = Checkpoint(model, kind.release_tokenizer(), Provenance())
     if weights is not None:
         checkpoints.require_finite(kind, _with_weights(checkpoint, weights))
-    with adding_files(folder, outdated=present) as draft:
+    with adding_files(folder, is_generated) as draft:
         model.save_pretrained(draft, max_shard_size=SHARD_SIZE)
         checkpoint.tokenizer.save_pretrained(draft)
-        for path in draft.iterdir():
-            if not is_generated(path.name):
-                path.unlink()
     return folder
 
 
@@ -94,26 +82,25 @@ def initialise(
     """
     if model not in KINDS:
         raise UserError(f"the model must be one of {', '.join(KINDS)}")
-    if preset not in (None, *KINDS[model].presets):
-        raise UserError(f"the preset for {model} must be one of {', '.join(KINDS[model].presets)}")
-    if not 0 <= seed < 2**32:
-        raise UserError(f"--seed must be from 0 to {2**32 - 1}, not {seed}")
-    if reader is not None and (model != MIMIR.name or out is None):
+    kind, encoder = KINDS[model], chosen_encoder(encoder, multilingual)
+    if preset not in (None, *kind.presets):
+        raise UserError(f"the preset for {model} must be one of {', '.join(kind.presets)}")
+    if reader is not None and kind is not MIMIR:
         raise UserError("--reader is for `init mimir OUT`")
-    encoder = chosen_encoder(encoder, multilingual)
-    set_seed(seed)
+    set_seed(RunOptions(seed=seed).seed)  # which checks its range
     if out is None:
-        if preset not in (None, "release") or config != CONFIG_DEFAULTS:
-            raise UserError("a source folder keeps its config.json; name OUT to use --preset, --config or --set")
-        return _fill_source(KINDS[model], encoder, weights, overwrite)
+        has_own_layout = weights and kind.only_for_new_weights
+        if preset not in (None, "release") or config != CONFIG_DEFAULTS or encoder or reader or has_own_layout:
+            raise UserError("these flags change config.json, which a source folder keeps as it is; name OUT")
+        return _fill_source(kind, weights, overwrite)
     check_output(out, overwrite)
-    preset = preset or ("release" if weights is not None and encoder is None else "small")
-    kind, make = KINDS[model], partial(KINDS[model].build, preset, encoder)
+    make = partial(kind.build, preset or ("release" if weights is not None and encoder is None else "small"), encoder)
     if kind is MIMIR:  # a file of weights has no reader, unless the user says so
         make = partial(make, reader=reader or (None if weights is None else "none"))
+    if weights is not None:
+        make = partial(make, **dict.fromkeys(kind.only_for_new_weights))
     checkpoint = configured(kind, config, make)
     if weights is not None:
-        checkpoint.model.config.update(dict.fromkeys(kind.only_for_new_weights - chosen_fields(kind, config).keys()))
         checkpoint = _with_weights(checkpoint, weights)
     with replacing_folder(out, COMMAND, overwrite) as draft:
         checkpoints.save(kind, checkpoint, draft, Path(out).resolve().name)

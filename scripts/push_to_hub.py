@@ -6,10 +6,10 @@ if __name__ == "__main__":
     run_command("push")
 
 import logging
-from dataclasses import dataclass, replace
 from http import HTTPStatus
 from itertools import starmap
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
@@ -22,46 +22,29 @@ from triptych.files.text import PathLike
 from triptych.files.writing import WEIGHTS_ENTRIES
 from triptych.hub.cards import read_card, with_repo
 from triptych.hub.downloads import asking_the_hub
-from triptych.hub.kinds import ModelKind, ModelT
-from triptych.hub.published_files import RECORD, Published, record_content, written_by_us, written_entries
-from triptych.hub.repository import CARD, code_files, is_code, is_generated, is_licence, repository_files
+from triptych.hub.published_files import RECORD, Published, record_content, written_entries
+from triptych.hub.repository import CARD, code_files, is_generated, is_licence, repository_files
 
 REQUEST_SECONDS = 60
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class PushReport:
+class PushReport(NamedTuple):
     repo_id: str
     sent: list[str]
     removed: list[str]
     commit: str | None = None  # None after a dry run
 
 
-def _head(api: HfApi, repo_id: str, revision: str | None) -> tuple[ModelInfo | None, bool]:
-    """The commit to build on, which is None for a new repository, and whether the branch `revision` exists."""
+def _head(api: HfApi, repo_id: str, revision: str | None) -> ModelInfo | None:
+    """The commit to build on. A new branch starts from the main one, and a new repository has none."""
     try:
-        return api.model_info(repo_id, revision=revision, timeout=REQUEST_SECONDS), True
+        return api.model_info(repo_id, revision=revision, timeout=REQUEST_SECONDS)
     except RevisionNotFoundError:
-        return api.model_info(repo_id, timeout=REQUEST_SECONDS), False
+        return api.model_info(repo_id, timeout=REQUEST_SECONDS)
     except RepositoryNotFoundError:
-        return None, False
-
-
-def _published(api: HfApi, repo_id: str, head: ModelInfo | None) -> Published:
-    def download(name: str) -> Path:
-        with asking_the_hub(repo_id):
-            return Path(api.hf_hub_download(repo_id, name, revision=head.sha if head else None))
-
-    return Published([sibling.rfilename for sibling in (head.siblings if head else None) or ()], download)
-
-
-def _require_same_kind(published: Published, repo_id: str, kind: ModelKind[ModelT]) -> None:
-    if "config.json" not in published.names:
-        raise UserError(f"--code-only refreshes a published model, but {repo_id} holds none")
-    if (model_type := published.model_type()) != kind.model_type:
-        raise UserError(f"{repo_id} holds a model of type {model_type!r}, but this code is for {kind.model_type!r}")
+        return None
 
 
 def _report_files_of_others(names: list[str], repo_id: str) -> None:
@@ -114,15 +97,16 @@ def push(
     files = (code_files if code_only else repository_files)(folder, kind.modeling_file)
     if "/" not in repo_id:
         repo_id = f"{api.whoami()['name']}/{repo_id}"
-    head, has_revision = _head(api, repo_id, revision)
+    head = _head(api, repo_id, revision)
     if head is not None and private is not None and head.private != private:
         state = "private" if head.private else "public"
         raise UserError(f"{repo_id} is {state}; change that in its settings on the Hub, or push with --{state}")
-    published = _published(api, repo_id, head)
-    if code_only:
-        _require_same_kind(published, repo_id, kind)
-    earlier = written_by_us(published, {each.model_type: each.modeling_file for each in KINDS.values()})
-    kept = {name: digest for name, digest in earlier.items() if code_only and not is_code(name)}
+    published = Published(repo_id, head)
+    if code_only and (model_type := published.model_type()) != kind.model_type:
+        held = "no model" if model_type is None else f"a model of type {model_type!r}"
+        raise UserError(f"--code-only refreshes a published {kind.name} model, but {repo_id} holds {held}")
+    earlier = published.written_by_us({each.model_type: each.modeling_file for each in KINDS.values()})
+    kept = {name: digest for name, digest in earlier.items() if code_only and not name.endswith(".py")}
     written = kept | written_entries(files)
     if not code_only:
         _report_files_of_others([name for name in published.names if name not in earlier | written], repo_id)
@@ -139,10 +123,10 @@ def push(
         return report
     if head is None:
         api.create_repo(repo_id, private=private is not False)
-        head, has_revision = _head(api, repo_id, revision)
+        head = _head(api, repo_id, revision)
     assert head is not None
-    if revision and not has_revision:
-        api.create_branch(repo_id, branch=revision, revision=head.sha)
+    if revision:
+        api.create_branch(repo_id, branch=revision, revision=head.sha, exist_ok=True)
     operations = [*starmap(CommitOperationAdd, uploads.items()), *map(CommitOperationDelete, report.removed)]
     message = message or (f"Refresh the {kind.name} code" if code_only else f"Upload a {kind.name} model")
     with asking_the_hub(repo_id, "you may not write to it; sign in with `hf auth login`"):
@@ -153,4 +137,4 @@ def push(
         logger.info("%s", check(repo_id, revision=commit, trust_remote_code=True))
     except UserError as error:
         raise UserError(f"commit {commit[:10]} was pushed on top of {str(head.sha)[:10]}, but {error}") from None
-    return replace(report, commit=commit)
+    return report._replace(commit=commit)

@@ -73,6 +73,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def branch(self, name, branch):
         repository = self.repository(name, write=True)
+        if branch in repository.branches:
+            raise Refusal(409)
         repository.branches[branch] = repository.resolve(json.loads(self.body).get("startingPoint"))
         return {}
 

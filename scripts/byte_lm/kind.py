@@ -10,7 +10,6 @@ from triptych.options import BYTE_PRESETS
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from transformers import PreTrainedTokenizerBase
 
     from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
     from triptych.hub.checkpoints import Checkpoint
@@ -27,16 +26,6 @@ class ByteMambaKind(ModelKind["ByteMambaForCausalLM"]):
         from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 
         return ByteMambaForCausalLM
-
-    def build(self, preset: str, encoder: str | None) -> Checkpoint[ByteMambaForCausalLM]:
-        from triptych.byte_lm.presets import build
-
-        return build(preset, encoder)
-
-    def release_tokenizer(self) -> PreTrainedTokenizerBase:
-        from triptych.byte_lm.presets import release_tokenizer
-
-        return release_tokenizer()
 
     def sample_outputs(self, checkpoint: Checkpoint[ByteMambaForCausalLM]) -> list[Tensor]:
         model, tokenizer, _ = checkpoint

@@ -27,25 +27,17 @@ from triptych.cli.terminal import one_line, printable, stop_printing
 
 DEBUG_VARIABLE = "TRIPTYCH_DEBUG"
 INTERRUPTED = 130  # the shell's status for a program that Ctrl-C ended
-MODEL_COMMANDS = (
-    (MIMIR.name, mimir_commands.SUMMARY, mimir_commands.add_commands),
-    (DPR.name, dpr_commands.SUMMARY, dpr_commands.add_commands),
-    (BYTE_MAMBA.name, byte_commands.SUMMARY, byte_commands.add_commands),
-)
+MODEL_COMMANDS = {MIMIR.name: mimir_commands, DPR.name: dpr_commands, BYTE_MAMBA.name: byte_commands}
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="triptych", description="Build, train, check and publish three models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    ask_command.add_commands(commands)
-    search_command.add_commands(commands)
-    logs_command.add_commands(commands)
-    serve_commands.add_commands(commands)
-    repository_commands.add_commands(commands)
-    for name, summary, add_commands in MODEL_COMMANDS:
-        group = commands.add_parser(name, help=summary, description=summary)
-        add_commands(group.add_subparsers(required=True, metavar="COMMAND"))
+    for module in (ask_command, search_command, logs_command, serve_commands, repository_commands):
+        module.add_commands(commands)
+    for name, module in MODEL_COMMANDS.items():
+        group = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
+        module.add_commands(group.add_subparsers(required=True, metavar="COMMAND"))
     return parser
 
 

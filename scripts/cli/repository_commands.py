@@ -22,21 +22,13 @@ def _init(arguments: argparse.Namespace) -> None:
 def _check(arguments: argparse.Namespace) -> None:
     from triptych.check_round_trip import check
 
-    print(one_line(check(arguments.target, revision=arguments.revision, trust_remote_code=arguments.trust_remote_code)))
+    print(one_line(call_with(check, arguments)))
 
 
 def _push(arguments: argparse.Namespace) -> None:
     from triptych.push_to_hub import push
 
-    report = push(
-        arguments.folder,
-        arguments.repo_id,
-        private=arguments.private,
-        revision=arguments.revision,
-        code_only=arguments.code_only,
-        dry_run=arguments.dry_run,
-        message=arguments.message,
-    )
+    report = call_with(push, arguments)
     for verb, names in (("send", report.sent), ("remove", report.removed)):
         for name in names:
             print(f"{verb}  {one_line(name)}")
@@ -46,8 +38,7 @@ def _push(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     from triptych.exporting import export
 
-    written = export(arguments.folder, arguments.out, precision=arguments.precision, overwrite=arguments.overwrite)
-    for name, difference in written.items():
+    for name, difference in call_with(export, arguments).items():
         print(f"Wrote {one_line(os.path.join(arguments.out, name))}; ONNX Runtime agrees to {difference:.1e}.")
 
 
@@ -61,9 +52,6 @@ def add_commands(commands: Commands) -> None:
     demo = add_command(commands, "demo", "build all three models, check them, and run them on real text", _demo)
     demo.add_argument("--out", help="keep the three folders here")
     demo.add_argument("--minutes", type=float, default=1.25, help="how long each training takes (default: 1.25)")
-    demo.add_argument(
-        "--overwrite", action="store_true", help="replace folders in --out that are not as a demo left them"
-    )
 
     init = add_command(commands, "init", "write a complete, loadable repository", _init, ConfigOptions)
     init.add_argument("model", choices=KINDS)
@@ -75,7 +63,6 @@ def add_commands(commands: Commands) -> None:
     init.add_argument("--reader", metavar="REPO_OR_DIR", help="MIMIR's reader: a T5 checkpoint, or 'none'")
     init.add_argument("--weights", metavar="FILE", help="a state dict to load strictly")
     init.add_argument("--seed", type=int, default=0)
-    init.add_argument("--overwrite", action="store_true", help="replace what the output holds")
 
     check = add_command(commands, "check", "load, run, save, load and compare, in clean processes", _check)
     check.add_argument("target", metavar="DIR_OR_REPO")
@@ -95,9 +82,8 @@ def add_commands(commands: Commands) -> None:
     push.add_argument("--dry-run", action="store_true", help="check, and list what would change")
 
     export = add_command(commands, "export", "write MIMIR or the DPR towers as ONNX, and check the result", _export)
-    export.add_argument("folder", metavar="DIR")
+    export.add_argument("model", metavar="DIR")
     export.add_argument("out", metavar="OUT")
-    export.add_argument(
-        "--precision", choices=EXPORT_PRECISIONS, default="float32", help="of the larger layers (default: float32)"
-    )
-    export.add_argument("--overwrite", action="store_true", help="replace what the output holds")
+    export.add_argument("--precision", choices=EXPORT_PRECISIONS, default="float32", help="float32, if left out")
+    for command in (demo, init, export):
+        command.add_argument("--overwrite", action="store_true", help="replace what the output holds")

@@ -17,7 +17,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -210,14 +210,14 @@ def write_json(path: PathLike, value: object) -> None:
 
 
 @contextmanager
-def adding_files(folder: Path, outdated: list[Path]) -> Iterator[Path]:
-    """Yields an empty folder to write to. Its files then move into `folder`, where they replace the `outdated` ones."""
+def adding_files(folder: Path, is_ours: Callable[[str], bool]) -> Iterator[Path]:
+    """Yields an empty folder to write to. The files there that are ours by their names replace all such in `folder`."""
     with only_writer(folder), _drafts(folder / "files") as drafts, _naming_failures(folder, drafts):
         yield drafts
         _make_ready(drafts, folder)
-        written = {draft.replace(folder / draft.name) for draft in sorted(drafts.iterdir())}
-        for path in set(outdated) - written:
-            path.unlink()
+        written = {draft.replace(folder / draft.name).name for draft in sorted(drafts.iterdir()) if is_ours(draft.name)}
+        for name in filter(is_ours, set(os.listdir(folder)) - written):
+            (folder / name).unlink()
 
 
 def _exchange(first: Path, second: Path) -> bool:

@@ -9,16 +9,17 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import yaml
 from huggingface_hub import ModelCard
 
 from triptych.errors import checking
 from triptych.files.text import PathLike
+from triptych.hub.licences import OF_A_PART, Licence, Part, combined, name_of
 from triptych.hub.repository import CARD, is_licence
 
 UNTRAINED_TAG = "untrained"
@@ -26,7 +27,7 @@ WEIGHTS_HEADING = re.compile(r"^(?=## Weights$)", re.MULTILINE)
 SIZE_FIGURES = ("rows", "questions", "bytes")  # among a measurement's figures, these say how large the test was
 _OUR_TAG = "triptych"
 _TITLE = re.compile(r"^# .*$", re.MULTILINE)
-_METADATA = re.compile(r"\s*---\n(.*?\n)---\n", re.DOTALL)
+_METADATA = re.compile(r"\A\s*---\n.*?\n(?=---\n)", re.DOTALL)
 _REPO_LINE = re.compile(r'^repo = ".*"$', re.MULTILINE)
 _WEIGHTS_SECTION = re.compile(r"(?<=^## Weights\n).*?(?=^## )", re.MULTILINE | re.DOTALL)
 _USE_SECTION = re.compile(r"(?<=^## Use\n).*?(?=^## )", re.MULTILINE | re.DOTALL)
@@ -34,6 +35,7 @@ _PARAGRAPH_OR_ITEM = re.compile(r"\n\n+(?:\d+\. )?|\n\d+\. ")
 _STAGE_OPENINGS = ("Trained on ", "Imported from ", "Taken from ")  # a description that stays true after more training
 _LICENCE_OPENING = " The weights' licence: "
 _LICENCE_FIELDS = ("license", "license_name", "license_link")
+_OWN = "without_parts"  # the metadata's licence and base_model, as they would be without the parts of licences.py
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,8 @@ class Provenance:
 
     description: str = ""  # Markdown
     untrained: bool = False
-    base_model: str | None = None  # the repo id of the model that they started from
-    licence: Mapping[str, str] = field(default_factory=lambda: {"license": "apache-2.0"})  # the card's licence fields
+    base_models: tuple[str, ...] = ()  # the repo ids of the model that they started from, and of its own bases
+    licence: Licence = field(default_factory=lambda: {"license": "apache-2.0"})
     licence_files: tuple[Path, ...] = ()
     dataset: str | None = None  # what `metrics` were measured on
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -90,18 +92,30 @@ def read_provenance(folder: Path, name: object) -> Provenance:
     """What a model that starts from `folder` inherits. `name` is the path or repo id that the user gave."""
     card = read_card(folder / CARD) if (folder / CARD).is_file() else None
     metadata = card.data.to_dict() if card else {}
-    base_model = metadata.get("base_model") if Path(str(name)).is_dir() else str(name)
+    tags, own = metadata.get("tags") or (), metadata | metadata.get(_OWN, {})
+    stated = own.get("base_model") or []
+    bases = [stated] if isinstance(stated, str) else stated
+    if not Path(str(name)).is_dir():
+        bases = [str(name), *(bases if _OUR_TAG in tags else ())]
+    files = (path for path in sorted(folder.iterdir()) if path.is_file() and is_licence(path.name))
     return Provenance(
-        untrained=UNTRAINED_TAG in (metadata.get("tags") or ()),
-        base_model=base_model if isinstance(base_model, str) else None,
-        licence={"license": "unknown"} | {key: metadata[key] for key in _LICENCE_FIELDS if metadata.get(key)},
-        licence_files=licence_files(folder),
+        untrained=UNTRAINED_TAG in tags,
+        base_models=tuple(dict.fromkeys(map(str, bases))),
+        licence={"license": "unknown"} | {key: own[key] for key in _LICENCE_FIELDS if own.get(key)},
+        licence_files=tuple(path for path in files if _OWN not in metadata or OF_A_PART not in path.name),
         earlier=_stages(card) if card else (),
     )
 
 
-def licence_files(folder: Path) -> tuple[Path, ...]:
-    return tuple(path for path in sorted(folder.iterdir()) if path.is_file() and is_licence(path.name))
+def part_credit(folder: Path, name: str) -> dict[str, Any]:
+    """What a config must say of a pretrained part, so that its licence travels with it."""
+    origin = read_provenance(folder, name)
+    return {
+        "name": data_name(name) if Path(name).is_dir() else name,  # a local path is not for publishing
+        "licence": name_of(origin.licence),
+        "licence_fields": origin.licence,
+        "terms": {path.name: path.read_text("utf-8", errors="replace") for path in origin.licence_files},
+    }
 
 
 def data_name(path: PathLike) -> str:
@@ -132,21 +146,14 @@ def as_python(value: object) -> str:
     return repr(value)
 
 
-def _values_at(node: yaml.Node | None, key: str) -> list[yaml.Node]:
-    return [value for name, value in node.value if name.value == key] if isinstance(node, yaml.MappingNode) else []
+def _with_entry(card: str, key: str, change: Callable[[Any], Any]) -> str:
+    """Changes one entry of the metadata, or drops it if nothing is left. Writing all anew would lose the comments."""
 
+    def changed(entry: re.Match[str]) -> str:
+        value = change(yaml.safe_load(entry[0])[key])
+        return yaml.safe_dump({key: value}, sort_keys=False, allow_unicode=True) if value else ""
 
-def _with_model_name(card: str, name: str) -> str:
-    """Changes only the name in the metadata's model-index. Writing all the YAML anew would lose a user's comments."""
-    metadata = _METADATA.match(card)
-    if metadata is None:
-        return card
-    for index in _values_at(yaml.compose(metadata[1], yaml.SafeLoader), "model-index"):
-        entries = index.value if isinstance(index, yaml.SequenceNode) else []
-        if len(entries) == 1 and (names := _values_at(entries[0], "name")):
-            start, end = (metadata.start(1) + mark.index for mark in (names[0].start_mark, names[0].end_mark))
-            return card[:start] + json.dumps(name) + card[start + len(card[start:end].rstrip()) :]
-    return card
+    return _METADATA.sub(lambda found: re.sub(rf"(?m)^{key}:.*\n([ -].*\n)*", changed, found[0]), card)
 
 
 def _with_repo_line(card: str, repo: str) -> str:
@@ -154,20 +161,30 @@ def _with_repo_line(card: str, repo: str) -> str:
 
 
 def with_repo(card: str, repo: str) -> str:
-    """Points the card's examples, which start with `repo = "..."`, at `repo`, and names the model after it."""
-    return _with_repo_line(_with_model_name(card, repo.rpartition("/")[2]), repo)
+    """The card as it stands in `repo`: named after it, with examples that load it, and not as its own base model."""
+
+    def named(index: Any) -> Any:
+        is_single = isinstance(index, list) and len(index) == 1 and isinstance(index[0], dict)
+        return [index[0] | {"name": repo.rpartition("/")[2]}] if is_single else index
+
+    def others(bases: Any) -> Any:
+        kept = [base for base in (bases if isinstance(bases, list) else [bases]) if str(base).lower() != repo.lower()]
+        return kept[0] if len(kept) == 1 else kept
+
+    return _with_repo_line(_with_entry(_with_entry(card, "model-index", named), "base_model", others), repo)
 
 
 def python_examples(markdown: str) -> list[str]:
     return re.findall(r"^```(?:python|py)[ \t]*\n(.*?)^```", markdown, re.MULTILINE | re.DOTALL)
 
 
-def _weights_section(provenance: Provenance) -> str:
+def _weights_section(provenance: Provenance, parts: Mapping[str, Part], licence: Licence) -> str:
     stages = [*provenance.earlier, provenance.description]
     paragraphs = ["\n".join(f"{n}. {stage}" for n, stage in enumerate(stages, 1)) if provenance.earlier else stages[0]]
-    licence = provenance.licence.get("license_name", provenance.licence["license"])
-    origin = f"Started from {as_text(provenance.base_model)}." if provenance.base_model else ""
-    paragraphs.append(f"{origin}{_LICENCE_OPENING}{as_text(licence)}. The code is Apache-2.0.".lstrip())
+    origins = [("Started from", base, name_of(provenance.licence)) for base in provenance.base_models[:1]]
+    origins += [(f"Its {as_text(role)} is", part["name"], part["licence"]) for role, part in parts.items()]
+    credits = " ".join(f"{opening} {as_text(name)}, under {as_text(terms)}." for opening, name, terms in origins)
+    paragraphs.append(f"{credits}{_LICENCE_OPENING}{as_text(name_of(licence))}. The code is Apache-2.0.".lstrip())
     if provenance.metrics:
         rows = [f"| {as_text(metric)} | {value} |" for metric, value in provenance.metrics.items()]
         size = f" ({provenance.test_size})" if provenance.test_size else ""
@@ -189,16 +206,22 @@ def _with_purpose(text: str, purpose: Purpose) -> str:
     return WEIGHTS_HEADING.sub(lambda _: f"{purpose.summary}\n\n", _USE_SECTION.sub(use_section, text))
 
 
-def render_card(source: Path, name: str, provenance: Provenance) -> str:
+def render_card(source: Path, name: str, provenance: Provenance, parts: Mapping[str, Part] = {}) -> str:
     """The card of the model folder `source`, rewritten for a checkpoint called `name`."""
     card = read_card(source / CARD)
     metadata = card.data
     tags = [tag for tag in metadata["tags"] if tag != UNTRAINED_TAG]
     metadata["tags"] = [*tags, UNTRAINED_TAG] if provenance.untrained else tags
-    for key, value in provenance.licence.items():
-        metadata[key] = value
-    if provenance.base_model:
-        metadata["base_model"] = provenance.base_model
+    licence = combined(provenance.licence, parts.values())
+    bases = [*provenance.base_models, *(part["name"] for part in parts.values() if "/" in part["name"])]
+    entries = {**licence, "base_model": bases[0] if len(bases) == 1 else bases}
+    if len(bases) > 1:
+        entries["base_model_relation"] = "finetune"  # the Hub would take several for a merge
+    if parts:
+        overruled = {key: provenance.licence.get(key) for key in _LICENCE_FIELDS if licence != provenance.licence}
+        entries[_OWN] = overruled | {"base_model": list(provenance.base_models)}
+    for key in filter(entries.get, entries):
+        metadata[key] = entries[key]
     if provenance.metrics:  # the Hub shows a model-index as the model's evaluation results
         result = {
             "task": {"type": metadata.get("pipeline_tag")},
@@ -206,7 +229,7 @@ def render_card(source: Path, name: str, provenance: Provenance) -> str:
             "metrics": [{"type": metric, "value": value} for metric, value in provenance.metrics.items()],
         }
         metadata["model-index"] = [{"name": name, "results": [result]}]
-    card.text = _WEIGHTS_SECTION.sub(lambda _: _weights_section(provenance), card.text)
+    card.text = _WEIGHTS_SECTION.sub(lambda _: _weights_section(provenance, parts, licence), card.text)
     if provenance.purpose:
         card.text = _with_purpose(card.text, provenance.purpose)
     return _with_repo_line(card.content, name)

@@ -16,6 +16,7 @@ from triptych.files.text import PathLike
 from triptych.hub.cards import read_provenance, render_card
 from triptych.hub.downloads import local_folder
 from triptych.hub.kinds import Checkpoint, ModelKind, ModelT
+from triptych.hub.licences import licence_texts, parts_of
 from triptych.hub.repository import CARD, require_tokenizer, stated_model_type, weight_files
 
 SHARD_SIZE = "2GB"
@@ -118,6 +119,8 @@ def save(kind: ModelKind[ModelT], checkpoint: Checkpoint[ModelT], folder: Path, 
     require_finite(kind, checkpoint)
     model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
     tokenizer.save_pretrained(folder)
-    (folder / CARD).write_text(render_card(kind.source, name, provenance), encoding="utf-8", newline="\n")
+    parts = parts_of(vars(model.config))
+    for file, text in (licence_texts(parts) | {CARD: render_card(kind.source, name, provenance, parts)}).items():
+        (folder / file).write_text(text, encoding="utf-8", newline="\n")
     for path in provenance.licence_files:
         shutil.copyfile(path, folder / path.name)

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from triptych.errors import UserError, checking
 from triptych.options import BACKENDS, OPEN_PLACEMENT, TORCH, Placement
 
-BACKEND_PACKAGES = {"openvino": ("openvino",)}
+MADE_WITH = "this index or calibration was made with {}, which"
 BACKEND_PRECISIONS = {"onnx": ("float32", "int8"), "openvino": ("float32", "bfloat16", "int8")}
 
 
@@ -36,22 +36,18 @@ def place_model(model: PreTrainedModel, wanted: Placement, made: Placement = OPE
     """
     precision = made.precision if made.precision and wanted.precision in (None, "auto") else wanted.precision
     backend = wanted.backend or made.backend or TORCH
-    backend_cause = (
-        f"--backend {backend}" if wanted.backend else f"this index or calibration was made with {backend}, which"
-    )
+    backend_cause = f"--backend {backend}" if wanted.backend else MADE_WITH.format(backend)
     if backend not in BACKENDS:
         raise UserError(f"{backend_cause} is not one of {', '.join(BACKENDS)}")
-    if missing := [package for package in BACKEND_PACKAGES.get(backend, ()) if not find_spec(package)]:
-        raise UserError(f"{backend_cause} needs the {backend} extra: pip install {' '.join(missing)}")
+    if backend == "openvino" and not find_spec("openvino"):
+        raise UserError(f"{backend_cause} needs the openvino extra: pip install openvino")
     if backend != TORCH and precision == "auto":
         precision = "int8"
 
     needs_cpu = backend != TORCH or precision == "int8"
     device = find_device("cpu" if needs_cpu and wanted.device in (None, "auto") else wanted.device)
     if needs_cpu and device.type != "cpu":
-        int8_cause = (
-            "--precision int8" if wanted.precision == "int8" else "this index or calibration was made in int8, which"
-        )
+        int8_cause = "--precision int8" if wanted.precision == "int8" else MADE_WITH.format("int8")
         reason = f"{int8_cause} needs the CPU" if backend == TORCH else f"{backend_cause} runs on the CPU"
         raise UserError(f"{reason}, so it does not go with --device {wanted.device}")
     model.to(device)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
-from transformers.utils import logging
 
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
@@ -29,8 +28,6 @@ def chosen_encoder(encoder: str | None, multilingual: bool) -> str | None:
 
 def load_pretrained(auto_class: Any, folder: Path, name: PathLike) -> PreTrainedModel:
     """A built-in transformers model in float32, with all of its weights."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # transformers would warn about heads and ties, which we do not need
     try:
         with checking(name):
             # With `weights_only`, an older pytorch_model.bin can give tensors, but can run no code.
@@ -39,8 +36,6 @@ def load_pretrained(auto_class: Any, folder: Path, name: PathLike) -> PreTrained
             )
     except UnpicklingError:
         raise UserError(f"{name}: pytorch_model.bin is damaged, or holds Python objects that could run code") from None
-    finally:
-        logging.set_verbosity(verbosity)
     if missing := sorted(key for key in info["missing_keys"] if not key.startswith("pooler.")):
         raise UserError(f"{name} lacks {len(missing)} of its tensors, such as {missing[0]}")
     return model

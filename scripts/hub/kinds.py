@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
@@ -59,13 +60,13 @@ class ModelKind(ABC, Generic[ModelT]):
     @abstractmethod
     def model_class(self) -> type[ModelT]: ...
 
-    @abstractmethod
     def build(self, preset: str, encoder: str | None, /, **fields: Any) -> Checkpoint[ModelT]:
-        """A new model at a preset's sizes. `fields` replace those of its config."""
+        """A new model at a preset's sizes, from the `presets.py` beside `kind.py`. `fields` go into its config."""
+        return import_module("..presets", self.__module__).build(preset, encoder, **fields)
 
-    @abstractmethod
     def release_tokenizer(self) -> PreTrainedTokenizerBase:
         """The tokenizer that goes with the source folder's config."""
+        return import_module("..presets", self.__module__).release_tokenizer()
 
     @abstractmethod
     def sample_outputs(self, checkpoint: Checkpoint[ModelT]) -> list[Tensor]:

@@ -57,7 +57,7 @@ def weight_files(folder: Path) -> list[Path]:
         with checking(f"{index} does not list the shards", (LookupError, TypeError, AttributeError)):
             files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
     else:
-        raise UserError(f"{folder} has no model.safetensors; `triptych init` writes one")
+        raise UserError(f"{folder} has no model.safetensors; `triptych init` (scripts/initialising.py) fills it")
     for path in files:
         try:
             safe_open(path, "numpy")
@@ -102,7 +102,3 @@ def is_generated(name: str) -> bool:
 
 def is_licence(name: str) -> bool:
     return name.upper().startswith(("LICENSE", "LICENCE", "NOTICE"))
-
-
-def is_code(name: str) -> bool:
-    return "/" not in name and name.endswith(".py")

@@ -1,31 +1,23 @@
 """One half of a round trip, run by `check_round_trip` in a process of its own. It imports nothing of ours.
 
-    first MODEL REVISION WORK     load, run, save to WORK/saved, and run what WORK/card.json lists
-    second MODEL REVISION WORK    load WORK/saved, run, and compare with the first half
+    first MODEL REVISION     load, run, save to the folder `saved`, and run what the card shows
+    second MODEL REVISION    load `saved`, run, and compare with the first half
 
-A fault is written to WORK/fault.txt.
+It leaves a file named after the half. That holds the fault, or else how many examples or tensors it has checked.
 """
 
-import ast
 import json
+import re
 import sys
 import traceback
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import ModelCard, snapshot_download
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import (
-    AutoModel,
-    AutoProcessor,
-    AutoTokenizer,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-    ProcessorMixin,
-    pipeline,
-)
+from transformers import AutoModel, AutoProcessor, AutoTokenizer, PreTrainedModel, pipeline
 from transformers.pipelines import get_supported_tasks
 
 TEXTS = ["The parcel left the depot on time.", "Zwei Pakete, 東京 🚚"]
@@ -39,15 +31,16 @@ PIPELINE_ARGUMENTS: dict[str, dict[str, object]] = {
     "feature-extraction": {},
     "text-generation": {"max_new_tokens": 2},
 }
-
-TextReader: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin
+LOADED_FILES = ["*.json", "*.py", "*.txt", "*.model", "model*.safetensors", "README.md"]
+SAVED, OUTPUTS = Path("saved"), "outputs.safetensors"
 
 
 class Fault(Exception):
     """Something that is wrong with the folder, worded for its owner."""
 
 
-def load_and_run(name: str, hub: dict[str, object]) -> tuple[PreTrainedModel, TextReader, dict[str, torch.Tensor]]:
+def load_and_run(name: str, revision: str | None) -> tuple[PreTrainedModel, Any, dict[str, torch.Tensor]]:
+    hub = {"trust_remote_code": True, "revision": revision}
     model, info = AutoModel.from_pretrained(name, output_loading_info=True, ignore_mismatched_sizes=True, **hub)
     for kind in ("missing_keys", "unexpected_keys", "mismatched_keys"):
         if info[kind]:
@@ -91,70 +84,58 @@ def compare_tensors(original: Path, saved: Path) -> int:
     return len(before)
 
 
-def loads_the_repo(call: ast.Call) -> bool:
-    arguments = map(ast.unparse, [*call.args, *(keyword.value for keyword in call.keywords)])
-    return ast.unparse(call.func).endswith(("pretrained", "pipeline", "Transformer")) and "repo" in arguments
-
-
-def pinned(example: str, name: str, revision: str | None) -> ast.Module:
-    """The example with `repo` set to what is being checked, and every call that takes `repo` held to its commit."""
-    tree = ast.parse(example, "README.md")
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Assign) and [ast.unparse(target) for target in node.targets] == ["repo"]:
-            node.value = ast.Constant(name)
-        elif isinstance(node, ast.Call) and revision and loads_the_repo(node):
-            node.keywords = [keyword for keyword in node.keywords if keyword.arg != "revision"]
-            node.keywords.append(ast.keyword("revision", ast.Constant(revision)))
-    return ast.fix_missing_locations(tree)
-
-
-def run_hub_snippet(tag: str, name: str, revision: str | None) -> None:
-    """The Hub's "Use this model" button builds a pipeline from the card's `pipeline_tag`."""
+def run_card(folder: Path) -> int:
+    """Returns the number of its Python examples."""
+    text, step = (folder / "README.md").read_text("utf-8-sig"), "its metadata"
+    examples = re.findall(r"^```(?:python|py)[ \t]*\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     try:
-        pipe = pipeline(tag, model=name, revision=revision, trust_remote_code=True, device="cpu")
-        if tag in PIPELINE_ARGUMENTS:
-            pipe(TEXTS[0], **PIPELINE_ARGUMENTS[tag])
-    except Exception as error:
-        raise Fault(
-            f"README.md has the pipeline_tag {tag}, whose pipeline fails: {type(error).__name__}: {error}"
-        ) from None
+        tag = ModelCard(text, ignore_metadata_errors=True).data.get("pipeline_tag")
+        if tag in PIPELINE_ARGUMENTS or tag in get_supported_tasks():  # the Hub's "Use this model" button shows this
+            step = f"the pipeline for its pipeline_tag {tag}"
+            pipe = pipeline(tag, model=str(folder), trust_remote_code=True, device="cpu")
+            if tag in PIPELINE_ARGUMENTS:
+                pipe(TEXTS[0], **PIPELINE_ARGUMENTS[tag])
+            del pipe
+        namespace = {"__name__": "__main__", "repo": str(folder)}
+        for number, example in enumerate(examples, 1):
+            step = f"Python example {number}"
+            exec(re.sub(r"(?m)^repo *=.*", lambda _: f"repo = {str(folder)!r}", example), namespace)
+    except (Exception, SystemExit) as error:
+        raise Fault(f"README.md, {step}: {type(error).__name__}: {error}") from None
+    return len(examples)
 
 
-def first_half(name: str, revision: str | None, work: Path) -> None:
-    model, text, outputs = load_and_run(name, {"trust_remote_code": True, "revision": revision})
-    model.save_pretrained(work / "saved", max_shard_size="2GB")
-    text.save_pretrained(work / "saved")
-    save_file(outputs, work / "outputs.safetensors")
-    card = json.loads((work / "card.json").read_text())
+def local_copy(name: str, revision: str | None) -> Path:
+    return Path(snapshot_download(name, revision=revision, allow_patterns=LOADED_FILES) if revision else name)
+
+
+def first_half(name: str, revision: str | None) -> int:
+    model, text, outputs = load_and_run(name, revision)
+    model.save_pretrained(SAVED, max_shard_size="2GB")
+    text.save_pretrained(SAVED)
+    save_file(outputs, OUTPUTS)
     del model  # the pipeline and the examples each load it again, and it may take gigabytes
-    if (tag := card["pipeline_tag"]) in PIPELINE_ARGUMENTS or tag in get_supported_tasks():  # else the Hub shows none
-        run_hub_snippet(tag, name, revision)
-    namespace = {"__name__": "__main__", "repo": name}
-    for number, example in enumerate(card["examples"], 1):
-        try:
-            exec(compile(pinned(example, name, revision), "README.md", "exec"), namespace)
-        except (Exception, SystemExit) as error:
-            raise Fault(f"README.md, Python example {number}: {type(error).__name__}: {error}") from None
+    folder = local_copy(name, revision)
+    return run_card(folder) if (folder / "README.md").is_file() else 0
 
 
-def second_half(name: str, revision: str | None, work: Path) -> None:
-    original = Path(snapshot_download(name, revision=revision, allow_patterns="model*") if revision else name)
-    tensors = compare_tensors(original, work / "saved")
-    outputs = load_and_run(str(work / "saved"), {"trust_remote_code": True})[2]
-    for key, tensor in load_file(work / "outputs.safetensors").items():
+def second_half(name: str, revision: str | None) -> int:
+    tensors = compare_tensors(local_copy(name, revision), SAVED)
+    outputs = load_and_run(str(SAVED), None)[2]
+    for key, tensor in load_file(OUTPUTS).items():
         if not torch.equal(tensor, outputs[key]):
             raise Fault(f"the output {key} changes on loading and saving")
-    (work / "tensors.json").write_text(str(tensors))
+    return tensors
 
 
 if __name__ == "__main__":
-    half, name, revision, work = sys.argv[1:]
+    half, name, revision = sys.argv[1:]
+    report = Path(half).resolve()  # an example may change the working directory
     sys.modules["triptych"] = None  # type: ignore[assignment]  # makes importing our package fail
     try:
-        {"first": first_half, "second": second_half}[half](name, revision or None, Path(work))
+        result = str({"first": first_half, "second": second_half}[half](name, revision or None))
     except Exception as error:
         files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
         own = [f"{file.name}: " for file in files if "transformers_modules" in file.parts][-1:]
-        message = str(error) if isinstance(error, Fault) else f"{''.join(own)}{type(error).__name__}: {error}"
-        (Path(work) / "fault.txt").write_text(message, encoding="utf-8")
-        sys.exit(1)
+        result = str(error) if isinstance(error, Fault) else f"{''.join(own)}{type(error).__name__}: {error}"
+    report.write_text(result, encoding="utf-8")

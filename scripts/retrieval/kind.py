@@ -9,7 +9,6 @@ from triptych.hub.kinds import ModelKind
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from transformers import PreTrainedTokenizerBase
 
     from triptych.dpr.modeling_dpr import DPRModel
     from triptych.hub.kinds import Checkpoint
@@ -26,16 +25,6 @@ class DPRKind(ModelKind["DPRModel"]):
         from triptych.dpr.modeling_dpr import DPRModel
 
         return DPRModel
-
-    def build(self, preset: str, encoder: str | None) -> Checkpoint[DPRModel]:
-        from triptych.retrieval.presets import build
-
-        return build(preset, encoder)
-
-    def release_tokenizer(self) -> PreTrainedTokenizerBase:
-        from triptych.retrieval.presets import release_tokenizer
-
-        return release_tokenizer()
 
     def sample_outputs(self, checkpoint: Checkpoint[DPRModel]) -> list[Tensor]:
         from triptych.dpr.modeling_dpr import pad

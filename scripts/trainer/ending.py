@@ -15,6 +15,7 @@ from triptych.hub import checkpoints
 from triptych.hub.cards import Provenance, Purpose, render_card
 from triptych.hub.checkpoints import Checkpoint, NotFiniteError
 from triptych.hub.kinds import ModelKind, ModelT
+from triptych.hub.licences import parts_of
 from triptych.hub.repository import CARD
 from triptych.trainer import curves
 from triptych.trainer.workspace import Workspace
@@ -72,7 +73,8 @@ def finish_run(
     try:
         measurement = measure()
         provenance = current().with_figures(measurement.dataset, measurement.for_card)
-        write_text(workspace.out / CARD, render_card(kind.source, workspace.name, provenance))
+        parts = parts_of(vars(checkpoint.model.config))
+        write_text(workspace.out / CARD, render_card(kind.source, workspace.name, provenance, parts))
     except BaseException:
         logger.warning("The trained model is saved in %s, but measuring it did not finish.", workspace.out)
         raise

@@ -28,7 +28,5 @@ def test_the_demo_builds_checks_and_runs_all_three(tiny_reading, cli, tmp_path, 
     parts = [(name, title, lambda folder, *_: ran.append(folder)) for name, title, _ in demo.PARTS]
     monkeypatch.setattr(demo, "PARTS", parts)
     ran = []
-    assert cli("demo", "--out", tmp_path)[0] == 0 and ran == checked[:3]
-    (tmp_path / "byte-mamba/README.md").write_text("edited")
-    assert "--overwrite" in cli("demo", "--out", tmp_path)[2] and len(ran) == 3
-    assert cli("demo", "--out", tmp_path, "--overwrite")[0] == 0 and len(ran) == 6
+    assert "--overwrite" in cli("demo", "--out", tmp_path)[2] and not ran
+    assert cli("demo", "--out", tmp_path, "--overwrite")[0] == 0 and ran == checked

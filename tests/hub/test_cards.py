@@ -6,7 +6,9 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from support import given, st, write_lines
 
+from triptych import UserError
 from triptych.catalog import KINDS
+from triptych.hub import checkpoints
 from triptych.hub.cards import (
     Provenance,
     as_code,
@@ -37,11 +39,11 @@ def test_the_working_directory_has_a_name(tmp_path, monkeypatch):
     assert [data_name(path) for path in (".", "..", "../", "test.tsv")] == ["qrels", "scifact", "scifact", "test.tsv"]
 
 
-def test_a_card_with_broken_metadata_is_named(tiny, cli, tmp_path):
-    folder = shutil.copytree(tiny["dpr"], tmp_path / "model")
+def test_a_card_with_broken_metadata_is_named(copy_of):
+    folder = copy_of("dpr")
     (folder / "README.md").write_text("---\ntags: [one\n---\n")
-    status, _, err = cli("check", folder)
-    assert status == 1 and "README.md" in err
+    with pytest.raises(UserError, match=r"README\.md"):
+        checkpoints.load(KINDS["dpr"], folder)
 
 
 def test_users_words_stay_text_in_a_card():

@@ -50,7 +50,7 @@ def test_another_backend_takes_the_cpu_and_int8_unless_an_index_says_otherwise(t
 
 
 def test_refusals(two_gpus):
-    with pytest.raises(UserError, match="made in int8, which needs the CPU"):
+    with pytest.raises(UserError, match="made with int8, which needs the CPU"):
         place_model(Recorder(), Placement("cuda"), Placement(precision="int8"))
     with pytest.raises(UserError, match="which has cpu, cuda:0, cuda:1"):
         find_device("cuda:2")

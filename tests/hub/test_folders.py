@@ -75,7 +75,7 @@ def test_a_first_load_that_failed_at_any_file_works_when_it_is_repeated(kind, ti
 
 @EACH_KIND
 def test_the_folders_config_is_the_release_presets(kind, tiny, monkeypatch):
-    package = kind.build.__module__.rpartition(".")[0]
+    package = kind.__module__.rpartition(".")[0]
     tokenizer = AutoTokenizer.from_pretrained(tiny[kind.name], trust_remote_code=True)
     monkeypatch.setattr(f"{package}.presets.release_tokenizer", lambda: tokenizer, raising=False)
     with torch.device("meta"):

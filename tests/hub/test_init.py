@@ -92,6 +92,9 @@ def test_without_out_the_source_folder_is_filled(kind, tiny, cli, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     if kind.name != "byte-mamba":  # the others' tokenizers are downloads
         monkeypatch.setattr(kind, "release_tokenizer", offline_tokenizer)
+    for auto_class in (AutoModel, AutoTokenizer):
+        with pytest.raises(OSError, match=f"scripts/initialising.py {kind.name}"):
+            auto_class.from_pretrained(kind.folder, trust_remote_code=True)
     (folder / "model_v1.safetensors").write_text("mine")
     assert cli("init", kind.name)[0] == 0
     assert (folder / "model.safetensors").stat().st_mode == (folder / "model_v1.safetensors").stat().st_mode
@@ -103,6 +106,12 @@ def test_without_out_the_source_folder_is_filled(kind, tiny, cli, tmp_path, monk
     (folder / "model.safetensors.index.json").write_text("{}")
     assert cli("init", kind.name, "--overwrite")[0] == 0
     assert sorted(path.name for path in folder.glob("*.safetensors*")) == ["model.safetensors", "model_v1.safetensors"]
+
+
+@pytest.mark.parametrize("flag", ["--preset=tiny", "--encoder=x", "--reader=x", "--set=slots=2", "--weights=x"])
+def test_a_source_folder_keeps_its_config(flag, cli):
+    status, _, err = cli("init", "mimir", flag)
+    assert status == 1 and "name OUT" in err
 
 
 def test_a_folder_that_holds_anything_is_replaced_only_when_told(cli, tmp_path):

@@ -5,12 +5,13 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from loopback_hub import TOKEN, Refusal, Repository
 from support import ROOT
-from transformers import AutoModel
+from transformers import AutoModel, AutoTokenizer, Trainer, TrainingArguments
 
 from triptych.hub.published_files import RECORD
 from triptych.push_to_hub import push
@@ -34,8 +35,9 @@ def with_an_old_helper(source, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
-def test_a_private_push_is_one_checked_commit_that_loads_by_repo_id(model, hub, copy_of, cli):
-    folder = copy_of(model)
+def test_a_private_push_is_one_checked_commit_that_loads_by_repo_id(model, hub, tiny, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(tiny[model], Path("team/model"))  # a folder may have the name of its repository
     (folder / "notes.txt").write_text("not for publishing")
     (folder / "scratch.py").write_text("secret = 1")
     status, out, err = cli("push", folder, "team/model")
@@ -46,7 +48,7 @@ def test_a_private_push_is_one_checked_commit_that_loads_by_repo_id(model, hub, 
     assert b'repo = "team/model"' in repository.files()["README.md"]
     assert f"team/model at {repository.branches['main'][:10]}" in err
     assert TOKEN not in out + err
-    assert same_weights("team/model", folder)
+    assert same_weights("team/model", folder.rename("moved"))
 
 
 @pytest.mark.slow
@@ -136,6 +138,7 @@ def test_dry_run_branch_and_visibility(hub, unchecked, tiny, cli):
     assert cli("push", tiny["dpr"], "model", "--public", "--revision", "trial")[0] == 0
     repository = hub.repositories["team/model"]
     assert not repository.private and "config.json" in repository.files("trial").keys() - repository.files()
+    assert cli("push", tiny["mimir"], "model", "--revision", "trial")[0] == 0
     status, _, err = cli("push", tiny["dpr"], "model", "--private")
     assert status == 1 and "is public" in err
 
@@ -224,6 +227,20 @@ def test_the_models_own_push_to_hub_gives_repositories_that_load(hub, tiny, tmp_
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.stdout.split() == ["mimir", "dpr_dual", "byte_mamba"], done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_trainers_push_to_hub_gives_a_repository_that_loads(name, hub, unchecked, tiny, tmp_path):
+    pytest.importorskip("accelerate")
+    push(tiny[name], "team/base")
+    model = AutoModel.from_pretrained("team/base", trust_remote_code=True)
+    tokenizer = AutoTokenizer.from_pretrained("team/base", trust_remote_code=True)
+    arguments = TrainingArguments(tmp_path / "run", push_to_hub=True, hub_model_id="team/tuned", use_cpu=True)
+    Trainer(model, arguments, processing_class=tokenizer).push_to_hub()
+    files = hub.repositories["team/tuned"].files()
+    assert {path.name for path in tiny[name].glob("*.py")} | {"tokenizer.json"} <= files.keys()
+    assert b"base_model: team/base" in files["README.md"] and same_weights("team/tuned", tiny[name])
 
 
 @pytest.mark.slow
