@@ -19,7 +19,7 @@ def break_the_card(folder):
 
 
 def import_our_package(folder):
-    path = folder / "precision.py"
+    path = folder / "configuration_byte_mamba.py"
     path.write_text(path.read_text() + '\n__import__("triptych")\n')
 
 
@@ -40,14 +40,14 @@ def cut_the_weights(folder):
 @pytest.mark.parametrize(
     ("damage", "named"),
     [
-        (lambda folder: (folder / "precision.py").unlink(), "precision.py is missing"),
+        (lambda folder: (folder / "extra_precision.py").unlink(), "extra_precision.py is missing"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer.json is missing"),
         (lambda folder: (folder / "tokenizer_config.json").unlink(), "tokenizer_config.json is missing"),
         (cut_the_weights, "model.safetensors is missing, cut short"),
         pytest.param(rename_a_tensor, "lm_head.weight", marks=pytest.mark.slow),
         pytest.param(break_the_card, "README.md, Python example 2", marks=pytest.mark.slow),
         pytest.param(name_another_pipeline, "pipeline_tag fill-mask", marks=pytest.mark.slow),
-        pytest.param(import_our_package, "precision.py", marks=pytest.mark.slow),
+        pytest.param(import_our_package, "configuration_byte_mamba.py", marks=pytest.mark.slow),
         pytest.param(misstate_the_dtype, "from torch.float32", marks=pytest.mark.slow),
     ],
 )
@@ -62,12 +62,12 @@ def test_check_names_the_fault(damage, named, copy_of, cli):
 def test_a_commit_is_checked_as_it_was_whatever_came_after(hub, unchecked, tiny, cli):
     commit = push(tiny["dpr"], "team/model").commit
     repository = hub.repositories["team/model"]
-    repository.commit("main", {name: data for name, data in repository.files().items() if name != "precision.py"})
+    repository.commit("main", {name: data for name, data in repository.files().items() if name != "extra_precision.py"})
     status, out, err = cli("check", "team/model", "--revision", commit, "--trust-remote-code")
     examples = python_examples((tiny["dpr"] / "README.md").read_text(encoding="utf-8"))
     assert status == 0 and examples and f"card examples run: {len(examples)}" in out, err
     status, _, err = cli("check", "team/model", "--trust-remote-code")
-    assert status == 1 and "precision.py" in err
+    assert status == 1 and "extra_precision.py" in err
 
 
 def test_no_file_of_a_model_folder_hides_a_module(tiny):

@@ -122,11 +122,11 @@ def test_code_only_leaves_all_but_the_code(hub, unchecked, copy_of):
     folder = copy_of("dpr")
     push(folder, "team/model")
     before = hub.repositories["team/model"].files()
-    (folder / "precision.py").write_text((folder / "precision.py").read_text() + "# refreshed\n")
+    (folder / "extra_precision.py").write_text((folder / "extra_precision.py").read_text() + "# refreshed\n")
     (folder / "model.safetensors").unlink()
     report = push(folder, "team/model", code_only=True)
     after = hub.repositories["team/model"].files()
-    assert [name for name in before | after if before.get(name) != after.get(name)] == ["precision.py"]
+    assert [name for name in before | after if before.get(name) != after.get(name)] == ["extra_precision.py"]
     assert unchecked[-1] == ("team/model", {"revision": report.commit, "trust_remote_code": True})
     with pytest.raises(ValueError, match="holds a model of type 'dpr_dual'"):
         push(ROOT / "mimir", "team/model", code_only=True)
@@ -156,9 +156,9 @@ def test_a_push_does_not_land_on_a_commit_that_it_did_not_see(hub, unchecked, ti
 
 def test_a_folder_that_fails_its_check_is_not_sent(hub, copy_of, cli):
     folder = copy_of("dpr")
-    (folder / "precision.py").unlink()
+    (folder / "extra_precision.py").unlink()
     status, _, err = cli("push", folder, "team/model")
-    assert status == 1 and "precision.py" in err and not hub.repositories
+    assert status == 1 and "extra_precision.py" in err and not hub.repositories
 
 
 @pytest.mark.parametrize("stage", ["GET /api/models", "PUT /lfs", "/commit/"])
