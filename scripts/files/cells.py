@@ -22,6 +22,8 @@ ERROR_CELLS = {
 }  # fmt: skip
 _FORMULA_START = re.compile(r"\s*[-+=@＝＋－＠]|[\t\r\n]")
 _SIGNED_NUMBER = re.compile(r"[-+][0-9.,]+([eE][-+]?[0-9]+)?%?")
+# A workbook spells what XML cannot hold as _xHHHH_. So an underscore that starts such a spelling needs it too.
+_NOT_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
 class NumberCell(str):
@@ -41,6 +43,10 @@ def _is_special(text: str) -> bool:
 def escape_formula(text: str) -> str:
     """`text` as a cell that no spreadsheet runs, and that `read_cell` turns back into `text`."""
     return f"'{text}" if _is_special(text) and not _SIGNED_NUMBER.fullmatch(text) else text
+
+
+def escape_for_workbook(text: str) -> str:
+    return _NOT_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
 
 
 def read_cell(cell: str) -> str:

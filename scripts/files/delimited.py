@@ -9,7 +9,7 @@ import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 
 from triptych.errors import UserError
 from triptych.files.cells import Row
@@ -95,6 +95,40 @@ def _tab_rows(lines: Iterator[str], path: PathLike, is_sure: bool) -> Iterator[R
             yield from _typed_rows(chain(ahead, lines), "\t", number)
         else:
             yield from _quoted_rows(chain(ahead, lines), "\t", path, is_sure, number, width)
+
+
+class SpelledFile:
+    """A file that `DelimitedFile` has accepted, in cells that keep their quotes and spaces, for editing."""
+
+    def __init__(self, lines: Sequence[str], delimiter: str, quotes: str | None) -> None:
+        """The `lines` have their own line ends."""
+        quoted = dropwhile(lambda line: '"' not in line, lines)
+        from_quote = [line.rstrip("\r\n") + "\n" for line in islice(quoted, 2 * SAMPLE_LINES)]
+        self.is_typed = quotes == "text" or (quotes is None and delimiter == "\t" and _is_typed(from_quote))
+        self.delimiter, separator = delimiter, re.escape(delimiter)
+        wrapped = "" if self.is_typed else r' *+(?:"(?:[^"]++|"")*+")?'
+        self.rows: dict[int, list[str]] = {}  # by the line that each starts on
+        self.ends: dict[int, str] = {}
+        first = line = 1
+        for cell, end in re.findall(rf"({wrapped}[^{separator}\r\n]*+)({separator}|\r\n?|\n|\Z)", "".join(lines)):
+            self.rows.setdefault(first, []).append(cell)
+            line += len(re.findall(r"\r\n?|\n", cell))
+            if end != delimiter:
+                self.ends[first] = end
+                first = line = line + 1
+
+    def value(self, cell: str) -> str:
+        is_wrapped = not self.is_typed and cell.lstrip(" ").startswith('"')
+        return cell.lstrip(" ")[1:-1].replace('""', '"') if is_wrapped else cell
+
+    def spell(self, value: str) -> str:
+        breaking = rf"[{re.escape(self.delimiter)}\r\n]"
+        if self.is_typed:
+            return re.sub(breaking, " ", value)
+        return '"' + value.replace('"', '""') + '"' if re.search(f'"|{breaking}', value) else value
+
+    def text(self) -> str:
+        return "".join(self.delimiter.join(cells) + self.ends[line] for line, cells in self.rows.items())
 
 
 class DelimitedFile:

@@ -43,10 +43,10 @@ def _plain(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def _cells(column: pa.Array) -> list[str]:
+def _values(column: pa.Array) -> list[object]:
     if pa.types.is_float32(column.type):
         column = column.cast(pa.string()).cast(pa.float64())  # widened directly, 0.1 would be 0.10000000149011612
-    return list(map(to_cell, column.to_pylist()))
+    return column.to_pylist()
 
 
 def _batches(table: pq.ParquetFile, kept: list[int], rows_at_once: int) -> Iterator[list[pa.Array]]:
@@ -68,7 +68,7 @@ def _checked_batches(table: pq.ParquetFile, kept: list[int], path: PathLike) -> 
     return _batches(table, kept, rows_at_once)
 
 
-def _rows(table: pq.ParquetFile, path: PathLike) -> Iterator[Row]:
+def _rows(table: pq.ParquetFile, path: PathLike) -> Iterator[list[object]]:
     kept = []
     for index, field in enumerate(table.schema_arrow):
         if _holds_bytes(field.type):
@@ -76,21 +76,25 @@ def _rows(table: pq.ParquetFile, path: PathLike) -> Iterator[Row]:
         else:
             kept.append(index)
     names = table.schema_arrow.names
-    yield 0, ["" if names[index].startswith(PANDAS_INDEX) else names[index] for index in kept]
-    number = 0
+    yield ["" if names[index].startswith(PANDAS_INDEX) else names[index] for index in kept]
     for columns in _checked_batches(table, kept, path):
-        for cells in zip(*map(_cells, columns)):
-            number += 1
-            if sum(map(len, cells)) > MAX_LINE_CHARACTERS:
-                raise UserError(f"{place(path, number)}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
-            if any(cells):
-                yield number, list(cells)
+        yield from map(list, zip(*map(_values, columns)))
+
+
+def parquet_values(path: PathLike) -> Iterator[tuple[int, list[object]]]:
+    """The column names as row 0, and then each row, counted from 1."""
+    with open_seekable(path) as file:
+        try:
+            yield from enumerate(_rows(pq.ParquetFile(file), path))
+        except (pa.ArrowException, OSError, OverflowError, UnicodeError) as error:
+            raise UserError(f"{path} is damaged, or not a Parquet file ({error})") from None
 
 
 def parquet_rows(path: PathLike) -> Iterator[Row]:
-    """The column names as row 0, and then each row that is not empty, counted from 1."""
-    with open_seekable(path) as file:
-        try:
-            yield from _rows(pq.ParquetFile(file), path)
-        except (pa.ArrowException, OSError, OverflowError, UnicodeError) as error:
-            raise UserError(f"{path} is damaged, or not a Parquet file ({error})") from None
+    """As `parquet_values`, in cells and without the empty rows."""
+    for number, values in parquet_values(path):
+        cells = list(map(to_cell, values))
+        if sum(map(len, cells)) > MAX_LINE_CHARACTERS:
+            raise UserError(f"{place(path, number)}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+        if any(cells) or not number:
+            yield number, cells

@@ -123,9 +123,9 @@ class Table:
         self.require(required)
 
     def _use_header(self, delimiter: str, line: int, names: Sequence[str]) -> None:
-        self.delimiter, self._header_line = delimiter, line
-        self._header = [column_key(read_cell(name)) for name in names]  # "" where a column has no name
-        self.columns = [name for name in self._header if name]
+        self.delimiter, self.header_line = delimiter, line
+        self.header = [column_key(read_cell(name)) for name in names]  # "" where a column has no name
+        self.columns = [name for name in self.header if name]
 
     def _find_header(self, required: set[str], likely: set[str]) -> tuple[str, int, list[str]]:
         """The separator, the line and the cells of the row that looks most like a header."""
@@ -161,8 +161,8 @@ class Table:
             )
 
     def _by_column(self, line: int, cells: list[str]) -> dict[str, str] | UserError:
-        width = len(self._header)
-        if any(self._header[len(cells) :]) or any(cells[width:]):  # a named cell is lacking, or one has no column
+        width = len(self.header)
+        if any(self.header[len(cells) :]) or any(cells[width:]):  # a named cell is lacking, or one has no column
             remedy = (
                 f"; a cell that holds {self.delimiter!r} needs quotes, and an empty cell its separator. "
                 "If quotes are misread, pass --quotes text or --quotes csv"
@@ -170,23 +170,23 @@ class Table:
             return UserError(
                 f"{place(self.path, line)}: {len(cells)} cells, but {width} columns{remedy if self.delimiter else ''}"
             )
-        return {name: cell for name, cell in zip(self._header, cells) if name}
+        return {name: cell for name, cell in zip(self.header, cells) if name}
 
     def first_row(self) -> dict[str, str] | None:
         """A look at the first row, which `rows` will still give. None if there is none, or if it is broken."""
         for line, cells in self._samples[self.delimiter]:
-            if line > self._header_line:
+            if line > self.header_line:
                 row = self._by_column(line, list(map(read_cell, cells)))
                 return None if isinstance(row, UserError) else row
         return None
 
     def _check_header(self) -> None:
-        where = place(self.path, self._header_line) if self._header_line else self.path
+        where = place(self.path, self.header_line) if self.header_line else self.path
         if not self.columns:
             raise UserError(f"{where}: no column has a name")
         if repeated := [name for name, count in Counter(self.columns).items() if count > 1]:
             raise UserError(f"{where}: the header names the column {repeated[0]!r} twice")
-        if above := [cells for line, cells in self._samples[self.delimiter] if line < self._header_line]:
+        if above := [cells for line, cells in self._samples[self.delimiter] if line < self.header_line]:
             logger.warning(
                 "%s is taken as the header, so what stands above it is left out: %d row(s), starting with %r.",
                 where, len(above), next(filter(None, above[0]))[:60],
@@ -194,14 +194,14 @@ class Table:
 
     def _is_header_again(self, cells: list[str]) -> bool:
         """As in files that were joined end to end. In a single column, such a row could well be data."""
-        same_names = (column_key(cell) == name for cell, name in zip(cells, self._header))
-        return len(self.columns) > 1 and len(cells) == len(self._header) and all(same_names)
+        same_names = (column_key(cell) == name for cell, name in zip(cells, self.header))
+        return len(self.columns) > 1 and len(cells) == len(self.header) and all(same_names)
 
     def _body(self) -> Iterator[Row]:
         """The rows below the header that are not empty."""
         has_warned = False
         for line, cells in self._file.rows(self.delimiter):
-            if line <= self._header_line:
+            if line <= self.header_line:
                 continue
             if not has_warned and (errors := ERROR_CELLS.intersection(cells)):
                 has_warned = True
@@ -218,7 +218,7 @@ class Table:
             raise RuntimeError(f"the rows of {self.path} can be read only once; keep them in a list")
         self._is_read = True
         self._check_header()
-        unnamed = [index for index, name in enumerate(self._header) if not name]
+        unnamed = [index for index, name in enumerate(self.header) if not name]
         for line, cells in self._body():
             if self._is_header_again(cells):
                 logger.warning("%s repeats the column names, and is left out.", place(self.path, line))

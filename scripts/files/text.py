@@ -39,12 +39,35 @@ PathLike = str | Path
 Json: TypeAlias = Any  # whatever a file holds; its shape is known only once the caller has checked it
 
 
+class HeldFile(str):
+    """A file's name, with its unpacked content in memory. It stands wherever a path does, and can be read again."""
+
+    content: bytes
+    suffix: str
+
+
+def held_file(name: PathLike, content: bytes, suffix: str) -> HeldFile:
+    held = HeldFile(name)
+    held.content, held.suffix = content, suffix
+    return held
+
+
+def hold(path: PathLike) -> HeldFile:
+    """The file as it is now, even if it is a pipe or changes later."""
+    if isinstance(path, HeldFile):
+        return path
+    with open_seekable(path) if is_packed(path) else open_bytes(path) as file:
+        return held_file(path, file.read(), format_suffix(path))
+
+
 def is_packed(path: PathLike) -> bool:
     return Path(path).suffix.lower() in _PACKINGS
 
 
 def format_suffix(path: PathLike) -> str:
     """The suffix that tells a file's format, in lower case: `.csv` for both `a.CSV` and `a.csv.gz`."""
+    if isinstance(path, HeldFile):
+        return path.suffix
     return Path(Path(path).stem if is_packed(path) else path).suffix.lower()
 
 
@@ -72,6 +95,9 @@ def _unpacker(packing: str) -> tuple[Callable[[PathLike], PackedFile], type[Exce
 @contextmanager
 def open_bytes(path: PathLike) -> Iterator[io.BufferedReader | PackedFile]:
     """A file's content, unpacked if its name ends in .gz, .bz2, .xz or .zst. The path `-` is standard input."""
+    if isinstance(path, HeldFile):
+        yield io.BufferedReader(io.BytesIO(path.content))
+        return
     if not is_packed(path):
         from_pipe = path == STANDARD_INPUT
         with open(sys.stdin.fileno() if from_pipe else path, "rb", closefd=not from_pipe) as file:
@@ -90,7 +116,8 @@ def open_bytes(path: PathLike) -> Iterator[io.BufferedReader | PackedFile]:
 
 def unpacked_limit(path: PathLike) -> int:
     """How many bytes a packed file may unpack to. A large file may hold much, but a small one cannot fill memory."""
-    return max(ALWAYS_UNPACKED_BYTES, MAX_PACKING_RATIO * Path(path).stat().st_size)
+    size = len(path.content) if isinstance(path, HeldFile) else Path(path).stat().st_size
+    return max(ALWAYS_UNPACKED_BYTES, MAX_PACKING_RATIO * size)
 
 
 def too_large(path: PathLike, limit: int, reason: str = "") -> UserError:
@@ -127,8 +154,10 @@ def _not_text(where: str, encoding: str, marked: str | None) -> UserError:
     )
 
 
-def read_lines(path: PathLike, encoding: str = "utf-8", limit: int = MAX_LINE_CHARACTERS) -> Generator[str, None, None]:
-    """Each line, ending in a plain line feed (the last may have none). A byte-order mark overrules `encoding`."""
+def read_lines(
+    path: PathLike, encoding: str = "utf-8", limit: int = MAX_LINE_CHARACTERS, newline: str | None = None
+) -> Generator[str, None, None]:
+    """Each line, ending in a plain line feed unless `newline` is "". A byte-order mark overrules `encoding`."""
     try:
         "\n".encode(encoding)
     except (LookupError, UnicodeError):
@@ -137,7 +166,7 @@ def read_lines(path: PathLike, encoding: str = "utf-8", limit: int = MAX_LINE_CH
         marked, number, characters = marked_encoding(file), 0, 0
         most = unpacked_limit(path) if is_packed(path) else sys.maxsize
         # Python decodes a block at a time, so a strict decoder would fail lines before the faulty one.
-        with io.TextIOWrapper(file, marked or encoding, errors="surrogateescape") as text:
+        with io.TextIOWrapper(file, marked or encoding, errors="surrogateescape", newline=newline) as text:
             try:
                 for number, line in enumerate(iter(lambda: text.readline(min(limit, most) + 1), ""), 1):
                     if (characters := characters + len(line)) > most:

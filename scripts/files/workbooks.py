@@ -1,4 +1,4 @@
-"""The rows of an Excel workbook's sheet.
+"""Reads the rows of an Excel workbook's sheet, and writes a copy with further cells.
 
 A workbook is a zip file of XML. It is read here one cell at a time, so that memory follows the filled cells and a limit
 can stop the work. The libraries lay out the whole rectangle, copy a shared text into each cell, or lose merged cells.
@@ -6,9 +6,11 @@ can stop the work. The libraries lay out the whole rectangle, copy a shared text
 
 import logging
 import posixpath
+import shutil
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from lxml import etree
@@ -19,7 +21,7 @@ from openpyxl.utils.escape import unescape
 
 from triptych.errors import UserError
 from triptych.files.archives import DAMAGE, check_unpacked_size
-from triptych.files.cells import BYTES_A_CELL, Row, to_cell
+from triptych.files.cells import BYTES_A_CELL, Row, escape_for_workbook, to_cell
 from triptych.files.text import PathLike, open_seekable, too_large, unpacked_limit
 
 LAST_DAY = 2_958_465  # 31 December 9999, as Excel counts days
@@ -39,14 +41,14 @@ class _Sheet(NamedTuple):
 def _text(element: Element) -> str:
     """A text may be in several runs, one for each font. `rPh` holds a guide to its pronunciation, and is left out."""
     runs = (run.text or "" for run in element.iter("{*}t") if not run.getparent().tag.endswith("rPh"))
-    return unescape("".join(runs)).strip()
+    return unescape("".join(runs))
 
 
 class _Workbook:
     def __init__(self, archive: zipfile.ZipFile, path: PathLike, limit: int) -> None:
         self._archive = archive
         parts = check_unpacked_size(archive, path, limit)
-        self._parts = {part.filename.replace("\\", "/").lower(): part for part in parts}
+        self.parts = {part.filename.replace("\\", "/").lower(): part for part in parts}
         [book] = self._links("", "officeDocument").values()
         worksheets = self._links(book, "worksheet")  # a chart's sheet is none
         self.sheets = [
@@ -66,7 +68,7 @@ class _Workbook:
 
     def _elements(self, part: str, *tags: str) -> Iterator[Element]:
         """Each is freed when the next is asked for. lxml itself refuses a text of over ten million bytes."""
-        with self._archive.open(self._parts[part.lower()]) as file:
+        with self._archive.open(self.parts[part.lower()]) as file:
             for _, element in etree.iterparse(file, tag=[f"{{*}}{tag}" for tag in tags], resolve_entities=False):
                 yield element
                 element.clear()
@@ -82,7 +84,7 @@ class _Workbook:
             if link.get("Type", "").endswith(f"/{kind}")
         }
         # Some writers refer to shared texts or styles that they leave out.
-        return {key: target for key, target in targets.items() if kind == "worksheet" or target.lower() in self._parts}
+        return {key: target for key, target in targets.items() if kind == "worksheet" or target.lower() in self.parts}
 
     def _read_styles(self, part: str) -> None:
         formats = {str(number): code for number, code in BUILTIN_FORMATS.items()}
@@ -96,21 +98,21 @@ class _Workbook:
         self._date_styles = {str(style): kinds[code] for style, code in enumerate(styles) if code in kinds}
 
     def _value(self, cell: Element) -> object:
-        """None for an empty cell. A formula has the result that was last saved with it."""
+        """A formula has the result that was last saved with it."""
         kind = cell.get("t", "n")
         if kind == "inlineStr":
-            return _text(cell) or None
+            return _text(cell)
         stored = next((child.text for child in cell.iterchildren("{*}v")), None)
         if not stored:
             return None
         if kind == "s":
-            return self._texts[int(stored)] or None
+            return self._texts[int(stored)]
         if kind == "b":
             return stored not in ("0", "false")
         if kind == "d":
             return from_ISO8601(stored)
         if kind != "n":  # a formula's text, or an error such as #N/A
-            return unescape(stored).strip() or None
+            return unescape(stored)
         number, is_duration = float(stored), self._date_styles.get(cell.get("s", "0"))
         if is_duration is None or abs(number) > LAST_DAY or (number < 0 and not is_duration):
             return number
@@ -125,7 +127,7 @@ class _Workbook:
                 row, column = (
                     coordinate_to_tuple(place) if place else (int(element.getparent().get("r", row)), column + 1)
                 )
-                if (value := self._value(element)) is not None:
+                if (value := self._value(element)) is not None and (not isinstance(value, str) or value.strip()):
                     yield row, column, value
             elif element.tag.endswith("row"):
                 row, column = int(element.get("r", row)) + 1, 0
@@ -185,7 +187,7 @@ def _filled_rows(workbook: _Workbook, sheet: _Sheet, path: PathLike, limit: int)
     return rows, min(columns, default=1)
 
 
-def workbook_rows(path: PathLike, sheet_name: str | None) -> Iterator[Row]:
+def workbook_values(path: PathLike, sheet_name: str | None) -> Iterator[tuple[int, list[object]]]:
     """Each row that is not empty, with the number that Excel shows beside it, from the sheet's first filled column."""
     limit = unpacked_limit(path)
     with open_seekable(path) as file:
@@ -202,4 +204,63 @@ def workbook_rows(path: PathLike, sheet_name: str | None) -> Iterator[Row]:
     width = max(map(len, rows.values()), default=0)
     for number in sorted(rows):
         values = rows.pop(number)
-        yield number, [*map(to_cell, values[first_column - 1 :]), *[""] * (width - len(values))]
+        yield number, [*values[first_column - 1 :], *[None] * (width - len(values))]
+
+
+def workbook_rows(path: PathLike, sheet_name: str | None) -> Iterator[Row]:
+    return ((number, list(map(to_cell, values))) for number, values in workbook_values(path, sheet_name))
+
+
+def _new_cell(row: Element, place: str, value: object) -> Element:
+    space = row.tag.removesuffix("row")
+    cell = row.makeelement(f"{space}c", r=place)
+    if isinstance(value, float):
+        etree.SubElement(cell, f"{space}v").text = repr(value)
+    elif value:
+        cell.set("t", "inlineStr")
+        etree.SubElement(etree.SubElement(cell, f"{space}is"), f"{space}t").text = escape_for_workbook(str(value))
+    return cell
+
+
+def _set_cells(sheet: Element, edits: Mapping[int, Mapping[int, object]], filled: range) -> None:
+    rows: dict[int, tuple[Element, dict[int, Element]]] = {}  # by its number: a row, and its cells by their column
+    number = 0
+    for row in sheet.iter("{*}row"):
+        number, column = int(row.get("r", number + 1)), 0
+        rows[number] = row, {}
+        for cell in row.iterchildren("{*}c"):
+            column = coordinate_to_tuple(cell.get("r"))[1] if cell.get("r") else column + 1
+            rows[number][1][column] = cell
+    # A formula that shows nothing is no filled cell, but it must not be replaced.
+    last = max(column for _, cells in rows.values() for column, cell in cells.items() if len(cell))
+    for number, values in edits.items():
+        row, cells = rows[number]
+        for index, value in values.items():
+            column = filled[index] if index < len(filled) else last + 1 + index - len(filled)
+            cells[column] = _new_cell(row, f"{get_column_letter(column)}{number}", value)
+        row[:] = [cells[column] for column in sorted(cells)]
+        row.attrib.pop("spans", None)
+    width = max(max(cells, default=1) for _, cells in rows.values())
+    for size in sheet.iterchildren("{*}dimension"):
+        size.set("ref", f"A1:{get_column_letter(width)}{max(rows)}")
+
+
+def copy_workbook(path: PathLike, sheet_name: str | None, edits: Mapping[int, Mapping[int, object]], to: Path) -> None:
+    """`edits` has numbers and texts, by row and by their place in a row of `workbook_values`, or past its end.
+
+    Only the sheet's own XML is changed. openpyxl would lose the charts, and the saved result of every formula.
+    """
+    with open_seekable(path) as file, zipfile.ZipFile(file) as archive, zipfile.ZipFile(to, "w") as copy:
+        workbook = _Workbook(archive, path, unpacked_limit(path))
+        sheet = _chosen_sheet(workbook, path, sheet_name)
+        columns = {column for _, column, _ in workbook.cells(sheet, defaultdict(list))}
+        for part in archive.infolist():
+            entry = zipfile.ZipInfo(part.filename, part.date_time)
+            entry.compress_type = zipfile.ZIP_DEFLATED
+            with archive.open(part) as old, copy.open(entry, "w") as new:
+                if part is workbook.parts[sheet.part.lower()]:
+                    tree = etree.parse(old, etree.XMLParser(resolve_entities=False))
+                    _set_cells(tree.getroot(), edits, range(min(columns), max(columns) + 1))
+                    tree.write(new, encoding="UTF-8", xml_declaration=True, standalone=True)
+                else:
+                    shutil.copyfileobj(old, new)

@@ -8,23 +8,22 @@ import csv
 import io
 import json
 import logging
-import re
 from collections.abc import Mapping, Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
 from pathlib import Path
 
 from triptych.errors import UserError
-from triptych.files.cells import NumberCell, escape_formula, read_cell
+from triptych.files.cells import NumberCell, escape_for_workbook, escape_formula, read_cell, to_cell
 from triptych.files.text import WORKBOOK_SUFFIX, PathLike
 from triptych.files.writing import check_output_file, replacing_file
 
-TABLE_SUFFIXES = (".csv", WORKBOOK_SUFFIX)
+TABLE_SUFFIXES = (".csv", WORKBOOK_SUFFIX, ".tsv")
 SUFFIXES = (*TABLE_SUFFIXES, ".jsonl")
 LONGEST_WORKBOOK_CELL = 32_767  # characters; Excel's limit
 LARGEST_WORKBOOK_NUMBER = 1e15  # Excel keeps 15 digits, so a longer id is stored as text
-# A workbook spells what XML cannot hold as _xHHHH_. So an underscore that starts such a spelling needs it too.
-_NEEDS_ESCAPE = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
-Cell = str | int | float
+Table = Sequence[Sequence[object]]
 
 logger = logging.getLogger(__name__)
 
@@ -38,25 +37,29 @@ def check_review_file(path: PathLike, source: PathLike, overwrite: bool, suffixe
     check_output_file(path, overwrite)
 
 
-def _cell(value: object) -> Cell:
+def spelled(value: object) -> str:
     """A value as a table would spell it, with a bar between several labels."""
-    if value is None:
-        return ""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "|".join(value)
-    if isinstance(value, str | int | float) and not isinstance(value, bool):
+    return value if isinstance(value, str) else to_cell(value)
+
+
+def guarded(value: object, suffix: str) -> object:
+    """The cell that no spreadsheet runs, and that our reader turns back into the value."""
+    if not isinstance(value, str | list):
         return value
-    return json.dumps(value, ensure_ascii=False)
+    text = spelled(value)
+    return text if suffix == WORKBOOK_SUFFIX and read_cell(text) == text else escape_formula(text)
 
 
-def _write_csv(draft: Path, table: Sequence[Sequence[Cell]]) -> None:
+def _write_csv(draft: Path, table: Table, delimiter: str) -> None:
     # Without a byte-order mark, Excel reads the file in the system's own encoding.
     with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        guarded = ([escape_formula(cell) if isinstance(cell, str) else cell for cell in row] for row in table)
-        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(guarded)
+        cells = ([cell if isinstance(cell, float) and cell % 1 else spelled(cell) for cell in row] for row in table)
+        csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC).writerows(cells)
 
 
-def _write_workbook(draft: Path, table: Sequence[Sequence[Cell]], path: PathLike) -> None:
+def _write_workbook(draft: Path, table: Table, path: PathLike) -> None:
     from openpyxl import Workbook  # slow to import, and rarely needed
 
     workbook, cut = Workbook(), 0
@@ -65,13 +68,14 @@ def _write_workbook(draft: Path, table: Sequence[Sequence[Cell]], path: PathLike
     for row_number, row in enumerate(table, 1):
         for column_number, value in enumerate(row, 1):
             cell = sheet.cell(row_number, column_number)
-            is_number = isinstance(value, NumberCell) or not isinstance(value, str)
-            if is_number and abs(float(str(value))) < LARGEST_WORKBOOK_NUMBER:
+            if isinstance(value, bool | date | time | timedelta) and not getattr(value, "tzinfo", None):
+                cell.value = value
+                continue
+            if isinstance(value, NumberCell | int | float | Decimal) and abs(float(value)) < LARGEST_WORKBOOK_NUMBER:
                 cell.value = float(value)
                 continue
             cell.number_format = "@"  # text, also for what is typed there later, such as the label 007
-            text = str(value) if read_cell(str(value)) == str(value) else escape_formula(str(value))
-            if text := _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", text):
+            if text := escape_for_workbook(spelled(value)):
                 cut += len(text) > LONGEST_WORKBOOK_CELL
                 cell.value = text[:LONGEST_WORKBOOK_CELL]
                 cell.data_type = "s"  # openpyxl has just taken a text that starts with = for a formula
@@ -84,28 +88,33 @@ def _write_workbook(draft: Path, table: Sequence[Sequence[Cell]], path: PathLike
         )  # fmt: skip
 
 
-def _write_json_lines(draft: Path, rows: Sequence[Mapping[str, object]]) -> None:
+def write_table(draft: Path, table: Table, path: PathLike) -> None:
+    """Writes the draft of the file at `path`. The cells are `guarded` already."""
+    if (suffix := Path(path).suffix.lower()) == WORKBOOK_SUFFIX:
+        _write_workbook(draft, table, path)
+    else:
+        _write_csv(draft, table, "\t" if suffix == ".tsv" else ",")
+
+
+def write_json_lines(draft: Path, rows: Sequence[Mapping[str, object]]) -> None:
     with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         for row in rows:
-            file.write(json.dumps(row, ensure_ascii=False, allow_nan=False) + "\n")
+            file.write(json.dumps(without_nan(row), ensure_ascii=False) + "\n")
 
 
 def without_nan(row: Mapping[str, object]) -> dict[str, object]:
     """pandas and Python write a missing value as NaN, which is not JSON. It becomes None, at any depth."""
-    parsed = json.loads(json.dumps(row), parse_constant=lambda _: None)
+    parsed = json.loads(json.dumps(row, default=to_cell), parse_constant=lambda _: None)
     return {name: value if isinstance(value, str) else parsed[name] for name, value in row.items()}
 
 
 def write_review_file(path: PathLike, rows: Sequence[Mapping[str, object]], first_columns: Sequence[str] = ()) -> None:
     """The suffix chooses the format. A table has the `first_columns`, and then every other key of the rows."""
-    suffix, rows = Path(path).suffix.lower(), list(map(without_nan, rows))
+    suffix = Path(path).suffix.lower()
     with replacing_file(path) as draft:
         if suffix not in TABLE_SUFFIXES:
-            _write_json_lines(draft, rows)
+            write_json_lines(draft, rows)
             return
         header = list(dict.fromkeys([*first_columns, *(name for row in rows for name in row)]))
-        table: list[Sequence[Cell]] = [header, *([_cell(row.get(name)) for name in header] for row in rows)]
-        if suffix == WORKBOOK_SUFFIX:
-            _write_workbook(draft, table, path)
-        else:
-            _write_csv(draft, table)
+        table: Table = [header, *(list(map(without_nan(row).get, header)) for row in rows)]
+        write_table(draft, [[guarded(value, suffix) for value in row] for row in table], path)
