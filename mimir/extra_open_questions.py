@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -135,6 +135,7 @@ class Blend(TypedDict):
     own: float
     reader: float
     biases: dict[str, float]  # by the option's text; empty if there are many options, or if they vary
+    whole: NotRequired[bool]  # whether the reader's logit is the one with no labels, with its similarity and shortlist
 
 
 def option_logits(network_type: str, output: Mapping[str, Tensor], present: Tensor) -> Tensor:
@@ -159,7 +160,8 @@ def unlearned_scores(decision: Decision, reading: Reading) -> Scores:
 def blended_scores(decision: Decision, own: Scores, reading: Reading, blend: Blend) -> Scores:
     biases = torch.tensor([blend["biases"].get(text, 0.0) for text in decision.texts])
     learned = option_logits(decision.network_type, own._asdict(), torch.ones_like(biases, dtype=torch.bool))
-    logits = blend["own"] * learned + blend["reader"] * reading.read + biases
+    read = reading.read + reading.similarity if blend.get("whole") else reading.read
+    logits = blend["own"] * learned + blend["reader"] * read + biases
     scores = _as_scores(decision, logits, own.abstain - own.utilities.logsumexp(0), reading)
     return scores._replace(vector=own.vector, out_of_scope=own.out_of_scope)
 
@@ -313,7 +315,8 @@ class OpenQuestions:
         self, records: Sequence[Record], learned: Sequence[Scores | None], blends: Sequence[Blend | None]
     ) -> list[Scores]:
         """A record has the network's own scores and a blend if its task was learned, and otherwise neither."""
-        readings = self.read(records, [None if own is None else own.utilities for own in learned])
+        shortlists = (own if blend and not blend.get("whole") else None for own, blend in zip(learned, blends))
+        readings = self.read(records, [None if own is None else own.utilities for own in shortlists])
         return [
             blended_scores(record.decision, own, reading, blend)
             if own and blend

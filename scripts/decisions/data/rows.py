@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from triptych.files.journals import key_of
 from triptych.files.tables import column_key
 from triptych.files.text import PathLike, place
 from triptych.mimir.pipeline_mimir import Prepared
@@ -29,6 +30,20 @@ class Row:
     context: object = None
     group: str | None = None  # rows with the same group are related, and count as one in calibration
     time: float | None = None  # a later row has a larger one
+    answered_by: str | None = None  # the teacher that gave the label, which is then the row's answer too
+    is_hard: bool = False  # it was labelled because the model was unsure, so it is no fair test of the model
+
+    def teach(self, label: object, teacher: str) -> None:
+        self.label, self.answered_by = label, None if label is NO_LABEL else teacher
+
+    @property
+    def text(self) -> str:
+        return "\n".join(segment.text for segment in self.record.segments)
+
+    @cached_property
+    def teacher_key(self) -> str:
+        """The same for rows that a teacher is asked the same about."""
+        return key_of(self.text, self.decision)
 
     @property
     def where(self) -> str:

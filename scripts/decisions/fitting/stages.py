@@ -87,7 +87,10 @@ class Stages:
         blends = {row: blend for row, blend in reader.settings["blends"].items() if int(row) not in observed.tasks}
         reader.settings["blends"] = blends | {str(row): trial.blend for row, trial in self.trials.values()}
         self.model.set_reader(reader)
-        for name in self.trials:
+        for name, (row, trial) in self.trials.items():
+            if trial.correction:
+                with self._tables() as match:
+                    match.store_fit(row, *trial.correction)
             logger.info(
                 "The task %r does better with the reader, so the model keeps it, and is larger and slower.", name
             )
@@ -98,11 +101,11 @@ class Stages:
             if self.model.reader is None:
                 add_reader(self.model, str(name))
 
-        def read(records: Sequence[Record], preferences: Sequence[Tensor]) -> list[Tensor]:
+        def read(records: Sequence[Record]) -> list[Tensor]:
             attach()
             with torch.inference_mode():
-                readings = self.pipeline.open_questions.read(records, preferences)
-            return [reading.read.clone() for reading in readings]
+                readings = self.pipeline.open_questions.read(records, [None] * len(records))
+            return [(reading.similarity + reading.read).clone() for reading in readings]
 
         for task, rows in observed.by_task():
             members = [row for row, own in zip(self.rows, observed.tasks.tolist()) if own == task]
