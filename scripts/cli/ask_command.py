@@ -1,15 +1,23 @@
-"""`triptych ask`."""
+"""`triptych ask`, and `triptych mimir decide`, which answers in the same way."""
 
 import logging
 import shutil
-from argparse import Namespace
-from collections import Counter
+from argparse import ArgumentParser, Namespace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
 from triptych.cli.start_up import importing
-from triptych.cli.terminal import one_line, print_json
+from triptych.cli.terminal import one_line, print_json, stop_printing
+from triptych.decisions.ask_settings import Asking, Teaching
 from triptych.decisions.settings import Answers, Question
 from triptych.options import FileOptions, Placement
+
+if TYPE_CHECKING:
+    from triptych.decisions.serving import Job, Reply
 
 ANSWER_WIDTH = 28
 SHORTEST_TEXT = 30
@@ -17,7 +25,8 @@ SHORTEST_TEXT = 30
 logger = logging.getLogger(__name__)
 
 
-def _shown(answer: object, kind: str) -> str:
+def _shown(reply: "Reply") -> str:
+    answer, kind = reply.result.get("answer", "error"), getattr(reply.row, "decision", {}).get("type")
     if isinstance(answer, bool):
         return "yes" if answer else "no"
     if isinstance(answer, list):
@@ -30,49 +39,97 @@ def _cut(text: object, width: int) -> str:
     return shown if len(shown) <= width else shown[: width - 1] + "…"
 
 
-def _ask(arguments: Namespace) -> int:
-    question, files = read_options(arguments, Question), read_options(arguments, FileOptions)
-    with importing():
-        from triptych.decisions.asking import ask_rows
-        from triptych.decisions.data.rows import Row
+def _print_line(reply: "Reply", width: int, names: int) -> None:
+    row, result = reply.row, reply.result
+    room = max(SHORTEST_TEXT, shutil.get_terminal_size((120, 0)).columns - width - names - 22)
+    text = result.get("error") or getattr(row, "text", "").replace("\n", " | ")
+    sure = result.get("answered_by", "") if result.get("confidence") is None else f"{result.get('confidence'):.2f}"
+    answer = f"{one_line(reply.name or ''):{names}}{one_line(_shown(reply)):{width}}"
+    print(f"{row.line:>5}  {answer}  {sure:>10}  {_cut(text, room)}", flush=True)
 
-    placement = Placement(arguments.device, arguments.precision, arguments.backend)
-    settings = arguments.model, arguments.out, arguments.overwrite, arguments.evidence, placement, files
-    width, failures, counts = 0, 0, Counter[str]()
-    for row, result in ask_rows(question, arguments.data, *settings):
-        kind = row.decision["type"] if isinstance(row, Row) else ""
-        answer = "error" if "error" in result else _shown(result["answer"], kind)
-        if arguments.json:
-            print_json(result)
-        elif arguments.out is None:
-            if not counts:
-                ids = row.record.decision.ids if isinstance(row, Row) and kind in ("choice", "rate", "yes_no") else ()
-                width = min(ANSWER_WIDTH, max(6, *map(len, ids))) if ids else ANSWER_WIDTH
-                print(f"{'line':>5}  {'answer':{width}}  confidence  text")
-            room = max(SHORTEST_TEXT, shutil.get_terminal_size((120, 0)).columns - width - 22)
-            segments = row.record.segments if isinstance(row, Row) else []
-            text = result.get("error") or " | ".join(segment.text for segment in segments)
-            confidence = "" if result.get("confidence") is None else f"{result.get('confidence'):.2f}"
-            print(f"{row.line:>5}  {one_line(answer):{width}}  {confidence:>10}  {_cut(text, room)}", flush=True)
-        failures += "error" in result
-        if "error" in result and failures == 1:
-            logger.error("triptych: %s", one_line(result.get("error")))
-        counts[answer] += 1
-    summary = ", ".join(f"{count} {_cut(answer, ANSWER_WIDTH)}" for answer, count in counts.most_common(10))
-    logger.info("%s.%s", summary or "No rows", f" Wrote {one_line(arguments.out)}." if arguments.out else "")
+
+def _printed(rows: Iterable[list["Reply"]]) -> Iterator[list["Reply"]]:
+    width = names = 0
+    for row in rows:
+        if not width:
+            ids = [name for reply in row if hasattr(reply.row, "record") for name in reply.row.record.decision.ids]
+            is_one_word = ids and not any(isinstance(reply.result.get("answer"), list) for reply in row)
+            width = min(ANSWER_WIDTH, max(6, *map(len, ids))) if is_one_word else ANSWER_WIDTH
+            names = max(len(reply.name or "") for reply in row) + 2 if row[0].name else 0
+            print(f"{'line':>5}  {'':{names}}{'answer':{width}}  confidence  text")
+        for reply in row:
+            _print_line(reply, width, names)
+        yield row
+
+
+def _report(rows: Iterable[list["Reply"]], out: str | None, as_json: bool, counted: Callable[["Reply"], str]) -> int:
+    """Goes through the rows, and sums them up. The exit status is 1 if any has an error."""
+    from triptych.decisions.serving import as_result
+
+    failures, counts = 0, defaultdict[str | None, Counter[str]](Counter)
+    for row in rows if out or as_json else _printed(rows):
+        try:
+            if as_json:
+                print_json(as_result(row))
+        except BrokenPipeError:
+            if out is None:
+                raise
+            stop_printing()  # `head` has had enough, but the file is still wanted
+        for reply in row:
+            failures += "error" in reply.result
+            if "error" in reply.result and failures == 1:
+                logger.error("triptych: %s", one_line(reply.result.get("error")))
+            counts[reply.name][counted(reply)] += 1
+    summaries = (
+        f"{name}: " * bool(name) + ", ".join(f"{n} {_cut(answer, ANSWER_WIDTH)}" for answer, n in own.most_common(10))
+        for name, own in counts.items()
+    )
+    logger.info("%s.%s", "; ".join(summaries) or "No rows", f" Wrote {one_line(out)}." if out else "")
     return int(failures > 0)
 
 
-def add_commands(commands: Commands) -> None:
-    ask = add_command(
-        commands, "ask", "ask a question of every row of a file, with no training", _ask, Answers, FileOptions
+def _job(arguments: Namespace) -> "Job":
+    files = read_options(arguments, FileOptions)
+    with importing():
+        from triptych.decisions.serving import Job
+    placement = Placement(arguments.device, arguments.precision, arguments.backend)
+    return Job(arguments.out, arguments.overwrite, arguments.evidence, placement, files)
+
+
+def _ask(arguments: Namespace) -> int:
+    flags, teaching, job = read_options(arguments, Asking), read_options(arguments, Teaching), _job(arguments)
+    from triptych.decisions.asking import ask_rows
+
+    person = import_module("triptych.cli.review").review if arguments.review else None
+    with closing(ask_rows(flags, arguments.data, arguments.model, job, teaching, person)) as rows:
+        return _report(rows, arguments.out, arguments.json, _shown)
+
+
+def run_decide(arguments: Namespace) -> int:
+    question, job = read_options(arguments, Question), _job(arguments)
+    from triptych.decisions.serving import answer_rows
+
+    with closing(answer_rows(arguments.model, arguments.input, arguments.task, {None: question}, job)) as rows:
+        return _report(rows, arguments.out, not arguments.out, lambda reply: str(reply.result.get("status", "error")))
+
+
+def add_out(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", metavar="FILE", help="write the rows with their answers, as .csv, .tsv, .xlsx or .jsonl"
     )
-    ask.add_argument("question", metavar="QUESTION", help="with --type verify, the claim")
+    parser.add_argument("--overwrite", action="store_true", help="replace an output that is there already")
+
+
+def add_commands(commands: Commands) -> None:
+    summary = "ask a question of every row of a file, and learn from any answers"
+    ask = add_command(commands, "ask", summary, _ask, Answers, Teaching, FileOptions)
+    ask.add_argument("question", metavar="QUESTION", help="or a .yaml file of several; with --type verify, the claim")
     ask.add_argument("data", metavar="FILE", help="a table, a .txt file with a text a line, or JSON Lines")
+    ask.add_argument("--label", metavar="COLUMN", help="learn from the filled cells here, and answer the other rows")
+    ask.add_argument("--review", action="store_true", help="first answer the rows that teach most, in the terminal")
     ask.add_argument("--model", metavar="DIR", help="a MIMIR model (default: one that is built on first use)")
     ask.add_argument("--json", action="store_true", help="print a result a line, as `mimir decide` does")
     ask.add_argument("--evidence", type=int, default=5, metavar="N", help="parts of the context in --json (default: 5)")
-    ask.add_argument("--out", metavar="FILE", help="write the rows with their answers, as .csv, .xlsx or .jsonl")
-    ask.add_argument("--overwrite", action="store_true", help="replace that file if it is there already")
+    add_out(ask)
     add_device_and_precision(ask, "float32")
     add_backend(ask, "torch")

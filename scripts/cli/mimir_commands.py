@@ -1,20 +1,16 @@
 """The `triptych mimir` commands."""
 
-import logging
 from argparse import Namespace
-from collections import Counter
 from typing import Any
 
+from triptych.cli.ask_command import add_out, run_decide
 from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
 from triptych.cli.mimir_figures import print_classes, print_report
-from triptych.cli.start_up import importing
 from triptych.cli.terminal import one_line, print_json
 from triptych.decisions.settings import Guarantee, Question, Recipe, TableTask
 from triptych.options import FileOptions, Placement, RunOptions
 
 SUMMARY = "train, calibrate and use the decision model"
-
-logger = logging.getLogger(__name__)
 
 
 def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
@@ -63,30 +59,6 @@ def _calibrate(arguments: Namespace) -> None:
     for task, calibration in fitted.items():
         print(one_line(describe(task, calibration)))
         print_classes(task, calibration.get("classes", ()))
-
-
-def _decide(arguments: Namespace) -> int:
-    files = read_options(arguments, FileOptions)
-    with importing():
-        from triptych.decisions.serving import decide
-
-    results = decide(
-        arguments.model,
-        arguments.input,
-        task=arguments.task,
-        **vars(read_options(arguments, Question)),
-        max_evidence=arguments.evidence,
-        **_given(arguments, *Placement._fields),
-        files=files,
-    )
-    outcomes = Counter[object]()
-    for result in results:
-        print_json(result)
-        outcomes[result.get("status", "error")] += 1
-        if "error" in result and outcomes["error"] == 1:
-            logger.error("triptych: %s", one_line(result.get("error")))
-    logger.info("%s.", ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()) or "No requests")
-    return int(outcomes["error"] > 0)
 
 
 def _evaluate(arguments: Namespace) -> None:
@@ -154,7 +126,7 @@ def add_commands(commands: Commands) -> None:
     calibrate = add_command(
         commands, "calibrate", "fit when to decide and when to defer", _calibrate, Guarantee, FileOptions
     )
-    decide = add_command(commands, "decide", "answer requests, as JSON Lines", _decide, Question, FileOptions)
+    decide = add_command(commands, "decide", "answer requests, as JSON Lines", run_decide, Question, FileOptions)
     evaluate = add_command(commands, "eval", "measure a model on labelled rows", _evaluate, Question, FileOptions)
     suggest = add_command(
         commands, "suggest", "pick the rows most worth labelling next", _suggest, Question, FileOptions
@@ -173,6 +145,7 @@ def add_commands(commands: Commands) -> None:
         metavar="COLUMN",
         help="rows with the same value here are related, and count as one (default: as in training)",
     )
+    add_out(decide)
     decide.add_argument("input", metavar="INPUT", help="JSON Lines (- for standard input), a table, or a .txt file")
     decide.add_argument(
         "--evidence", type=int, default=5, metavar="N", help="how many parts of the context to report (default: 5)"

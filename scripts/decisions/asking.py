@@ -1,67 +1,62 @@
-"""`triptych ask`: one question about every row of a file, with no model made first."""
+"""`triptych ask`: questions about every row of a file. It needs no labels, and learns from any."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Sequence
+from functools import partial
+from typing import Any
 
-from triptych.decisions.data import review_files
-from triptych.decisions.data.labels import NONE_APPLIES
+from triptych.decisions.ask_settings import Asking, Teaching, questions_of
+from triptych.decisions.data.answer_files import check_answer_file
+from triptych.decisions.data.examples import with_examples
+from triptych.decisions.data.held_data import Data, as_file
 from triptych.decisions.data.new_tasks import task_of_question
-from triptych.decisions.data.rows import BadRow, Row
 from triptych.decisions.folder.cache import default_model
-from triptych.decisions.serving import AnsweredRow, FailedRow, answered_rows
-from triptych.decisions.settings import Question
-from triptych.files.text import STANDARD_INPUT, PathLike, format_suffix
+from triptych.decisions.serving import Job, Reply, answer_rows, as_result
+from triptych.errors import UserError
+from triptych.files.text import STANDARD_INPUT, HeldFile, PathLike, hold
+from triptych.files.writing import check_output
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
-
-ADDED_COLUMNS = ("answer", "confidence", "error")
-
-
-def _with_answer(given: Mapping[str, object], result: Mapping[str, object], to_table: bool) -> dict[str, object]:
-    """The row's own cells, and the answer's. A column of the user's is never replaced, so ours may get a prefix."""
-    row = dict(given)
-    for name in ADDED_COLUMNS:
-        if name in result:
-            free = next(column for count in range(len(row) + 1) if (column := "model_" * count + name) not in given)
-            row[free] = NONE_APPLIES if to_table and name == "answer" and result[name] in (None, []) else result[name]
-    return row
 
 
 def ask_rows(
-    question: Question,
-    data: PathLike,
-    model: PathLike | None,
-    out: PathLike | None,
-    overwrite: bool,
-    max_evidence: int | None,
-    placement: Placement,
-    files: FileOptions,
-) -> Iterator[tuple[Row | BadRow, AnsweredRow | FailedRow]]:
-    """As `ask`, with each result's row."""
-    if out is not None:
-        review_files.check_review_file(out, data, overwrite)
+    flags: Asking, data: PathLike, model: PathLike | None, job: Job, teaching: Teaching, person: Any = None
+) -> Generator[list[Reply], None, None]:
+    """For each row, a reply to each question. `person` is a `learning.Person`."""
     # A mistake is refused before any model is built. The options may come from a pipe, which can be read only once.
-    if not question.options_file:
-        task_of_question(question, "", files)
-    if data != STANDARD_INPUT:
+    questions = questions_of(flags, job.files.encoding)
+    if person and (teaching.teacher or data == STANDARD_INPUT):
+        raise UserError("--review takes your answers from standard input, and goes with no --teacher")
+    if flags.label or None not in questions:
+        data = hold(data)  # it is read more than once
+    elif data != STANDARD_INPUT and not isinstance(data, HeldFile):
         os.stat(data)
-    written, to_table = [], out is not None and format_suffix(out) in review_files.TABLE_SUFFIXES
-    for row, result in answered_rows(model or default_model(), data, None, question, max_evidence, placement, files):
-        if out is not None:
-            written.append(_with_answer(row.given, result, to_table))
-        yield row, result
-    if out is not None:
-        review_files.write_review_file(out, written)
+    questions = {name: with_examples(asking, name, data, job.files) for name, asking in questions.items()}
+    for asking in questions.values():
+        if not asking.options_file:
+            task_of_question(asking, "", job.files)
+    learns = bool(person or teaching.teacher or teaching.save or any(asking.label for asking in questions.values()))
+    if job.out is not None:
+        check_answer_file(job.out, data, job.overwrite, learns)
+    if teaching.save is not None:
+        check_output(teaching.save, job.overwrite)
+    model, teach = model or default_model(), None
+    if learns:
+        from triptych.decisions.learning import learning  # slow to import
+
+        teach = partial(learning, model, teaching, person)
+    return answer_rows(model, data, None, questions, job, teach)
 
 
 def ask(
     question: str,
-    data: PathLike,
+    data: Data,
     *,
     options: Sequence[str] = (),
     options_file: PathLike | None = None,
     levels: Sequence[str] = (),
     type: str | None = None,
     text: Sequence[str] = (),
+    label: str | None = None,
     model: PathLike | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
@@ -70,12 +65,14 @@ def ask(
     precision: str | None = None,
     backend: str | None = None,
     files: FileOptions = FILE_DEFAULTS,
-) -> list[AnsweredRow | FailedRow]:
-    """One result for each row of `data`, as `decide` gives them.
+    **teaching: Any,
+) -> list[dict[str, Any]]:
+    """One result for each row of `data`, as `decide` gives them. `teaching` has the fields of `Teaching`.
 
-    With no options the answer is yes or no, with `options` a choice, and with `levels` a rating. `out` gets the rows
-    with their answers added, as a .csv, .xlsx or .jsonl file.
+    With no options the answer is yes or no, with `options` a choice, and with `levels` a rating. `question` may also be
+    the path of a YAML file of questions, and `data` a list, a DataFrame or a Dataset.
     """
-    asked = Question(question=question, options=options, options_file=options_file, levels=levels, type=type, text=text)
-    answered = ask_rows(asked, data, model, out, overwrite, max_evidence, Placement(device, precision, backend), files)
-    return [result for _, result in answered]
+    answers: Any = {"options": options, "options_file": options_file, "levels": levels, "type": type, "text": text}
+    flags = Asking(question=str(question), label=label, **answers)
+    job = Job(out, overwrite, max_evidence, Placement(device, precision, backend), files)
+    return list(map(as_result, ask_rows(flags, as_file(data), model, job, Teaching(**teaching))))

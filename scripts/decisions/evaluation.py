@@ -4,13 +4,14 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from triptych.decisions.data.held_data import Data, as_file
 from triptych.decisions.data.reading import read_labelled
 from triptych.decisions.data.review_files import TABLE_SUFFIXES, check_review_file, write_review_file
 from triptych.decisions.measuring import mistakes
 from triptych.decisions.measuring.judging import judge
 from triptych.decisions.measuring.metrics import Metrics, report_on_new
 from triptych.decisions.measuring.plots import PLOTS, save_plots
-from triptych.decisions.serving import load_pipeline, roles_asked
+from triptych.decisions.serving import load_for_questions
 from triptych.decisions.settings import Question
 from triptych.files.text import PathLike, format_suffix
 from triptych.files.writing import check_output_file
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 def evaluate(
     model: PathLike,
-    data: PathLike,
+    data: Data,
     *,
     task: str | None = None,
     label: str | None = None,
@@ -45,14 +46,14 @@ def evaluate(
     With `errors`, it writes all wrong rows to that .csv, .xlsx or .jsonl file, the likeliest label mistakes first.
     `question`, `options` and the like ask something other than a saved task, as in `decide`.
     """
+    data = as_file(data)
     if errors is not None:
         check_review_file(errors, data, overwrite)
     for name in () if plots is None else PLOTS:
         check_output_file(Path(str(plots), name), overwrite)
-    pipeline = load_pipeline(model, Placement(device, precision, backend))
     asked = Question(question=question, options=options, options_file=options_file, levels=levels, type=type, text=text)
-    roles = roles_asked(pipeline, task, asked, files)._replace(label=label)
-    judged = judge(pipeline, read_labelled(data, pipeline.layout, roles, files))
+    pipeline, (roles,) = load_for_questions(model, Placement(device, precision, backend), task, {None: asked}, files)
+    judged = judge(pipeline, read_labelled(data, pipeline.layout, roles._replace(label=label), files))
     trained = read_trained_rows(Path(model)) or set()
     if errors is not None:
         wrong = mistakes.mistake_rows(judged, for_table=format_suffix(errors) in TABLE_SUFFIXES)

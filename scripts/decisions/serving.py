@@ -2,35 +2,46 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from itertools import count, islice
 from statistics import mode
-from typing import TypedDict, cast
+from typing import Any, NamedTuple, TypedDict, cast
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
+from triptych.decisions.ask_settings import Asking
+from triptych.decisions.data.answer_columns import ANSWER
+from triptych.decisions.data.answer_files import AnswerFile, answer_file
+from triptych.decisions.data.held_data import Data, as_file
 from triptych.decisions.data.new_tasks import task_of_question
-from triptych.decisions.data.reading import Roles, read_rows
+from triptych.decisions.data.reading import Objects, Roles, open_for_task, rows_of
 from triptych.decisions.data.rows import BadRow, Row
+from triptych.decisions.data.table_columns import TableColumns
 from triptych.decisions.folder.cache import kept_on_disk
 from triptych.decisions.kind import MIMIR
 from triptych.decisions.measuring.drift import Drift
+from triptych.decisions.progress import progress
 from triptych.decisions.settings import Question
 from triptych.errors import UserError, checking
-from triptych.files.text import STANDARD_INPUT, PathLike, read_json
+from triptych.files.journals import Journal, key_of
+from triptych.files.text import STANDARD_INPUT, HeldFile, PathLike, read_json
 from triptych.hub import checkpoints
 from triptych.hub.devices import place_model
 from triptych.hub.downloads import local_folder
 from triptych.hub.repository import stated_model_type
 from triptych.mimir.configuration_mimir import upgraded_tasks
+from triptych.mimir.modeling_mimir import MimirModel
 from triptych.mimir.pipeline_answers import Failure, Result
 from triptych.mimir.pipeline_mimir import REQUESTS_AT_ONCE, DecisionPipeline
-from triptych.mimir.pipeline_tasks import matching_task
+from triptych.mimir.pipeline_tasks import Tasks, matching_task
 from triptych.mimir.processing_requests import default_question
 from triptych.options import FILE_DEFAULTS, OPEN_PLACEMENT, TORCH, FileOptions, Placement
 
-ASKED = "the question"  # the name of the task that `roles_asked` makes
-READ_AT_ONCE = 64  # the reader is slow enough that a person would otherwise wait long for the first answers
+ASKED = "the question"  # the task of a question that has no name
+READ_AT_ONCE = 32  # the reader is slow enough that a person would otherwise wait long for the first answers
 NARROW_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 logger = logging.getLogger(__name__)
@@ -49,6 +60,34 @@ class FailedRow(Origin, Failure):
     pass
 
 
+class Reply(NamedTuple):
+    name: str | None  # of the question, if it has one
+    row: Row | BadRow
+    result: AnsweredRow | FailedRow
+
+
+@dataclass
+class Asked:
+    """A question on its way through a file."""
+
+    name: str | None
+    label: str | None  # the column with its examples
+    file: TableColumns | Objects
+    rows: Iterable[Row | BadRow]
+    task: Tasks  # its one task, with the table's layout; or none, where each row says what it asks
+    ask_teacher: Callable[[Sequence[Row]], None] | None = None  # gets the rows that the model does not decide
+
+
+class Job(NamedTuple):
+    """The flags that `ask` and `decide` share."""
+
+    out: PathLike | None
+    overwrite: bool
+    max_evidence: int | None
+    placement: Placement
+    files: FileOptions
+
+
 def _default_precision(stored_dtype: str, fitted_in: list[str], to_calibrate: bool) -> str | None:
     """The format that most calibrations were fitted in, if there are any.
 
@@ -61,10 +100,7 @@ def _default_precision(stored_dtype: str, fitted_in: list[str], to_calibrate: bo
     return usual
 
 
-def load_pipeline(
-    name: PathLike, wanted: Placement = OPEN_PLACEMENT, *, to_calibrate: bool = False, uses_disk: bool = True
-) -> DecisionPipeline:
-    """The model computes with the precision and the backend that it was calibrated with, unless others are wanted."""
+def _load_model(name: PathLike, wanted: Placement, to_calibrate: bool) -> tuple[MimirModel, PreTrainedTokenizerBase]:
     folder = local_folder(name)
     config = read_json(folder / "config.json") if stated_model_type(folder) == MIMIR.model_type else {}
     tasks, stored_dtype = upgraded_tasks(config.get("tasks") or {}), config.get("dtype") or "float32"
@@ -86,26 +122,58 @@ def load_pipeline(
         from triptych.decisions.folder.runtime import EncoderRuntime
 
         model.runtime = EncoderRuntime(model, str(placed.backend)).eval()
-    pipeline = DecisionPipeline(model, tokenizer, device=model.device, option_store=kept_on_disk if uses_disk else None)
-    for task in () if to_calibrate else tasks:
+    return model, tokenizer
+
+
+def _pipeline(
+    model: MimirModel, tokenizer: PreTrainedTokenizerBase, to_calibrate: bool = False, **settings: Any
+) -> DecisionPipeline:
+    pipeline = DecisionPipeline(model, tokenizer, device=model.device, **settings)
+    for task in () if to_calibrate else pipeline.tasks:
         with checking():
             if doubt := pipeline.calibration_doubt(task):
                 logger.warning("%s", doubt)
     return pipeline
 
 
-def roles_asked(pipeline: DecisionPipeline, task: str | None, asked: Question, files: FileOptions) -> Roles:
-    """What the flags say about a file's rows. A question that is no saved task becomes one, in memory only."""
-    if task is not None and task not in pipeline.tasks:
-        raise UserError(f"this model has no task {task!r}; it has {', '.join(pipeline.tasks) or 'none'}")
-    if task is not None and asked.is_asked:
-        raise UserError("--task names a saved task, and --question or --options makes a new one; give one of them")
-    if asked.is_asked:
-        new = task_of_question(asked, default_question(pipeline.model.config), files)
-        task = matching_task(new["decision"], pipeline.tasks, None)
-        if task is None or pipeline.tasks[task]["varying"]:
-            task, pipeline.model.config.tasks = ASKED, pipeline.tasks | {ASKED: new}
-    return Roles(task, asked.text)
+def load_pipeline(
+    name: PathLike, wanted: Placement = OPEN_PLACEMENT, *, to_calibrate: bool = False, uses_disk: bool = True
+) -> DecisionPipeline:
+    """The model computes with the precision and the backend that it was calibrated with, unless others are wanted."""
+    store = kept_on_disk if uses_disk else None
+    return _pipeline(*_load_model(name, wanted, to_calibrate), to_calibrate, option_store=store)
+
+
+def load_for_questions(
+    name: PathLike,
+    wanted: Placement,
+    task: str | None,
+    questions: Mapping[str | None, Question],
+    files: FileOptions,
+    to_learn: bool = False,
+) -> tuple[DecisionPipeline, list[Roles]]:
+    """A pipeline that has each question as a task, and what each says about a file's rows.
+
+    A question is the saved task that asks the same, or else a new one of its name. It is the model's only `to_learn`.
+    """
+    model, tokenizer = _load_model(name, wanted, to_calibrate=False)
+    tasks, roles = dict(model.config.tasks or {}), []
+    if task is not None and task not in tasks:
+        raise UserError(f"this model has no task {task!r}; it has {', '.join(tasks) or 'none'}")
+    for new_name, asked in questions.items():
+        if task is not None and asked.is_asked:
+            raise UserError("--task names a saved task, and --question or --options makes a new one; give one of them")
+        found = task
+        if asked.is_asked:
+            new = task_of_question(asked, default_question(model.config), files)
+            if (found := matching_task(new["decision"], tasks, None)) is None or tasks[found]["varying"]:
+                new_name = new_name or (new["decision"]["type"] if to_learn else ASKED)
+                found = next(free for free in (new_name + "_2" * times for times in count()) if free not in tasks)
+                tasks[found] = new
+        roles.append(Roles(found, asked.text, is_new=asked.is_asked and tasks[str(found)] is new))
+    if to_learn:
+        model.config.tasks = tasks
+    return _pipeline(model, tokenizer, tasks=None if to_learn else tasks, option_store=kept_on_disk), roles
 
 
 def _origin(row: Row | BadRow) -> Origin:
@@ -116,41 +184,101 @@ def _origin(row: Row | BadRow) -> Origin:
     return Origin(id=row.given.get("id"), line=row.line)
 
 
-def answered_rows(
-    model: PathLike,
-    path: PathLike,
-    task: str | None,
-    asked: Question,
-    max_evidence: int | None,
-    placement: Placement,
-    files: FileOptions,
-) -> Iterator[tuple[Row | BadRow, AnsweredRow | FailedRow]]:
-    if max_evidence is not None and max_evidence < 0:
-        raise UserError(f"--evidence must be zero or more, not {max_evidence}")
-    pipeline = load_pipeline(model, placement)
-    rows = read_rows(path, pipeline.layout, roles_asked(pipeline, task, asked, files), files, labelled=False)
-    # A program on the other end of a pipe may wait for each answer before it asks again.
-    at_once = 1 if path == STANDARD_INPUT else REQUESTS_AT_ONCE if pipeline.model.reader is None else READ_AT_ONCE
-    drifts: dict[str, Drift] = {}
+def _resumed(pipeline: DecisionPipeline, rows: Sequence[Row], job: Job, journal: Journal) -> list[Result | Failure]:
+    """An answer is worked out only if no earlier run did so with the same model, for the same row."""
+    model = key_of(pipeline.conditions(), pipeline.model.config.to_json_string(), job.max_evidence)
+    keys = [key_of(model, row.context, row.decision, row.task) for row in rows]
+    new = {key: row.prepared for key, row in zip(keys, rows) if key not in journal.earlier}
+    journal.add(fresh := dict(zip(new, pipeline.answer(list(new.values()), job.max_evidence))))
+    return [fresh.get(key) or journal.earlier[key] for key in keys]
+
+
+def _teachers_result(row: Row) -> dict[str, object]:
+    answer = [row.label] if row.decision["type"] == "rank" and isinstance(row.label, str) else row.label
+    empty: dict[str, object] = {"probabilities": {}, "confidence": None, "status": "given", "evidence": []}
+    return {"answer": answer, **empty, "answered_by": row.answered_by}
+
+
+def _replies(pipeline: DecisionPipeline, asked: Asked, job: Job, output: AnswerFile | None) -> Iterator[Reply]:
+    at_once = REQUESTS_AT_ONCE if pipeline.model.reader is None else READ_AT_ONCE
+    if asked.file.path == STANDARD_INPUT and not isinstance(asked.file.path, HeldFile):
+        at_once = 1  # a program on the other end of a pipe may wait for each answer before it asks again
+    rows, drifts = iter(asked.rows), dict[str, Drift]()
     while group := list(islice(rows, at_once)):
-        answers = iter(pipeline.answer([row.prepared for row in group if isinstance(row, Row)], max_evidence))
+        waiting = [row for row in group if isinstance(row, Row) and not row.answered_by]
+        if output:
+            answers = _resumed(pipeline, waiting, job, output.journal)
+        else:
+            answers = pipeline.answer([row.prepared for row in waiting], job.max_evidence)
+        results = {row.line: result for row, result in zip(waiting, answers)}
+        if asked.ask_teacher:
+            unsure = [row for row in waiting if results[row.line].get("status") != "decided"]
+            asked.ask_teacher([row for row in unsure if not row.record.is_blank])
         for row in group:
-            result = next(answers) if isinstance(row, Row) else Failure(error=row.error)
-            if isinstance(row, Row) and "error" in result:
-                result = Failure(error=f"{row.where}: {result.get('error')}")
-            elif isinstance(row, Row) and row.task is not None:
+            result: Mapping[str, object]
+            if isinstance(row, BadRow):
+                result = Failure(error=row.error)
+            elif row.answered_by:
+                result = _teachers_result(row)
+            elif "error" in (result := results[row.line]):
+                result = Failure(error=f"{row.where}: {result['error']}")
+            elif row.task is not None and not asked.ask_teacher:  # a teacher leaves only the easy rows
                 if row.task not in drifts:
                     drifts[row.task] = Drift(pipeline.tasks[row.task], pipeline.calibration(row.task))
                 drifts[row.task].add(cast(Result, result))
-            yield row, cast(AnsweredRow | FailedRow, {**_origin(row), **result})
+            if output:
+                output.add(asked.name or ANSWER, asked.label, row.line, result)
+            yield Reply(asked.name, row, cast(AnsweredRow | FailedRow, {**_origin(row), **result}))
     for name, drift in drifts.items():
         if change := drift.describe(name):
             logger.warning("%s", change)
 
 
+def answer_rows(
+    model: PathLike,
+    path: PathLike,
+    task: str | None,
+    questions: Mapping[str | None, Question],
+    job: Job,
+    learning: Callable[[DecisionPipeline, Sequence[Asked]], AbstractContextManager[None]] | None = None,
+) -> Generator[list[Reply], None, None]:
+    """For each row, a reply to each question. `learning` comes first, and `job.out` is written last."""
+    if job.max_evidence is not None and job.max_evidence < 0:
+        raise UserError(f"--evidence must be zero or more, not {job.max_evidence}")
+    labels = {name: question.label for name, question in questions.items() if isinstance(question, Asking)}
+    with ExitStack() as stack:
+        output = None
+        if job.out is not None:
+            output = stack.enter_context(answer_file(job.out, path, job.overwrite, job.files, bool(learning)))
+            path = output.source
+        pipeline, roles = load_for_questions(model, job.placement, task, questions, job.files, learning is not None)
+        asked = []
+        for name, own in zip(questions, roles):
+            own = own._replace(hidden=list(filter(None, labels.values())))
+            file, tasks = open_for_task(path, pipeline.tasks, own, job.files, labelled=False)
+            rows = rows_of(file, pipeline.layout, tasks, own, labelled=False)
+            asked.append(Asked(name, labels.get(name), file, rows, {own.task: tasks[own.task]} if own.task else {}))
+        if learning:
+            stack.enter_context(learning(pipeline, asked))
+        total = len(file.rows) if isinstance(file, TableColumns) else getattr(path, "content", b"").count(b"\n")
+        with progress("Answering", total or None, is_shown=bool(output)) as bar:
+            for row in zip(*(_replies(pipeline, one, job, output) for one in asked), strict=True):
+                bar.update()
+                yield list(row)
+        if output:
+            output.write(file.table if isinstance(file, TableColumns) else None)
+
+
+def as_result(row: Sequence[Reply]) -> dict[str, Any]:
+    """Questions that have names share one result, with their own under "answers"."""
+    if row[0].name is None:
+        return dict(row[0].result)
+    return {"id": row[0].result["id"], "line": row[0].row.line, "answers": {one.name: one.result for one in row}}
+
+
 def decide(
     model: PathLike,
-    requests: PathLike,
+    requests: Data,
     *,
     task: str | None = None,
     options: Sequence[str] = (),
@@ -159,13 +287,19 @@ def decide(
     question: str | None = None,
     type: str | None = None,
     text: Sequence[str] = (),
+    out: PathLike | None = None,
+    overwrite: bool = False,
     max_evidence: int | None = 5,
     device: str | None = None,
     precision: str | None = None,
     backend: str | None = None,
     files: FileOptions = FILE_DEFAULTS,
 ) -> Iterator[AnsweredRow | FailedRow]:
-    """One result a request, in order. A bad row gives `{"id", "line", "error"}`, and the rest go on."""
+    """One result a request, in order. A bad row gives `{"id", "line", "error"}`, and the rest go on.
+
+    `out` gets the rows with their answers added. It is written before this returns; otherwise rows are answered lazily.
+    """
     asked = Question(question=question, options=options, options_file=options_file, levels=levels, type=type, text=text)
-    placement = Placement(device, precision, backend)
-    return (result for _, result in answered_rows(model, requests, task, asked, max_evidence, placement, files))
+    job = Job(out, overwrite, max_evidence, Placement(device, precision, backend), files)
+    rows = answer_rows(model, as_file(requests), task, {None: asked}, job)
+    return (reply.result for (reply,) in (rows if out is None else list(rows)))

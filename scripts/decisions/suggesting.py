@@ -16,7 +16,7 @@ from triptych.decisions.data.labels import is_blank
 from triptych.decisions.data.reading import label_column, read_rows, written_label
 from triptych.decisions.data.rows import BadRow, Row
 from triptych.decisions.measuring import varied_rows
-from triptych.decisions.serving import load_pipeline, roles_asked
+from triptych.decisions.serving import load_for_questions
 from triptych.decisions.settings import Question
 from triptych.errors import UserError
 from triptych.files.tables import is_table
@@ -221,9 +221,9 @@ def suggest(
         raise UserError(f"{'--random' if at_random else '--count'} must be one or more, not {count}")
     if out is not None:
         review_files.check_review_file(out, data, overwrite, _suffixes_for(data, files))
-    pipeline = load_pipeline(model, Placement(device, precision, backend))
     asked = Question(question=question, options=options, options_file=options_file, levels=levels, type=type, text=text)
-    given = read_rows(data, pipeline.layout, roles_asked(pipeline, task, asked, files), files, labelled=False)
+    pipeline, (roles,) = load_for_questions(model, Placement(device, precision, backend), task, {None: asked}, files)
+    given = read_rows(data, pipeline.layout, roles, files, labelled=False)
     chosen = (
         _fair_sample(pipeline, given, count, data) if at_random else _most_useful(pipeline, model, given, count, data)
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 from transformers import set_seed
 
 from triptych.decisions.data import holdout, reading, training_rows
+from triptych.decisions.data.held_data import Data, as_file
 from triptych.decisions.data.rows import Row
 from triptych.decisions.fitting.other_tasks import keeping_unchanged_calibrations
 from triptych.decisions.fitting.stages import Stages
@@ -92,12 +93,12 @@ def _calibrate(stages: Stages, rows: Sequence[Row], guarantee: Guarantee, traine
 
 
 def train(
-    data: PathLike,
+    data: Data,
     out: PathLike,
     *,
     encoder: str | None = None,
     start: PathLike | None = None,
-    eval_data: PathLike | None = None,
+    eval_data: Data | None = None,
     task: str | None = None,
     table: TableTask = TABLE_DEFAULTS,
     recipe: Recipe = RECIPE_DEFAULTS,
@@ -106,6 +107,7 @@ def train(
     files: FileOptions = FILE_DEFAULTS,
 ) -> Metrics:
     """Returns the metrics on `eval_data`, or else on the held-out rows. Under torchrun, only the first process does."""
+    data, eval_data = as_file(data), None if eval_data is None else as_file(eval_data)
     with Workspace(out, COMMAND, run, source=start) as workspace:
         set_seed(run.seed)
         checkpoint = model, tokenizer, _ = _starting_point(encoder, start, recipe, workspace)
@@ -133,10 +135,12 @@ def train(
         training_rows.check_labels(rows, pipeline.tasks, saved_tasks if model.match else {})
         check_recalls(guarantee, rows)
         split = holdout.split_sparing_rare_classes if model.match and has_labels else holdout.split
-        share = recipe.holdout if has_labels or recipe.holdout is not None else min(0.1, AGREEMENT_ROWS / len(rows))
+        fair, share = [row for row in rows if not row.is_hard], recipe.holdout
+        share = share if has_labels or share is not None else min(0.1 * len(rows), AGREEMENT_ROWS) / len(fair)
         training, held_out = split(
-            rows, share, rows_wanted(guarantee.risk, guarantee.coverage), run.seed, trained_before
+            fair, share, rows_wanted(guarantee.risk, guarantee.coverage), run.seed, trained_before
         )
+        training = training + [row for row in rows if row.is_hard]
         logger.info("Training on %d rows, with %d kept back.", len(training), len(held_out))
 
         # Fit.

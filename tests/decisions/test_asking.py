@@ -60,7 +60,7 @@ def test_out_has_the_users_own_columns_and_is_not_replaced_unasked(tiny_reading,
 
 @pytest.mark.slow
 def test_the_default_model_is_built_once_and_only_for_a_sound_command(tiny_t5, shop, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(presets, "READER", str(tiny_t5))
     monkeypatch.setattr(presets, "build", lambda *_, build=presets.build, **__: build("tiny", match_path=True))
     for words, message in ((["typo.csv"], "typo.csv"), ([shop, "--type", "estimate"], "needs training")):

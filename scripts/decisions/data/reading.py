@@ -5,9 +5,11 @@ out a task. `rows_of` then makes a Row of each, and `labelled` keeps those that 
 """
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from triptych.decisions.data.answer_columns import written_columns
 from triptych.decisions.data.identifiers import identifies_rows
 from triptych.decisions.data.labels import NONE_APPLIES, label_key, read_label, warn_of_unknown
 from triptych.decisions.data.rows import NO_LABEL, BadRow, Row
@@ -42,6 +44,8 @@ class Roles(NamedTuple):
     text: Sequence[str] = ()  # a table's columns of text, in place of the saved ones
     label: str | None = None  # its column of labels, likewise
     others: Sequence[str] = ()  # columns or keys that the caller reads, such as that of --group
+    hidden: Sequence[str] = ()  # columns or keys that hold answers, and are never read
+    is_new: bool = False  # the task is a question that the model has not learned, so the columns that it names are read
 
 
 def open_file(path: PathLike, files: FileOptions, required: Sequence[str] = ()) -> TableColumns | Objects:
@@ -61,13 +65,35 @@ def _table_task(tasks: Tasks, name: str | None) -> str:
     return name or next(iter(tasks))
 
 
-def _text_columns(table: TableColumns, label: str | None) -> list[str]:
+def _wording(task: Task) -> str:
+    return str(task["decision"].get("question") or task["decision"].get("claim", ""))
+
+
+def _named_columns(table: TableColumns, names: Sequence[str], question: str) -> dict[str, str]:
+    """The kind of each column that the question names. Beside a figure, "amount" also names `amount_usd`."""
+
+    def words(text: str) -> list[str]:
+        return [word.removesuffix("s") for word in re.findall(r"[^\W_]+", text.casefold())]
+
+    said, has_figure = words(question), bool(re.search(r"\d", question))
+    shared = {name: [len(word) > 2 and word in said for word in words(name)] for name in names}
+    kinds = {name: table.kind(name) for name in names if any(shared[name])}
+    whole = {name: kinds[name] for name in kinds if f" {' '.join(words(name))} " in f" {' '.join(said)} "}
+    if not has_figure or set(whole.values()) - {"text"}:
+        return whole
+    figures = (name for name in kinds if kinds[name] != "text")
+    return whole | {name: kinds[name] for name in figures if not identifies_rows(name, kinds[name], table.cells(name))}
+
+
+def _text_columns(table: TableColumns, names: Sequence[str], has_fields: bool) -> list[str]:
     """The column called text, or else those that hold running text, or else the only one that holds any."""
-    if named := [column for column in TEXT_COLUMNS if column in table.names]:
+    if named := [column for column in TEXT_COLUMNS if column in names]:
         return named[:1]
-    cells = {name: list(filter(None, table.cells(name))) for name in table.names if name not in (label, "id")}
+    cells = {name: list(filter(None, table.cells(name))) for name in names if name != "id"}
     texts = [name for name in cells if table.kind(name) == "text" and not identifies_rows(name, "text", cells[name])]
     running = [name for name in texts if sum(map(len, cells[name])) >= RUNNING_TEXT * max(1, len(cells[name]))]
+    if has_fields:
+        return running
     if not running and len(texts) != 1:
         raise UserError(f"it is not clear which columns of {table.path} to read; name them with --text")
     return running or texts
@@ -92,8 +118,14 @@ def open_for_task(
     layout["text"] = list(map(column_key, roles.text)) or layout["text"]
     layout["label"] = column_key(roles.label or layout["label"])
     table = open_file(path, files, [*needed_columns(layout), *([layout["label"]] if labelled else [])])
-    if isinstance(table, TableColumns) and not layout["text"] and not layout["fields"] and "columns" not in tasks[name]:
-        layout["text"] = _text_columns(table, layout["label"] if labelled else None)
+    if isinstance(table, TableColumns) and "columns" not in tasks[name]:
+        answers = {*map(column_key, roles.hidden), layout["label"] if labelled else None}
+        names = [name for name in table.names if name not in answers and not written_columns(table.table.columns, name)]
+        named = _named_columns(table, names, _wording(task)) if roles.is_new else {}
+        layout["text"] = layout["text"] or _text_columns(table, names, bool(named))
+        # Columns of text that --text does not list are left out on purpose.
+        unwanted = {*layout["text"], *(name for name in named if roles.text and named[name] == "text")}
+        layout["fields"] = {name: kind for name, kind in named.items() if name not in unwanted}
     if task["varying"] and "wording" not in layout:
         raise UserError(f"each row of the task {name!r} has its own {task['varying'][0]}, so give it JSON Lines")
     return table, {name: task}
@@ -119,7 +151,16 @@ def _row(
         record = processor.record(request.context, request.decision, request.task)
     except RequestError as error:
         return BadRow(line, given, f"{place(path, line)}: {error}")
-    return Row(record, request.decision, request.task, label, path, line, given, request.context)
+    return Row(
+        record,
+        request.decision,
+        request.task,
+        label,
+        path,
+        line,
+        given,
+        request.context,
+    )
 
 
 def _table_rows(
@@ -127,6 +168,7 @@ def _table_rows(
 ) -> Iterator[Row | BadRow]:
     layout = task["columns"]
     others = dict.fromkeys(map(column_key, roles.others), "for the split")
+    others |= dict.fromkeys(map(column_key, roles.hidden), "label")
     _report_columns(table, layout, {layout["label"]: "label" if labelled else None} | others)
     kinds = dict.fromkeys(needed_columns(layout), "text") | layout["fields"]
     values = {column: table.read(column, kind, layout["spelling"]).values for column, kind in kinds.items()}
@@ -143,7 +185,7 @@ def _table_rows(
 
 
 def _object_rows(file: Objects, processor: MimirProcessor, tasks: Tasks, roles: Roles) -> Iterator[Row | BadRow]:
-    known = set(roles.others)
+    known = {*roles.others, *roles.hidden}
     for line, given in file.lines:
         if isinstance(given, ValueError):
             yield BadRow(line, {}, str(given))
@@ -187,7 +229,7 @@ def read_rows(
     path: PathLike, processor: MimirProcessor, roles: Roles, files: FileOptions, *, labelled: bool
 ) -> Iterator[Row | BadRow]:
     """The rows of a file, under the processor's saved tasks."""
-    file, tasks = open_for_task(path, processor.config.tasks or {}, roles, files, labelled=labelled)
+    file, tasks = open_for_task(path, processor.tasks, roles, files, labelled=labelled)
     return rows_of(file, processor, tasks, roles, labelled=labelled)
 
 
@@ -234,7 +276,7 @@ def labelled(read: Iterable[Row | BadRow], path: PathLike, *, to_measure: bool =
 def read_labelled(path: PathLike, processor: MimirProcessor, roles: Roles, files: FileOptions) -> list[Row]:
     """The rows that can measure a model."""
     rows = labelled(read_rows(path, processor, roles, files, labelled=True), path, to_measure=True)
-    return answerable(rows, processor.config.tasks or {}, path)
+    return answerable(rows, processor.tasks, path)
 
 
 def set_groups(rows: Iterable[Row], key: str) -> None:

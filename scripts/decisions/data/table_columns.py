@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from triptych.decisions.data.answer_columns import remarks_among
+from triptych.decisions.data.held_data import HeldTable
 from triptych.decisions.data.labels import split_labels, without_missing
 from triptych.decisions.data.rows import NO_LABEL
 from triptych.errors import UserError
@@ -29,8 +31,13 @@ def _rules(spelling: Spelling, column: str) -> ColumnRules:
 
 class TableColumns:
     def __init__(self, table: Table, files: FileOptions) -> None:
-        self.path, self.names, self.delimiter, self.files = table.path, table.columns, table.delimiter, files
+        self.table, self.path, self.delimiter, self.files = table, table.path, table.delimiter, files
+        # What `--out` wrote beside an answer would give that answer away.
+        self.names = [name for name in table.columns if name not in remarks_among(table.columns)]
         self.rows = list(table.try_rows())
+        if isinstance(self.path, HeldTable):  # its caller counts on a result for every row, even an empty one
+            filled, empty = dict(self.rows), dict.fromkeys(table.columns, "")
+            self.rows = [(line, filled.get(line, empty)) for line in range(1, self.path.length + 1)]
 
     def where(self, line: int, name: str) -> str:
         return f"{place(self.path, line)}, column {name!r}"

@@ -142,7 +142,7 @@ def read_unlabelled(
         raise UserError("without --label, only --question, --options, --levels, --type and --text describe the task")
     task = task_of_question(asked, default_question(processor.config), files)
     name = name or task["decision"]["type"]
-    roles = Roles(name, spec.text)
+    roles = Roles(name, spec.text, is_new=True)
     file, tasks = reading.open_for_task(path, {name: task}, roles, files, labelled=False)
     rows = reading.checked(reading.rows_of(file, processor, tasks, roles, labelled=False))
     if other := next((row for row in rows if row.task != name or row.decision != task["decision"]), None):
