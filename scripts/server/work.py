@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from triptych.catalog import DPR, MIMIR
 from triptych.errors import UserError
-from triptych.files.text import Json, read_json
+from triptych.files.text import Json
+from triptych.hub.repository import stated_model_type
 from triptych.options import Placement
 from triptych.retrieval.index.store import is_index
 
@@ -24,11 +25,9 @@ def kind_of(folder: Path) -> str | None:
     if is_index(folder):
         return SEARCHES
     try:
-        config = read_json(folder / "config.json")
+        return {MIMIR.model_type: DECIDES, DPR.model_type: EMBEDS}.get(str(stated_model_type(folder)))
     except (UserError, OSError):
         return None
-    kinds = {MIMIR.model_type: DECIDES, DPR.model_type: EMBEDS}
-    return kinds.get(str(config.get("model_type"))) if isinstance(config, dict) else None
 
 
 class DecisionRow(Protocol):

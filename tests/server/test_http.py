@@ -183,6 +183,7 @@ def test_embeddings_of_either_side(embed, folders):
         ("systemone", {"state": "a", "questions": {"q": {"type": "noul"}}, "model": "org/repo"}, 404, "it has router"),
         ("search", {"question": "a", "wehre": {}}, 422, "wehre"),
         ("search", {"question": "a", "where": {"colour": "red"}}, 422, "colour"),
+        ("search", {"question": "word " * 8000}, 422, "512 tokens"),
         ("search", {"question": "a", "k": 1001}, 422, "1000"),
         ("embeddings", {"input": [[1, 2]]}, 422, "check_embedding_ctx_length=False"),
         ("embeddings", {"input": " "}, 422, "blank"),

@@ -1,11 +1,10 @@
 """Reads one file as a document. A kind's library is imported only when it is needed."""
 
-import stat
 from importlib import import_module
 from pathlib import Path
 
 from triptych.errors import UserError
-from triptych.files.text import MEBIBYTE, open_bytes
+from triptych.files.text import MEBIBYTE, is_packed, open_bytes
 from triptych.retrieval.documents.content import Content
 from triptych.retrieval.documents.embedded_data import without_data
 from triptych.retrieval.documents.file_kinds import TEXT, Kind, kind_of_file
@@ -20,9 +19,8 @@ class KeyFile(UserError):
 
 
 def _require_within_limit(path: Path, kind: Kind) -> None:
-    status, limit = path.stat(), kind.max_mebibytes * MEBIBYTE
-    size = status.st_size
-    if size <= limit and path.suffix.lower() == ".gz" and stat.S_ISREG(status.st_mode):
+    size, limit = path.stat().st_size, kind.max_mebibytes * MEBIBYTE
+    if size <= limit and is_packed(path) and path.is_file():
         with open_bytes(path) as file:
             size = file.seek(limit + 1)  # this unpacks no further than that, and keeps nothing
     if size > limit:
@@ -36,7 +34,7 @@ def file_document(path: Path, name: str, encoding: str, limit: int, keep_keys: b
     content: Content = import_module(f".{kind.reader}", __package__).read(path, encoding)
     if not keep_keys and kind.reader == TEXT.reader and PRIVATE_KEY.search("".join(content.lines)):
         raise KeyFile(f"{path} holds a private key")
-    title = content.title[:limit] or (path.with_suffix("") if path.suffix.lower() == ".gz" else path).stem
+    title = content.title[:limit] or (path.with_suffix("") if is_packed(path) else path).stem
     pieces = list(split_text(without_data(content.lines, keep_keys), limit, content.headings))
     shared = shared_metadata(content.metadata, len(pieces), str(path))
     passages = []
