@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from common import arguments, record
 from scipy.special import softmax
+from sklearn.metrics import f1_score
 
 from triptych.decisions.folder.cache import default_model
 from triptych.decisions.measuring.metrics import reliability
@@ -22,7 +23,7 @@ from triptych.mimir.processing_requests import VERDICTS
 
 PEER = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
 COSINE_SCALE = 50
-FIGURES = ("accuracy", "calibration_error", "seconds")
+FIGURES = ("accuracy", "macro_f1", "commonest", "calibration_error", "refused", "seconds")
 
 Request = dict[str, Any]
 Guess = tuple[object, float]  # an answer and its confidence
@@ -30,11 +31,11 @@ T = TypeVar("T")
 
 
 def lines_of(path: Path) -> list[Request]:
-    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def tasks_of(data: Path, split: str) -> dict[str, list[Request]]:
-    return {path.stem: lines_of(path) for path in sorted((data / "questions" / split).glob("*.jsonl"))}
+def tasks_of(data: Path, split: str, suite: str = "questions") -> dict[str, list[Request]]:
+    return {path.stem: lines_of(path) for path in sorted((data / suite / split).glob("*.jsonl"))}
 
 
 def timed(call: Callable[..., T], *given: object) -> tuple[T, float]:
@@ -48,7 +49,9 @@ def default_pipeline() -> Any:
 
 
 def ours(rows: Sequence[Request]) -> list[Guess]:
-    return [(result["answer"], result["confidence"]) for result in default_pipeline()(list(rows), max_evidence=0)]
+    """A refused row counts as wrong."""
+    results = default_pipeline()(list(rows), max_evidence=0)
+    return [(result.get("answer"), result.get("confidence", 0.0)) for result in results]
 
 
 @cache
@@ -68,9 +71,6 @@ def _options(row: Request) -> list[str]:
 
 
 def cosine(rows: Sequence[Request]) -> list[Guess]:
-    """Similarity has nothing to say to a yes_no or a verify, so there it gives the first answer, at chance."""
-    if not _options(rows[0]):
-        return [(True, 1 / 2) if rows[0]["decision"]["type"] == "yes_no" else ("supported", 1 / 3)] * len(rows)
     contexts = _vectors(tuple(row["context"] for row in rows))
     chances = [softmax(COSINE_SCALE * _vectors(tuple(_options(row))) @ own) for row, own in zip(rows, contexts)]
     return [(_options(row)[own.argmax()], own.max()) for row, own in zip(rows, chances)]
@@ -80,7 +80,7 @@ def cosine(rows: Sequence[Request]) -> list[Guess]:
 def _peer() -> Any:
     from transformers import pipeline
 
-    return pipeline("zero-shot-classification", model=PEER, dtype="float32")
+    return pipeline("zero-shot-classification", model=PEER, dtype=default_pipeline().model.precision)
 
 
 def _peer_guess(row: Request) -> Guess:
@@ -102,7 +102,15 @@ def peer(rows: Sequence[Request]) -> list[Guess]:
 def _figures(rows: Sequence[Request], guesses: Sequence[Guess], seconds: float) -> dict[str, float]:
     wrong = np.array([answer != row["label"] for row, (answer, _) in zip(rows, guesses)])
     shares, confidence, accuracy = reliability(np.array([sure for _, sure in guesses]), wrong)
-    return {"accuracy": 1 - wrong.mean(), "calibration_error": shares @ abs(confidence - accuracy), "seconds": seconds}
+    labels, answers = [str(row["label"]) for row in rows], [str(answer) for answer, _ in guesses]
+    return {
+        "accuracy": 1 - wrong.mean(),
+        "macro_f1": f1_score(labels, answers, labels=sorted(set(labels)), average="macro"),
+        "commonest": max(map(labels.count, labels)) / len(labels),
+        "calibration_error": shares @ abs(confidence - accuracy),
+        "refused": answers.count("None"),
+        "seconds": seconds,
+    }
 
 
 def compare(tasks: dict[str, list[Request]], *sides: Callable[[Sequence[Request]], list[Guess]]) -> dict[str, Any]:
@@ -143,16 +151,16 @@ def esco(data: Path, split: str) -> dict[str, Any]:
 if __name__ == "__main__":
     flags = {
         "split": "dev or test (default: test)",
-        "every": "give the peer only every Nth row (default: 1)",
+        "suites": "skewed, questions, or both as one text with a space (default: both)",
+        "every": "use only every Nth row (default: 1)",
         "tasks": "only these, as one text with spaces",
     }
-    given = arguments(__doc__, ["suite", "peer", "esco"], **flags)
+    given = arguments(__doc__, ["ours", "peer", "esco"], **flags)
     split, every = given.split or "test", int(given.every or 1)
-    suite = {task: rows for task, rows in tasks_of(given.data, split).items() if task in (given.tasks or task).split()}
     if "esco" in given.only:
         record(f"mimir-esco-{split}", esco(given.data, split))
-    if "suite" in given.only:
-        record(f"mimir-questions-{split}", compare(suite, ours, cosine))
-    if "peer" in given.only:
-        some = {task: rows[::every] for task, rows in suite.items()}
-        record(f"mimir-questions-peer-{split}", {"every": every} | compare(some, ours, peer))
+    sides = [side for side in (ours, peer) if side.__name__ in given.only]
+    for suite in (given.suites or "skewed questions").split() if sides else ():
+        tasks = tasks_of(given.data, split, suite)
+        some = {task: rows[::every] for task, rows in tasks.items() if task in (given.tasks or task).split()}
+        record(f"mimir-{suite}-{split}", {"every": every} | compare(some, *sides))

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import ModernBertConfig
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DECISION_TYPES = ("binary", "categorical", "multilabel", "ranking", "ordinal", "continuous")
 LAYOUT_FIELDS = ("question_cap", "chunk_tokens", "crossing_tokens")
 DERIVED_FIELDS = ("heads", "encoder_width", "injection_layer")
@@ -83,7 +83,8 @@ class MimirConfig(ModernBertConfig):
     match: dict[str, int] | None = None
     # None without a reader. With one: its "name" and "licence", its "network" as fields of a T5Config, the
     # "output_scale" of its decoder, its tokenizer's "unknown_id" and "tokenizer_bytes", and the "blends" of
-    # extra_open_questions.py, by the row of each learned task that uses it.
+    # extra_open_questions.py, by the row of each learned task that uses it. From format 4 it has a "judge": None, or a
+    # name, licence, network and tokenizer of its own, with the index of the output for "entailment".
     reader: dict[str, Any] | None = None
     format_version: int = FORMAT_VERSION
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, NotRequired, TypedDict
@@ -13,7 +13,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from .extra_match import EVIDENCE_SCALE, NONE_APPLIES, context_vectors, level_thresholds
-from .extra_reader import EMPTY_CONTEXT, NAMES, SIMILARITY_SCALE, Prompt, Reader, Weighing, weighing_of, worded
+from .extra_reader import EMPTY_CONTEXT, NAMES, SIMILARITY_SCALE, Judge, Prompt, Reader, Weighing, weighing_of, worded
+from .extra_wording import Unanswerable, catch_alls, computed, rating_ends, spelled_out, statement, without_negation
 from .modeling_mimir import ordinal_log_probs
 from .pipeline_answers import Scores
 from .processing_context import Segment
@@ -115,9 +116,25 @@ SHORTLIST = 10
 MOST_READ = {"multi_choice": 64, "rate": 20}  # in place of SHORTLIST. Each of the first costs a pass over the context
 LISTED_TOKENS = 200  # options that are longer than this together are read one at a time
 UNREAD = -10.0  # the logit of a multi_choice's option that was not read
+WRONG = -30.0  # that of an option which a comparison rules out
+LONGEST_QUESTION = 256  # tokens. With the options, it leaves a little of the window for the context
+GUESS = 1.3  # a probability of less than this many equal shares
+UNKNOWN_LANGUAGE = "the reader does not know the language or script"
 CACHED_PROMPTS = 4096
 UNORDERED = ("choice", "multi_choice", "rank")
 LISTS_OPTIONS = (*UNORDERED, "rate")
+
+MOST_JUDGED, JUDGED_TOKENS = 3, 384
+CLEAR_LEAD = 4.5  # no judge could overturn it
+HOPELESS = -2.5  # below this logit, no judge could make a multi_choice's option apply
+# With a judge: how much the logits of T5 and similarity then count, how much its log odds do, and a bias for the
+# options that it judged. They were fitted on the dev rows of the tasks in Triptych's docs/measurements.md.
+JUDGED = {
+    "yes_no": (0.73, 0.31, 0.8), "multi_choice": (0.6, 0.25, 0.0), "verify": (0.66, 0.26, 1.7),
+    "rate": (0.46, 0.16, 0.0), "choice": (0.85, 0.22, 0.0), "rank": (0.85, 0.22, 0.0),
+}  # fmt: skip
+# A catch-all's lead over the best other option, from its lead before judging and from the judge's highest log odds.
+CATCH_ALL_LEAD, CATCH_ALL_ODDS, CATCH_ALL_BIAS = 0.37, -0.22, 0.3
 
 
 class Reading(NamedTuple):
@@ -127,6 +144,7 @@ class Reading(NamedTuple):
     read: Tensor  # K: those that the reader gives
     evidence: Tensor  # S, as the network's
     vector: Tensor  # E: the context's unit vector
+    refusal: str | None = None  # why there is no answer
 
 
 class Blend(TypedDict):
@@ -150,7 +168,9 @@ def _as_scores(decision: Decision, logits: Tensor, none_odds: Tensor, reading: R
     zero = torch.tensor(0.0)
     abstain = zero if decision.type == "multi_choice" else logits.logsumexp(0) + none_odds
     thresholds = level_thresholds(logits, torch.ones_like(logits, dtype=torch.bool))
-    return Scores(logits, thresholds, abstain, zero, zero[None], reading.evidence, reading.vector)
+    return Scores(
+        logits, thresholds, abstain, zero, zero[None], reading.evidence, reading.vector, refusal=reading.refusal
+    )
 
 
 def unlearned_scores(decision: Decision, reading: Reading) -> Scores:
@@ -173,7 +193,13 @@ class _Request:
     record: Record
     parts: list[Part]
     part_vectors: Tensor = field(init=False)
-    cosines: Tensor = field(init=False)  # K
+    similarity: Tensor = field(init=False)  # K, as in a Reading
+    read: Tensor = field(init=False)
+    refusal: str | None = None
+    right: list[bool] | None = None  # K: which options are right, if that could be computed
+    is_negated: bool = False  # the record then has the plain question
+    is_readable: bool = True
+    catch_alls: list[int] = field(default_factory=list)  # options such as "other"
     shortlist: list[int] = field(default_factory=list)  # the options that the reader weighs
     weighing: Weighing = NAMES
     each_alone: bool = False  # whether each of them has a prompt of its own
@@ -189,6 +215,30 @@ class _Request:
     def vector(self) -> Tensor:
         lengths = torch.tensor([float(len(part.text)) for part in self.parts])
         return F.normalize(lengths @ self.part_vectors, dim=0)
+
+    def apply_rules(self, reader: Reader) -> None:
+        """Those of extra_wording.py. Raises Unanswerable where the reader could only guess."""
+        decision, spell = self.record.decision, partial(spelled_out, is_known=reader.knows)
+        if reader.length(decision.question) > LONGEST_QUESTION:
+            raise Unanswerable(f"the question is longer than the {LONGEST_QUESTION} tokens that the reader reads")
+        if decision.type == "yes_no":
+            question, self.is_negated = without_negation(decision.question)
+            decision = replace(decision, question=question)
+        if self.as_classes:  # a catalogue's entries are names, and too many to look through for each row
+            self.right, self.catch_alls = computed(decision, self.record.segments), catch_alls(decision)
+            decision = replace(decision, texts=tuple(map(spell, decision.texts)))
+        segments = [segment._replace(text=spell(segment.text)) for segment in self.record.segments]
+        self.record = replace(
+            self.record, decision=replace(decision, question=spell(decision.question)), segments=segments
+        )
+        texts = {"question": self.record.decision.question, "row": "\n".join(segment.text for segment in segments)}
+        if decision.type in LISTS_OPTIONS:
+            texts["options"] = " ".join(decision.texts[:SHORTLIST])
+        unread = [name for name, text in texts.items() if not reader.can_read(text)]
+        self.is_readable = not unread
+        # Similarity can tell the nearest option in any language, but not whether one applies, or how much.
+        if unread and self.right is None and (decision.type not in ("choice", "rank") or self.catch_alls):
+            raise Unanswerable(f"{UNKNOWN_LANGUAGE} of the {unread[0]}")
 
 
 def _best(scores: Tensor, texts: Sequence[str], count: int) -> list[int]:
@@ -211,24 +261,27 @@ class OpenQuestions:
             wanted = torch.cat([wanted, self.vectors.of_options(decision.texts, request.as_classes)[list(options)]])
         return (request.part_vectors @ wanted.T).amax(1)
 
-    def _shown(self, reader: Reader, request: _Request, options: Sequence[int], room: int) -> str:
+    def _shown(
+        self, reader: Reader | Judge, request: _Request, options: Sequence[int], room: int, with_opening: bool = False
+    ) -> str:
         """The context, or as much of it as fits in `room` tokens."""
         lengths = [reader.length(part.text) for part in request.parts]
         if sum(lengths) <= room:
             return "\n".join(part.text for part in request.parts)
         ranked = self._relevance(request, options).argsort(descending=True, stable=True).tolist()
+        ranked = [0, *ranked] if with_opening else ranked  # a title or a first sentence says most about a text's kind
         return reader.cut(excerpt(request.record.segments, request.parts, lengths, ranked, room), room)
 
     def _write_prompts(self, reader: Reader, request: _Request, preferences: Tensor) -> None:
         decision, kind = request.record.decision, request.record.decision.type
         best = _best(preferences, decision.texts, MOST_READ.get(kind, SHORTLIST))
+        best = list(dict.fromkeys(best + request.catch_alls))
         # A rating's levels mean something only in their order. Any other order would sway the reader, so it is fixed.
         request.shortlist = sorted(best, key=decision.texts.__getitem__ if kind in UNORDERED else None)
         texts = {index: reader.cut(decision.texts[index], LISTED_TOKENS) for index in request.shortlist}
         is_long = kind in LISTS_OPTIONS and sum(map(reader.length, texts.values())) > LISTED_TOKENS
         request.each_alone = kind == "multi_choice" or is_long
-        question = reader.cut(decision.question, min(self.model.config.question_cap, LISTED_TOKENS))
-        context = " ".join(part.text for part in request.parts)
+        question, context = decision.question, " ".join(part.text for part in request.parts)
         for group in [[index] for index in request.shortlist] if request.each_alone else [request.shortlist]:
             word = partial(worded, kind, question, [texts[index] for index in group], request.each_alone, len(context))
             of_nothing = word(EMPTY_CONTEXT)
@@ -270,15 +323,82 @@ class OpenQuestions:
             shares.index_add_(0, torch.tensor([part.segment for part in request.parts]), by_part)
         return (shares / keys.bincount(minlength=len(shares)).clamp(min=1))[keys]
 
+    def _statements(self, request: _Request) -> dict[int, str]:
+        """What the judge is asked, by option. It makes a pass over the context for each, so it gets only a few."""
+        decision, logits = request.record.decision, request.similarity + request.read
+        kind, texts = decision.type, decision.texts
+        if kind == "verify":
+            return {0: decision.question.removeprefix(VERIFY_PREFIX)}
+        if kind == "yes_no":
+            return {1: decision.question}
+        if kind == "rate":
+            ends = zip((0, len(texts) - 1), rating_ends(decision.question, texts))
+            return {index: statement(decision.question, end) for index, end in ends}
+        if kind == "multi_choice":
+            chosen = [index for index in request.shortlist if logits[index] > HOPELESS]
+        else:
+            real = [index for index in request.shortlist if index not in request.catch_alls and not request.each_alone]
+            chosen = sorted(real, key=lambda index: (-logits[index], texts[index]))[:MOST_JUDGED]
+            if not request.catch_alls:  # without one, only a close race needs a judge
+                close = [index for index in chosen if logits[index] > logits.max() - CLEAR_LEAD]
+                chosen = close if len(close) > 1 else []
+        return {n: statement(decision.question, texts[n]) for n in chosen}
+
+    def _premise(self, judge: Judge, request: _Request, statements: Mapping[int, str]) -> str:
+        """What the judge is shown of the context. Its passes share one window, unless each has to stand alone."""
+        room = JUDGED_TOKENS // (MOST_JUDGED if request.record.decision.type == "multi_choice" else len(statements))
+        return self._shown(judge, request, list(statements), room, with_opening=True)
+
+    @staticmethod
+    def _weigh_in(request: _Request, odds: Mapping[int, float]) -> None:
+        """Adds the judge's log odds of some options to the request's logits."""
+        kind, count = request.record.decision.type, len(request.read)
+        share, weight, bias = JUDGED[kind]
+        first, judged = request.similarity + request.read, torch.zeros(count)
+        if kind == "rate":  # each end speaks for its half, so a middle level wins where neither is entailed
+            judged[: count // 2], judged[count - count // 2 :] = odds[0], odds[count - 1]
+        elif kind not in ("yes_no", "verify"):
+            judged += UNREAD if kind == "multi_choice" else min(odds.values())
+        judged[list(odds)] = torch.tensor(list(odds.values()))
+        logits = share * first + weight * request.legibility * judged
+        logits[list(odds)] += bias
+        for index in request.catch_alls:
+            lead = CATCH_ALL_LEAD * (first[index] - first[list(odds)].max()) + CATCH_ALL_ODDS * max(odds.values())
+            logits[index] = logits[list(odds)].max() + lead + CATCH_ALL_BIAS
+        request.read = logits - request.similarity
+
+    def _judge(self, judge: Judge, requests: Sequence[_Request]) -> None:
+        asked = [(request, said) for request in requests if (said := self._statements(request))]
+        pairs = [
+            (self._premise(judge, request, {n: text} if request.each_alone else said), judge.cut(text, LISTED_TOKENS))
+            for request, said in asked
+            for n, text in said.items()
+        ]
+        odds = iter(self.model.judge(pairs).tolist())
+        for request, said in asked:
+            self._weigh_in(request, {index: next(odds) for index in said})
+
+    def _request(self, record: Record, is_learned: bool) -> _Request:
+        reader, request = self.model.reader, _Request(record, [])
+        # A task that was learned before format 4 was fitted to, and calibrated on, a reading without these rules.
+        if reader is not None and (not is_learned or "judge" in reader.settings):
+            try:
+                request.apply_rules(reader)
+            except Unanswerable as reason:
+                request.refusal = str(reason)
+        elif reader is not None:
+            question = reader.cut(record.decision.question, min(self.model.config.question_cap, LISTED_TOKENS))
+            request.record = replace(record, decision=replace(record.decision, question=question))
+        segments = request.record.segments
+        # Only a context that leaves less than half of the window free may have to be cut.
+        is_long = reader is not None and sum(reader.length(segment.text) for segment in segments) > WINDOW // 2
+        request.parts = parts_of(segments, is_long) or [Part(0, EMPTY_CONTEXT)]
+        return request
+
     def read(self, records: Sequence[Record], preferences: Sequence[Tensor | None]) -> list[Reading]:
         """`preferences` are a learned task's own scores of the options. They make its shortlist in place of cosines."""
-        if not records:
-            return []
-        reader, requests = self.model.reader, []
-        for record in records:
-            # Only a context that leaves less than half of the window free may have to be cut.
-            is_long = reader is not None and sum(reader.length(s.text) for s in record.segments) > WINDOW // 2
-            requests.append(_Request(record, parts_of(record.segments, is_long) or [Part(0, EMPTY_CONTEXT)]))
+        reader = self.model.reader
+        requests = [self._request(record, given is not None) for record, given in zip(records, preferences)]
         for as_classes in (True, False):
             alike = [request for request in requests if request.as_classes == as_classes]
             vectors = self.vectors.encode([part.text for request in alike for part in request.parts], as_classes)
@@ -286,30 +406,42 @@ class OpenQuestions:
                 request.part_vectors = own
         for request, given in zip(requests, preferences):
             decision = request.record.decision
-            request.cosines = torch.zeros(len(decision.texts))
-            if decision.type in LISTS_OPTIONS:
-                request.cosines = self.vectors.of_options(decision.texts, request.as_classes) @ request.vector
-            if reader is not None:
-                self._write_prompts(reader, request, request.cosines if given is None else given)
-
-        answers: Iterator[Tensor] = iter([])
-        leanings: dict[Prompt, Tensor] = {}
-        if reader is not None:
-            answers = iter(self.model.read([prompt for request in requests for prompt in request.asked]))
-            leanings = self._leanings_of([prompt for request in requests for prompt in request.asked_of_nothing])
-        readings = []
-        for request in requests:
-            read = torch.zeros_like(request.cosines)
-            if request.asked:
-                own = [next(answers) for _ in request.asked]
-                read = self._logits(request, own, [leanings[prompt] for prompt in request.asked_of_nothing])
+            cosines = torch.zeros(len(decision.texts))
+            request.read = torch.zeros_like(cosines) if request.right is None else WRONG * ~torch.tensor(request.right)
+            if request.refusal is None and request.right is None:
+                if decision.type in LISTS_OPTIONS:
+                    cosines = self.vectors.of_options(decision.texts, request.as_classes) @ request.vector
+                if reader is not None:
+                    self._write_prompts(reader, request, cosines if given is None else given)
             # What the reader cannot make out is left to similarity, which a multilingual encoder has for any script.
             share = 1 - (1 - request.weighing.similarity) * request.legibility
-            share = 0.0 if request.record.decision.type == "multi_choice" else share
-            similarity = share * SIMILARITY_SCALE * (request.cosines - request.cosines.max())
-            evidence = self._evidence(request, int((similarity + read).argmax()))
-            readings.append(Reading(similarity, read, evidence, request.vector))
-        return readings
+            share = 0.0 if decision.type == "multi_choice" else share
+            request.similarity = share * SIMILARITY_SCALE * (cosines - cosines.max())
+
+        if asking := [request for request in requests if request.asked]:
+            answers = iter(self.model.read([prompt for request in asking for prompt in request.asked]))
+            leanings = self._leanings_of([prompt for request in asking for prompt in request.asked_of_nothing])
+            for request in asking:
+                own = [next(answers) for _ in request.asked]
+                request.read = self._logits(request, own, [leanings[prompt] for prompt in request.asked_of_nothing])
+            if reader.judge is not None:
+                self._judge(reader.judge, [request for request in asking if request.is_readable])
+        return [self._reading(request) for request in requests]
+
+    def _reading(self, request: _Request) -> Reading:
+        read = request.read.flip(0) if request.is_negated else request.read
+        if request.record.decision.type == "multi_choice" and request.right is not None:
+            read = read - WRONG / 2  # each logit stands alone there
+        elif request.record.decision.type == "multi_choice" and request.catch_alls:
+            read[request.catch_alls] = -read.index_fill(0, torch.tensor(request.catch_alls), UNREAD).max()
+        if (
+            not request.is_readable
+            and request.asked
+            and (request.similarity + read).softmax(0).max() < GUESS / len(read)
+        ):
+            request.refusal = f"{UNKNOWN_LANGUAGE}, and no option is clearly the most similar"
+        evidence = self._evidence(request, int((request.similarity + read).argmax()))
+        return Reading(request.similarity, read, evidence, request.vector, request.refusal)
 
     def score(
         self, records: Sequence[Record], learned: Sequence[Scores | None], blends: Sequence[Blend | None]

@@ -1,10 +1,12 @@
 """Our addition, the reader: a pretrained T5 that says how likely each of some answers is to follow a prompt.
 
-It generates nothing. Its tokenizer is stored among its tensors, so that it goes wherever the weights go.
+It generates nothing. It may have a *judge*, a second model that gives a second opinion. Each one's tokenizer is stored
+among its tensors, so that it goes wherever the weights go.
 """
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import T5Config
+from transformers import DebertaV2Config, DebertaV2ForSequenceClassification, T5Config
 from transformers.models.t5.modeling_t5 import T5Stack
 
 from .processing_mimir import batches_by_length
@@ -93,6 +95,8 @@ def decode(stack: T5Part, x: Tensor, positions: Tensor, sees: Tensor, prompt: Te
 BATCH_TOKENS = 1024  # larger batches fall out of a CPU's caches
 GPU_BATCH_TOKENS = 16_384
 PADDING = -1
+LEAST_LEGIBLE, LAST_LATIN = 0.6, "\u024f"  # a share of a text's letters, and the end of Unicode's main Latin blocks
+LANGUAGE_SAMPLE, FEWEST_WORDS, LEAST_KNOWN = 1000, 5, 0.3  # English has about 0.9 of its letters in known words
 
 
 class Prompt(NamedTuple):
@@ -135,17 +139,14 @@ def _stack(fields: dict[str, Any], is_decoder: bool) -> T5Stack:
     return stack
 
 
-class Reader(nn.Module):
-    """`settings` is `config.reader`, which configuration_mimir.py describes."""
+class _TextModel(nn.Module):
+    """A pretrained model that carries its tokenizer."""
 
     tokenizer_json: Tensor
 
     def __init__(self, settings: dict[str, Any]) -> None:
         super().__init__()
-        self.settings, network = settings, settings["network"]
-        self.embeddings = nn.Embedding(network["vocab_size"], network["d_model"])
-        self.encoder, self.decoder = _stack(network, False), _stack(network, True)
-        self.output = nn.Linear(network["d_model"], network["vocab_size"], bias=False)
+        self.settings = settings
         self.register_buffer("tokenizer_json", torch.zeros(settings["tokenizer_bytes"], dtype=torch.uint8))
 
     @cached_property
@@ -163,15 +164,87 @@ class Reader(nn.Module):
         offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
         return text if len(offsets) <= tokens else text[: offsets[tokens - 1][1]]
 
+    def _padded(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        padded = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=PADDING)
+        return padded.to(self.tokenizer_json.device)
+
+    def _batches(self, rows: Sequence[Sequence[int]]) -> Iterable[list[int]]:
+        return batches_by_length(list(map(len, rows)), BATCH_TOKENS if self.tokenizer_json.is_cpu else GPU_BATCH_TOKENS)
+
+
+class Judge(_TextModel):
+    """A DeBERTa-v3 that was tuned to say whether a text entails a statement. It errs in other ways than T5 does."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        super().__init__(settings)
+        self.network = DebertaV2ForSequenceClassification(DebertaV2Config(**settings["network"]))
+
+    def _logits(self, ids: Tensor) -> Tensor:
+        """As the network's own pass, which copies all 512 distances for each text. Here only those that occur count."""
+        embeddings, encoder = self.network.deberta.embeddings, self.network.deberta.encoder
+        x, table = embeddings.LayerNorm(embeddings.word_embeddings(ids.clamp(min=0))), encoder.get_rel_embedding()
+        heads = self.network.config.num_attention_heads
+        rows = (encoder.get_rel_pos(x)[0] + len(table) // 2).clamp(0, len(table) - 1)  # L x L: each distance's row
+        table, rows = table[None, rows.min() : rows.max() + 1], (rows - rows.min()).expand(len(x), heads, -1, -1)
+        for layer in encoder.layer:
+            own = layer.attention.self
+            projected = (
+                own.query_proj(x),
+                own.key_proj(x),
+                own.value_proj(x),
+                own.query_proj(table),
+                own.key_proj(table),
+            )
+            q, k, v, table_q, table_k = (each.unflatten(-1, (heads, -1)).transpose(1, 2) for each in projected)
+            by_query = torch.einsum("bhld,hpd->bhlp", q, table_k[0]).gather(-1, rows)
+            by_key = torch.einsum("bhld,hpd->bhlp", k, table_q[0]).gather(-1, rows.mT).mT
+            scale = (3 * q.shape[-1]) ** -0.5  # of a sum of three products
+            bias = _masked((by_query + by_key) * scale, (ids != PADDING)[:, None, None])
+            attended = F.scaled_dot_product_attention(q, k, v, bias, scale=scale).transpose(1, 2).flatten(2)
+            x = layer.attention.output(attended, x)
+            x = layer.output(layer.intermediate(x), x)
+        return self.network.classifier(self.network.pooler(x)).float().cpu()
+
+    def forward(self, pairs: Sequence[tuple[str, str]]) -> Tensor:
+        """For each text and statement, the log odds that the first entails the second. On the CPU."""
+        rows, odds = [encoding.ids for encoding in self.tokenizer.encode_batch(list(pairs))], torch.zeros(len(pairs))
+        for batch in self._batches(rows):
+            logits = self._logits(self._padded([rows[n] for n in batch]))
+            is_entailed = torch.arange(logits.shape[1]) == self.settings["entailment"]
+            odds[batch] = logits[:, is_entailed][:, 0] - logits[:, ~is_entailed].logsumexp(1)
+        return odds
+
+
+class Reader(_TextModel):
+    """`settings` is `config.reader`, which configuration_mimir.py describes."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        super().__init__(settings)
+        network = settings["network"]
+        self.embeddings = nn.Embedding(network["vocab_size"], network["d_model"])
+        self.encoder, self.decoder = _stack(network, False), _stack(network, True)
+        self.output = nn.Linear(network["d_model"], network["vocab_size"], bias=False)
+        self.judge = Judge(settings["judge"]) if settings.get("judge") else None
+
     def legibility(self, text: str) -> float:
         """The share of the text's characters that the tokenizer knows. FLAN-T5's knows only the Latin script well."""
         encoding = self.tokenizer.encode(text, add_special_tokens=False)
         spans = (span for token, span in zip(encoding.ids, encoding.offsets) if token == self.settings["unknown_id"])
         return max(0.0, 1 - sum(end - start for start, end in spans) / max(1, len(text)))
 
-    def _padded(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        padded = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=PADDING)
-        return padded.to(self.tokenizer_json.device)
+    def knows(self, sign: str) -> bool:
+        return self.settings["unknown_id"] not in self.tokenizer.encode(sign).ids
+
+    def can_read(self, text: str) -> bool:
+        """Not if it is in a script that the tokenizer lacks, nor in a language whose words it has to spell out."""
+        if self.judge is None:  # the tests below suit an English pair of models, and an mT5 would fail them
+            return self.legibility(text) >= LEAST_LEGIBLE
+        letters = re.findall(r"[^\W\d_]", text)
+        if sum(letter <= LAST_LATIN for letter in letters) < LEAST_LEGIBLE * len(letters):
+            return False
+        words = re.findall(r"(?<!\S)[^\W\dA-Z_]{2,}(?=[.,!?]*(?!\S))", text[:LANGUAGE_SAMPLE])  # no names or code
+        known = [word for word in words if self.length(word) <= max(1, len(word) / 3)]
+        return len(words) < FEWEST_WORDS or len("".join(known)) >= LEAST_KNOWN * len("".join(words))
 
     def _score_batch(self, prompts: list[list[int]], trees: list[_AnswerTree]) -> list[Tensor]:
         ids = self._padded(prompts)
@@ -190,8 +263,7 @@ class Reader(nn.Module):
         start = self.settings["network"]["decoder_start_token_id"]
         trees = [_AnswerTree([self.tokenizer.encode(own).ids for own in prompt.answers], start) for prompt in prompts]
         scores: dict[int, Tensor] = {}
-        budget = BATCH_TOKENS if self.tokenizer_json.is_cpu else GPU_BATCH_TOKENS
-        for batch in batches_by_length(list(map(len, texts)), budget):
+        for batch in self._batches(texts):
             scores.update(zip(batch, self._score_batch([texts[n] for n in batch], [trees[n] for n in batch])))
         return [scores[index] for index in range(len(prompts))]
 

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from .extra_open_questions import OpenQuestions  # noqa: F401
     from .extra_precision import FastLinear  # noqa: F401
     from .extra_reader import Prompt, Reader
+    from .extra_wording import Unanswerable  # noqa: F401
     from .pipeline_answers import Result  # noqa: F401
     from .pipeline_mimir import DecisionPipeline  # noqa: F401
     from .pipeline_tasks import Task  # noqa: F401
@@ -1043,6 +1044,11 @@ class MimirModel(PreTrainedModel):
             raise ValueError("this model has no reader")
         with self._at_precision():
             return self.reader(prompts)
+
+    def judge(self, pairs: Sequence[tuple[str, str]]) -> Tensor:
+        """The log odds that each text entails its statement, by the reader's judge, at the model's precision."""
+        with self._at_precision():
+            return self.reader.judge(pairs)
 
     def freeze_lower_layers(self) -> None:
         """Leaves the head, the final norm and the top `trained_layers` to be trained."""

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from .extra_open_questions import OpenQuestions, OptionStore
     from .extra_precision import FastLinear  # noqa: F401
     from .extra_reader import Reader  # noqa: F401
+    from .extra_wording import Unanswerable  # noqa: F401
 
 CALIBRATION_VERSION = 1
 CACHED_OPTIONS = 8192
@@ -52,6 +54,7 @@ NEEDS_TRAINING = (
     "this {} decision needs training, since similarity cannot answer it; run `triptych mimir train` on labelled rows"
 )
 OR_A_READER = ", or ask a model that has a reader, such as a new one from `triptych init mimir`"
+LONG_QUESTION = "the question is longer than the {} tokens that this model reads; shorten it"
 CALIBRATE_AGAIN = "Run `triptych mimir calibrate` again."
 # Callers pass these to any text pipeline. Here they change nothing, since a text is read whole, in chunks.
 TOKENIZER_KEYWORDS = frozenset({"truncation", "padding", "max_length", "add_special_tokens"})
@@ -178,6 +181,8 @@ class DecisionPipeline(Pipeline):
         calibrations = {task: self.calibration(task) for task in {item.task for item, _ in scored}}
         results: list[Result | Failure] = []
         for item, scores in scored:
+            if item.record.question_tokens_cut and self.model.reader and self.learned_row(item.record) == 0:
+                item = item._replace(record=replace(item.record, question_tokens_cut=0))  # the reader read it whole
             if item.is_blank(self.tasks):
                 results.append(Failure(error=BLANK_CONTEXT))
             elif refusal := self._refusal(item, scores):
@@ -191,6 +196,12 @@ class DecisionPipeline(Pipeline):
     def _refusal(self, item: Prepared, scores: Scores) -> str | None:
         """Why the scores would be no answer to this request."""
         decision, is_unlearned = item.record.decision, scores.is_unlearned
+        if scores.refusal:
+            return scores.refusal
+        # A saved task's one fixed question is only its name, of which the beginning is enough.
+        saved = (self.model.config.tasks or {}).get(item.task)
+        if item.record.question_tokens_cut and (saved is None or saved["varying"]):
+            return LONG_QUESTION.format(self.layout.question_cap)
         if decision.type == "estimate" and scores.vector is not None and item.task is None and self.tasks:
             # The match path gives a place in the range that it learned, and is not told the request's own.
             asked = {"type": "estimate", "question": decision.question, "low": decision.low, "high": decision.high}

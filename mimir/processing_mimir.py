@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .extra_open_questions import OpenQuestions  # noqa: F401
     from .extra_precision import FastLinear  # noqa: F401
     from .extra_reader import Prompt, Reader  # noqa: F401
+    from .extra_wording import Unanswerable  # noqa: F401
     from .pipeline_answers import Result  # noqa: F401
     from .pipeline_mimir import DecisionPipeline  # noqa: F401
 

@@ -131,5 +131,5 @@ def add_commands(commands: Commands) -> None:
     ask.add_argument("--json", action="store_true", help="print a result a line, as `mimir decide` does")
     ask.add_argument("--evidence", type=int, default=5, metavar="N", help="parts of the context in --json (default: 5)")
     add_out(ask)
-    add_device_and_precision(ask, "float32")
+    add_device_and_precision(ask, "bfloat16 where the hardware has it, else float32")
     add_backend(ask, "torch")

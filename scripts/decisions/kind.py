@@ -9,7 +9,6 @@ from triptych.hub.kinds import ModelKind
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from transformers import PreTrainedTokenizerBase
 
     from triptych.hub.checkpoints import Checkpoint
     from triptych.hub.onnx_graphs import Graph
@@ -35,11 +34,6 @@ class MimirKind(ModelKind["MimirModel"]):
         from triptych.decisions.presets import build_for_asking
 
         return build_for_asking(preset, encoder, reader, **fields)
-
-    def release_tokenizer(self) -> PreTrainedTokenizerBase:
-        from triptych.decisions.presets import release_tokenizer
-
-        return release_tokenizer()
 
     def sample_outputs(self, checkpoint: Checkpoint[MimirModel]) -> list[Tensor]:
         model, tokenizer, _ = checkpoint

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from triptych import mimir
-from triptych.decisions.folder.readers import add_reader, credit
+from triptych.decisions.folder.readers import add_reader
 from triptych.errors import UserError, checking
 from triptych.files.text import read_json
 from triptych.hub.cards import Provenance
@@ -25,7 +25,7 @@ from triptych.mimir.modeling_mimir import MimirModel
 
 SMALL_ENCODER = "ibm-granite/granite-embedding-small-english-r2"
 ASKING_ENCODER = MULTILINGUAL_ENCODER  # with no labels it is as good in English; with labels it can cost 0.02
-READER = "google/flan-t5-base"
+READER = "google/flan-t5-base+MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
 NO_READER = "none"
 FEWEST_TRAINED_LAYERS = 12  # with only the top six, the small encoder compares two texts poorly
 RELEASE_TOKENIZER = "answerdotai/ModernBERT-base"
@@ -92,9 +92,7 @@ def build_for_asking(preset: str, encoder: str | None, reader: str | None, **fie
     add_reader(checkpoint.model, str(reader))
     if checkpoint.provenance.untrained:
         return checkpoint
-    return checkpoint._replace(
-        provenance=replace(checkpoint.provenance, description=BY_READING + credit(checkpoint.model))
-    )
+    return checkpoint._replace(provenance=replace(checkpoint.provenance, description=BY_READING))
 
 
 def _on_random_encoder(preset: str, match_path: bool, overrides: Mapping[str, int | None]) -> Checkpoint[MimirModel]:

@@ -21,6 +21,7 @@ from triptych.decisions.data.reading import Objects, Roles, open_for_task, rows_
 from triptych.decisions.data.rows import BadRow, Row
 from triptych.decisions.data.table_columns import TableColumns
 from triptych.decisions.folder.cache import kept_on_disk
+from triptych.decisions.folder.readers import read_quickly
 from triptych.decisions.kind import MIMIR
 from triptych.decisions.measuring.drift import Drift
 from triptych.decisions.progress import progress
@@ -122,6 +123,8 @@ def _load_model(name: PathLike, wanted: Placement, to_calibrate: bool) -> tuple[
         from triptych.decisions.folder.runtime import EncoderRuntime
 
         model.runtime = EncoderRuntime(model, str(placed.backend)).eval()
+    elif precision is None and not to_calibrate:
+        read_quickly(model)
     return model, tokenizer
 
 

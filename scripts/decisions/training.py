@@ -13,7 +13,7 @@ from triptych.decisions.data.rows import Row
 from triptych.decisions.fitting.other_tasks import keeping_unchanged_calibrations
 from triptych.decisions.fitting.stages import Stages
 from triptych.decisions.fitting.teaching import AGREEMENT_ROWS, labelled_by_model, report_agreement
-from triptych.decisions.folder.readers import add_reader, credit
+from triptych.decisions.folder.readers import add_reader
 from triptych.decisions.folder.task_card import purpose_of
 from triptych.decisions.folder.updates import store_calibrations
 from triptych.decisions.kind import MIMIR
@@ -172,6 +172,6 @@ def train(
             measured_on = data_name(eval_data) if eval_data else f"held-out rows of {data_name(data)}"
             return Measurement(metrics, {name: metrics.get(name) for name in CARD_METRICS}, measured_on)
 
-        description = f"Trained on {len(training):,} rows of {as_text(data_name(data))}: {summary}.{credit(model)}"
+        description = f"Trained on {len(training):,} rows of {as_text(data_name(data))}: {summary}."
         add_files, purpose = partial(write_trained_rows, digests=trained), partial(purpose_of, model.config)
         return finish_run(workspace, MIMIR, checkpoint, description, measure, add_files, purpose=purpose) or Metrics()

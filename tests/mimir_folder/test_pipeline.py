@@ -13,7 +13,11 @@ from triptych.mimir import pipeline_mimir
 from triptych.mimir.modeling_mimir import MimirModel
 from triptych.mimir.pipeline_answers import answer
 
-REQUESTS = read_json(GOLDENS / "mimir/requests.json")["cases"]["one_of_each"]
+GOLDEN_REQUESTS = read_json(GOLDENS / "mimir/requests.json")["cases"]["one_of_each"]
+REQUESTS = [
+    own | {"decision": own["decision"] | {"question": "Which?"}} if own["decision"]["type"] == "choice" else own
+    for own in GOLDEN_REQUESTS
+]
 
 
 def chances(result):
@@ -36,7 +40,13 @@ def test_all_seven_types_answer(decide):
     evidence = results["multi_choice"]["evidence"]
     assert {part["source"] for part in evidence} == {"passages[0]", "passages[2]"}
     assert 0.5 < sum(part["relevance"] for part in evidence) < 1
-    assert results["choice"]["question_tokens_cut"] > 0
+
+
+def test_a_question_that_would_be_cut_is_refused_unless_it_names_a_saved_task(decide):
+    request = next(own for own in GOLDEN_REQUESTS if own["decision"]["type"] == "choice")
+    assert "question is longer than the 96 tokens" in decide(request)["error"]
+    decide.model.config.tasks = {"saved": {"decision": request["decision"], "varying": []}}
+    assert decide(request)["question_tokens_cut"] > 0
 
 
 def test_probabilities_are_the_serving_steps(decide):

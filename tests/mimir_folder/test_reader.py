@@ -3,9 +3,19 @@
 import pytest
 import torch
 from support import OptionalModule, close
-from transformers import AutoModel, AutoTokenizer, T5Config, T5ForConditionalGeneration, pipeline
+from transformers import (
+    AutoModel,
+    AutoTokenizer,
+    DebertaV2Config,
+    DebertaV2ForSequenceClassification,
+    T5Config,
+    T5ForConditionalGeneration,
+    pipeline,
+)
 
 from triptych.decisions.folder.readers import add_reader
+from triptych.errors import UserError
+from triptych.initialising import initialise
 from triptych.mimir import extra_open_questions
 from triptych.mimir.extra_reader import Prompt
 from triptych.mimir.pipeline_mimir import ZeroShotPipeline
@@ -138,3 +148,102 @@ def test_very_many_options_are_shortlisted_and_encoded_once(decide, keyword_read
     )
     vectors._lists.clear()  # as in a later command, which has only the copy on disk
     assert decide(request) == first and encoded == ["zzzz"]
+
+
+def ask(decide, context, question):
+    return decide({"context": context, "decision": {"type": "yes_no", "question": question}})
+
+
+def test_damaged_option_vectors_are_made_again(loaded, monkeypatch, tmp_path):
+    from triptych.decisions.folder.cache import kept_on_disk
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with torch.no_grad():
+        first = kept_on_disk(loaded.open_questions.vectors, tuple(FRUITS), False).clone()
+        [path] = tmp_path.rglob("*.safetensors")
+        path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+        close(kept_on_disk(loaded.open_questions.vectors, tuple(FRUITS), False), first)
+
+
+def test_a_negated_question_gets_the_opposite_answer(loaded):
+    plain, negated = (
+        ask(loaded, "a melon", question)["probabilities"] for question in ("Is it ripe?", "Isn't it ripe?")
+    )
+    assert (negated["no"], negated["yes"]) == pytest.approx((plain["yes"], plain["no"])) and plain["yes"] != plain["no"]
+
+
+def test_a_comparison_is_answered_or_refused_without_the_reader(decide, keyword_reader):
+    results = [ask(decide, {"kg": kg}, "Is the kg not over 5?") for kg in (5, 5.5, None)]
+    assert [result.get("answer") for result in results] == [True, False, None] and not keyword_reader
+    assert results[0]["confidence"] > 0.999 and "kg is empty" in results[2]["error"]
+    sizes = {"type": "multi_choice", "question": "Which kg?", "options": ["over 1", "over 3", "over 9"]}
+    assert decide({"context": {"kg": 5}, "decision": sizes})["answer"] == ["over 1", "over 3"]
+
+
+def test_a_long_question_is_read_whole_or_refused(decide):
+    result = ask(decide, "a melon", "Go on. " * 25 + 'Is there a "grape"?')
+    assert result["answer"] is False and "question_tokens_cut" not in result
+    assert "question is longer" in ask(decide, "a melon", "Go on. " * 50 + "So?")["error"]
+
+
+@pytest.fixture(scope="module")
+def tiny_judge(tiny_t5, tmp_path_factory):
+    torch.manual_seed(0)
+    folder, tokenizer = tmp_path_factory.mktemp("judge"), AutoTokenizer.from_pretrained(tiny_t5)
+    config = DebertaV2Config(
+        vocab_size=len(tokenizer), hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2,
+        pooler_hidden_size=16, relative_attention=True, position_buckets=16, share_att_key=True, initializer_range=0.5,
+        position_biased_input=False, norm_rel_ebd="layer_norm", pos_att_type=["p2c", "c2p"],
+        id2label={0: "contradiction", 1: "ENTAILMENT", 2: "neutral"},
+    )  # fmt: skip
+    DebertaV2ForSequenceClassification(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def judged(tiny_t5, tiny_judge, tmp_path_factory):
+    folder = initialise(
+        "mimir", tmp_path_factory.mktemp("judged") / "m", preset="tiny", reader=f"{tiny_t5}+{tiny_judge}"
+    )
+    return serving.load_pipeline(folder, Placement(precision="float32"))
+
+
+def test_the_judge_gives_debertas_own_odds(judged, tiny_judge):
+    source, tokenizer = (
+        DebertaV2ForSequenceClassification.from_pretrained(tiny_judge),
+        judged.model.reader.judge.tokenizer,
+    )
+    pairs = [("It came late, and the box was open when it did.", "It is late."), ("So?", "No")]
+    with torch.no_grad():
+        chances = torch.cat([source(torch.tensor([tokenizer.encode(*pair).ids])).logits for pair in pairs]).softmax(1)
+        close(judged.model.judge(pairs), chances[:, 1].logit(), 1e-3)
+
+
+def test_a_judge_has_to_be_a_deberta(loaded, tiny_t5):
+    with pytest.raises(UserError, match="its judge a DeBERTa"):
+        add_reader(loaded.model, f"{tiny_t5}+{tiny_t5}")
+
+
+def test_other_and_a_middle_level_win_where_the_judge_finds_nothing(judged, monkeypatch):
+    def odds(pairs):
+        return torch.tensor([40.0 if said.split()[-1].strip(".") in text else -40.0 for text, said in pairs])
+
+    monkeypatch.setattr(judged.model.reader.judge, "forward", odds)
+    monkeypatch.setattr(judged.model.reader, "forward", lambda prompts: [torch.zeros(len(p.answers)) for p in prompts])
+    choice, rate = CHOICE | {"options": ["fig", "nut", "other"]}, {"type": "rate", "question": "So?"}
+    for decision, neither in (
+        (choice, "other"),
+        (rate | {"levels": ["fig", "both", "nut"]}, "both"),
+        (choice | {"type": "multi_choice"}, ["other"]),
+    ):
+        results = judged([{"context": text, "decision": decision} for text in ("a fig", "a nut", "rain")])
+        wrapped = [["fig"], ["nut"]] if isinstance(neither, list) else ["fig", "nut"]
+        assert [result["answer"] for result in results] == [*wrapped, neither]
+
+
+def test_what_the_reader_cannot_read_is_refused(judged):
+    assert "language or script of the row" in ask(judged, "我非常生气", "Angry?")["error"]
+    assert "language or script of the row" in ask(judged, "olen todella vihainen palvelu on surkeaa", "Angry?")["error"]
+    assert "language or script of the question" in ask(judged, "a fig", "Ужасно?")["error"]
+    assert "answer" in ask(judged, "a fig", "Angry?")

@@ -34,7 +34,7 @@ def default_model() -> Path:
     folder = cache_part("models") / f"ask-{_digest(FORMAT_VERSION, presets.ASKING_ENCODER, presets.READER)}"
 
     def build(draft: Path) -> None:
-        logger.info("Building the default model, once, in %s. It takes 1.4 GB.", folder)
+        logger.info("Building the default model, once, in %s. It takes 2.1 GB.", folder)
         checkpoints.save(MIMIR, MIMIR.build("small", None), draft, "mimir")
 
     return cached_folder(folder, "ask", build)
