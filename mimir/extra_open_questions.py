@@ -131,7 +131,7 @@ HOPELESS = -2.5  # below this logit, no judge could make a multi_choice's option
 # options that it judged. They were fitted on the dev rows of the tasks in Triptych's docs/measurements.md.
 JUDGED = {
     "yes_no": (0.73, 0.31, 0.8), "multi_choice": (0.6, 0.25, 0.0), "verify": (0.66, 0.26, 1.7),
-    "rate": (0.46, 0.16, 0.0), "choice": (0.85, 0.22, 0.0), "rank": (0.85, 0.22, 0.0),
+    "rate": (0.46, 0.16, -0.1), "choice": (0.85, 0.24, 0.0), "rank": (0.85, 0.24, 0.0),
 }  # fmt: skip
 # A catch-all's lead over the best other option, from its lead before judging and from the judge's highest log odds.
 CATCH_ALL_LEAD, CATCH_ALL_ODDS, CATCH_ALL_BIAS = 0.37, -0.22, 0.3
