@@ -216,46 +216,89 @@ def step(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor) 
     return (C.to(state.dtype) @ state.flatten(1, 2).mT).view_as(x).to(x.dtype), state
 
 
+def _decay(log: Tensor) -> Tensor:
+    return log.clamp(LOWEST_LOG_DECAY, 0).exp_()
+
+
+def _carry(state: Tensor, kept: Tensor, added: Tensor, chunks: Iterable[int]) -> Tensor:
+    """Takes the state through the chunks. Each chunk's `added` is replaced by the state with which it is entered."""
+    for chunk in chunks:
+        after = (state * kept[:, :, chunk]).add_(added[:, :, chunk])
+        added[:, :, chunk], state = state, after
+    return state
+
+
+class _ChunkedScan(torch.autograd.Function):
+    """The recurrence in chunks of Q positions. The backward pass is written out, which halves its time.
+
+    Within a chunk, every output is a weighted sum of the chunk's earlier inputs, which is one matrix product. Only the
+    state has to be carried from chunk to chunk in a loop. Each tensor's shape starts with batch x H x chunks, where B
+    and C have 1 for H. `log` is the log of the decay since the chunk's start.
+    """
+
+    @staticmethod
+    def forward(context: BackwardCFunction, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        x, dt, log, B, C, D, state = inputs
+        # Q x Q: how much of each input reaches each output. The decays, dt and D all go into small tensors like this
+        # one, which saves passes over x, the largest.
+        fading = _decay(log[..., None] - log[..., None, :]).mul_(dt[..., None, :]).to(x.dtype)
+        mixing = fading * (C @ B.mT).tril_()
+        own_weights = mixing.diagonal(dim1=-2, dim2=-1).clone()
+        mixing.diagonal(dim1=-2, dim2=-1).add_(D[:, None, None])
+        until_end, since_start = (part[..., None].to(x.dtype) for part in (dt * _decay(log[..., -1:] - log), _decay(log)))
+        writing, reading, kept = B * until_end, C * since_start, _decay(log[..., -1:, None])
+        entering = writing.mT @ x  # N x P: what each chunk adds to the state, until `_carry` has run
+        state = _carry(state.mT.contiguous(), kept, entering, range(x.shape[2]))
+        y = mixing @ x
+        y.flatten(0, 2).baddbmm_(reading.flatten(0, 2), entering.flatten(0, 2))
+        small = (dt, B, C, own_weights, until_end, since_start, kept)
+        context.save_for_backward(x, fading, mixing, writing, reading, entering, *small)
+        return y, state.mT.contiguous()
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: BackwardCFunction, to_y: Tensor, to_state: Tensor) -> tuple[Tensor, ...]:
+        """Each `to_x` is the gradient with respect to x."""
+        x, fading, mixing, writing, reading, entering, *small = cast(tuple[Tensor, ...], context.saved_tensors)
+        dt, B, C, own_weights, until_end, since_start, kept = small
+        to_y = to_y.contiguous()
+        to_added = reading.mT @ to_y
+        to_state = _carry(to_state.mT.contiguous(), kept, to_added, reversed(range(x.shape[2])))
+        to_x = mixing.mT @ to_y
+        to_x.flatten(0, 2).baddbmm_(writing.flatten(0, 2), to_added.flatten(0, 2))
+        to_mixing, to_writing, to_reading = to_y @ x.mT, x @ to_added.mT, to_y @ entering.mT
+        to_products = (to_mixing * fading).sum(1, keepdim=True).tril_()
+        to_own = wide(to_mixing.diagonal(dim1=-2, dim2=-1)).clone()
+        # For a factor of some product, the gradient with respect to its log is the product times the product's gradient.
+        to_mixing.mul_(mixing).diagonal(dim1=-2, dim2=-1).zero_()
+        written = wide((to_writing * writing).sum(-1))
+        as_input = written + to_mixing.sum(-2)
+        to_log = wide(to_mixing.sum(-1)) + (to_reading * reading).sum(-1) - as_input
+        to_log[..., -1] += written.sum(-1) + to_added.mul_(entering).sum((-2, -1)) * kept[..., 0, 0]
+        to_dt = (as_input + to_own * own_weights) / dt.clamp(min=math.exp(LOWEST_LOG_DECAY))
+        to_B = to_products.mT @ C + to_writing.mul_(until_end).sum(1, keepdim=True)
+        to_C = to_products @ B + to_reading.mul_(since_start).sum(1, keepdim=True)
+        return to_x, to_dt, to_log, to_B, to_C, to_own.sum((0, 2, 3)), to_state.mT
+
+
 def chunked(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, state: Tensor, chunk: int
 ) -> tuple[Tensor, Tensor]:
-    """The recurrence for many positions, in chunks of Q.
-
-    Within a chunk, every output is a weighted sum of the chunk's earlier inputs, which is one matrix product. Only the
-    state has to be carried from chunk to chunk in a loop.
-    """
-    batch, length, heads, _ = x.shape
+    """The recurrence for many positions."""
+    length = x.shape[1]
     chunks = math.ceil(length / chunk)
     chunk = math.ceil(length / chunks)  # evened out, so that the last chunk needs little padding
 
     def split(tensor: Tensor) -> Tensor:
         if spare := chunks * chunk - length:
             tensor = F.pad(tensor, (0, 0) * (tensor.dim() - 2) + (0, spare))
-        return tensor.unflatten(1, (chunks, chunk))
+        return tensor.transpose(1, 2).contiguous().unflatten(2, (chunks, chunk))
 
-    def decay(log: Tensor) -> Tensor:
-        return log.clamp(LOWEST_LOG_DECAY, 0).exp()
-
-    x, dt, B, C = map(split, (x, dt, B, C))
-    dtype = x.dtype
-    log_decay = (dt * A).cumsum(2)  # batch x chunks x Q x H, from the chunk's start
-    by_head = log_decay.transpose(2, 3)
-    # For each head, Q x Q: how much of each input reaches each output. dt and D are folded into these small matrices,
-    # which saves two passes over x, the largest tensor.
-    mixing = decay(by_head[..., None] - by_head[..., None, :]).to(dtype) * (C @ B.mT).tril()[:, :, None]
-    mixing = mixing * dt.transpose(2, 3)[..., None, :].to(dtype) + D[:, None].expand(-1, chunk).diag_embed().to(dtype)
-    within = (mixing @ x.transpose(2, 3)).transpose(2, 3)
-
-    # What each chunk's inputs add to the state, and from that the state with which each chunk is entered.
-    at_chunk_end = x * (dt * decay(log_decay[:, :, -1:] - log_decay))[..., None].to(dtype)
-    added = (at_chunk_end.flatten(3).mT @ B).unflatten(2, (heads, -1))  # batch x chunks x H x P x N
-    entering = []
-    for kept, new in zip(decay(log_decay[:, :, -1])[..., None, None].unbind(1), added.unbind(1)):
-        entering.append(state.to(dtype))
-        state = (kept * state).add_(new)
-    carried = (C @ torch.stack(entering, 1).flatten(2, 3).mT).view_as(x)
-    y = (carried * decay(log_decay)[..., None].to(dtype)).add_(within)
-    return y.reshape(batch, chunks * chunk, heads, -1)[:, :length], state
+    x, dt, B, C = map(split, (x, dt, B[:, :, None], C[:, :, None]))
+    with torch.autocast(x.device.type, enabled=False):
+        y, state = _ChunkedScan.apply(x, dt, (dt * A[:, None, None]).cumsum(-1), B, C, D, state)
+    y = y.flatten(2, 3).transpose(1, 2)
+    return y if chunks * chunk == length else y[:, :length], state
 
 
 def with_kernels(

@@ -113,7 +113,9 @@ class ByteTrainer(ClockedTrainer):
             restart.append(self.cache.state is None or (offset == 0 and (turn + row) % STRETCHES_A_STATE == 0))
         ids = torch.from_numpy(np.stack(rows))
         ids[torch.tensor(restart), 0] = BOS
-        return {"input_ids": ids[:, :-1], "shift_labels": ids[:, 1:].contiguous(), "restart": torch.tensor(restart)}
+        batch = {"input_ids": ids[:, :-1], "shift_labels": ids[:, 1:].contiguous()}
+        # Most steps restart no row, and are spared making the first state.
+        return batch | {"restart": torch.tensor(restart)} if any(restart) else batch
 
     def compute_loss(self, model: nn.Module, inputs: Batch, **_: object) -> Tensor:
         with self.autocast():
