@@ -13,17 +13,17 @@ from typing import Any, Self
 
 from transformers import PreTrainedConfig
 
-FORMAT_VERSION = 2  # version 1 lacks the fields of our additions, which are off by default
+FORMAT_VERSION = 3  # version 1 lacks the fields of our additions, which are off by default; 2 has no classifiers
 LEVELS = 3
 BYTE_OFFSET = 4  # byte b has the id b + 4, after PAD, BOS, EOS and UNK
 BYTE_IDS = BYTE_OFFSET + 256
 _POSITIVE_FIELDS = (
     "hidden_size", "d_state", "headdim", "d_conv", "expand", "ffn_expand", "decoder_expand", "context_conv_width",
-    "position_period", "quota_window", "chunk_size", "vocab_size", "ngram_rows", "ngram_size", "levels_used",
+    "position_period", "quota_window", "chunk_size", "vocab_size", "ngram_rows", "ngram_size",
 )  # fmt: skip
-_LEAST = dict.fromkeys(_POSITIVE_FIELDS, 1) | {"head_size": 1, "decoder_layers": 0, "byte_blocks": 0}
+_LEAST = dict.fromkeys(_POSITIVE_FIELDS, 1) | {"head_size": 1, "decoder_layers": 0, "byte_blocks": 0, "levels_used": 0}
 _LEAST_IN_LIST = {"blocks": 0, "min_pool": 1, "max_pool": 1, "level_sizes": 1, "ngram_lengths": 2}
-_LIGHT_DECODER_FIELDS = ("byte_blocks", "decoder_layers", "level_sizes", "levels_used")
+_LIGHT_DECODER_FIELDS = ("byte_blocks", "decoder_layers", "level_sizes")
 _NUMBER_FIELDS = ("norm_eps", "close_threshold", "midpoint_weight", "quota_limit", "quota_length", "controller_gain")
 
 
@@ -45,7 +45,7 @@ def require_filled(name: object) -> None:
 class ByteMambaConfig(PreTrainedConfig):
     model_type = "byte_mamba"
     # Trainer leaves these fields of the output out of its predictions.
-    keys_to_ignore_at_inference = ["cache", "closes", "lm_loss"]
+    keys_to_ignore_at_inference = ["cache", "closes", "lm_loss", "last_hidden_state"]
 
     vocab_size: int = BYTE_IDS
     pad_token_id: int | None = 0
@@ -81,11 +81,11 @@ class ByteMambaConfig(PreTrainedConfig):
     ngram_size: int = 48  # the numbers in a row
     light_context: bool = False  # leaves the position table and the feed-forward layer out of the local context
     head_size: int | None = None  # the inner width of the close and weight heads; None is the width of their items
-    light_decoder: bool = False  # see extra_light.py; it has no controller, and the next four need it
+    light_decoder: bool = False  # see extra_light.py; it has no controller, and the next three need it
     decoder_layers: int = 1  # its feed-forward layers
     byte_blocks: int = 0  # its Mamba-2 blocks, which run at every byte
-    levels_used: int = LEVELS  # the levels above these are left out
     level_sizes: Sequence[int] | None = None  # the width of each level's blocks; None is D for all
+    levels_used: int = LEVELS  # the levels above these are left out. With 0, the model is flat, and needs byte_blocks
 
     chunk_size: int = 32  # how many positions the scan takes at once; this changes its speed, and not its result
     use_cache: bool = True
@@ -98,11 +98,12 @@ class ByteMambaConfig(PreTrainedConfig):
         super().__post_init__(**kwargs)
         self.check()
         self.format_version = FORMAT_VERSION
-        model = "modeling_byte_mamba.ByteMambaForCausalLM"
         self.auto_map = {
             "AutoConfig": "configuration_byte_mamba.ByteMambaConfig",
-            "AutoModel": model,
-            "AutoModelForCausalLM": model,
+            "AutoModel": "modeling_byte_mamba.ByteMambaModel",
+            "AutoModelForCausalLM": "modeling_byte_mamba.ByteMambaForCausalLM",
+            "AutoModelForSequenceClassification": "extra_heads.ByteMambaForSequenceClassification",
+            "AutoModelForTokenClassification": "extra_heads.ByteMambaForTokenClassification",
         }
 
     @property
@@ -115,7 +116,7 @@ class ByteMambaConfig(PreTrainedConfig):
 
     @property
     def greatest_width(self) -> int:
-        return max(self.hidden_size, *self.used_level_sizes)
+        return max([self.hidden_size, *self.used_level_sizes])
 
     def _check_each_field(self) -> None:
         for name, value in vars(self).items():
@@ -143,6 +144,8 @@ class ByteMambaConfig(PreTrainedConfig):
         self._check_each_field()
         if self.levels_used > LEVELS:
             raise ValueError(f"levels_used must be at most {LEVELS}, not {self.levels_used}")
+        if not self.levels_used and not self.byte_blocks:
+            raise ValueError("with no levels the model would remember nothing; it needs light_decoder and byte_blocks")
         if self.light_decoder and self.controller_gain:
             raise ValueError("a model with light_decoder has no controller, so its controller_gain must be 0")
         for name in _LIGHT_DECODER_FIELDS:

@@ -83,6 +83,9 @@ class LightDecoder(nn.Module):
         self, context: Tensor, readouts: Readouts, counts: Tensor, mixers: tuple[MixerState, ...]
     ) -> tuple[Tensor, tuple[MixerState, ...]]:
         """Returns B x T x D, and the state of the byte-level blocks."""
+        if self.training and torch.is_autocast_enabled(context.device.type):
+            # So few layers lose nothing that matters by adding up in bfloat16, and each is spared its conversions.
+            context = context.to(torch.get_autocast_dtype(context.device.type))
         for reader, latest, new, index in zip(self.readers, readouts.latest, readouts.new, readouts.indices()):
             # A readout is narrowed once, and then copied to the bytes that read it.
             context = context + take(reader(torch.cat([latest[:, None], new], dim=1)), index)

@@ -46,6 +46,7 @@ from .generation_byte_mamba import (
 # Every file is named here, and none is run by it. transformers copies the files that an entry file names, and after a
 # download was interrupted, it looks no further than those.
 if TYPE_CHECKING:
+    from .extra_heads import ByteMambaForTokenClassification  # noqa: F401
     from .extra_light import LightDecoder, Ngrams
     from .extra_lines import LineReader  # noqa: F401
     from .extra_precision import FastLinear
@@ -245,7 +246,9 @@ class _ChunkedScan(torch.autograd.Function):
         mixing = fading * (C @ B.mT).tril_()
         own_weights = mixing.diagonal(dim1=-2, dim2=-1).clone()
         mixing.diagonal(dim1=-2, dim2=-1).add_(D[:, None, None])
-        until_end, since_start = (part[..., None].to(x.dtype) for part in (dt * _decay(log[..., -1:] - log), _decay(log)))
+        until_end, since_start = (
+            part[..., None].to(x.dtype) for part in (dt * _decay(log[..., -1:] - log), _decay(log))
+        )
         writing, reading, kept = B * until_end, C * since_start, _decay(log[..., -1:, None])
         entering = writing.mT @ x  # N x P: what each chunk adds to the state, until `_carry` has run
         state = _carry(state.mT.contiguous(), kept, entering, range(x.shape[2]))
@@ -269,7 +272,7 @@ class _ChunkedScan(torch.autograd.Function):
         to_mixing, to_writing, to_reading = to_y @ x.mT, x @ to_added.mT, to_y @ entering.mT
         to_products = (to_mixing * fading).sum(1, keepdim=True).tril_()
         to_own = wide(to_mixing.diagonal(dim1=-2, dim2=-1)).clone()
-        # For a factor of some product, the gradient with respect to its log is the product times the product's gradient.
+        # The gradient with respect to a factor's log is the whole product times that product's gradient.
         to_mixing.mul_(mixing).diagonal(dim1=-2, dim2=-1).zero_()
         written = wide((to_writing * writing).sum(-1))
         as_input = written + to_mixing.sum(-2)
@@ -531,7 +534,7 @@ class Closer:
 # *readout*, and the readouts are the items of the level above.
 
 NO_WEIGHT = -1e30  # the softmax logit of padding and of an empty pool; minus infinity would give NaN gradients
-POOLS_A_SHAPE = 8  # training pads the pools to a multiple of this, because oneDNN compiles a kernel for each new shape
+POOLS_A_SHAPE = 4  # training pads the pools to a multiple of this, because oneDNN compiles a kernel for each new shape
 
 
 class OpenPool(NamedTuple):
@@ -695,10 +698,10 @@ class Level(nn.Module):
 # Instead its weight is cut into five blocks of columns. A vector times its block is that vector's *share* of the
 # output. A readout's share is computed once, for all the bytes that read it, and the norm is applied to the sum of the
 # shares. That reads the two layers' weights directly, so if either has an adapter or a hook, they are called at every
-# byte.
+# byte. A model with fewer levels joins fewer vectors.
 
-SHARES = 5
-CONTEXT, FINE, PREVIOUS_FINE, SECOND, THIRD = range(SHARES)
+CONTEXT, FINE, PREVIOUS_FINE, SECOND, THIRD = range(5)
+LEVEL_SLOTS = (FINE, SECOND, THIRD)
 
 
 class Readouts(NamedTuple):
@@ -712,11 +715,11 @@ class Readouts(NamedTuple):
 
     def indices(self) -> list[Tensor]:
         """For each level, B x T: which readout each byte reads, where 0 is `latest`, and 1 the first of `new`."""
-        fine = marks_before(self.closes[0])
-        indices = [fine[:, 1:] if self.are_read_at_close else fine[:, :-1]]
-        for closes in self.closes[1:]:
+        indices: list[Tensor] = []
+        for closed in map(marks_before, self.closes):
             # The pools that the level below has closed by a byte are the items that this level has seen by then.
-            indices.append(marks_before(closes).gather(1, indices[-1]))
+            first = closed[:, 1:] if self.are_read_at_close else closed[:, :-1]
+            indices.append(closed.gather(1, indices[-1]) if indices else first)
         return indices
 
     def by_byte(self) -> list[Tensor]:
@@ -747,10 +750,8 @@ class Share(NamedTuple):
 class Memo(NamedTuple):
     """The shares that the next byte will need. They are kept only to save time, and can be computed again."""
 
-    fine: Share  # of the latest fine readout
+    latest: tuple[Share, ...]  # of each level's latest readout
     previous_fine: Share  # of two vectors: the fine readout that the last byte read, and the latest one
-    second: Share
-    third: Share
     constants: Tensor  # B x 2 x 4D: the first layer applied to the norm's weight, and to the norm's bias
 
 
@@ -763,9 +764,9 @@ class Decoded(NamedTuple):
 class Decoder(nn.Module):
     def __init__(self, config: ByteMambaConfig) -> None:
         super().__init__()
-        self.width = config.hidden_size
-        self.norm = nn.LayerNorm(SHARES * self.width, config.norm_eps)
-        self.up = nn.Linear(SHARES * self.width, config.decoder_expand * self.width)
+        self.width, self.shares = config.hidden_size, 2 + config.levels_used
+        self.norm = nn.LayerNorm(self.shares * self.width, config.norm_eps)
+        self.up = nn.Linear(self.shares * self.width, config.decoder_expand * self.width)
         self.down = nn.Linear(config.decoder_expand * self.width, self.width)
 
     @property
@@ -779,19 +780,17 @@ class Decoder(nn.Module):
         moments = torch.stack([exact.sum(-1), exact.square().sum(-1)], dim=-1)
         return Share(product_of(self.up, columns, with_bias=False)(vectors * self.norm.weight[columns]), moments)
 
-    def memo(self, used_fine: Tensor, fine: Tensor, second: Tensor, third: Tensor) -> Memo:
+    def memo(self, used_fine: Tensor, *latest: Tensor) -> Memo:
         scale, bias = product_of(self.up, with_bias=False)(torch.stack([self.norm.weight, self.norm.bias]))
         return Memo(
-            self.share(FINE, fine[:, None]),
-            self.share(PREVIOUS_FINE, torch.stack([used_fine, fine], dim=1)),
-            self.share(SECOND, second[:, None]),
-            self.share(THIRD, third[:, None]),
-            torch.stack([scale, bias + self.up.bias.to(bias.dtype)]).expand(len(fine), -1, -1),
+            tuple(self.share(slot, readout[:, None]) for slot, readout in zip(LEVEL_SLOTS, latest)),
+            self.share(PREVIOUS_FINE, torch.stack([used_fine, latest[0]], dim=1)),
+            torch.stack([scale, bias + self.up.bias.to(bias.dtype)]).expand(len(used_fine), -1, -1),
         )
 
     def normalised(self, total: Share, constants: Tensor) -> Tensor:
         """The first layer's output, from the sum of the five shares."""
-        mean, mean_square = (total.moments / (SHARES * self.width)).split(1, dim=-1)
+        mean, mean_square = (total.moments / (self.shares * self.width)).split(1, dim=-1)
         scale = ((mean_square - mean.square()).clamp(min=0) + self.norm.eps).rsqrt().to(total.output.dtype)
         centred = torch.addcmul(total.output, mean.to(scale.dtype), constants[:, :1], value=-1)
         return torch.addcmul(constants[:, 1:], centred, scale)
@@ -805,14 +804,14 @@ class Decoder(nn.Module):
         def extended(known: Share, slot: int, new: Tensor) -> Share:
             return known.then(self.share(slot, new)) if new.shape[1] else known
 
-        new_fine, new_second, new_third = readouts.new
-        fine, previous = extended(memo.fine, FINE, new_fine), extended(memo.previous_fine, PREVIOUS_FINE, new_fine)
-        second, third = extended(memo.second, SECOND, new_second), extended(memo.third, THIRD, new_third)
+        tables = list(map(extended, memo.latest, LEVEL_SLOTS, readouts.new))
+        previous = extended(memo.previous_fine, PREVIOUS_FINE, readouts.new[0])
 
-        # A stretch is the run of bytes between two fine closes, and all its bytes read the same three latest readouts.
+        # A stretch is the run of bytes between two fine closes, and all its bytes read the same latest readouts.
         # Their sum is built from the top down, so that no addition is done more often than its terms change.
-        second_at, third_at = marks_before(readouts.closes[1]), marks_before(readouts.closes[2])
-        stretches = fine.plus(second.plus(third.at(third_at)).at(second_at))
+        closed, stretches = list(map(marks_before, readouts.closes)), tables[-1]
+        for level in reversed(range(len(tables) - 1)):
+            stretches = tables[level].plus(stretches.at(closed[level + 1]))
         # The byte before a stretch's first byte read the fine readout before; for the later bytes it read their own.
         for_first_bytes = stretches.plus(previous.between(0, -1))
         for_later_bytes = stretches.plus(previous.between(1, None))
@@ -820,20 +819,14 @@ class Decoder(nn.Module):
         entry = fine_at[:, :-1] + is_later_byte * stretches.output.shape[1]
         total = context.plus(for_first_bytes.then(for_later_bytes).at(entry))
 
-        latest_fine = fine_at[:, -1:]
-        after = Memo(
-            fine.at(latest_fine),
-            previous.at(torch.cat([last_used, latest_fine + 1], dim=1)),
-            second.at(second_at[:, -1:]),
-            third.at(third_at[:, -1:]),
-            memo.constants,
-        )
+        latest = tuple(table.at(counts[:, -1:]) for table, counts in zip(tables, closed))
+        after = Memo(latest, previous.at(torch.cat([last_used, fine_at[:, -1:] + 1], dim=1)), memo.constants)
         return self.normalised(total, memo.constants), after
 
     def _first_layer_by_byte(self, context: Tensor, readouts: Readouts) -> Tensor:
-        fine, second, third = readouts.by_byte()
+        fine, *upper = readouts.by_byte()
         previous_fine = torch.cat([readouts.used_fine[:, None], fine[:, :-1]], dim=1)
-        return self.up(self.norm(torch.cat([context, fine, previous_fine, second, third], dim=-1)))
+        return self.up(self.norm(torch.cat([context, fine, previous_fine, *upper], dim=-1)))
 
     def forward(self, context: Share | Tensor, readouts: Readouts, counts: Tensor, memo: Memo | None) -> Decoded:
         """If `uses_shares`, pass the local contexts' share and a memo. Otherwise pass the contexts themselves."""
@@ -1004,7 +997,7 @@ def quantile_of(values: Tensor, share: float) -> Tensor:
 
 def entropy_of(logits: Tensor) -> Tensor:
     log_probs = logits.detach().log_softmax(-1)
-    return -(log_probs.exp() * log_probs).sum(-1)
+    return -log_probs.exp().mul_(log_probs).sum(-1)
 
 
 def close_head_loss(close_logits: Tensor, should_close: Tensor, rate: float) -> Tensor:
@@ -1055,6 +1048,7 @@ class ByteMambaOutput(ModelOutput):
     lm_loss: Tensor | None = None  # the cross-entropy of the next byte, in nats
     close_loss: Tensor | None = None
     controller_loss: Tensor | None = None
+    last_hidden_state: Tensor | None = None  # B x T x D: the decoder's output, which `lm_head` reads
     # Each B x T x width: the local context, the readout that each byte reads from each level, the decoder's output.
     hidden_states: tuple[Tensor, ...] | None = None
 
@@ -1069,9 +1063,30 @@ class ByteMambaOutput(ModelOutput):
         return super().get("cache" if key in CACHE_KEYWORDS else key, default)
 
 
+@dataclass
+class ByteMambaModelOutput(ByteMambaOutput):
+    """The same fields, but `last_hidden_state` is the first after the loss, where transformers' tools look for it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("last_hidden_state", "loss"):
+            if name in self:
+                self.move_to_end(name, last=False)
+
+
+class Piece(NamedTuple):
+    """What is known of a piece of the input before any pool closes."""
+
+    local: Tensor  # B x T x D: the local contexts
+    for_decoder: Share | Tensor  # the same, or their share
+    counts: Tensor  # B
+    scored: list[Scored]  # by the fine level, unless the model has no levels
+
+
 class Pass(NamedTuple):
     """One parallel pass over a piece of the input, under a guess at the controller's output."""
 
+    context: Tensor  # B x T x D
     hidden: Tensor  # B x T x D: the decoder's output
     scored: list[Scored]  # by level, up to the highest that has items
     item_bytes: list[Tensor]  # by level, B x items: the byte at which the level decides about each item
@@ -1079,12 +1094,11 @@ class Pass(NamedTuple):
     state: State
 
     def hidden_states(self) -> list[Tensor]:
-        return [self.scored[0].items, *self.readouts.by_byte(), self.hidden]
+        return [self.context, *self.readouts.by_byte(), self.hidden]
 
     def closes_by_byte(self) -> Tensor:
         """B x T x levels."""
-        fine_closes = self.readouts.closes[0]
-        counts = fine_closes.new_zeros(LEVELS, *fine_closes.shape, dtype=torch.uint8)
+        counts = self.hidden.new_zeros(LEVELS, *self.hidden.shape[:2], dtype=torch.uint8)
         for number, (at, closes) in enumerate(zip(self.item_bytes, self.readouts.closes)):
             counts[number].scatter_add_(1, at, closes.to(torch.uint8))  # a padding item adds nothing to its byte
         return counts.permute(1, 2, 0).bool()
@@ -1093,7 +1107,7 @@ class Pass(NamedTuple):
 class Reading(NamedTuple):
     """The results for a whole input, with each row's real bytes first."""
 
-    logits: Tensor
+    hidden: Tensor
     closes: Tensor
     hidden_states: list[Tensor]  # empty unless they were asked for
     last_pass: Pass  # over the last piece, which in training is the only one
@@ -1106,7 +1120,9 @@ def _check_shapes(batch: int, length: int, mask: Tensor | None, closes: Tensor |
         raise ValueError(f"closes must be B x T x {LEVELS}, and close a level only where the one below closes")
 
 
-class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
+class ByteMambaPreTrainedModel(PreTrainedModel):
+    """The whole network. The classes that the `Auto` classes load are at the end of this file."""
+
     if TYPE_CHECKING:  # transformers evaluates a model's annotations, and the additions are not imported
         decoder: Decoder | LightDecoder
 
@@ -1115,6 +1131,8 @@ class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
     accepts_loss_kwargs = False
     _exact_layers = ("lm_head",)  # the beginnings of the names of layers that set_precision leaves alone
     _lower_precision: str | None = None
+    _output_class = ByteMambaOutput
+    _new_tensors: tuple[str, ...] = ()  # the beginnings of the names of those that a checkpoint may lack
     _no_split_modules = ["Block"]
 
     def __init__(self, config: ByteMambaConfig) -> None:
@@ -1183,8 +1201,9 @@ class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
             ("missing_keys", "the checkpoint lacks"),
             ("unexpected_keys", "the config has no place for"),
         ):
-            if names := sorted(info[kind]):
-                raise ValueError(f"{fault} {len(names)} tensors: {', '.join(names[:5])}")
+            if names := sorted(name for name in info[kind] if not name.startswith(cls._new_tensors)):
+                saved_from = "".join(f". It was saved from a {name}" for name in model.config.architectures or ())
+                raise ValueError(f"{fault} {len(names)} tensors: {', '.join(names[:5])}{saved_from}")
         return (model, info) if output_loading_info else model
 
     @property
@@ -1209,7 +1228,8 @@ class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
 
     def _first_state(self, batch: int) -> State:
         levels = tuple(level.first_state() for level in self.levels)
-        fine, ngrams = levels[0].readout, self.context.ngrams
+        fine = levels[0].readout if levels else self.decoder.norm.bias.new_zeros(1, 0)
+        ngrams = self.context.ngrams
         one_row = State(
             position=fine.new_zeros(1, dtype=torch.long),
             embeddings=fine.new_zeros(1, self.config.context_conv_width - 1, self.config.hidden_size),
@@ -1239,10 +1259,10 @@ class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
             return state._replace(memo=self.decoder.memo(state.used_fine, *(level.readout for level in state.levels)))
         return state
 
-    def _pass(self, fine: Scored, context: Share | Tensor, state: State, control: Tensor, given: Tensor | None) -> Pass:
+    def _pass(self, piece: Piece, state: State, control: Tensor, given: Tensor | None) -> Pass:
         """`control` is the guess at the controller's output, and `given` the caller's own closes, if there are any."""
-        batch, length, _ = fine.items.shape
-        scored, item_bytes = [fine], [torch.arange(length, device=control.device).expand(batch, -1)]
+        batch, length, _ = piece.local.shape
+        scored, item_bytes = list(piece.scored), [torch.arange(length, device=control.device).expand(batch, -1)]
         closes: list[Tensor] = []
         new_readouts, states = [], list(state.levels)
         for number, level in enumerate(self.levels):
@@ -1264,12 +1284,12 @@ class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
         latest, is_light = [level.readout for level in state.levels], self.config.light_decoder
         readouts = Readouts(state.used_fine, latest, new_readouts, closes, are_read_at_close=is_light)
         if is_light:
-            hidden, mixers = self.decoder(context, readouts, fine.counts, state.byte_mixers)
+            hidden, mixers = self.decoder(piece.local, readouts, piece.counts, state.byte_mixers)
             after = state._replace(levels=tuple(states), byte_mixers=mixers)
         else:
-            hidden, used_fine, memo = self.decoder(context, readouts, fine.counts, state.memo)
+            hidden, used_fine, memo = self.decoder(piece.for_decoder, readouts, piece.counts, state.memo)
             after = state._replace(levels=tuple(states), used_fine=used_fine, memo=memo)
-        return Pass(hidden, scored, item_bytes, readouts, after)
+        return Pass(piece.local, hidden, scored, item_bytes, readouts, after)
 
     def _first_change(self, done: Pass, state: State, control: Tensor, settled: Tensor) -> Tensor:
         """For each row, the first byte after `settled` at which `control` would change a decision of `done`, or T."""
@@ -1285,16 +1305,17 @@ class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
         """Reads one piece, in which each row's first `counts` bytes are real."""
         length, gain = inputs.shape[1], self.config.controller_gain
         local, state = self.context(inputs, counts, state)
-        fine = self.levels[0].score(local, counts)
+        piece = Piece(local, local, counts, [self.levels[0].score(local, counts)] if self.levels else [])
         # The control at the first byte is known. The first guess for all the others is zero.
         control = F.pad(state.control[:, None], (0, 0, 0, length))
         if self.controller is None or not isinstance(self.decoder, Decoder):
-            return self._pass(fine, local, state, control, given)
-        context = self.decoder.share(CONTEXT, local) if self.decoder.uses_shares else local
+            return self._pass(piece, state, control, given)
+        if self.decoder.uses_shares:
+            piece = piece._replace(for_decoder=self.decoder.share(CONTEXT, local))
         one_pass_is_enough = length == 1 or given is not None or self.training or gain == 0
         settled = torch.zeros_like(counts)  # this only grows, so rounding cannot keep the loop going
         while True:
-            done = self._pass(fine, context, state, control, given)
+            done = self._pass(piece, state, control, given)
             control = torch.cat([state.control[:, None], nudges(self.controller, done.hidden, gain)], dim=1)
             if one_pass_is_enough:
                 break
@@ -1309,19 +1330,19 @@ class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
         length = inputs.shape[1]
         inputs, given = packing.pack(inputs), None if closes is None else packing.pack(closes.bool())
         size = length if self.training else PIECE_BYTES
-        logits, marks, hidden = [], [], []
+        outputs, marks, hidden = [], [], []
         for start in range(0, length, size):
             piece = slice(start, start + size)
             counts = (packing.counts - start).clamp(0, min(size, length - start))
             with self._at_precision():
                 done = self._advance(inputs[:, piece], counts, state, None if given is None else given[:, piece])
             state = done.state
-            logits.append(wide(self.lm_head(done.hidden.to(self.dtype))))
+            outputs.append(done.hidden.to(self.dtype))
             marks.append(done.closes_by_byte())
             if keep_hidden:
                 hidden.append(done.hidden_states())
         hidden_states = [torch.cat(pieces, dim=1) for pieces in zip(*hidden)]
-        return Reading(torch.cat(logits, dim=1), torch.cat(marks, dim=1), hidden_states, done)
+        return Reading(torch.cat(outputs, dim=1), torch.cat(marks, dim=1), hidden_states, done)
 
     def _catch_up(self, cache: ByteMambaCache) -> None:
         """Reads again what a cropped cache has kept."""
@@ -1342,19 +1363,25 @@ class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
         encoded = (line.encode("utf-8", "surrogateescape") if isinstance(line, str) else line for line in lines)
         return LineReader(self, digits_alike).alone([line.removesuffix(b"\n").removesuffix(b"\r") for line in encoded])
 
-    def _losses(self, logits: Tensor, targets: Tensor, reading: Reading) -> dict[str, Tensor]:
-        """The output's loss fields, by name."""
-        losses = {"lm_loss": F.cross_entropy(logits.flatten(0, 1), targets.to(logits.device).flatten())}
-        if self.training:
-            done = reading.last_pass
+    def _predict(
+        self, reading: Reading, packing: Packing, labels: Tensor | None, are_shifted: bool
+    ) -> dict[str, Tensor]:
+        """The output's logits and losses, by name."""
+        packed = wide(self.lm_head(reading.hidden))
+        logits, done = packing.unpack(packed), reading.last_pass
+        if labels is None:
+            return {"logits": logits}
+        targets = labels if are_shifted else next_ids(labels, packing.mask)
+        losses = {"lm_loss": F.cross_entropy(logits.flatten(0, 1), targets.flatten())}
+        if self.training and self.levels:
             levels = [Decisions(own.close_logits, at, own.counts) for own, at in zip(done.scored, done.item_bytes)]
             if self.controller is None:
-                losses["close_loss"] = cast("LightDecoder", self.decoder).close_loss(reading.logits, levels)
+                losses["close_loss"] = cast("LightDecoder", self.decoder).close_loss(packed, levels)
             else:
                 losses["close_loss"], losses["controller_loss"] = pooling_losses(
-                    reading.logits, action_logits(self.controller, done.hidden), levels, self.config.close_rates
+                    packed, action_logits(self.controller, done.hidden), levels, self.config.close_rates
                 )
-        return losses | {"loss": torch.stack(list(losses.values())).sum()}
+        return losses | {"loss": torch.stack(list(losses.values())).sum(), "logits": logits}
 
     def _checked_inputs(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
         """Whichever of the two was given."""
@@ -1406,7 +1433,9 @@ class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
         # It is not a named parameter, because Trainer would then give no eval loss for a batch that lacks it.
         shift_labels = kwargs.pop("shift_labels", None)
         if unknown := [name for name, value in kwargs.items() if value is not None]:
-            raise TypeError(f"the byte model's forward takes no {', '.join(unknown)}")
+            remedy = ". It cannot keep packed texts apart, so give each its own row, without packing or padding_free"
+            is_packed = {"position_ids", "seq_idx", "cu_seq_lens_q"} & set(unknown)
+            raise TypeError(f"the byte model's forward takes no {', '.join(unknown)}{remedy if is_packed else ''}")
         if output_attentions:
             raise ValueError("the byte model has no attention to output; the output's `closes` shows its pools")
         inputs = self._checked_inputs(input_ids, inputs_embeds)
@@ -1431,17 +1460,27 @@ class ByteMambaForCausalLM(PreTrainedModel, ByteGenerationMixin):
                 mask = valid_items(packing.counts, length) if packing.mask is None else packing.mask
                 cache.record(Columns(self.context.embed(inputs), mask))
 
-        logits = packing.unpack(reading.logits)
-        if shift_labels is None and labels is not None:
-            shift_labels = next_ids(labels.to(logits.device), packing.mask)
-        output = ByteMambaOutput(
-            logits=logits,
+        targets = labels if shift_labels is None else shift_labels
+        targets = None if targets is None else targets.to(reading.hidden.device)
+        output = self._output_class(
             cache=cache,
             closes=packing.unpack_marks(reading.closes),
+            last_hidden_state=packing.unpack(reading.hidden),
             hidden_states=tuple(map(packing.unpack, reading.hidden_states)) or None,
-            **({} if shift_labels is None else self._losses(logits, shift_labels, reading)),
+            **self._predict(reading, packing, targets, shift_labels is not None),
         )
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
 
+class ByteMambaForCausalLM(ByteMambaPreTrainedModel, ByteGenerationMixin):
+    """The network, with `generate`."""
+
+
+class ByteMambaModel(ByteMambaForCausalLM):
+    """What `AutoModel` loads. It differs only in its first output, which the feature-extraction pipeline returns."""
+
+    _output_class = ByteMambaModelOutput
+
+
 ByteMambaForCausalLM.register_for_auto_class("AutoModelForCausalLM")
+ByteMambaModel.register_for_auto_class("AutoModel")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from triptych.errors import UserError
 
 PRESETS = ("tiny", "small", "release")
-BYTE_PRESETS = ("tiny", "small", "flat", "three-level", "base", "release")
+BYTE_PRESETS = ("tiny", "small", "three-level", "base", "release")
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 EXPORT_PRECISIONS = ("float32", "int8")
 DOWNLOAD_BARS = "triptych.downloads"  # the name of our group among the Hub's progress bars

@@ -16,8 +16,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 MOMENTUM = 0.95
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Muon's published coefficients for that iteration
-STEPS = 5
+# Each step applies a x + b x ** 3 + c x ** 5 to the singular values. Each polynomial is the one that brings the range
+# left by the step before nearest to 1, so these four do the work of Muon's usual five: 0.0035 to 1 becomes 0.8 to 1.2.
+NEWTON_SCHULZ = (
+    (7.2182, -19.547, 13.7314), (4.0758, -3.5193, 0.7883), (3.6334, -2.9879, 0.6592), (2.4291, -1.7428, 0.4083),
+)  # fmt: skip
 # The usual root mean square of AdamW's update. Muon's is scaled to match, so that both can use one learning rate.
 ADAMW_UPDATE_SIZE = 0.2
 LARGEST_STACKED = 2**20  # matrices of one shape and up to this many numbers are stacked, which is a third quicker
@@ -27,8 +30,7 @@ Group = dict[str, Any]  # torch's parameter group: `params`, and any settings
 
 def _iterated(x: Tensor) -> Tensor:
     """Each step multiplies x by a polynomial of its Gram matrix, `x @ x.mT`."""
-    a, b, c = NEWTON_SCHULZ
-    for _ in range(STEPS):
+    for a, b, c in NEWTON_SCHULZ:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
@@ -36,13 +38,12 @@ def _iterated(x: Tensor) -> Tensor:
 
 def _iterated_on_gram(x: Tensor) -> Tensor:
     """The same result from small square matrices, with x itself multiplied only at the start and the end."""
-    a, b, c = NEWTON_SCHULZ
     gram, product = x @ x.mT, x
-    for step in range(STEPS):
+    for step, (a, b, c) in enumerate(NEWTON_SCHULZ):
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=1, dim2=2).add_(a)
         product = factor @ product if step else factor
-        if step < STEPS - 1:
+        if step < len(NEWTON_SCHULZ) - 1:
             gram = factor @ gram @ factor
     return product @ x
 

@@ -5,7 +5,7 @@ from torch import nn
 
 from triptych.byte_lm.muon import Group, Muon
 from triptych.byte_mamba.extra_light import NgramTable
-from triptych.byte_mamba.modeling_byte_mamba import SHARES, ByteMambaForCausalLM, Decoder, PositionTable
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM, Decoder, PositionTable
 
 RATE_TIMES_WIDTH = 1.0  # the default learning rate is this divided by the width, since wider layers need a lower one
 # The position table learns at this share of the rate. Its gradient is mostly noise, which at the full rate would drown
@@ -30,13 +30,13 @@ def optimizer_for(
     }
     positions = {module.weight: None for module in model.modules() if isinstance(module, PositionTable)}
     rate = rate or RATE_TIMES_WIDTH / model.config.greatest_width
-    # The decoder's first layer is five matrices side by side. Taken as one, it would use 40% of Muon's time.
+    # The decoder's first layer is up to five matrices side by side. Taken as one, it would use 40% of Muon's time.
     joined = {module.up.weight: None for module in model.modules() if isinstance(module, Decoder)}
     as_matrices = {"orthogonal": orthogonal, "weight_decay": WEIGHT_DECAY}
     tables = {module.weight: None for module in model.modules() if isinstance(module, NgramTable)}
     groups: list[Group] = [
         {"params": [p for p in matrices if p not in joined], **as_matrices},
-        {"params": list(joined), "parts": SHARES, **as_matrices},
+        {"params": list(joined), "parts": 2 + model.config.levels_used, **as_matrices},
         {"params": list(positions), "lr": POSITION_RATE_SHARE * rate},
         {"params": [p for p in model.parameters() if p not in matrices | positions | tables]},
     ]

@@ -24,29 +24,32 @@ SIZES: dict[str, dict[str, object]] = {
         **_LIGHT, "hidden_size": 128, "level_sizes": (192, 192, 192), "blocks": (2, 1, 1), "d_state": 32,
         "byte_blocks": 1, "ngram_rows": 32_749, "ngram_size": 32,
     },
+    "three-level": {"hidden_size": 128, "blocks": (2, 2, 2), "headdim": 64, "d_state": 32},  # the published design
     "base": {
         **_LIGHT, "hidden_size": 384, "level_sizes": (768, 768, 768), "blocks": (12, 1, 1), "d_state": 64,
         "decoder_layers": 2, "byte_blocks": 2, "ngram_rows": 65_521, "ngram_size": 48,
     },
     "release": {},
 }  # fmt: skip
-SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"}
+# Recipes append `tokenizer.eos_token` to a text, so that must give EOS, but a text's own `<eos>` must stay bytes. Each
+# special token therefore holds U+FDD0, a noncharacter, which Unicode keeps out of texts for just such uses.
+SPECIAL_TOKENS = {f"{name}_token": f"<{name}\ufdd0>" for name in ("pad", "bos", "eos", "unk")}
 LONGEST_CONTEXT = 2**30  # there is no limit, but evaluation harnesses assume 2,048 unless they are given one
 
 
 def release_tokenizer() -> PreTrainedTokenizerBase:
-    """A BPE tokenizer without merges, so each byte is a token. A literal `<eos>` in a text stays five bytes."""
+    """A BPE tokenizer without merges, so each byte is a token."""
     vocabulary = {token: index for index, token in enumerate(SPECIAL_TOKENS.values())}
     vocabulary |= {character: byte + BYTE_OFFSET for byte, character in bytes_to_unicode().items()}
     backend = Tokenizer(models.BPE(vocabulary, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
+    bos = SPECIAL_TOKENS["bos_token"]
     backend.post_processor = processors.TemplateProcessing(
-        single="<bos> $A", pair="<bos> $A $B", special_tokens=[("<bos>", vocabulary["<bos>"])]
+        single=f"{bos} $A", pair=f"{bos} $A $B", special_tokens=[(bos, vocabulary[bos])]
     )
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        split_special_tokens=True,
         clean_up_tokenization_spaces=False,
         padding_side="left",
         model_max_length=LONGEST_CONTEXT,
@@ -55,12 +58,21 @@ def release_tokenizer() -> PreTrainedTokenizerBase:
     )
 
 
+def _flattened(sizes: dict[str, object]) -> dict[str, object]:
+    """The flat baseline of a design has the same number of blocks, but runs them all at every byte."""
+    blocks = ByteMambaConfig(**sizes).num_hidden_layers
+    return sizes | {"light_decoder": True, "controller_gain": 0.0, "byte_blocks": blocks, "decoder_layers": 0}
+
+
 def build(preset: str, encoder: str | None = None, **overrides: object) -> Checkpoint[ByteMambaForCausalLM]:
     """`release` is built in bfloat16, as published, and the others in float32. `overrides` are config fields."""
     if encoder is not None:
         raise UserError("the byte model has no encoder to start from; leave --encoder out")
     dtype = overrides.pop("dtype", torch.bfloat16 if preset == "release" else torch.float32)
-    model = ByteMambaForCausalLM._from_config(ByteMambaConfig(**SIZES[preset] | overrides), dtype=dtype)
+    sizes = SIZES[preset]
+    if overrides.get("levels_used") == 0:
+        sizes = _flattened(sizes | {name: overrides[name] for name in overrides.keys() & {"blocks"}})
+    model = ByteMambaForCausalLM._from_config(ByteMambaConfig(**sizes | overrides), dtype=dtype)
     description = (
         "**These weights are untrained**: they are random, and write noise until `triptych byte-mamba train` has run."
     )

@@ -20,10 +20,8 @@ from triptych.byte_mamba.extra_light import LightDecoder
 from triptych.byte_mamba.generation_byte_mamba import ByteMambaCache
 from triptych.byte_mamba.modeling_byte_mamba import (
     CONTEXT,
-    FINE,
+    LEVEL_SLOTS,
     PREVIOUS_FINE,
-    SECOND,
-    THIRD,
     Block,
     ByteMambaForCausalLM,
     Closer,
@@ -128,7 +126,7 @@ class PublishedStepper:
         self.levels = list(map(_Level, levels, state.levels))
         self.decoder, self.constants = decoder, memo.constants
         self.controller, self.gain, self.control = controller, gain, state.control[0].tolist()
-        self.latest = [memo.fine, memo.second, memo.third]  # the share of each level's latest readout
+        self.latest = list(memo.latest)  # the share of each level's latest readout
         self._add_up(memo.previous_fine.between(0, 1), memo.previous_fine.between(1, 2))
 
     def _add_up(self, for_next_byte: Share, for_later_bytes: Share) -> None:
@@ -141,7 +139,7 @@ class PublishedStepper:
         first_layer = decoder.normalised(decoder.share(CONTEXT, item).plus(self.next), self.constants)
         hidden, self.next = decoder.second_layer(first_layer[0, 0]), self.later
         if readouts := _pool(self.levels, item, self.control):
-            self.latest[: len(readouts)] = map(decoder.share, (FINE, SECOND, THIRD), readouts)
+            self.latest[: len(readouts)] = map(decoder.share, LEVEL_SLOTS, readouts)
             self._add_up(self.previous, decoder.share(PREVIOUS_FINE, readouts[0]))
         if self.gain:
             self.control = nudges(self.controller, hidden, self.gain).tolist()
