@@ -31,6 +31,7 @@ class Features(TypedDict, total=False):
     input_ids: Tensor
     attention_mask: Tensor
     side: Side
+    is_guessed: bool  # true if the two sides differ, and no task said which this is
     sentence_embedding: Tensor
 
 
@@ -78,8 +79,16 @@ class Towers(InputModule):
         """A prompt takes the place of the saved prefix."""
         rows = self.model.tokenize(inputs, self.tokenizer, _side(task), prefix=prompt or None).rows
         ids, mask = pad(rows, self.tokenizer.pad_token_id or 0, self.model.device)
-        return {"input_ids": ids, "attention_mask": mask, "side": _side(task)}
+        config = self.model.config
+        sides_differ = config.use_biencoder or (config.question_prefix != config.passage_prefix and not prompt)
+        is_guessed = sides_differ and task not in ("query", "document")
+        return {"input_ids": ids, "attention_mask": mask, "side": _side(task), "is_guessed": is_guessed}
 
     def forward(self, features: Features, **_: object) -> Features:
+        if self.model.training and features.get("is_guessed"):
+            raise ValueError(
+                "this model reads questions and passages differently, so the training arguments must say which each "
+                "column holds, as in router_mapping={'anchor': 'query', 'positive': 'document', 'negative': 'document'}"
+            )
         vectors = self.model.embed(features["side"], features["input_ids"], features["attention_mask"])
         return features | {"sentence_embedding": vectors}

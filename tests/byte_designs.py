@@ -16,9 +16,11 @@ ADDITIONS = {
 }  # fmt: skip
 DESIGNS = {
     "published": {},
-    "published with n-grams": {"ngram_lengths": [4], "ngram_rows": 31, "ngram_size": 4},
+    "two levels, with n-grams": {"levels_used": 2, "ngram_lengths": [4], "ngram_rows": 31, "ngram_size": 4},
+    "one level": {"levels_used": 1},
     "light": ADDITIONS | {"levels_used": 1, "quota_window": 1, "quota_length": 1, "context_conv_width": 2},
     "light with three levels": ADDITIONS,
+    "flat": ADDITIONS | {"levels_used": 0},
 }
 
 

@@ -64,7 +64,7 @@ def _flattened(sizes: dict[str, object]) -> dict[str, object]:
     return sizes | {"light_decoder": True, "controller_gain": 0.0, "byte_blocks": blocks, "decoder_layers": 0}
 
 
-def build(preset: str, encoder: str | None = None, **overrides: object) -> Checkpoint[ByteMambaForCausalLM]:
+def build(preset: str, encoder: str | None = None, /, **overrides: object) -> Checkpoint[ByteMambaForCausalLM]:
     """`release` is built in bfloat16, as published, and the others in float32. `overrides` are config fields."""
     if encoder is not None:
         raise UserError("the byte model has no encoder to start from; leave --encoder out")

@@ -25,12 +25,12 @@ from triptych.byte_lm.corpus import BOS, ByteCorpus
 from triptych.byte_lm.kind import BYTE_MAMBA
 from triptych.byte_lm.muon import Muon
 from triptych.byte_lm.optimizer import optimizer_for
-from triptych.byte_lm.presets import build
+from triptych.byte_lm.presets import build, release_tokenizer
 from triptych.byte_lm.scoring import BLOCK_BYTES, LEVEL_NAMES, Score, check_vocabulary, score_blocks
 from triptych.byte_lm.settings import CORPUS_DEFAULTS, RECIPE_DEFAULTS, CorpusOptions, Recipe
 from triptych.byte_lm.trained_bytes import TrainedBytes
 from triptych.byte_lm.trained_card import purpose_of
-from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET
+from triptych.byte_mamba.configuration_byte_mamba import BYTE_IDS, BYTE_OFFSET
 from triptych.byte_mamba.extra_precision import has_bfloat16
 from triptych.byte_mamba.generation_byte_mamba import ByteMambaCache, map_tensors
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM, state_layout
@@ -40,7 +40,8 @@ from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
 from triptych.hub.checkpoints import Checkpoint
-from triptych.options import RUN_DEFAULTS, RunOptions
+from triptych.hub.config_fields import chosen_fields, configured
+from triptych.options import CONFIG_DEFAULTS, RUN_DEFAULTS, ConfigOptions, RunOptions
 from triptych.trainer.batch_order import batch_indices, planned_steps, rank, world_size
 from triptych.trainer.clocked_trainer import Batch, ClockedTrainer
 from triptych.trainer.curves import Point
@@ -89,14 +90,23 @@ class ByteTrainer(ClockedTrainer):
     warmup = 0.03
 
     def __init__(
-        self, model: ByteMambaForCausalLM, corpus: ByteCorpus, recipe: Recipe, run: RunOptions, workspace: Workspace
+        self,
+        model: ByteMambaForCausalLM,
+        corpus: ByteCorpus,
+        recipe: Recipe,
+        run: RunOptions,
+        workspace: Workspace,
+        fields: object = None,
     ) -> None:
+        """`fields` are those of the config that the user chose."""
         self.corpus, self.recipe, self.rows = corpus, recipe, run.batch_size or BATCH_SIZE
         self.cache = ByteMambaCache()
         self.totals: list[Tensor] = []  # of each step since the last line of the log
         by_clock = run.max_minutes and not (run.epochs or run.max_steps)
         steps = None if by_clock else planned_steps(run, math.ceil(len(corpus) / recipe.window), self.rows, 1)
-        super().__init__(model, run, workspace, steps, [recipe, corpus.identity()], recipe.fsdp)
+        super().__init__(
+            model, run, workspace, steps, [recipe, corpus.identity(), *filter(None, [fields])], recipe.fsdp
+        )
 
     def create_optimizer(self, *_: object, **__: object) -> Muon:
         dtype = torch.bfloat16 if self.run.mixed_precision and has_bfloat16(self.args.device) else torch.float32
@@ -154,12 +164,20 @@ class ByteTrainer(ClockedTrainer):
         self.cache.state = map_tensors(lambda _: next(tensors), state_layout(self.model.config))
 
 
-def _new_model(preset: str, workspace: Workspace) -> Checkpoint[ByteMambaForCausalLM]:
+def _new_model(preset: str, workspace: Workspace, **fields: object) -> Checkpoint[ByteMambaForCausalLM]:
     """A run that has begun keeps its model's design, whatever the preset is today."""
     begun = workspace.begun_config()
     if begun == {} and preset == "small":
         begun = SMALL_OF_0_1
-    return build("release" if begun else preset, None, **(begun or {}) | {"dtype": torch.float32})
+    return build("release" if begun else preset, None, **(begun or fields) | {"dtype": torch.float32})
+
+
+def _saved_model(start: PathLike, **fields: object) -> Checkpoint[ByteMambaForCausalLM]:
+    checkpoint = checkpoints.load(BYTE_MAMBA, start, to_train=True, **fields)
+    # Migration: before 0.4, the tokenizer read its own `eos_token` as bytes. Today's has the same ids.
+    if checkpoint.tokenizer.split_special_tokens and len(checkpoint.tokenizer) == BYTE_IDS:
+        return checkpoint._replace(tokenizer=release_tokenizer())
+    return checkpoint
 
 
 def _test_ids(path: PathLike, trained: TrainedBytes, options: CorpusOptions) -> tuple[np.ndarray, int]:
@@ -205,6 +223,7 @@ def train(
     eval_data: PathLike | None = None,
     corpus: CorpusOptions = CORPUS_DEFAULTS,
     recipe: Recipe = RECIPE_DEFAULTS,
+    config: ConfigOptions = CONFIG_DEFAULTS,
     run: RunOptions = RUN_DEFAULTS,
 ) -> Score:
     """Trains a new model, or the one in `start`, on the files and folders `data`, and saves it in `out`.
@@ -219,16 +238,16 @@ def train(
         eval_data = stack.enter_context(as_path(eval_data, EVALUATION_SPLITS))
         text = ByteCorpus([data] if isinstance(data, str | Path) else data, [workspace.out, workspace.path], corpus)
         set_seed(run.seed)
-        if start is None:
-            checkpoint = _new_model(recipe.preset or "small", workspace)
-        else:
-            checkpoint = checkpoints.load(BYTE_MAMBA, start, to_train=True)
-            check_vocabulary(checkpoint.model, start)
+        make = (
+            partial(_new_model, recipe.preset or "small", workspace) if start is None else partial(_saved_model, start)
+        )
+        checkpoint = configured(BYTE_MAMBA, config, make)
+        check_vocabulary(checkpoint.model, start or "the model")
         digests = TrainedBytes(text, None if start is None else Path(checkpoint.model.name_or_path))
         test = None if eval_data is None else (data_name(eval_data), *_test_ids(eval_data, digests, corpus))
         logger.info("Training %.1fM parameters on %.1f MB.", checkpoint.model.num_parameters() / 1e6, text.bytes / 1e6)
         workspace.checkpoint_files += [checkpoint.tokenizer.save_pretrained, digests.save]
-        trainer = ByteTrainer(checkpoint.model, text, recipe, run, workspace)
+        trainer = ByteTrainer(checkpoint.model, text, recipe, run, workspace, chosen_fields(BYTE_MAMBA, config))
         trainer.eval_batches = [] if test is None else [_eval_batch(test[1])]
         trainer.fit()
         if rank() > 0:

@@ -12,13 +12,13 @@ from triptych.cli.start_up import importing
 from triptych.cli.terminal import in_colour, print_figures, printable
 from triptych.errors import UserError
 from triptych.files.writing import check_report, write_text
-from triptych.options import Placement, RunOptions
+from triptych.options import ConfigOptions, Placement, RunOptions
 
 SUMMARY = "train the byte model, score lines and files, generate, and see its pools"
 
 
 def _train(arguments: Namespace) -> None:
-    groups = {"corpus": CorpusOptions, "recipe": Recipe, "run": RunOptions}
+    groups = {"corpus": CorpusOptions, "recipe": Recipe, "config": ConfigOptions, "run": RunOptions}
     settings = {name: read_options(arguments, options) for name, options in groups.items()}
     from triptych.byte_lm.training import train
 
@@ -98,7 +98,7 @@ def _pools(arguments: Namespace) -> None:
 
 def add_commands(commands: Commands) -> None:
     summary = "train on the bytes of files, or on the texts of a data set"
-    train = add_command(commands, "train", summary, _train, CorpusOptions, Recipe, RunOptions)
+    train = add_command(commands, "train", summary, _train, CorpusOptions, Recipe, ConfigOptions, RunOptions)
     train.add_argument("data", nargs="+", metavar="FILES_OR_DIRS", help="files or shards, or folders of them")
     train.add_argument("--out", required=True, metavar="DIR", help="the folder to save the model in")
     train.add_argument("--from", dest="start", metavar="DIR", help="a byte model to go on training")

@@ -8,7 +8,7 @@ from typing import TypeVar
 from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
 from triptych.cli.start_up import choose_progress_bars, importing, no_progress_bars
 from triptych.cli.terminal import one_line, print_figures
-from triptych.options import FileOptions, Options, RunOptions
+from triptych.options import PRESETS, ConfigOptions, FileOptions, Options, RunOptions
 from triptych.retrieval.settings import (
     RERANK_DEPTH,
     Adapting,
@@ -121,9 +121,11 @@ def add_filters(parser: ArgumentParser) -> None:
 
 def add_commands(commands: Commands) -> None:
     summary = "train on questions and their passages"
-    train = add_command(commands, "train", summary, _train, Sources, Recipe, RunOptions, FileOptions)
+    train = add_command(commands, "train", summary, _train, Sources, Recipe, ConfigOptions, RunOptions, FileOptions)
     train.add_argument("data", metavar="DATA", help="a BEIR folder, DPR or SQuAD JSON, JSON Lines, or a table of pairs")
     train.add_argument("--out", required=True, metavar="DIR", help="the folder for the trained model")
+    train.add_argument("--preset", choices=PRESETS, help="tiny and release have random weights (default: small)")
+    train.add_argument("--pooler", choices=("cls", "mean", "ffn_pooler"), help="default: the encoder's own")
     start = train.add_mutually_exclusive_group()
     start.add_argument(
         "--encoder", metavar="ID", help="a pretrained encoder (default: granite-embedding-small-english-r2)"

@@ -4,6 +4,7 @@ import logging
 import math
 import random
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -19,9 +20,10 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
+from triptych.hub.config_fields import chosen_fields, configured
 from triptych.hub.encoders import chosen_encoder
 from triptych.hub.kinds import Checkpoint
-from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOptions
+from triptych.options import CONFIG_DEFAULTS, FILE_DEFAULTS, RUN_DEFAULTS, ConfigOptions, FileOptions, RunOptions
 from triptych.retrieval.blending import Check, keep_back, keep_best_blend, weights_of
 from triptych.retrieval.collection import open_collection
 from triptych.retrieval.contrastive import Batch, Triple, backpropagate, batch_loss, make_batch
@@ -80,7 +82,9 @@ class RetrievalTrainer(ClockedTrainer):
         run: RunOptions,
         workspace: Workspace,
         encoder: str | None,
+        design: Sequence[object] = (),
     ) -> None:
+        """`encoder` and `design` are what else the user chose of the model."""
         self.text_tokenizer, self.passages, self.recipe = checkpoint.tokenizer, dataset.passages, recipe
         self.triples, self.kept_back = _triples(dataset, recipe.negatives), list[Triple]()
         # Untrained weights have nothing to lose, and an inherited run has met every pair.
@@ -95,7 +99,7 @@ class RetrievalTrainer(ClockedTrainer):
         digests = [passage.content_id() for passage in dataset.passages.values()]
         identity = [recipe, encoder, digests, [(one.question, one.positive, one.negatives) for one in self.triples]]
         steps = planned_steps(run, len(self.triples), self.batch_size, EPOCHS)
-        super().__init__(checkpoint.model, run, workspace, steps, identity)
+        super().__init__(checkpoint.model, run, workspace, steps, [*identity, *design])
 
     def create_optimizer(self, *_: object, **__: object) -> torch.optim.Optimizer:
         self.optimizer = adamw([(self.model.parameters(), self.run.learning_rate or LEARNING_RATE)], WEIGHT_DECAY)
@@ -162,14 +166,19 @@ def _config_overrides(recipe: Recipe) -> dict[str, object]:
     return {name: value for name, value in overrides.items() if value is not None}
 
 
-def _starting_point(encoder: str | None, start: PathLike | None, recipe: Recipe) -> Checkpoint[DPRModel]:
+def _starting_point(
+    preset: str | None, encoder: str | None, start: PathLike | None, recipe: Recipe, /, **fields: object
+) -> Checkpoint[DPRModel]:
+    fields |= _config_overrides(recipe)
     if recipe.split_at and recipe.towers == 1:
         raise UserError("--split-at ends with two towers, so it does not go with --towers 1")
     if start is None:
-        return build("small", encoder, **_config_overrides(recipe))
-    if encoder is not None:
-        raise UserError("--from continues a model as it is, so it does not go with --encoder or --multilingual")
-    checkpoint = checkpoints.load(DPR, start, to_train=True, **_config_overrides(recipe))
+        return build(preset or "small", encoder, **fields | ({"use_biencoder": False} if recipe.towers == 1 else {}))
+    if encoder is not None or preset is not None:
+        raise UserError(
+            "--from continues a model as it is, so it does not go with --preset, --encoder or --multilingual"
+        )
+    checkpoint = checkpoints.load(DPR, start, to_train=True, **fields)
     questions, passages = checkpoint.model.question_encoder, checkpoint.model.tower("passage")
     if recipe.towers == 1 and checkpoint.model.config.use_biencoder:
         raise UserError(f"{start} has two towers, and --towers 1 would lose one")
@@ -208,6 +217,9 @@ def train(
     *,
     encoder: str | None = None,
     multilingual: bool = False,
+    preset: str | None = None,
+    pooler: str | None = None,
+    config: ConfigOptions = CONFIG_DEFAULTS,
     start: PathLike | None = None,
     eval_data: PathLike | None = None,
     sources: Sources = SOURCE_DEFAULTS,
@@ -224,6 +236,8 @@ def train(
     torchrun, only the first process gets them.
     """
     encoder = chosen_encoder(encoder, multilingual)
+    config = replace(config, set=(*config.set, f"pooler_type={pooler}")) if pooler else config
+    design = [choice for choice in (preset, chosen_fields(DPR, config)) if choice]
     with Workspace(out, COMMAND, run, source=start) as workspace, ExitStack() as stack:
         dataset, judge = read_training_set(data, sources, files), None
         data = dataset.given
@@ -238,11 +252,11 @@ def train(
         elif sources.corpus and dataset.inline:
             logger.warning("--corpus is not used: %s brings its own passages, and there is no --eval.", data)
         set_seed(run.seed)
-        checkpoint = _starting_point(encoder, start, recipe)
+        checkpoint = configured(DPR, config, partial(_starting_point, preset, encoder, start, recipe))
         old = weights_of(checkpoint.model) if recipe.holdout and rank() == 0 else {}
         if begun := workspace.begun_config():
             checkpoint = _as_begun(checkpoint, begun, recipe, workspace)
-        trainer = RetrievalTrainer(checkpoint, dataset, recipe, run, workspace, encoder)
+        trainer = RetrievalTrainer(checkpoint, dataset, recipe, run, workspace, encoder, design)
         workspace.checkpoint_files += [
             checkpoint.tokenizer.save_pretrained,
             partial(write_trained_rows, digests=trained),

@@ -54,5 +54,5 @@ def test_each_matrix_and_each_part_gets_its_own_orthogonal_update():
     groups = [{"params": [first, second], "orthogonal": True}, {"params": [joined], "orthogonal": True, "parts": 3}]
     Muon(groups, torch.float32, lr=1 / ADAMW_UPDATE_SIZE / 64**0.5).step()
     for weight, gradient in zip([first, second, *joined.chunk(3, dim=1)], gradients, strict=True):
-        # Five steps of the iteration come only this close.
+        # Four steps of the iteration come only this close.
         assert torch.linalg.matrix_norm(weight + nearest_orthogonal(gradient), ord=2) < 0.35

@@ -7,7 +7,7 @@ from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
 from triptych.byte_mamba import modeling_byte_mamba
 from triptych.byte_mamba.generation_byte_mamba import ByteMambaCache, map_tensors
-from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, CloseRule, Decisions, pooling_losses
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, CloseRule, Decisions, chunked, pooling_losses, step
 
 
 def text(rows=2, length=130):
@@ -190,3 +190,21 @@ def test_the_cache_does_not_grow(each_design, monkeypatch):
         return sum(sizes)
 
     assert size(1) == size(150)
+
+
+@pytest.mark.parametrize(("length", "chunk"), [(5, 8), (12, 4), (11, 4)])
+def test_the_scans_own_gradients_are_those_of_the_recurrence(length, chunk):
+    torch.manual_seed(0)
+    shapes = [(2, length, 3, 4), (2, length, 3), (3,), (2, length, 5), (2, length, 5), (3,), (2, 3, 4, 5)]
+    x, steps, rates, B, C, D, first = inputs = [
+        torch.randn(one, dtype=torch.float64).requires_grad_() for one in shapes
+    ]
+    dt, A = steps.exp() * (torch.arange(length) < length - 2)[:, None], -rates.exp()
+    state, outputs = first, []
+    for at in map(slice, range(length), range(1, length + 1)):
+        y, state = step(x[:, at], dt[:, at], A, B[:, at], C[:, at], state)
+        outputs.append(y + D[:, None] * x[:, at])
+    results = [(torch.cat(outputs, 1), state), chunked(x, dt, A, B, C, D, first, chunk)]
+    close(*results, 1e-10)
+    losses = [y.sin().sum() + last.cos().sum() for y, last in results]
+    close(*(torch.autograd.grad(loss, inputs, retain_graph=True) for loss in losses), 1e-9)
