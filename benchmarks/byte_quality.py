@@ -9,18 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import pyppmd
-from byte_flat import FlatMamba
 from common import LOWER_PRECISIONS, RUNS, arguments, record
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel, set_seed
 
 from triptych.byte_lm.corpus import ByteCorpus
-from triptych.byte_lm.presets import SIZES, build
+from triptych.byte_lm.presets import build
 from triptych.byte_lm.reading import read_blocks
 from triptych.byte_lm.scoring import score_file
 from triptych.byte_lm.settings import Recipe
 from triptych.byte_lm.training import ByteTrainer
-from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.cli.allocator import keep_freed_memory
 from triptych.options import RunOptions
@@ -56,9 +54,9 @@ def nested_model(**overrides: object) -> ByteMambaForCausalLM:
     return build("small", None, **overrides).model
 
 
-def flat_model(blocks: int, **overrides: object) -> FlatMamba:
-    """It has the nested model's n-gram tables and learning rate."""
-    return FlatMamba(ByteMambaConfig(**SIZES["small"] | {"byte_blocks": blocks, "decoder_layers": 0} | overrides))
+def flat_model(blocks: int, **overrides: object) -> ByteMambaForCausalLM:
+    """It has the nested model's n-gram tables."""
+    return nested_model(levels_used=0, byte_blocks=blocks, **overrides)
 
 
 MODELS: dict[str, Callable[[], PreTrainedModel]] = {
@@ -134,33 +132,12 @@ def precisions(data: Path) -> Figures:
     return {"float32": figures["bits_per_byte"]} | lower
 
 
-def plot(data: Path) -> Figures:
-    """Of the runs so far. At each length, flat is the best of the flat models that were run for that long."""
-    from matplotlib.figure import Figure
-
-    def best(kind: str, minutes: int) -> float:
-        results = RUNS.glob(f"byte-{kind}*-{minutes}.result")
-        return float(min(json.loads(path.read_text())["bits_per_byte"] for path in results))
-
-    curves = {kind: [best(kind, minutes) for minutes in MINUTES] for kind in ("nested", "flat")}
-    figure = Figure(figsize=(5, 3), layout="constrained")
-    axes = figure.subplots()
-    for (kind, curve), style in zip(curves.items(), ("o-", "s--")):
-        axes.plot(MINUTES, curve, style, label=kind)
-    axes.set(xscale="log", xlabel="minutes of training", ylabel="bits per byte")
-    axes.set_xticks(MINUTES, map(str, MINUTES))
-    axes.minorticks_off()
-    axes.legend()
-    figure.savefig(RUNS / "byte-minutes.png", dpi=110)
-    return curves
-
-
 def parts() -> dict[str, Callable[[Path], Figures]]:
     found: dict[str, Callable[[Path], Figures]] = {f"search-{name}": partial(validated, name) for name in MODELS}
     for name in MODELS:
         for minutes in MINUTES if name.startswith(("nested", "flat")) else (ABLATION_MINUTES,):
             found[f"{name}-{minutes}"] = partial(scored, name, minutes)
-    return found | {f.__name__: f for f in (adapting, precisions, plot)}
+    return found | {f.__name__: f for f in (adapting, precisions)}
 
 
 if __name__ == "__main__":
