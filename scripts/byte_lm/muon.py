@@ -28,33 +28,13 @@ LARGEST_STACKED = 2**20  # matrices of one shape and up to this many numbers are
 Group = dict[str, Any]  # torch's parameter group: `params`, and any settings
 
 
-def _iterated(x: Tensor) -> Tensor:
-    """Each step multiplies x by a polynomial of its Gram matrix, `x @ x.mT`."""
-    for a, b, c in NEWTON_SCHULZ:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
-
-
-def _iterated_on_gram(x: Tensor) -> Tensor:
-    """The same result from small square matrices, with x itself multiplied only at the start and the end."""
-    gram, product = x @ x.mT, x
-    for step, (a, b, c) in enumerate(NEWTON_SCHULZ):
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        product = factor @ product if step else factor
-        if step < len(NEWTON_SCHULZ) - 1:
-            gram = factor @ gram @ factor
-    return product @ x
-
-
 def orthogonalised(matrices: Tensor) -> Tensor:
     """Evens out the singular values of each matrix in a stack. The entries come out with a root mean square near 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = (matrices.mT if tall else matrices) / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    # The Gram matrix squares the singular values, and bfloat16 would lose the small ones.
-    is_worth_it = x.shape[2] >= 2 * x.shape[1] and x.dtype != torch.bfloat16
-    x = _iterated_on_gram(x) if is_worth_it else _iterated(x)
+    for a, b, c in NEWTON_SCHULZ:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return (x.mT if tall else x) * x.shape[2] ** 0.5
 
 

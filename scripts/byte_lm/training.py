@@ -29,7 +29,6 @@ from triptych.byte_lm.presets import build, release_tokenizer
 from triptych.byte_lm.scoring import BLOCK_BYTES, LEVEL_NAMES, Score, check_vocabulary, score_blocks
 from triptych.byte_lm.settings import CORPUS_DEFAULTS, RECIPE_DEFAULTS, CorpusOptions, Recipe
 from triptych.byte_lm.trained_bytes import TrainedBytes
-from triptych.byte_lm.trained_card import purpose_of
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_IDS, BYTE_OFFSET
 from triptych.byte_mamba.extra_precision import has_bfloat16
 from triptych.byte_mamba.generation_byte_mamba import ByteMambaCache, map_tensors
@@ -38,7 +37,7 @@ from triptych.errors import UserError
 from triptych.files.shards import EVALUATION_SPLITS, TRAINING_SPLITS, as_path
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints
-from triptych.hub.cards import as_text, data_name
+from triptych.hub.cards import Purpose, as_text, data_name
 from triptych.hub.checkpoints import Checkpoint
 from triptych.hub.config_fields import chosen_fields, configured
 from triptych.options import CONFIG_DEFAULTS, RUN_DEFAULTS, ConfigOptions, RunOptions
@@ -60,6 +59,8 @@ SMALL_OF_0_1 = {
     "hidden_size": 192, "blocks": (2, 1, 1), "headdim": 64, "d_state": 32, "context_conv_width": 8,
     "close_rates": (0.16, 0.22, 0.3),
 }  # fmt: skip
+# A model of logs or genomes cannot continue a story. Given no prompt, any model writes what it was trained on.
+EXAMPLE_SWAPS = {'"Once upon a time", max_new_tokens=24': '"", max_new_tokens=48'}
 
 logger = logging.getLogger(__name__)
 
@@ -201,10 +202,13 @@ def _check_flags(start: PathLike | None, recipe: Recipe) -> None:
         raise UserError("--fsdp shards across processes; start two or more with torchrun")
 
 
-def _description(corpus: ByteCorpus, trainer: ByteTrainer) -> str:
-    """What the card says about the training."""
-    others = f" and {len(corpus.files) - 1} more" if len(corpus.files) > 1 else ""
-    return f"Trained on {corpus.bytes:,} bytes of {as_text(corpus.files[0].path.name)}{others}: {trainer.summary()}."
+def _purpose(data: str) -> Purpose:
+    """None of the data is quoted, since a card is published."""
+    summary = (
+        f"This one was last trained on {data}, so it continues and scores data of that kind. The first example "
+        "below gives it no prompt, to show what it has learned. A prompt should look like that data."
+    )
+    return Purpose(f"Nested byte Mamba-2 for {data}", summary, swaps=EXAMPLE_SWAPS)
 
 
 def _measure(model: ByteMambaForCausalLM, name: str, ids: np.ndarray, left_out: int) -> Measurement[Score]:
@@ -254,5 +258,9 @@ def train(
             return {}
         trained = checkpoint._replace(model=trainer.model)
         measure = None if test is None else partial(_measure, trained.model, *test)
-        description, purpose = _description(text, trainer), partial(purpose_of, text)
+        name = as_text(text.files[0].path.name) + (f" and {len(text.files) - 1} more" if len(text.files) > 1 else "")
+        description, purpose = (
+            f"Trained on {text.bytes:,} bytes of {name}: {trainer.summary()}.",
+            partial(_purpose, name),
+        )
         return finish_run(workspace, BYTE_MAMBA, trained, description, measure, digests.save, purpose=purpose) or {}

@@ -2,7 +2,7 @@ import copy
 
 import torch
 
-from triptych.byte_lm.muon import ADAMW_UPDATE_SIZE, Muon, _iterated, _iterated_on_gram
+from triptych.byte_lm.muon import ADAMW_UPDATE_SIZE, Muon
 
 
 def nearest_orthogonal(matrix):
@@ -36,13 +36,6 @@ def test_several_steps_follow_torchs_muon_and_adamw_and_survive_a_reload():
     same, other = theirs(0.95), theirs(0.9)
     assert (ours[0] - same[0]).abs().mean() < 0.003 < (ours[0] - other[0]).abs().mean() / 3
     assert torch.equal(ours[1], same[1])
-
-
-def test_iterating_on_the_gram_matrix_gives_the_same_update():
-    torch.manual_seed(0)
-    x = torch.randn(2, 16, 64) * torch.logspace(0, -4, 16)[:, None]
-    x /= x.norm(dim=(1, 2), keepdim=True)
-    assert (_iterated_on_gram(x) - _iterated(x.double())).abs().max() < 1e-3
 
 
 def test_each_matrix_and_each_part_gets_its_own_orthogonal_update():
