@@ -139,9 +139,8 @@ def speed(before: str | None, data: Path, scratch: Path) -> Figures:
         parameters = build(preset).model.num_parameters(exclude_embeddings=True)
         figures[preset] = {"parameters outside tables": parameters, "transformers": _peer(parameters)}
         for name, python in {"before": before, "now": sys.executable}.items():
-            if python is not None:  # the older code gets its own size of chunk, which suits it better
-                sizes = SIZES[preset] | ({"chunk_size": 32} if name == "before" else {})
-                words = [python, __file__, "steps", json.dumps(sizes), str(text)]
+            if python is not None:
+                words = [python, __file__, "steps", json.dumps(SIZES[preset]), str(text)]
                 figures[preset][name] = json.loads(subprocess.check_output(words).splitlines()[-1])
     return figures
 

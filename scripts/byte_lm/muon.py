@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 MOMENTUM = 0.95
-# Each step applies a x + b x ** 3 + c x ** 5 to the singular values. Each polynomial is the one that brings the range
-# left by the step before nearest to 1, so these four do the work of Muon's usual five: 0.0035 to 1 becomes 0.8 to 1.2.
+# Each step applies a x + b x ** 3 + c x ** 5 to the singular values. Each polynomial is the one that most narrows the
+# range left by the one before, so four do the work of Muon's usual five. Like those, they end near 0.9.
 NEWTON_SCHULZ = (
-    (7.2182, -19.547, 13.7314), (4.0758, -3.5193, 0.7883), (3.6334, -2.9879, 0.6592), (2.4291, -1.7428, 0.4083),
+    (7.2182, -19.547, 13.7314), (4.0758, -3.5193, 0.7883), (3.6334, -2.9879, 0.6592), (2.2348, -1.6034, 0.3756),
 )  # fmt: skip
 # The usual root mean square of AdamW's update. Muon's is scaled to match, so that both can use one learning rate.
 ADAMW_UPDATE_SIZE = 0.2

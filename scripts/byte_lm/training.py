@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ from triptych.byte_lm.trained_bytes import TrainedBytes
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_IDS, BYTE_OFFSET
 from triptych.byte_mamba.extra_precision import has_bfloat16
 from triptych.byte_mamba.generation_byte_mamba import ByteMambaCache, map_tensors
-from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM, state_layout
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM, ByteMambaOutput, state_layout
 from triptych.errors import UserError
 from triptych.files.shards import EVALUATION_SPLITS, TRAINING_SPLITS, as_path
 from triptych.files.text import PathLike
@@ -65,17 +65,17 @@ EXAMPLE_SWAPS = {'"Once upon a time", max_new_tokens=24': '"", max_new_tokens=48
 logger = logging.getLogger(__name__)
 
 
-def _totals(output: Any, scored: int) -> Tensor:
-    """The nats and the number of the `scored` ids, and then the number of all ids and of each level's pools."""
-    counts = [output.closes[..., 0].numel(), *output.closes.sum((0, 1)).tolist()]
-    return torch.tensor([output.lm_loss.item() * scored, scored, *counts], dtype=torch.float64)
+def _totals(output: ByteMambaOutput) -> list[float]:
+    """The loss, and then how many ids there were, and how many pools of each level."""
+    closes = cast(Tensor, output.closes).flatten(0, 1)
+    return [cast(Tensor, output.lm_loss).item(), len(closes), *closes.sum(0).tolist()]
 
 
-def _figures(totals: Tensor) -> Point:
-    nats, scored, *counts = totals.tolist()
+def _figures(totals: Sequence[list[float]]) -> Point:
+    nats, *counts = np.mean(totals, axis=0).tolist()
     # Each ratio of neighbouring counts is a level's mean pool length.
     pools = {f"{name}_pool": below / own for name, (below, own) in zip(LEVEL_NAMES, pairwise(counts)) if own}
-    return {"bits_per_byte": nats / scored / math.log(2), **pools}
+    return {"bits_per_byte": nats / math.log(2), **pools}
 
 
 def _eval_batch(ids: np.ndarray) -> Batch:
@@ -102,12 +102,11 @@ class ByteTrainer(ClockedTrainer):
         """`fields` are those of the config that the user chose."""
         self.corpus, self.recipe, self.rows = corpus, recipe, run.batch_size or BATCH_SIZE
         self.cache = ByteMambaCache()
-        self.totals: list[Tensor] = []  # of each step since the last line of the log
+        self.totals: list[list[float]] = []  # of each step since the last line of the log
         by_clock = run.max_minutes and not (run.epochs or run.max_steps)
         steps = None if by_clock else planned_steps(run, math.ceil(len(corpus) / recipe.window), self.rows, 1)
-        super().__init__(
-            model, run, workspace, steps, [recipe, corpus.identity(), *filter(None, [fields])], recipe.fsdp
-        )
+        identity = [recipe, corpus.identity(), *([fields] if fields else [])]
+        super().__init__(model, run, workspace, steps, identity, recipe.fsdp)
 
     def create_optimizer(self, *_: object, **__: object) -> Muon:
         dtype = torch.bfloat16 if self.run.mixed_precision and has_bfloat16(self.args.device) else torch.float32
@@ -133,11 +132,11 @@ class ByteTrainer(ClockedTrainer):
             output = model(**inputs, cache=self.cache)
         self.cache = output.cache
         self.cache.detach()
-        self.totals.append(_totals(output, inputs["input_ids"].numel()))
+        self.totals.append(_totals(output))
         return output.loss
 
     def training_figures(self) -> Point:
-        totals, self.totals = torch.stack(self.totals).sum(0), []
+        totals, self.totals = self.totals, []
         return _figures(totals)
 
     def eval_figures(self) -> Point:
@@ -145,7 +144,7 @@ class ByteTrainer(ClockedTrainer):
         (batch,) = self.eval_batches
         with self.autocast():
             output = self.model.train()(**self._prepare_inputs(batch))
-        return {"loss": output.lm_loss.item(), **_figures(_totals(output, 1))}
+        return {"loss": output.lm_loss.item(), **_figures([_totals(output)])}
 
     def log_details(self, logs: Point) -> str:
         lengths = " / ".join(f"{logs[f'{name}_pool']:.1f}" for name in LEVEL_NAMES if f"{name}_pool" in logs)
@@ -242,9 +241,7 @@ def train(
         eval_data = stack.enter_context(as_path(eval_data, EVALUATION_SPLITS))
         text = ByteCorpus([data] if isinstance(data, str | Path) else data, [workspace.out, workspace.path], corpus)
         set_seed(run.seed)
-        make = (
-            partial(_new_model, recipe.preset or "small", workspace) if start is None else partial(_saved_model, start)
-        )
+        make = partial(_saved_model, start) if start else partial(_new_model, recipe.preset or "small", workspace)
         checkpoint = configured(BYTE_MAMBA, config, make)
         check_vocabulary(checkpoint.model, start or "the model")
         digests = TrainedBytes(text, None if start is None else Path(checkpoint.model.name_or_path))

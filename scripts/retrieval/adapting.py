@@ -20,6 +20,7 @@ from triptych.dpr.modeling_dpr import DPRModel, joined, score_matrix
 from triptych.dpr.processing_dpr import Text
 from triptych.errors import UserError
 from triptych.files.text import PathLike
+from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
 from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, Placement, RunOptions
 from triptych.retrieval.collection import open_collection
@@ -158,6 +159,7 @@ def adapt(
         encoder = load_encoder(model, Placement(run.device), index)
         checkpoint = encoder.checkpoint
         assert checkpoint is not None
+        checkpoints.detach_from_files(checkpoint.model)  # OUT may be its folder, which Windows cannot rename if mapped
         _check_start(checkpoint.model.config, model)
 
         with closing(collection.engine(encoder)) as engine, engine.reading() as store:

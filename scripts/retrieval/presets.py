@@ -35,10 +35,8 @@ def release_tokenizer() -> PreTrainedTokenizerBase:
 def _new_model(fields: Fields, overrides: Fields) -> DPRModel:
     """Fields of the encoder replace single ones of its own, unless they describe an encoder of another type."""
     own, changes = (cast(Fields, one.get("encoder") or {}) for one in (fields, overrides))
-    model_type = own.get("model_type", "bert")
-    encoder = (
-        {"model_type": model_type} | own | changes if changes.get("model_type", model_type) == model_type else changes
-    )
+    own = {"model_type": "bert"} | own
+    encoder = changes if changes.get("model_type", own["model_type"]) != own["model_type"] else own | changes
     with checking(refusal=DPRError):
         return DPRModel(DPRConfig(**fields | overrides | {"encoder": encoder})).eval()
 
