@@ -101,7 +101,7 @@ class Packing:
 
     def __init__(self, mask: Tensor | None, inputs: Tensor) -> None:
         """`mask` is B x T and true at the real bytes of `inputs`. None stands for a batch without padding."""
-        self.mask = mask
+        self.mask = mask = None if mask is None or mask.all() else mask
         if mask is None:
             self.counts = torch.full(inputs.shape[:1], inputs.shape[1], device=inputs.device)
         else:
@@ -1330,19 +1330,18 @@ class ByteMambaPreTrainedModel(PreTrainedModel):
         length = inputs.shape[1]
         inputs, given = packing.pack(inputs), None if closes is None else packing.pack(closes.bool())
         size = length if self.training else PIECE_BYTES
-        outputs, marks, hidden = [], [], []
+        results = []
         for start in range(0, length, size):
             piece = slice(start, start + size)
             counts = (packing.counts - start).clamp(0, min(size, length - start))
             with self._at_precision():
                 done = self._advance(inputs[:, piece], counts, state, None if given is None else given[:, piece])
             state = done.state
-            outputs.append(done.hidden.to(self.dtype))
-            marks.append(done.closes_by_byte())
-            if keep_hidden:
-                hidden.append(done.hidden_states())
-        hidden_states = [torch.cat(pieces, dim=1) for pieces in zip(*hidden)]
-        return Reading(torch.cat(outputs, dim=1), torch.cat(marks, dim=1), hidden_states, done)
+            results.append([done.hidden.to(self.dtype), done.closes_by_byte()])
+            results[-1] += done.hidden_states() if keep_hidden else []
+        # A single piece is not copied, so that its hidden states are the ones that gradients pass through.
+        hidden, closes, *states = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1) for parts in zip(*results))
+        return Reading(hidden, closes, states, done)
 
     def _catch_up(self, cache: ByteMambaCache) -> None:
         """Reads again what a cropped cache has kept."""

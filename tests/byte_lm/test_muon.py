@@ -10,8 +10,9 @@ def nearest_orthogonal(matrix):
     return left @ right
 
 
-def test_several_steps_follow_torchs_muon_and_adamw_and_survive_a_reload():
+def test_several_steps_follow_torchs_muon_and_adamw_and_survive_a_reload(monkeypatch):
     """torch's Muon orthogonalises in bfloat16, which sets the tolerance. A momentum of 0.9 is well outside it."""
+    monkeypatch.setattr("triptych.byte_lm.muon.NEWTON_SCHULZ", [(3.4445, -4.7750, 2.0315)] * 5)  # as torch has them
     torch.manual_seed(0)
     start, rates = [torch.randn(64, 16), torch.randn(16)], {"lr": 0.1, "weight_decay": 0.1}
     gradients = [[torch.randn_like(tensor) for tensor in start] for _ in range(12)]

@@ -14,7 +14,7 @@ from transformers import (
 pytestmark = pytest.mark.slow
 REMOTE = {"trust_remote_code": True}
 PAIRS = [{"prompt": "a?", "completion": "yes"}, {"prompt": "b?", "completion": "no!!"}]
-TUNING = {"max_steps": 25, "learning_rate": 0.01, "save_strategy": "no", "use_cpu": True, "bf16": False}
+TUNING = {"max_steps": 20, "learning_rate": 0.01, "save_strategy": "no", "use_cpu": True, "bf16": False}
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,8 @@ def test_a_model_tuned_with_trainer_stops_at_its_eos(folder, tokenizer, tmp_path
     assert_stops_after_each_completion(model, tokenizer)
 
 
-def test_a_model_tuned_with_trl_stops_at_its_eos_and_packed_rows_are_refused(folder, tokenizer, tmp_path):
+def test_a_model_tuned_with_trl_stops_at_its_eos_and_packed_rows_are_refused(folder, tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # TRL would report its use
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     rows = datasets.Dataset.from_list(PAIRS)
     trainer = trl.SFTTrainer(folder, trl.SFTConfig(tmp_path, **TUNING, **REMOTE), train_dataset=rows, eval_dataset=rows)

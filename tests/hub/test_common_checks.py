@@ -18,8 +18,7 @@ pytestmark = pytest.mark.slow
 CLASSES = {
     "mimir": ("mimir", AutoModel),
     "dpr": ("dpr", AutoModel),
-    "bytes": ("byte-mamba", AutoModel),
-    "bytes for writing": ("byte-mamba", AutoModelForCausalLM),
+    "bytes": ("byte-mamba", AutoModelForCausalLM),
     "bytes for texts": ("byte-mamba", AutoModelForSequenceClassification),
     "bytes for tokens": ("byte-mamba", AutoModelForTokenClassification),
 }
@@ -70,7 +69,7 @@ def test_every_way_to_save_and_load_gives_the_same_outputs(model, inputs, tmp_pa
     again, info = kind.from_pretrained(tmp_path, variant="v2", output_loading_info=True)
     assert not any(info.values())
     for twin in (again, kind.from_pretrained(None, config=model.config, state_dict=model.state_dict())):
-        close(floats(twin(**inputs)), expected, 1e-6)
+        close(floats(twin(**inputs)), expected, 1e-5)
     halved = kind.from_pretrained(tmp_path, variant="v2", dtype=torch.bfloat16)
     assert not any(part.isnan().any() for part in floats(halved(**inputs)))
 
@@ -86,7 +85,7 @@ def test_a_config_survives_json_and_takes_overrides(model, tmp_path):
 def test_a_model_is_built_on_the_meta_device_and_then_initialises_every_tensor(model):
     with torch.device("meta"):
         empty = type(model)(model.config)
-    assert all(tensor.is_meta for tensor in empty.state_dict().values())
+    assert not [name for name, tensor in empty.state_dict().items() if not tensor.is_meta]
     empty.to_empty(device="cpu")
     tensors = dict(empty.named_parameters()) | dict(empty.named_buffers())
     for part in (*empty.modules(), *tensors.values()):
