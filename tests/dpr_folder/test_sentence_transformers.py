@@ -78,3 +78,24 @@ def test_their_folder_ranks_as_it_does_for_them(similarity, normalize, truncate_
             QUESTIONS, hybrid=False
         )  # as they rank
         assert [[int(hit.passage.id) for hit in hits] for hits in found] == expected
+
+
+@pytest.mark.slow
+def test_their_trainer_trains_both_towers_or_says_what_to_pass(tmp_path):
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"anchor": QUESTIONS, "positive": PASSAGES[:4]})
+    checkpoints.save(DPR, build("tiny", use_biencoder=True), tmp_path / "ours", "ours")
+    loaded = sentence_transformers.SentenceTransformer(str(tmp_path / "ours"), trust_remote_code=True, device="cpu")
+    loss = sentence_transformers.sentence_transformer.losses.MultipleNegativesRankingLoss(loaded)
+    tables = [loaded[0].model.tower(side).get_input_embeddings().weight for side in ("question", "passage")]
+    before = [table.detach().clone() for table in tables]
+
+    def train(**settings):
+        arguments = sentence_transformers.SentenceTransformerTrainingArguments(
+            str(tmp_path), max_steps=1, save_strategy="no", use_cpu=True, **settings
+        )
+        sentence_transformers.SentenceTransformerTrainer(loaded, arguments, rows, loss=loss).train()
+
+    with pytest.raises(ValueError, match="router_mapping"):
+        train()
+    train(router_mapping={"anchor": "query", "positive": "document"})
+    assert not any(map(torch.equal, tables, before))
