@@ -7,7 +7,6 @@ import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from functools import cache
-from itertools import pairwise
 from typing import Literal, NamedTuple, Protocol
 
 from tokenizers import Encoding, Tokenizer
@@ -122,7 +121,7 @@ def titled_text(item: Text, side: Side, number: int) -> TitledText:
 AMPLE_TOKEN = 32  # a text with at most this many for each token of the limit is simply tokenised whole
 READ_AT_ONCE = 2**14
 FAR = 2**18  # text this far ahead is taken not to change a token, even if no word has ended on the way
-MARGIN = 512  # what is kept on either side of a place where a text is cut
+MARGIN = 512  # what is kept past the last token that counts
 
 _TOKENIZER_LOCK = threading.Lock()  # a tokenizer keeps its truncation setting between calls
 
@@ -165,19 +164,6 @@ def _tokens(tokenizer: FastTokenizer, text: str) -> Encoding:
     return _run(tokenizer, [text])[0]
 
 
-def _without_long_stretches(text: str, offsets: Sequence[tuple[int, int]]) -> str:
-    """Takes the middle out of each huge token, such as an unknown word, and of each huge gap between two tokens."""
-    edges = sorted({0, len(text), *(edge for span in offsets for edge in span)})
-    stretches = (text[start:end] for start, end in pairwise(edges))
-    return "".join(part if len(part) <= 2 * MARGIN else part[:MARGIN] + part[-MARGIN:] for part in stretches)
-
-
-def _go_on_alike(tokenizer: FastTokenizer, one: str, other: str) -> bool:
-    """Whether two texts have the same tokens and words. An added letter shows if only one ends inside a word."""
-    first, second = _tokens(tokenizer, one + "a"), _tokens(tokenizer, other + "a")
-    return first.ids == second.ids and first.word_ids == second.word_ids
-
-
 def _shortened(text: str, tokenizer: FastTokenizer, limit: int) -> str:
     """A shorter text that has the same first `limit + 1` tokens.
 
@@ -192,9 +178,6 @@ def _shortened(text: str, tokenizer: FastTokenizer, limit: int) -> str:
         tokens = _tokens(tokenizer, kept)
         words, offsets = [word or 0 for word in tokens.word_ids], tokens.offsets
         if len(words) <= limit:
-            shorter = _without_long_stretches(kept, offsets)
-            if shorter != kept and _go_on_alike(tokenizer, shorter, kept):
-                kept = shorter
             continue
         # Words are tokenised one by one. Reading on can change only the last word, and where the one before it ends.
         end = offsets[limit][1]

@@ -134,8 +134,6 @@ def test_a_shortened_text_has_the_tokens_of_the_whole_one(name, title, text, lim
     [
         ("WordPiece", "abba ", 3_200_000, 20_000),
         ("bytes", "a", 16_000_000, 600_000),
-        ("WordPiece", "a", 500_000, 20_000),  # one unknown word, so the next word has to be found behind it
-        ("WordPiece", " ", 500_000, 20_000),
     ],
 )
 def test_the_tokenizer_never_sees_a_huge_text_whole(name, unit, count, most, monkeypatch):
