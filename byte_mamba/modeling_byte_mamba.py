@@ -1074,19 +1074,9 @@ class ByteMambaModelOutput(ByteMambaOutput):
                 self.move_to_end(name, last=False)
 
 
-class Piece(NamedTuple):
-    """What is known of a piece of the input before any pool closes."""
-
-    local: Tensor  # B x T x D: the local contexts
-    for_decoder: Share | Tensor  # the same, or their share
-    counts: Tensor  # B
-    scored: list[Scored]  # by the fine level, unless the model has no levels
-
-
 class Pass(NamedTuple):
     """One parallel pass over a piece of the input, under a guess at the controller's output."""
 
-    context: Tensor  # B x T x D
     hidden: Tensor  # B x T x D: the decoder's output
     scored: list[Scored]  # by level, up to the highest that has items
     item_bytes: list[Tensor]  # by level, B x items: the byte at which the level decides about each item
@@ -1094,7 +1084,7 @@ class Pass(NamedTuple):
     state: State
 
     def hidden_states(self) -> list[Tensor]:
-        return [self.context, *self.readouts.by_byte(), self.hidden]
+        return [self.scored[0].items, *self.readouts.by_byte(), self.hidden]
 
     def closes_by_byte(self) -> Tensor:
         """B x T x levels."""
@@ -1259,10 +1249,10 @@ class ByteMambaPreTrainedModel(PreTrainedModel):
             return state._replace(memo=self.decoder.memo(state.used_fine, *(level.readout for level in state.levels)))
         return state
 
-    def _pass(self, piece: Piece, state: State, control: Tensor, given: Tensor | None) -> Pass:
+    def _pass(self, context: Share | Tensor, fine: Scored, state: State, control: Tensor, given: Tensor | None) -> Pass:
         """`control` is the guess at the controller's output, and `given` the caller's own closes, if there are any."""
-        batch, length, _ = piece.local.shape
-        scored, item_bytes = list(piece.scored), [torch.arange(length, device=control.device).expand(batch, -1)]
+        batch, length, _ = fine.items.shape
+        scored, item_bytes = [fine], [torch.arange(length, device=control.device).expand(batch, -1)]
         closes: list[Tensor] = []
         new_readouts, states = [], list(state.levels)
         for number, level in enumerate(self.levels):
@@ -1284,12 +1274,12 @@ class ByteMambaPreTrainedModel(PreTrainedModel):
         latest, is_light = [level.readout for level in state.levels], self.config.light_decoder
         readouts = Readouts(state.used_fine, latest, new_readouts, closes, are_read_at_close=is_light)
         if is_light:
-            hidden, mixers = self.decoder(piece.local, readouts, piece.counts, state.byte_mixers)
+            hidden, mixers = self.decoder(context, readouts, fine.counts, state.byte_mixers)
             after = state._replace(levels=tuple(states), byte_mixers=mixers)
         else:
-            hidden, used_fine, memo = self.decoder(piece.for_decoder, readouts, piece.counts, state.memo)
+            hidden, used_fine, memo = self.decoder(context, readouts, fine.counts, state.memo)
             after = state._replace(levels=tuple(states), used_fine=used_fine, memo=memo)
-        return Pass(piece.local, hidden, scored, item_bytes, readouts, after)
+        return Pass(hidden, scored, item_bytes, readouts, after)
 
     def _first_change(self, done: Pass, state: State, control: Tensor, settled: Tensor) -> Tensor:
         """For each row, the first byte after `settled` at which `control` would change a decision of `done`, or T."""
@@ -1305,17 +1295,17 @@ class ByteMambaPreTrainedModel(PreTrainedModel):
         """Reads one piece, in which each row's first `counts` bytes are real."""
         length, gain = inputs.shape[1], self.config.controller_gain
         local, state = self.context(inputs, counts, state)
-        piece = Piece(local, local, counts, [self.levels[0].score(local, counts)] if self.levels else [])
+        no_scores = local[..., :0]  # a flat model has no heads
+        fine = self.levels[0].score(local, counts) if self.levels else Scored(local, counts, no_scores, no_scores)
         # The control at the first byte is known. The first guess for all the others is zero.
         control = F.pad(state.control[:, None], (0, 0, 0, length))
         if self.controller is None or not isinstance(self.decoder, Decoder):
-            return self._pass(piece, state, control, given)
-        if self.decoder.uses_shares:
-            piece = piece._replace(for_decoder=self.decoder.share(CONTEXT, local))
+            return self._pass(local, fine, state, control, given)
+        context = self.decoder.share(CONTEXT, local) if self.decoder.uses_shares else local
         one_pass_is_enough = length == 1 or given is not None or self.training or gain == 0
         settled = torch.zeros_like(counts)  # this only grows, so rounding cannot keep the loop going
         while True:
-            done = self._pass(piece, state, control, given)
+            done = self._pass(context, fine, state, control, given)
             control = torch.cat([state.control[:, None], nudges(self.controller, done.hidden, gain)], dim=1)
             if one_pass_is_enough:
                 break

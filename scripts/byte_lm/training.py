@@ -91,22 +91,14 @@ class ByteTrainer(ClockedTrainer):
     warmup = 0.03
 
     def __init__(
-        self,
-        model: ByteMambaForCausalLM,
-        corpus: ByteCorpus,
-        recipe: Recipe,
-        run: RunOptions,
-        workspace: Workspace,
-        fields: object = None,
+        self, model: ByteMambaForCausalLM, corpus: ByteCorpus, recipe: Recipe, run: RunOptions, workspace: Workspace
     ) -> None:
-        """`fields` are those of the config that the user chose."""
         self.corpus, self.recipe, self.rows = corpus, recipe, run.batch_size or BATCH_SIZE
         self.cache = ByteMambaCache()
         self.totals: list[list[float]] = []  # of each step since the last line of the log
         by_clock = run.max_minutes and not (run.epochs or run.max_steps)
         steps = None if by_clock else planned_steps(run, math.ceil(len(corpus) / recipe.window), self.rows, 1)
-        identity = [recipe, corpus.identity(), *([fields] if fields else [])]
-        super().__init__(model, run, workspace, steps, identity, recipe.fsdp)
+        super().__init__(model, run, workspace, steps, [recipe, corpus.identity()], recipe.fsdp)
 
     def create_optimizer(self, *_: object, **__: object) -> Muon:
         dtype = torch.bfloat16 if self.run.mixed_precision and has_bfloat16(self.args.device) else torch.float32
@@ -247,8 +239,9 @@ def train(
         digests = TrainedBytes(text, None if start is None else Path(checkpoint.model.name_or_path))
         test = None if eval_data is None else (data_name(eval_data), *_test_ids(eval_data, digests, corpus))
         logger.info("Training %.1fM parameters on %.1f MB.", checkpoint.model.num_parameters() / 1e6, text.bytes / 1e6)
+        workspace.design = chosen_fields(BYTE_MAMBA, config)
         workspace.checkpoint_files += [checkpoint.tokenizer.save_pretrained, digests.save]
-        trainer = ByteTrainer(checkpoint.model, text, recipe, run, workspace, chosen_fields(BYTE_MAMBA, config))
+        trainer = ByteTrainer(checkpoint.model, text, recipe, run, workspace)
         trainer.eval_batches = [] if test is None else [_eval_batch(test[1])]
         trainer.fit()
         if rank() > 0:

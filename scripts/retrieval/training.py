@@ -4,7 +4,6 @@ import logging
 import math
 import random
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -82,9 +81,7 @@ class RetrievalTrainer(ClockedTrainer):
         run: RunOptions,
         workspace: Workspace,
         encoder: str | None,
-        design: Sequence[object] = (),
     ) -> None:
-        """`encoder` and `design` are what else the user chose of the model."""
         self.text_tokenizer, self.passages, self.recipe = checkpoint.tokenizer, dataset.passages, recipe
         self.triples, self.kept_back = _triples(dataset, recipe.negatives), list[Triple]()
         # Untrained weights have nothing to lose, and an inherited run has met every pair.
@@ -99,7 +96,7 @@ class RetrievalTrainer(ClockedTrainer):
         digests = [passage.content_id() for passage in dataset.passages.values()]
         identity = [recipe, encoder, digests, [(one.question, one.positive, one.negatives) for one in self.triples]]
         steps = planned_steps(run, len(self.triples), self.batch_size, EPOCHS)
-        super().__init__(checkpoint.model, run, workspace, steps, [*identity, *design])
+        super().__init__(checkpoint.model, run, workspace, steps, identity)
 
     def create_optimizer(self, *_: object, **__: object) -> torch.optim.Optimizer:
         self.optimizer = adamw([(self.model.parameters(), self.run.learning_rate or LEARNING_RATE)], WEIGHT_DECAY)
@@ -175,9 +172,7 @@ def _starting_point(
     if start is None:
         return build(preset or "small", encoder, **fields | ({"use_biencoder": False} if recipe.towers == 1 else {}))
     if encoder is not None or preset is not None:
-        raise UserError(
-            "--from continues a model as it is, so it does not go with --preset, --encoder or --multilingual"
-        )
+        raise UserError("--from continues a model as it is, so it goes with no --preset, --encoder or --multilingual")
     checkpoint = checkpoints.load(DPR, start, to_train=True, **fields)
     questions, passages = checkpoint.model.question_encoder, checkpoint.model.tower("passage")
     if recipe.towers == 1 and checkpoint.model.config.use_biencoder:
@@ -237,10 +232,9 @@ def train(
     """
     encoder = chosen_encoder(encoder, multilingual)
     config = replace(config, set=(*config.set, f"pooler_type={pooler}")) if pooler else config
-    design = [choice for choice in (preset, chosen_fields(DPR, config)) if choice]
     with Workspace(out, COMMAND, run, source=start) as workspace, ExitStack() as stack:
+        workspace.design = chosen_fields(DPR, config) | ({"preset": preset} if preset else {})
         dataset, judge = read_training_set(data, sources, files), None
-        data = dataset.given
         earlier = read_trained_rows(Path(start)) if start else None
         trained = {question.digest for question in dataset.questions} | (earlier or set())
         if eval_data is not None:
@@ -250,22 +244,21 @@ def train(
             whole = replace(sources, truncate=True, cut_rows=False)
             judge = Judge(eval_set, stack.enter_context(open_collection(eval_set, None, whole, files)), trained=trained)
         elif sources.corpus and dataset.inline:
-            logger.warning("--corpus is not used: %s brings its own passages, and there is no --eval.", data)
+            logger.warning("--corpus is not used: %s brings its own passages, and there is no --eval.", dataset.given)
         set_seed(run.seed)
         checkpoint = configured(DPR, config, partial(_starting_point, preset, encoder, start, recipe))
         old = weights_of(checkpoint.model) if recipe.holdout and rank() == 0 else {}
         if begun := workspace.begun_config():
             checkpoint = _as_begun(checkpoint, begun, recipe, workspace)
-        trainer = RetrievalTrainer(checkpoint, dataset, recipe, run, workspace, encoder, design)
-        workspace.checkpoint_files += [
-            checkpoint.tokenizer.save_pretrained,
-            partial(write_trained_rows, digests=trained),
-        ]
+        trainer = RetrievalTrainer(checkpoint, dataset, recipe, run, workspace, encoder)
+        add_digests = partial(write_trained_rows, digests=trained)
+        workspace.checkpoint_files += [checkpoint.tokenizer.save_pretrained, add_digests]
         if judge:
             trainer.sample_eval_pairs(judge)
         _fit(trainer)
         if rank() > 0:
             return {}
+        data = dataset.given
         description = f"Trained on {len(trainer.triples):,} pairs of {as_text(data_name(data))}: {trainer.summary()}."
         if trainer.kept_back:
             check = Check(trainer.triples, trainer.kept_back, dataset.passages, run.seed)

@@ -84,6 +84,7 @@ class Workspace:
         self._record, self._is_resumed = self._read_record(), False
         # Each writes into a checkpoint what loading or measuring it needs besides the weights, such as the tokenizer.
         self.checkpoint_files: list[Callable[[Path], object]] = []
+        self.design: dict[str, object] = {}  # the config fields that the user chose, which a resumed run must repeat
         self.history: list[Point] = []  # once a trainer has finished
         if rank() == 0:
             # A run that was killed just after saving may replace its own result. `open` sees that it is that run.
@@ -144,7 +145,7 @@ class Workspace:
         source = self._source
         if source is not None and os.path.isdir(source):  # so that a project can be moved as a whole
             source = os.path.relpath(os.path.realpath(source), self.path.parent)
-        described = [self.command, identity, settings, source, world_size()]
+        described = [self.command, identity, settings, source, world_size(), *([self.design] if self.design else [])]
         return hashlib.sha256(json.dumps(described, default=_chosen_values).encode()).hexdigest()
 
     def _check_resumable(self, digest: str, checkpoint: Path) -> None:
