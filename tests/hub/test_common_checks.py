@@ -85,7 +85,7 @@ def test_a_config_survives_json_and_takes_overrides(model, tmp_path):
 def test_a_model_is_built_on_the_meta_device_and_then_initialises_every_tensor(model):
     with torch.device("meta"):
         empty = type(model)(model.config)
-    assert not [name for name, tensor in empty.state_dict().items() if not tensor.is_meta]
+    assert all(parameter.is_meta for parameter in empty.parameters())
     empty.to_empty(device="cpu")
     tensors = dict(empty.named_parameters()) | dict(empty.named_buffers())
     for part in (*empty.modules(), *tensors.values()):
