@@ -56,8 +56,11 @@ def load(kind: ModelKind[ModelT], name: PathLike, *, to_train: bool = False, **o
 
 def detach_from_files(model: PreTrainedModel) -> None:
     """transformers maps the weights from their files, so a copy over those would change the model, or crash it."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.clone()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, buffer.clone())  # a buffer may be a view, whose base would keep the file mapped
 
 
 def read_tensors(path: PathLike) -> dict[str, object]:
