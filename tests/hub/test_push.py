@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -244,11 +245,20 @@ def test_trainers_push_to_hub_gives_a_repository_that_loads(name, hub, unchecked
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("script", "arguments", "message"),
-    [("push_to_hub", ["absent", "team/model"], "no such folder"), ("check_round_trip", ["a/b"], "--trust-remote-code")],
-)
-def test_the_named_scripts_run_as_files(script, arguments, message, hub):
-    command = [sys.executable, f"scripts/{script}.py", *arguments]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+@pytest.mark.skipif(any(distributions(name="triptych")), reason="is for an environment with only requirements.txt")
+def test_the_scripts_fill_check_and_push_a_folder_of_a_clone(hub, tiny, tmp_path):
+    for folder in ("scripts", "mimir", "dpr", "byte_mamba"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("*.safetensors*", "tok*.json"))
+    shutil.copy(tiny["byte-mamba"] / "config.json", tmp_path / "byte_mamba")  # the published sizes take 5 GB
+
+    def run(script, *arguments):
+        command = [sys.executable, f"scripts/{script}.py", *arguments]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+        return done.returncode, done.stdout + done.stderr
+
+    status, said = run("check_round_trip", "byte_mamba")
+    assert status == 1 and "initialising.py" in said and "Traceback" not in said
+    assert run("initialising", "byte-mamba") == (0, "Wrote byte_mamba\n")
+    status, said = run("push_to_hub", "byte_mamba", "team/model")
+    assert status == 0 and said.count("all outputs came back the same") == 2, said
+    assert same_weights("team/model", tmp_path / "byte_mamba")
