@@ -100,7 +100,7 @@ def test_new_versions_arrive_without_a_failed_request_and_sigterm_finishes_the_w
         eventually(lambda: len(list(server.temporary.glob("triptych-*"))) == 1)
 
         with ThreadPoolExecutor(1) as pool:
-            long = pool.submit(http.post, "/v1/decide", json=["xxx " * 100] * 1024)
+            long = pool.submit(http.post, "/v1/decide", json=["xxx " * 25] * 1024)
             eventually(lambda: 'triptych_waiting_rows{model="router"} 64' in http.get("/metrics").text)
             server.process.send_signal(signal.SIGTERM)
             assert len(long.result().json()) == 1024
