@@ -110,7 +110,7 @@ def statement(question: str, option: str) -> str:
     if option.endswith((".", "!")):
         return option
     if not (parts := _INVERTED.fullmatch(last)) or (parts["verb"] == "does" and not parts["rest"]):
-        return f"{last} {option}"
+        return f"{last} {option}" if " " in last else f"This text is about {option}."
     asked, verb, subject, rest = parts.groups()
     if verb == "does":
         main, _, rest = rest.partition(" ")
@@ -135,6 +135,7 @@ def rating_ends(question: str, levels: Sequence[str]) -> list[str]:
 
 _LESS = "(?:less|fewer|lower|smaller|earlier|cheaper|shorter|lighter) than"
 _MORE = "(?:more|greater|higher|larger|bigger|later|longer|heavier) than"
+_OR_EQUAL = "(?:[oi]n|at|equal to) or "
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:r?uary|ch|il|e|y|ust|t|t?ember|ober)?"
 _DATE = rf"\d{{4}}-\d\d(?:-\d\d(?: \d\d:\d\d(?::\d\d)?)?)?|(?:\d\d? )?{_MONTH}(?: \d\d?)?,? \d{{4}}"
 _ISO_START = r"\d{4}(?:-(?:0[1-9]|1[0-2])(?:-\d\d .*)?)?"  # a year, a month or a time
@@ -144,13 +145,14 @@ _BOUND = rf"(?<![\w/.,:-])(?:{_DATE}|{_NUMBER})(?![\w/%]|[.,:]\d)"
 _COUNTS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 # In turn, these rewrite a comparison as signs and a bound. The signs say where a value may lie: below, on or above it.
 _AS_SIGNS = {rf"\b{word}\b": str(count) for count, word in enumerate(_COUNTS)} | {
-    r"(?<=\d)(?:st|nd|rd|th)\b(?: of)?": "",
+    r"(?<=\d)(?:st|nd|rd|th)\b(?: of)?|(?<=\b[a-z]{3})\.(?= \d)|(?<=\?) answer .*": "",
+    r"\b(\d{4})/(\d\d)/(\d\d)": r"\1-\2-\3",
     rf"(?:between|from) ({_BOUND}) (?:and|to) ({_BOUND})": r">= \1 and <= \2",
     rf"(?!\d{{4}}-\d\d\b)({_BOUND})(?: to | ?[-–] ?)({_NUMBER})": r">= \1 and <= \2",
     rf"({_BOUND})( \w+)?(?:\+| (?:or|and) (?:more|higher|above|over|greater|later|up)(?=\W*$| and))": r">= \1\2",
     rf"({_BOUND})( \w+)? (?:or|and) (?:less|fewer|lower|below|under|earlier)(?=\W*$| and)": r"<= \1\2",
-    rf"≤|\b(?:at most|up to|until|by(?= {_BOUND})|[oi]n or before|{_LESS} or equal to)\b": "<=",
-    rf"≥|\b(?:at least|since|[oi]n or after|{_MORE} or equal to)\b": ">=",
+    rf"≤|\b(?:at most|up to|until|by(?= {_DATE})|{_OR_EQUAL}(?:before|below|{_LESS})|{_LESS} or equal to)\b": "<=",
+    rf"≥|\b(?:at least|since|{_OR_EQUAL}(?:after|above|{_MORE})|{_MORE} or equal to)\b": ">=",
     r"!=|≠|\b(?:different from|other than)\b": "<>",
     rf"\b(?:under|below|before|prior to|{_LESS})\b": "<",
     rf"\b(?:over|above|after|exceed(?:s|ing)?|{_MORE})\b": ">",
@@ -179,14 +181,14 @@ _FILLERS = {
         "column",
     ],
 }
-_UNITS = "ms seconds minutes hours days weeks months years kg g lb km m miles kb mb gb usd dollars eur euros cents"
+_UNITS = (
+    "ms seconds minutes hours days weeks months years kg g lb km m miles kb mb gb usd dollars eur euros cents stars"
+)
+_KINDS = "date time count value"  # like a unit, these may be in a field's name and not in the question, or the reverse
 _JOINT = r"\b(?:and|but|or)\b"
 _CALENDAR = rf"\b(?:{_MONTH}|[a-z]+day|weekend|ago|last|next|older|newer|this (?:week|month|year))\b"
-# Beside a comparison, these ask for the calendar, for arithmetic, or for the reader's opinion as well.
-_MORE_ASKED = (
-    rf"{_CALENDAR}|{_JOINT}|[<=>*/+\d]|\b(?:twice|half|plus|minus|per|times|about|with|who|because|not|than)\b"
-)
-MOST_SPARE_WORDS = 2  # "Did the customer pay an amount over 5?" has two beside its field and its comparison
+_MORE_ASKED = rf"{_CALENDAR}|{_JOINT}|\b(?:twice|half|about|with|who|because|not|neither)\b"
+LONGEST_LEAD = 2  # words, without the fillers
 SHORT_CELL = 20  # characters. A longer text is no number that was written wrongly
 
 
@@ -195,14 +197,14 @@ class _Field(NamedTuple):
     value: Value | None
 
 
-def _stem(word: str) -> str:
-    return re.sub(r"(?<=\w\w)(?:(\w)\1(?=ed|ing))?(?:ing|ed|es|e|s)?$", r"\1", word, count=1)
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold())
 
 
 def _stems(text: str) -> set[str]:
     """Its words, cut so that `ship_date` and "shipped" have one in common."""
-    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold())
-    return {_stem(word) for word in words if word not in _FILLERS}
+    ending = r"(?<=\w\w)(?:(\w)\1(?=ed|ing))?(?:ing|ed|es|e|s)?$"
+    return {re.sub(ending, r"\1", word, count=1) for word in _words(text) if word not in _FILLERS}
 
 
 @lru_cache(maxsize=256)
@@ -214,20 +216,26 @@ def _with_signs(question: str) -> str:
 
 
 def _named(text: str, names: Sequence[str], or_in_part: bool) -> list[str]:
-    """The names whose words are all in the text, but not `amount` where `refund_amount` is."""
+    """The names whose words are all in the text, but not `amount` where `refund_amount` is.
+
+    In part, "price" names `unit_price` and "shipped" names `ship_date`, but "order" does not name `order_id`.
+    """
     said, stems = _stems(text), {name: _stems(name) for name in names}
     whole = [name for name in names if stems[name] and stems[name] <= said]
     whole = [name for name in whole if not any(stems[name] < stems[other] for other in whole)]
-    return whole or [name for name in names if or_in_part and stems[name] & said]
+    implied = said | _stems(f"{_UNITS} {_KINDS}")
+    in_part = [name for name in names if stems[name] & said and _stems(_words(name)[-1]) <= implied]
+    return whole or (in_part if or_in_part else [])
 
 
 def named_columns(question: str, kinds: Mapping[str, str]) -> list[str]:
     """The columns that a question is about. `kinds` has each one's kind: text, number or datetime."""
-    signed, valued = _with_signs(question), [name for name in kinds if kinds[name] != "text"]
-    named = _named(question, list(kinds), or_in_part=False)
+    signed, named = _with_signs(question), _named(question, list(kinds), or_in_part=False)
+    has_date = re.search(rf"{_DATE}|(?:[<>]=?|in) (?:19|20)\d\d\b|\bago\b", signed)
+    valued = [name for name, kind in kinds.items() if kind != "text" and (has_date or kind != "datetime")]
     if re.search(rf"[<=>]|{_BOUND}", signed):
         named += [name for side in re.split("[<=>]+", signed) for name in _named(side, valued, or_in_part=True)]
-    if re.search(rf"{_DATE}|(?:[<>]=?|in) (?:19|20)\d\d\b", signed) and not set(named) & set(valued):
+    if has_date and not set(named) & set(valued):
         named += [name for name in kinds if kinds[name] == "datetime"]
     return list(dict.fromkeys(named))
 
@@ -262,18 +270,25 @@ def _side(name: str, field: _Field, bound: str, other: _Field | None) -> str:
     return "<" if ours < theirs else ">" if ours > theirs else "="  # type: ignore[operator]
 
 
+def _asks_only_that(texts: Sequence[str], names: Sequence[str], has_signs: bool) -> bool:
+    """Whether the texts before, between and after a question's comparisons could not change what those mean."""
+    own, units, words = _stems(" ".join(names)), _stems(_UNITS), _words(texts[0])
+    # A few words may lead up to the field, as in "Did the customer pay an amount over 5?" Later ones may be "around".
+    start = next((n for n, word in enumerate(words) if _stems(word) & own), len(words) - (not has_signs))
+    later = " ".join([*(word for word in words[start:] if not word.endswith("ed")), *texts[1:-1]])
+    lead, later = " ".join(words[:start]), f"{re.sub(_JOINT, '', later)} {texts[-1]}"
+    if re.search(_MORE_ASKED, lead) or re.search("[<=>*/+]", "".join(texts)) or len(_stems(lead)) > LONGEST_LEAD:
+        return False
+    return not _stems(later) - own - _stems(_KINDS) - (set() if own & units else units)
+
+
 def _holds(question: str, fields: Mapping[str, _Field], names: Sequence[str]) -> bool:
     """Whether the question's comparisons are true. `names` are the fields that it is about."""
     pieces = _COMPARISON.split(_with_signs(question))
     texts, negations, signs, bounds = (pieces[start::4] for start in range(4))  # a text lies before and after each
     joints = set(re.findall(_JOINT, " ".join(texts[1:-1])))
-    own, units = _stems(" ".join(names)), _stems(_UNITS)
-    spare = " ".join([texts[0], re.sub(_JOINT, "", " ".join(texts[1:-1])), texts[-1]])
-    spare = " ".join(word for word in re.findall(r"[^\W_]+|\S", spare) if _stem(word) not in own)
-    is_ambiguous = (
-        ("or" in joints and len(joints) > 1) or (joints and negations[0]) or (own & units and _stems(spare) & units)
-    )
-    if not bounds or is_ambiguous or re.search(_MORE_ASKED, spare) or len(_stems(spare) - units) > MOST_SPARE_WORDS:
+    is_ambiguous = ("or" in joints and len(joints) > 1) or (joints and negations[0]) or (len(bounds) > 1 and not joints)
+    if not bounds or is_ambiguous or not _asks_only_that(texts, names, bool(signs[0])):
         example = "before 2024-03-31" if isinstance(fields[names[0]].value, datetime) else "over 100"
         raise Unanswerable(f'only a plain comparison of {names[0]} is exact, such as "{example}", in its own unit')
     results, subjects = [], list(names)
@@ -281,7 +296,7 @@ def _holds(question: str, fields: Mapping[str, _Field], names: Sequence[str]) ->
         counted = "".join(after.split()[:1])  # as in "over 3 items"
         subjects = _named(counted, names, or_in_part=False) or _named(before, names, or_in_part=True) or subjects
         others = [] if re.search(r"\d", bound) else _named(bound, names, or_in_part=True)
-        if len(subjects) > 1 or len(others) > 1 or (others and not _stems(bound) <= own):
+        if len(subjects) > 1 or len(others) > 1 or (others and _stems(bound) - _stems(others[0])):
             raise Unanswerable(f"it is not clear what the question compares, of {' and '.join(names)}")
         side = _side(subjects[0], fields[subjects[0]], bound, fields[others[0]] if others else None)
         results.append((side in (sign or "=")) != bool(negation))
@@ -292,13 +307,12 @@ def _compared_fields(question: str, fields: Mapping[str, _Field]) -> list[str]:
     """Those that the question compares with something. It may also name a field and compare nothing."""
     kinds = {name: type(own.value).__name__ for name, own in fields.items() if own.value is not None or not own.text}
     names, signed = named_columns(question, kinds), _with_signs(question)
-    if re.search(rf"[<=>] ?(?:the )?(?:{_NUMBER}|{_DATE}|average|median|twice|half)", signed):
+    if re.search(rf"[<>]=? ?{_BOUND}", signed):
         return names or _named(question, list(fields), or_in_part=False)  # a cell such as "n/a" is then refused
-    is_equality = (
-        re.search(rf"{_BOUND}\W*$", signed) and len(_stems(signed) - _stems(" ".join(names))) <= MOST_SPARE_WORDS
-    )
-    is_calendar = "datetime" in map(kinds.get, names) and re.search(rf"\d|{_CALENDAR}", signed)
-    return names if is_equality or is_calendar or (len(names) > 1 and re.search("[<=>]", signed)) else []
+    is_ordered = _named(" ".join(re.findall(r"(\w+) ?[<=>]", signed)), names, or_in_part=True)  # "amount above average"
+    is_calendar = "datetime" in map(kinds.get, names) and re.search(_CALENDAR, signed)
+    has_number = re.search(r"\d", question) or re.search(r"\d\W*$", signed)
+    return names if is_ordered or is_calendar or has_number or (names[1:] and re.search("[<=>]", signed)) else []
 
 
 def computed(decision: Decision, segments: Sequence[Segment]) -> list[bool] | None:
@@ -306,6 +320,8 @@ def computed(decision: Decision, segments: Sequence[Segment]) -> list[bool] | No
     if not (fields := _fields(segments)):
         return None
     question, others = decision.question.removeprefix(VERIFY_PREFIX), catch_alls(decision)
+    if _named(question, [name for name, own in fields.items() if isinstance(own.value, float)], or_in_part=False):
+        question = re.sub(r"\bpositive\W*$", "> 0", re.sub(r"\bnegative\W*$", "< 0", question))
     if decision.type in ("yes_no", "verify"):
         if not (names := _compared_fields(question, fields)):
             return None

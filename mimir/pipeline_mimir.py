@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -367,6 +367,7 @@ class Classification(TypedDict):
     sequence: str
     labels: list[str]  # likeliest first
     scores: list[float]
+    error: NotRequired[str]  # why both lists are empty, for a text that the reader cannot read
 
 
 class Asking(NamedTuple):
@@ -412,6 +413,9 @@ class ZeroShotPipeline(DecisionPipeline):
                     Prepared(self.layout.record(text, asking.decision, asking.task), asking.task) for text in texts
                 ]
                 for text, (item, scores) in zip(texts, self._forward(prepared)):
+                    if scores.refusal:
+                        yield {"sequence": text, "labels": [], "scores": [], "error": scores.refusal}
+                        continue
                     chances = self._chances(item, scores, asking.places)
                     total = 1.0 if each_alone else sum(chances.values())
                     ranked = sorted(chances, key=chances.__getitem__, reverse=True)

@@ -247,3 +247,5 @@ def test_what_the_reader_cannot_read_is_refused(judged):
     assert "language or script of the row" in ask(judged, "olen todella vihainen palvelu on surkeaa", "Angry?")["error"]
     assert "language or script of the question" in ask(judged, "a fig", "Ужасно?")["error"]
     assert "answer" in ask(judged, "a fig", "Angry?")
+    read, refused = ZeroShotPipeline(judged.model, judged.tokenizer)(["a fig", "我非常生气"], ["fig"])
+    assert read["labels"] == ["fig"] and refused["labels"] == [] and "language" in refused["error"]

@@ -8,6 +8,7 @@ from triptych.mimir.processing_requests import parse_decision
 
 ROW = {
     "amount": 1000, "refund_amount": 20.5, "budget": 1200, "items": 3, "discount": "7%", "waitMinutes": 90, "tip": None,
+    "order_id": 7,
     "ship_date": "2024-03-15", "model": "iPhone 12", "weight": "n/a", "text": "It came late, and the box was open.",
 }  # fmt: skip
 
@@ -92,6 +93,7 @@ def test_two_negations_cancel():
         ("Is the amount 1000?", True),
         ("Is the amount != 1000?", False),
         ("Is the amount above -5?", True),
+        ("Is the amount negative?", False),
         ("Is the refund amount over 100?", False),
         ("Is the amount less than the budget?", True),
         ("Did the customer pay an amount over 5?", True),
@@ -119,6 +121,11 @@ def test_a_comparison_is_exact(question, holds):
         "Is the weight over 5?",
         "Is the discount over 0.05?",
         "Is the amount above average?",
+        "Is the amount around 999?",
+        "Is the amount outside 5 to 10?",
+        "Is the amount over a thousand?",
+        "Is the amount over 5 lakh?",
+        "Is the amount from Germany over 5?",
         "Is the amount over 1.000,50?",
         "Is the amount over twice the budget?",
         "Is the amount plus the budget over 5?",
@@ -142,6 +149,7 @@ def test_a_comparison_that_cannot_be_exact_is_refused(question):
         "Is the model an iPhone 12?",
         "Do they complain about the amount?",
         "Did it take over 2 hours?",
+        "Is the order over 2 days late?",
         "Are they upset over the amount?",
         "Does the text say that one of the items broke?",
         "May the amount surprise them today?",
