@@ -1,5 +1,6 @@
 """`triptych logs` beside grep and Drain3.
 
+choosing: BGL's first half, and logs with planted faults. Settings were chosen on these too.
 builds: failed builds against good ones. Settings were chosen on every second project, and the others are held out.
 earlier: how the kinds of line rank in BGL's second half and in four failed runs of a build system.
 programs: real programs, and nginx: a good run against another, and a failed one against a good one.
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from common import RUNS, arguments, record
-from planted_logs import many_kinds
+from planted_logs import FORMATS, Task, many_kinds, planted
 from program_logs import make_logs
 from sklearn.metrics import average_precision_score
 
@@ -124,11 +125,26 @@ def ranking(log: Path, normal: Path, alerts: set[int]) -> dict[str, float]:
     }
 
 
-def earlier(data: Path) -> dict[str, Any]:
+def on_task(task: Task) -> dict[str, float]:
+    alerts = {number for number, is_alert in enumerate(task.is_alert, 1) if is_alert}
+    return ranking(written("today", task.lines), written("normal", task.normal), alerts)
+
+
+def bgl(data: Path, split: int, end: int) -> Task:
+    """It learns from the normal lines before `split`, and is asked about all lines from there to `end`."""
     rows = [line.split(" ", 1) for line in lines_of(data / "bgl" / "BGL_2k.log")]
-    normal = written("normal", [line for label, line in rows[:1000] if label == "-"])
-    alerts = {number for number, (label, _) in enumerate(rows[1000:], 1) if label != "-"}
-    figures = {"bgl": ranking(written("today", [line for _, line in rows[1000:]]), normal, alerts)}
+    normal = [line for label, line in rows[:split] if label == "-"]
+    return Task(normal, [line for _, line in rows[split:end]], [label != "-" for label, _ in rows[split:end]])
+
+
+def choosing(data: Path) -> dict[str, Any]:
+    tasks = {f"bgl from {split}": bgl(data, split, 1000) for split in (100, 330, 700)}
+    tasks |= {f"{form} {seed}": planted(form, seed) for form in FORMATS for seed in range(2)}
+    return {name: on_task(task) for name, task in tasks.items()}
+
+
+def earlier(data: Path) -> dict[str, Any]:
+    figures = {"bgl": on_task(bgl(data, 1000, 2000))}
     for at in (data / "failed_runs" / name for name in FAILED_RUNS):
         figures[at.name] = ranking(
             at / "failed.log", at / "good.log", set(json.loads((at / "anomalies.json").read_text()))
@@ -164,7 +180,7 @@ def speed(_: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (builds, earlier, programs, speed)}
+    parts = {part.__name__: part for part in (choosing, builds, earlier, programs, speed)}
     given = arguments(__doc__, list(parts))
     for name in given.only:
         record(f"logs-{name}", parts[name](given.data))

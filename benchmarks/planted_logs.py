@@ -105,8 +105,8 @@ FORMATS: dict[str, Callable[[int, str, str, str], str]] = {
 
 
 class Task(NamedTuple):
-    normal: list[bytes]
-    lines: list[bytes]
+    normal: list[str]
+    lines: list[str]
     is_alert: list[bool]
 
 
@@ -125,7 +125,7 @@ def _filled(message: str, draw: random.Random) -> str:
     return re.sub(r"{(\w+)}", lambda found: str(fillers[found[1]]()), message)
 
 
-def _day(day: int, form: str, extra: list[str], lines: int, draw: random.Random) -> list[tuple[bytes, bool]]:
+def _day(day: int, form: str, extra: list[str], lines: int, draw: random.Random) -> list[tuple[str, bool]]:
     messages = draw.choices(ROUTINE, [1 / rank**1.5 for rank in range(1, len(ROUTINE) + 1)], k=lines)
     for message in extra:
         for _ in range(draw.choice([1, 1, 1, 2, 5])):
@@ -134,7 +134,7 @@ def _day(day: int, form: str, extra: list[str], lines: int, draw: random.Random)
     for number, message in enumerate(messages):
         level, text = _filled(message, draw).replace("\\n", "\n").split(" ", 1)
         time = f"{number // 3600 % 24:02}:{number // 60 % 60:02}:{number % 60:02}"
-        written += [(line, message in FAULTS) for line in FORMATS[form](day, time, level, text).encode().split(b"\n")]
+        written += [(line, message in FAULTS) for line in FORMATS[form](day, time, level, text).split("\n")]
     return written
 
 

@@ -1,5 +1,6 @@
 """`triptych logs`: its flags and its exit status."""
 
+import gc
 import logging
 import os
 from argparse import Namespace
@@ -26,6 +27,7 @@ def _logs(arguments: Namespace) -> int:
     def listed(findings: list[Finding]) -> list[Incident]:
         return incidents_of(findings) + [Incident(own) for own in findings if arguments.all and not own.is_odd]
 
+    gc.set_threshold(100_000)  # the counts are many small objects, none of them garbage
     logs, normal, model, save = arguments.logs or [STANDARD_INPUT], arguments.normal, arguments.model, arguments.save
     if not arguments.logs and normal and save and not (model or arguments.html):
         learn(normal, save, overwrite=arguments.overwrite)

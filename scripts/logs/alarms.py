@@ -1,7 +1,7 @@
 """The English words with which programs say that something went wrong."""
 
 import re
-from collections.abc import Container
+from collections.abc import Iterator
 from functools import lru_cache
 
 _GRAVE = r"""fatal|panic(?:ked)?|crit(?:ical)?|emerg(?:ency)?|severe|segfault|segmentation[ ]fault|core[ ]dumped
@@ -9,8 +9,8 @@ _GRAVE = r"""fatal|panic(?:ked)?|crit(?:ical)?|emerg(?:ency)?|severe|segfault|se
 _BAD = r"""err|errors?|errno|fail(?:s|ed|ing|ures?)?|exceptions?|refused|denied|rejected|forbidden|unauthori[sz]ed
     |timed[ ]out|timeout|unreachable|unavailable|unable|can(?:not|'t|[ ]not)|could(?:n't|[ ]not)|not[ ]found|no[ ]such
     |does(?:n't|[ ]not)[ ]exist|invalid|illegal|unexpected(?:ly)?|broken|lost|severed|exceeded|exhausted|mismatch
-    |terminated|died|bad|missing|undefined|unrecoverable|uncorrectable|overflow|reset[ ]by[ ]peer|non-zero
-    |giving[ ]up|exit(?:ed)?(?:[ ]with)?(?:[ ]code|[ ]status)?:?[ ]-?[1-9]\d*"""
+    |terminated|died|bad|wrong|missing|undefined|unrecoverable|uncorrectable|overflow|reset[ ]by[ ]peer
+    |non-zero|giving[ ]up|exit(?:ed)?(?:[ ]with)?(?:[ ]code|[ ]status)?:?[ ]-?[1-9]\d*"""
 _MILD = r"warn(?:ing)?|retry(?:ing)?|unknown|expired|not|no"
 # A word that is part of a name or a path, such as libgpg-error or errors.py, says nothing.
 _ALARM = re.compile(
@@ -20,7 +20,7 @@ _ALARM = re.compile(
     re.VERBOSE,
 )
 _NONE_WENT_WRONG = re.compile(
-    r"""(?<![\w.:,-])(?:0|no|without)[ ](?:errors?|fail\w+|warnings?)\b(?!:)
+    r"""(?<![\w.:,-])(?:0|no|without)[ ](?:tests[ ])?(?:errors?|fail\w+|warnings?)\b(?!:)
     |\b(?:errors?|err|fail\w+|unreachable)["']?[ ]?[=:][ ]?(?:0(?![\w.])|false|null|none|nil|""|\[\])
     |\btimeout["']?[ ]?[=:][ ]?\d""",
     re.VERBOSE | re.IGNORECASE,
@@ -28,13 +28,13 @@ _NONE_WENT_WRONG = re.compile(
 LEVEL = re.compile(r"\b(?:TRACE|DEBUG|INFO|NOTICE|WARN(?:ING)?|ERROR|SEVERE|CRITICAL|FATAL)\b")
 _LOW_LEVEL = re.compile(r"""(?:\b(?=[A-Z]{4})|level["']?[=:] ?["']?)(?i:debug|info|(warn(?:ing)?))\b""")
 WEIGHTS = {"grave": 2.5, "bad": 2.0, "named": 2.0, "mild": 0.75}
-ROUTINE, INFO, WARNING, LATE = 0.6, 0.3, 0.7, 0.4  # each lessens a word's weight
+INFO, WARNING, LATE = 0.3, 0.7, 0.4  # each lessens a word's weight
 EARLY = 200  # later in a line, as in a command or a dump of settings, such a word often stands by chance
 _SEVERITIES = {"I": "INFO", "W": "WARNING", "E": "ERROR", "F": "FATAL"}
 SEVERITY_LETTER = r"[IWEF](?=\d{3,8} \d\d:\d\d)"  # as in `E0901 10:00:00`, which Kubernetes and torch write
 _SEVERITY = re.compile(rf"{SEVERITY_LETTER}(?<!\w.)")
 _OUTCOME = re.compile(r"\b(?:exit\w*|(?:return)?code|status|rc)\b", re.IGNORECASE)
-_CAPTION = re.compile(r"""((?:[a-zA-Z]+ )?[a-zA-Z_]+["'( ]*(?:[=:]["' ]*)?)?$""")
+_CAPTION = re.compile(r"""((?:[a-zA-Z]+ )?[a-zA-Z_]+["'( ]*(?:[=:]["' ]*)?)?-?$""")
 
 
 def with_severity(line: str) -> str:
@@ -47,22 +47,21 @@ def is_telling(text: str) -> bool:
     return bool(_ALARM.search(text) or LEVEL.search(text))
 
 
-def alarm(line: str, routine: Container[str] = ()) -> float:
-    """How many times odder a line is for its gravest word: 1 for a calm line, and 3 with "error".
-
-    The `routine` words stand in the normal log just as they do here.
-    """
-    line, weight = _NONE_WENT_WRONG.sub(" ", with_severity(line)), 0.0
-    for word in _ALARM.finditer(line):
+def _weighed(line: str) -> Iterator[tuple[str, float]]:
+    for word in _ALARM.finditer(line := _NONE_WENT_WRONG.sub(" ", with_severity(line))):
         # A program that itself calls the line INFO or WARNING is mostly right.
         level = _LOW_LEVEL.search(line, 0, min(word.start(), EARLY))
-        own = WEIGHTS[str(word.lastgroup)] * (1 if not level else WARNING if level[1] else INFO)
-        weight = max(weight, own * (ROUTINE if word[0] in routine else 1) * max(LATE, min(1, EARLY / word.end())))
-    return 1 + weight
+        weight = WEIGHTS[str(word.lastgroup)] * (1 if not level else WARNING if level[1] else INFO)
+        yield word[0], weight * max(LATE, min(1, EARLY / word.end()))
 
 
-def is_alarming(line: str) -> bool:
-    return alarm(line) > 1 + WEIGHTS["mild"]
+def alarm(line: str) -> float:
+    """How many times odder a line is for its gravest word: 1 for a calm line, and 3 with "error"."""
+    return 1 + max((weight for _, weight in _weighed(line)), default=0)
+
+
+def serious_words(line: str) -> list[str]:
+    return [word for word, weight in _weighed(line) if weight > WEIGHTS["mild"]]
 
 
 def counts_failures(line: str, start: int, end: int) -> bool:
@@ -70,4 +69,4 @@ def counts_failures(line: str, start: int, end: int) -> bool:
     caption = _CAPTION.findall(LEVEL.sub("", line[max(0, start - 60) : start]))[0]
     words = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", caption)
     after = "" if "=" in caption or ":" in caption else re.findall(r"(?: [a-z]+){0,2}", line[end : end + 60])[0]
-    return bool(_OUTCOME.search(words)) or is_alarming(words + after)
+    return bool(_OUTCOME.search(words) or serious_words(words + after))

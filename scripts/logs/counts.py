@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 EXACT_NUMBERS = 12  # a field keeps so many as they are, and rounds further ones up to a power of two
-_NUMBER = re.compile(r"(-?\d{1,18}(?:\.\d{1,18})?)(ns|us|ms|s|[kKMG]i?B)?")
+_NUMBER = re.compile(r"(\d{1,18}(?:\.\d{1,18})?)(ns|us|ms|s|[kKMG]i?B)?")
 _UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9}
 
 
@@ -41,10 +41,11 @@ def number_in(value: str) -> float | None:
     return float(found[1]) * _UNITS.get((found[2] or "").rstrip("iB"), 1) if found else None
 
 
+@lru_cache(2**12)
 def rounded_up(number: float) -> float:
     if 256 < number < 600:  # an HTTP status stays in its class
         return number // 100 * 100 + 99
-    return number and math.copysign(2.0 ** math.frexp(number)[1], number)
+    return number and 2.0 ** math.frexp(number)[1]
 
 
 @dataclass(slots=True)

@@ -24,13 +24,14 @@ _PART = rf"""(?:[0-9a-fA-F]{{0,4}}+:){{2,}}+[0-9a-fA-F]{{1,4}}+(?!\w)  # a time,
     |(?:[AP]M|UTC|GMT|[ECMPBIJ][SD]T|[CEW]ES?T)\b"""
 _VALUE = re.compile(rf"(?<![\w-])(?:{_PART})(?:[.:/+](?:{_PART}))*+", re.ASCII | re.VERBOSE)
 # Only the values with a digit. It is quick, and two lines that are equal without these are folded alike.
-QUICK_VALUE = re.compile(rf"(?<![\w-])(?!{SEVERITY_LETTER})({_WITH_DIGIT}(?:[.:/+]{_WITH_DIGIT})*+)", re.ASCII)
+QUICK_VALUE = re.compile(rf"\b(?!{SEVERITY_LETTER})([A-Za-z_]*+\d[\w-]*+(?:[.:/+]{_WITH_DIGIT})*+)", re.ASCII)
 # A date in any language is known by its shape, and by the time that follows it.
-_NAME, _CLOCK = r"[^\W\d_]{1,10}+\.?", r"\d\d?:\d\d:\d\d"
+_NAME, _CLOCK = r"[^\W\d_]{1,10}+\.?", r"\d\d?:\d\d"
 _DAY = rf"(?:\d{{0,2}}{_NAME} +\d\d?,?(?: \d{{4}})?|\d\d?\.?[ /-](?:{_NAME}[ /-]){{1,3}}\d{{4}})"
 _WEEKDAY = r"""(?:(?<![^[("])|(?<=: ))(?:[^\W\d_]{1,3}|[^\W\d_]{1,10}[.,]++) """
 _DATE = re.compile(rf"\b(?:{_WEEKDAY})?{_DAY}(?=,?[ :]{_CLOCK})")
-TIME = re.compile(rf"(?:\d{{4}}[-/]\d\d[-/]\d\d[ T]|\b{_DAY},?[ :])?{_CLOCK}")
+_TO_LAST_CLOCK = re.compile(r".*:\d\d")
+TIME = re.compile(rf"(?:\d{{4}}[-/]\d\d[-/]\d\d[ T]|\b{_DAY},?[ :])?{_CLOCK}:\d\d")
 _VALUES_IN_A_ROW = re.compile(r"0(?:[ ,.:/+-]++0)++")
 _RULE = re.compile(r"([^\w\s])\1{3,}")  # a row of dots or stars, whose length follows from the text beside it
 # As a terminal gets them, and as JSON and syslog spell them out.
@@ -63,8 +64,14 @@ def in_key_order(line: str) -> str:
     return line
 
 
+def _dates(line: str) -> list[re.Match[str]]:
+    timed = _TO_LAST_CLOCK.match(line)  # the search is slow, and mostly has to cover only the line's start
+    return [date for date in _DATE.finditer(timed[0]) if not is_telling(date[0])] if timed else []
+
+
 def fold(line: str) -> str:
-    line = _DATE.sub(lambda date: date[0] if is_telling(date[0]) else PLACEHOLDER, with_severity(in_key_order(line)))
+    for date in reversed(_dates(line := with_severity(in_key_order(line)))):
+        line = line[: date.start()] + PLACEHOLDER + line[date.end() :]
     line = " ".join(_VALUE.sub(PLACEHOLDER, line).split())
     return _VALUES_IN_A_ROW.sub(PLACEHOLDER, _RULE.sub(r"\1\1\1", line))
 
@@ -72,14 +79,15 @@ def fold(line: str) -> str:
 def labelled_values(line: str, name: str) -> Iterator[tuple[str, re.Match[str]]]:
     """Each `QUICK_VALUE` of a line of the kind `name`, with a label that is the same in all the kind's lines.
 
-    In `HTTP/1.1" 200`, the status is `HTTP 2`: the second value after that word. A part of a date gets no label.
+    In `HTTP/1.1" 200`, the status is `HTTP 2`: the second value after that word. A part of a date or name has none.
     """
     own, labels, word, start = set(WORD.findall(name)), Counter[str](), "", 0
-    dates = {place for date in _DATE.finditer(line) for place in range(*date.span())}
+    parts = {place for date in _dates(line) for place in range(*date.span())}
+    parts |= {hyphen.end() for hyphen in re.finditer(r"-(?<=\w-)", line)}
     for value in QUICK_VALUE.finditer(line):
         word = next((one for one in reversed(WORD.findall(line, start, value.start())) if one in own), word)
         labels[word], start = labels[word] + 1, value.end()
-        yield "" if value.start() in dates else f"{word} {labels[word]}", value
+        yield "" if value.start() in parts else f"{word} {labels[word]}", value
 
 
 def place_of_words(line: str, words: list[str]) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from triptych.logs.counts import Seen
@@ -12,7 +12,7 @@ from triptych.logs.tally import CONTEXT_LINES, Tally
 
 GAP_LINES, GAP_SHARE = 15, 1 / 500  # findings that begin no further apart than the larger of these are one incident
 LEAST_REPEATS = 5
-TELLING_SHARE = 0.8
+TELLING_SHARE, DETAIL = 0.8, 0.4  # the first line with this share of the best merit leads
 LONGEST_WAIT = 1 / 20  # as a share of the log, so that a seldom finding does not join all that came before it
 
 Reason = Literal["new", "rare", "value", "surge", "stopped", "unfinished", "usual"]
@@ -61,13 +61,14 @@ def finding_of(
     return Finding(*facts, places=places, onset=(start - wait, end + gap + wait * bool(begins)), **rest)
 
 
-def most_telling(oddness: list[float]) -> int:
-    """The first that is nearly the oddest, since a cause comes before its consequences and the advice about it."""
-    return next(at for at, own in enumerate(oddness) if own >= max(TELLING_SHARE * max(oddness), min(1, max(oddness))))
+def most_telling(lines: Iterable[tuple[float, str]]) -> int:
+    """Takes each line's oddness and text. A cause has more detail than a verdict, and comes before the advice."""
+    merits = [oddness * min(len(text), 400) ** DETAIL for oddness, text in lines]
+    return next(at for at, merit in enumerate(merits) if merit >= TELLING_SHARE * max(merits))
 
 
 class Incident(NamedTuple):
-    lead: Finding  # the most telling
+    lead: Finding  # the most telling, with the oddness of the oddest
     others: tuple[Finding, ...] = ()  # in the order in which they begin
 
     @property
@@ -93,5 +94,8 @@ def incidents_of(findings: Iterable[Finding]) -> list[Incident]:
                 groups.append([])
             groups[-1] += [finding] * finding.is_odd
             end = max(end, (finding.log, finding.onset[1]))
-    incidents = [Incident(own.pop(most_telling([one.oddness for one in own])), tuple(own)) for own in groups if own]
+    incidents = []
+    for group in filter(None, groups):
+        oddness, lead = max(own.oddness for own in group), most_telling((own.oddness, own.text) for own in group)
+        incidents.append(Incident(replace(group.pop(lead), oddness=oddness), tuple(group)))
     return sorted(incidents, key=lambda incident: -incident.lead.oddness)

@@ -8,15 +8,17 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
 
-from triptych.logs.alarms import alarm, is_alarming, is_telling
+from triptych.logs.alarms import alarm, is_telling, serious_words
 from triptych.logs.counts import Seen
 from triptych.logs.folding import WORD, place_of_words
 from triptych.logs.incidents import Finding, finding_of, most_telling
-from triptych.logs.records import records_of
+from triptych.logs.records import TRACEBACK, records_of
 from triptych.logs.slots import SLOT
 from triptych.logs.tally import Tally
 
-NEW_PAIR = 0.35  # the surprise of a known token after one that it has not followed before. A new word has about 1
+NEW_PAIR = (
+    0.35  # the surprise of a known token after one that it has not followed before. A new word of six letters has 1
+)
 WINDOW = 24  # a line is as surprising as its most surprising run of so many tokens
 LONG = 100  # tokens
 LEAST_BAR, RUN_BAR = 0.7, 2.6  # for a log that only repeats itself, and one in which a quarter of the lines are unique
@@ -30,6 +32,11 @@ _TOKEN = re.compile(rf"{WORD.pattern}|{SLOT}|[^\w\s{SLOT}]+|\d|$")
 def _window_sums(surprises: list[float]) -> list[float]:
     totals = [0.0, *accumulate(surprises)]
     return [end - start for start, end in zip(totals, totals[min(WINDOW, len(surprises)) :])]
+
+
+def _score(name: str, surprises: list[float]) -> float:
+    """The same surprise counts for more in a terse line than in a dump of settings."""
+    return math.sqrt(max(_window_sums(surprises))) * (76 / (16 + min(len(name), 400))) ** 0.3
 
 
 class Judge:
@@ -47,7 +54,7 @@ class Judge:
     def bar(self) -> float:
         """The kinds that a log has only once are like the harmless ones that the next will bring."""
         singles = (name for name, kind in self.known.kinds.items() if kind.seen.count == 1)
-        scores = sorted(math.sqrt(max(_window_sums(self._surprises(name)))) for name in singles)
+        scores = sorted(_score(name, self._surprises(name)) for name in singles)
         least = LEAST_BAR + (RUN_BAR - LEAST_BAR) * min(1, 4 * len(scores) / self.known.lines)
         return max(least, BAR_MARGIN * scores[int(QUANTILE * len(scores))] if len(scores) > 2 else 0)
 
@@ -55,7 +62,7 @@ class Judge:
         own, surprises = name in self.known.kinds, []
         for before, token in pairwise(["", *_TOKEN.findall(name)]):
             if token.isalpha() and self._kinds_with[token] == own:
-                surprises.append(math.sqrt(min(len(token), 16) / 6))  # a long word is more often a name than chance
+                surprises.append(min(len(token), 16) / 6)
             else:
                 surprises.append(NEW_PAIR * (self._kinds_with[before, token] == own and SLOT not in (before, token)))
         return surprises
@@ -63,33 +70,35 @@ class Judge:
     def __call__(self, name: str, seen: Seen) -> tuple[float, list[str]]:
         """The oddness, and the most surprising words. Those of a long line start at its last new alarm."""
         tokens, surprises = _TOKEN.findall(name), self._surprises(name)
-        routine = set(tokens) - {token for token, own in zip(tokens, pairwise(surprises)) if any(own)}
         marks = [own and (WINDOW if is_telling(word) else own * word.isalpha()) for word, own in zip(tokens, surprises)]
         sums, least = _window_sums(marks), min(2 * NEW_PAIR, max(marks))
         start = max(range(len(marks)), key=lambda at: (marks[at], at)) if len(sums) > LONG else sums.index(max(sums))
         odd = [at for at, mark in enumerate(marks[start : start + WINDOW], start) if mark >= least]
         words = [token for token in tokens[odd[0] : odd[-1] + 1] if token.isalpha()]
-        weight = alarm(seen.text, routine) * (1 + REPEAT_WEIGHT * math.log2(seen.count))
-        return math.sqrt(max(_window_sums(surprises))) * weight / self.bar, words
+        oddness = _score(name, surprises) * alarm(seen.text) * (1 + REPEAT_WEIGHT * math.log2(seen.count)) / self.bar
+        # An alarm that the normal log never raises is a finding, even in a long line among many unfamiliar ones.
+        alarms = WORD.findall(" ".join(serious_words(seen.text)))
+        return max(oddness, float(any(self._kinds_with[word] == (name in self.known.kinds) for word in alarms))), words
 
 
 def new_findings(log: Tally, judge: Judge) -> Iterator[Finding]:
     """One for each record in which new kinds first occur. It is as odd as the oddest of them."""
     firsts, reason, most = {}, "new" if log.normal else "rare", max(1, log.lines * RARE_SHARE)
     for name in filter(log.is_new, log.kinds):
-        if (seen := log.kinds[name].seen).count <= most or log.normal or is_alarming(seen.text):
+        if (seen := log.kinds[name].seen).count <= most or log.normal or serious_words(seen.text):
             firsts[seen.first, seen.text] = *judge(name, seen), name
         else:
             yield finding_of(log, seen, 0.0, "usual", subject=(name,))
     for record in records_of(log.excerpts):
         if new := [line for line in record if line in firsts]:
             # An ordinary first line is no part of the news that happens to follow it.
-            record = record if is_alarming(record[0][1]) else record[record.index(new[0]) :]
-            oddness = [firsts[line][0] for line in new]
-            _, words, name = firsts[oddest := new[most_telling(oddness)]]
+            record = record if serious_words(record[0][1]) else record[record.index(new[0]) :]
+            oddness = max(firsts[line][0] for line in new)
+            telling = most_telling((firsts[line][0] * (TRACEBACK not in line[1]), line[1]) for line in new)
+            _, words, name = firsts[oddest := new[telling]]
             offset = sum(len(text) + 1 for _, text in record[: record.index(oddest)])
             start, end = place_of_words(oddest[1], words)
             seen, text = log.kinds[name].seen, "\n".join(text for _, text in record)
             seen = replace(seen, text=text, first=record[0][0], last=max(seen.last, record[-1][0]))
             subject = tuple(firsts[line][2] for line in new)
-            yield finding_of(log, seen, max(oddness), reason, span=(offset + start, offset + end), subject=subject)
+            yield finding_of(log, seen, oddness, reason, span=(offset + start, offset + end), subject=subject)

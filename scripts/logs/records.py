@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from triptych.logs.alarms import LEVEL, is_alarming
+from triptych.logs.alarms import LEVEL, serious_words
 
 RECORD_LINES = 200  # a longer record goes on as another one
 TRACEBACK = "Traceback (most recent call last):"
@@ -26,7 +26,7 @@ def _indent(line: str) -> int:
 def _continues(record: list[Line], line: str, is_timed: bool) -> bool:
     first, before = record[0][1], record[-1][1]
     if TRACEBACK in line or _EXCEPTION.match(line):  # it belongs to a line that announces it
-        return (len(record) == 1 and is_alarming(before)) or "above exception" in before
+        return (len(record) == 1 and bool(serious_words(before))) or "above exception" in before
     if _TIME.match(line) or line.startswith('{"') or LEVEL.match(line.lstrip(" [")):
         return False
     return _indent(line) >= _indent(first) + 2 or (is_timed and _TIME.match(first) is not None)

@@ -42,7 +42,7 @@ def _upgraded(old: str, stored: Json) -> tuple[str, Json]:
         parts[place] = SLOT if old_parts[place] == SLOT else parts[place]
     values, fields = list(labelled_values(in_key_order(text), name := "".join(parts))), {}
     for place, field in enumerate(stored["fields"]):
-        shown = [value for value, seen in (field or {}).items() if seen[1] == first]
+        shown = [value.lstrip("-") for value, seen in (field or {}).items() if seen[1] == first]
         if found := [(abs(at - place), label) for at, (label, value) in enumerate(values) if value[0] in shown]:
             fields[min(found)[1]] = field
     return name, fields
@@ -59,7 +59,7 @@ def load(folder: PathLike) -> Tally:
         for old, stored in counts["kinds"].items():
             name, fields = _upgraded(old, stored) if version == 1 else (old, stored["fields"])
             kind = Kind(_seen(stored["seen"]))
-            kind.fields |= {by: {float(n): _seen(seen) for n, seen in own.items()} for by, own in fields.items()}
+            kind.fields |= {by: {abs(float(n)): _seen(seen) for n, seen in own.items()} for by, own in fields.items()}
             if normal.kinds.setdefault(name, kind) is not kind:
                 normal.kinds[name].absorb(kind)
             if (fillers := counts["slots"].get(old)) is not None:

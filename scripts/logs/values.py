@@ -78,36 +78,38 @@ def _rise(here: Field, usual: Field, place: Place) -> tuple[list[float], float]:
     ordered, lines = sorted(usual), _count(usual)
     totals = accumulate(usual[number].count for number in ordered)
     high = next(number for number, total in zip(ordered, totals) if total >= 0.9 * lines)
-    limit = SURGE * rounded_up(max(high, 0.01 if any(number % 1 for number in here) else 1))
-    if lines < LEAST_MEASURED or not (far := [number for number in here if number > limit]) or not _fluctuates(usual):
+    limit = SURGE * rounded_up(max(high, 0.01))
+    if not (far := [number for number in here if number > limit]) or not _fluctuates(usual):
         return [], 0.0
     start, end = _span(seen := _among(here, far), *place)
-    if not _MEASURE.search(seen.text, start - 12, end + 8) and not (len(usual) > EXACT_NUMBERS and _fluctuates(here)):
-        return [], 0.0  # an id, such as a process's number
+    is_measure = _MEASURE.search(seen.text, start - 12, end + 8) or (len(usual) > EXACT_NUMBERS and _fluctuates(here))
+    if not is_measure or (seen.text[start:end].isdigit() and max(far) <= SURGE):  # an id, or 0 that has become 1
+        return [], 0.0
     expected = sum(usual[number].count for number in usual if number > limit) / lines * _count(here)
     return far, surge(seen.count, expected, margin=max(STRAYS, _count(here) / 40)) ** 2
 
 
-def _code_oddness(code: float, here: Field, usual: Field) -> float:
-    """For a field that has had only a few small whole numbers."""
-    lines, is_code = _count(usual), all(own % 1 == 0 and abs(own) <= LARGEST_CODE for own in usual)
-    if lines < STEADY_LINES or len(usual) > STEADY_VALUES or len(here) > EXACT_NUMBERS or not is_code:
-        return 0.0
-    if code in usual:
-        return surge(here[code].count, usual[code].count / lines * _count(here))
-    is_replaced = usual.keys().isdisjoint(here)  # as a process's number is, after a restart
-    is_near = any(abs(code - own) <= max(3, abs(own) / 10) for own in usual)  # as a count is
+def _odd_codes(here: Field, usual: Field) -> Iterator[tuple[list[float], float]]:
+    """For a field that has had only a few small whole numbers. All are replaced if it is a process's number."""
+    if len(usual) > STEADY_VALUES or len(here) > EXACT_NUMBERS or (lines := _count(usual)) < STEADY_LINES:
+        return
+    if usual.keys().isdisjoint(here) or any(own % 1 or own > LARGEST_CODE for own in usual):
+        return
     singles = sum(seen.count == 1 for seen in usual.values())  # where some came only once, more are to be expected
-    return 0.0 if is_replaced or is_near else math.log(lines / (1 + STEADY_LINES * singles), STEADY_LINES)
+    for code, seen in here.items():
+        if code in usual:
+            yield [code], surge(seen.count, usual[code].count / lines * _count(here))
+        elif all(abs(code - own) > max(3, own / 10) for own in usual):  # a count stays near its usual values
+            yield [code], math.log(lines / (1 + STEADY_LINES * singles), STEADY_LINES)
 
 
 def _odd_numbers(here: Field, usual: Field, place: Place, is_request: bool) -> list[tuple[list[float], float]]:
-    far = [number for number in here if 0 in usual and abs(number) > SURGE * max(map(abs, usual))]
+    far = [number for number in here if number > SURGE * max(usual)] if 0 in usual else []
     if far and counts_failures(here[far[0]].text, *_span(here[far[0]], *place)):
         return [(far, FAILURE)]
-    if (rise := _rise(here, usual, place))[1] >= 1 or is_request:  # a reply's size follows from its status
+    if _count(usual) >= LEAST_MEASURED and (rise := _rise(here, usual, place))[1] >= 1:
         return [rise]
-    return [([code], _code_oddness(code, here, usual)) for code in here]
+    return [] if is_request else list(_odd_codes(here, usual))  # a reply's size follows from its status
 
 
 def value_findings(log: Tally) -> Iterator[Finding]:

@@ -19,7 +19,7 @@ from support import edit_json
 from triptych import UserError
 from triptych.byte_lm.findings import count_lines, examine, watch
 from triptych.logs import folding, tally
-from triptych.logs.alarms import is_alarming
+from triptych.logs.alarms import serious_words
 from triptych.logs.changes import count_findings
 from triptych.logs.folding import fold
 from triptych.logs.novelty import Judge, new_findings
@@ -97,11 +97,11 @@ def test_what_is_never_news_folds_away(one, other):
 def test_a_word_alarms_only_where_it_reports_a_fault():
     assert all(
         map(
-            is_alarming,
+            serious_words,
             ["write failed", "FATAL: gone", "KeyError: 3", "errors=2", "E0901 10:00:00 gone", "exit code 2"],
         )
     )
-    assert not any(map(is_alarming, ["installing libgpg-error", "ok=3 failed=0", "0 errors", "reading errors.py"]))
+    assert not any(map(serious_words, ["installing libgpg-error", "ok=3 failed=0", "0 errors", "reading errors.py"]))
 
 
 def test_a_normal_day_in_another_month_reports_nothing(compared):
@@ -200,9 +200,13 @@ def test_news_at_the_end_of_a_long_line_is_read_and_shown(cli, report_on, tmp_pa
 
     normal, calm = [logged(seed) for seed in range(6)], [logged(seed) for seed in range(6, 9)]
     assert not report_on(calm, normal).findings
-    for line, cause in [(logged(9, "fatal"), "fatal"), (logged(9, end=" connection refused"), "refused")]:
+    for line, cause in [(logged(9, "fatal"), "fatal"), (logged(9, "high", " connection refused"), "refused")]:
         assert [own.first_line for own in report_on([*calm, line], normal).findings] == [4]
         assert cause in cli("logs", tmp_path / "today.log", "--normal", tmp_path / "normal.log")[1]
+    vocabulary[30:] = []  # now no word of a body is new, and still no line is like another
+    assert [
+        own.first_line for own in report_on([logged(7), logged(8, "fatal")], [*map(logged, range(6))]).findings
+    ] == [2]
     monkeypatch.setattr(folding, "PIECE_BYTES", 4)
     assert list(folding.split_lines([b"a\nbc d", b"e f", b"g\nh"])) == [
         (1, ["a"]),
@@ -393,7 +397,7 @@ def test_a_folder_of_version_1_still_works(tmp_path):
         "137",
         "3",
         "503",
-        "gus vanished",
+        "vanished",
     ]
 
 
