@@ -51,11 +51,19 @@ class Judge:
         return Counter(chain.from_iterable({*own, *pairwise(["", *own])} for own in tokens))
 
     @cached_property
-    def bar(self) -> float:
-        """The kinds that a log has only once are like the harmless ones that the next will bring."""
+    def _singles(self) -> dict[str, float]:
         singles = (name for name, kind in self.known.kinds.items() if kind.seen.count == 1)
-        scores = sorted(_score(name, self._surprises(name)) for name in singles)
-        least = LEAST_BAR + (RUN_BAR - LEAST_BAR) * min(1, 4 * len(scores) / self.known.lines)
+        return {name: _score(name, self._surprises(name)) for name in singles}
+
+    def bar(self, log: Tally) -> float:
+        """The kinds that came only once are like the harmless ones that this log brings.
+
+        In a log that mostly repeats itself, those that have come again are only its start-up lines, and do not count.
+        """
+        variety = min(1, 4 * len(self._singles) / self.known.lines)
+        repeated = log.kinds if variety < 0.5 and log is not self.known else ()
+        scores = sorted(own for name, own in self._singles.items() if name not in repeated)
+        least = LEAST_BAR + (RUN_BAR - LEAST_BAR) * variety
         return max(least, BAR_MARGIN * scores[int(QUANTILE * len(scores))] if len(scores) > 2 else 0)
 
     def _surprises(self, name: str) -> list[float]:
@@ -67,7 +75,7 @@ class Judge:
                 surprises.append(NEW_PAIR * (self._kinds_with[before, token] == own and SLOT not in (before, token)))
         return surprises
 
-    def __call__(self, name: str, seen: Seen) -> tuple[float, list[str]]:
+    def __call__(self, name: str, seen: Seen, bar: float) -> tuple[float, list[str]]:
         """The oddness, and the most surprising words. Those of a long line start at its last new alarm."""
         tokens, surprises = _TOKEN.findall(name), self._surprises(name)
         marks = [own and (WINDOW if is_telling(word) else own * word.isalpha()) for word, own in zip(tokens, surprises)]
@@ -75,18 +83,19 @@ class Judge:
         start = max(range(len(marks)), key=lambda at: (marks[at], at)) if len(sums) > LONG else sums.index(max(sums))
         odd = [at for at, mark in enumerate(marks[start : start + WINDOW], start) if mark >= least]
         words = [token for token in tokens[odd[0] : odd[-1] + 1] if token.isalpha()]
-        oddness = _score(name, surprises) * alarm(seen.text) * (1 + REPEAT_WEIGHT * math.log2(seen.count)) / self.bar
-        # An alarm that the normal log never raises is a finding, even in a long line among many unfamiliar ones.
-        alarms = WORD.findall(" ".join(serious_words(seen.text)))
-        return max(oddness, float(any(self._kinds_with[word] == (name in self.known.kinds) for word in alarms))), words
+        oddness = _score(name, surprises) * alarm(seen.text) * (1 + REPEAT_WEIGHT * math.log2(seen.count)) / bar
+        # A new state, or an alarm that the known log never raises, is a finding however noisy that log is.
+        alarms, own = WORD.findall(" ".join(serious_words(seen.text))), name in self.known.kinds
+        is_new_state = self.known.slots.kind_of(name, any_state=True) not in (None, name)
+        return max(oddness, float(is_new_state or any(self._kinds_with[word] == own for word in alarms))), words
 
 
 def new_findings(log: Tally, judge: Judge) -> Iterator[Finding]:
     """One for each record in which new kinds first occur. It is as odd as the oddest of them."""
-    firsts, reason, most = {}, "new" if log.normal else "rare", max(1, log.lines * RARE_SHARE)
+    firsts, bar, reason, most = {}, 0.0, "new" if log.normal else "rare", max(1, log.lines * RARE_SHARE)
     for name in filter(log.is_new, log.kinds):
         if (seen := log.kinds[name].seen).count <= most or log.normal or serious_words(seen.text):
-            firsts[seen.first, seen.text] = *judge(name, seen), name
+            firsts[seen.first, seen.text] = *judge(name, seen, bar := bar or judge.bar(log)), name
         else:
             yield finding_of(log, seen, 0.0, "usual", subject=(name,))
     for record in records_of(log.excerpts):

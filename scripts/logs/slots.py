@@ -41,9 +41,7 @@ def _name(frame: Frame, tokens: Tokens, slots: Container[int]) -> str:
     return "".join(between + token for between, token in zip(frame, [*blanked, ""]))
 
 
-def _groups(
-    frame: Frame, counts: dict[Tokens, int], usual_words: Container[str] | None
-) -> Iterator[tuple[list[Tokens], list[int]]]:
+def _groups(frame: Frame, counts: dict[Tokens, int], usual: set[str]) -> Iterator[tuple[list[Tokens], list[int]]]:
     """Splits the lines at the place that varies least, until only slots vary. Yields each group with its slots."""
     waiting = [list(counts)]
     while waiting:
@@ -57,8 +55,8 @@ def _groups(
         is_sentence = any(right == left + 1 and frame[right] == " " for left, right in pairwise(varying))
         steadiest = min(varying, key=variety.__getitem__)
         has_slots = variety[steadiest] >= LEAST_FILLERS and len(fixed) >= max(LEAST_FIXED_WORDS, len(varying))
-        if usual_words is not None and len(varying) == 1 and len(fixed) >= NEW_MESSAGE_WORDS:
-            has_slots |= any(word not in usual_words for word in WORD.findall(" ".join(fixed)))
+        if usual and len(varying) == 1 and len(fixed) >= NEW_MESSAGE_WORDS:
+            has_slots |= not usual.issuperset(WORD.findall(" ".join(fixed)))
         parts = defaultdict(list)
         for tokens in group:
             apart = [steadiest]
@@ -80,9 +78,9 @@ def _fillers(words: Counter[str]) -> Fillers:
     return "".join(sorted(set(_PUNCTUATION.findall("".join(words)))))
 
 
-def _fits(word: str, fillers: Fillers) -> bool:
+def _fits(word: str, fillers: Fillers, any_state: bool) -> bool:
     if isinstance(fillers, list):
-        return word in fillers
+        return any_state or word in fillers
     return set(_PUNCTUATION.findall(word)) <= set(fillers) and not is_telling(word)
 
 
@@ -98,15 +96,15 @@ class Slots:
         self.fillers[name] = fillers
         self._places[frame][tuple(place for place, token in enumerate(tokens) if token == SLOT)] = None
 
-    def kind_of(self, folded: str) -> str | None:
+    def kind_of(self, folded: str, any_state: bool = False) -> str | None:
         frame, tokens = _parse(folded)
         for slots in self._places.get(frame, ()):
             allowed = self.fillers.get(name := _name(frame, tokens, slots))
-            if allowed and all(_fits(tokens[place], fillers) for place, fillers in zip(slots, allowed)):
+            if allowed and all(_fits(tokens[place], fillers, any_state) for place, fillers in zip(slots, allowed)):
                 return name
         return None
 
-    def learn(self, counts: Mapping[str, int], usual_words: Container[str] | None) -> dict[str, str]:
+    def learn(self, counts: Mapping[str, int], usual_words: set[str]) -> dict[str, str]:
         """Finds the slots among these kinds. Returns the new name of each kind that has joined others."""
         by_frame: dict[Frame, dict[Tokens, int]] = defaultdict(dict)
         for name, count in counts.items():
@@ -140,7 +138,9 @@ def kind_with_id(folded: str, normal: Mapping[str, Kind]) -> str | None:
 def _cuts(name: str) -> Iterator[tuple[str, str]]:
     """Each way to split a kind into a head and a message of several words."""
     words = name.split(" ", HEAD_WORDS + 1)
-    return ((" ".join(words[:cut]), " ".join(words[cut:])) for cut in range(1, len(words) - 1))
+    for cut, last in enumerate(words[:-2], 1):
+        if not last.isalpha() or is_telling(last):  # a plain word, such as "Started", belongs to the message
+            yield " ".join(words[:cut]), " ".join(words[cut:])
 
 
 def under_other_heads(today: Mapping[str, Kind], normal: Mapping[str, Kind]) -> dict[str, str]:

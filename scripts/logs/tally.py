@@ -1,7 +1,6 @@
 """Counts a log's lines by kind, in memory that grows with the kinds and not with the lines."""
 
 from collections import deque
-from functools import cached_property
 from itertools import islice
 
 from triptych.errors import UserError
@@ -35,11 +34,6 @@ class Tally:
         self._earlier_lines = self._stretch = self._latest_first = self._unjoined = 0
         self._join_at = FIRST_JOIN
 
-    @cached_property
-    def words(self) -> set[str]:
-        """Only for a log that has been counted to its end."""
-        return set(WORD.findall(" ".join(self.kinds)))
-
     def is_new(self, name: str) -> bool:
         return self.normal is None or name not in self.normal.kinds
 
@@ -55,19 +49,22 @@ class Tally:
         self._latest_first = self.lines
         return Seen(line, self.lines)
 
-    def _layout(self, line: str) -> Layout:
+    def _layout(self, line: str, values: int) -> Layout:
         if (kind := self.kinds.get(name := self.name_of(line))) is None:
             kind = self.kinds[name] = Kind(self._first_seen(line))
         self._unjoined += 1 + len(line) // KIND_CHARACTERS
-        values = enumerate(islice(labelled_values(line, name), MOST_FIELDS))
-        labels = {at: label for at, (label, value) in values if label and number_in(value[0]) is not None}
-        return kind.seen, [(at, kind.fields[label]) for at, label in labels.items()]
+        # Lines that differ only in a slot have their numbers in the same places, unless they are JSON in any order.
+        if (alike := f"{name}\n{values}") not in self._layouts or line.startswith("{"):
+            found = enumerate(islice(labelled_values(line, name), MOST_FIELDS))
+            labels = {at: label for at, (label, value) in found if label and number_in(value[0]) is not None}
+            self._layouts[alike] = kind.seen, [(at, kind.fields[label]) for at, label in labels.items()]
+        return self._layouts[alike]
 
     def _count(self, line: str) -> None:
         """This runs for every line, so all that is slow is done once for each layout."""
         parts = QUICK_VALUE.split(line)
         key = PLACEHOLDER.join(parts[::2]) + (fold(line) if "\\u" in line else "")  # JSON spells letters with digits
-        seen, fields = self._layouts.get(key) or self._layouts.setdefault(key, self._layout(line))
+        seen, fields = self._layouts.get(key) or self._layouts.setdefault(key, self._layout(line, len(parts)))
         seen.add(self.lines, self._stretch)
         for at, field in fields:
             if (number := number_in(parts[2 * at + 1])) is not None:
@@ -109,7 +106,8 @@ class Tally:
         for name in list(filter(self.is_new, self.kinds)):
             self._rename({name: other} if (other := kind_with_id(name, self.kinds)) else {})
         counts = {name: kind.seen.count for name, kind in self.kinds.items() if self.is_new(name)}
-        renamed = self._rename(self.slots.learn(counts, self.normal and self.normal.words))
+        usual_words = set(WORD.findall(" ".join(self.normal.kinds if self.normal else ())))
+        renamed = self._rename(self.slots.learn(counts, usual_words))
         if (size := sum(1 + len(name) // KIND_CHARACTERS for name in self.kinds)) > MOST_KINDS:
             raise UserError(f"there are more than {MOST_KINDS:,} kinds of line; split the log, as by service or hour")
         self._join_at = min(2 * self._join_at, max(MOST_KINDS, 2 * size))

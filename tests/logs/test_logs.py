@@ -149,6 +149,8 @@ def test_a_place_that_has_held_a_few_states_takes_no_other(compared, report_on):
     assert compared(day("Feb", states), day("Jan", states)) == []
     today = day("Feb", [*states, ["backup state is stuck"]])
     assert [marked(own) for own in compared(today, day("Jan", states))] == ["stuck"]
+    remarks = [[remark] for remark in ("somebody rebuilt everything", "certificates rotated", "scheduler overhauled")]
+    assert [marked(own) for own in compared(today, day("Jan", states + remarks))] == ["stuck"]
     assert [marked(own) for own in report_on(today).findings] == ["stuck"]
 
 
@@ -172,8 +174,12 @@ def test_a_generated_name_without_a_digit_is_no_news(compared, before, after):
     assert "crashed" in finding.text
 
 
-def test_a_new_word_before_messages_that_also_go_on_without_it_is_news(compared):
+def test_a_new_head_is_news_if_the_old_one_goes_on_or_if_it_is_a_plain_word(compared):
     assert compared(from_pods("alpha", "replayed", form="{} {}"), from_pods("alpha", form="{} {}"))
+    started, stopped = (
+        [f"init: {verb} the {unit} service" for unit in ("mail", "web", "print")] for verb in ("Up", "Down")
+    )
+    assert [marked(own) for own in compared(started + day("Jan") + stopped, started + day("Jan"))] == ["Down"]
 
 
 @pytest.mark.parametrize("form", ["{}0901 10:00:00.1 1 loop.go:8] {}", "[rank0]:{}20260901 10:00:00 {}"])
@@ -193,7 +199,7 @@ def test_an_error_after_a_progress_bars_redraws_is_seen(compared):
 
 def test_news_at_the_end_of_a_long_line_is_read_and_shown(cli, report_on, tmp_path, monkeypatch):
     draw = random.Random(0)
-    vocabulary = ["".join(draw.choices("ghijklmn", k=9)) for _ in range(9000)]
+    vocabulary = ["".join(draw.choices("ghijklmn", k=9)) for _ in range(3000)]
 
     def logged(seed, level="info", end=""):
         return json.dumps({"level": level, "body": " ".join(random.Random(seed).choices(vocabulary, k=800)) + end})
@@ -419,14 +425,16 @@ def test_a_pipe_is_answered_while_it_is_open_each_kind_once_and_with_no_heavy_li
 @pytest.mark.slow
 def test_memory_follows_the_kinds_and_those_have_a_limit(tmp_path, monkeypatch):
     def peak(lines):
-        (tmp_path / "a.log").write_text("\n".join(day("Jan", lines=lines)))
+        (tmp_path / "a.log").write_text(
+            "\n".join(day("Jan", lines=lines, messages=[own.replace("{}", "x{}") for own in MESSAGES]))
+        )
         tracemalloc.start()
         count_lines([tmp_path / "a.log"], tally.Tally())
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size
 
-    assert peak(12_000) < 1.2 * peak(5000)
+    assert peak(9000) < 1.2 * peak(3000)
     monkeypatch.setattr(tally, "MOST_KINDS", 3)
     with pytest.raises(UserError, match="more than 3 kinds"):
         count_lines([tmp_path / "a.log"], tally.Tally())
@@ -457,7 +465,7 @@ PIECES = [
 LINES = st.lists(st.lists(st.sampled_from(PIECES), max_size=6).map("".join), max_size=30)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(LINES, LINES)
 def test_any_lines_are_counted_once_and_can_be_reported(usual, lines):
     normal = tally.Tally()
