@@ -1106,6 +1106,8 @@ class Reading(NamedTuple):
 def _check_shapes(batch: int, length: int, mask: Tensor | None, closes: Tensor | None) -> None:
     if mask is not None and (mask.dim() != 2 or len(mask) != batch or mask.shape[1] < length):
         raise ValueError(f"attention_mask must be {batch} x {length} like the input, but has shape {tuple(mask.shape)}")
+    if mask is not None and (mask > 1).any():  # some collators number the texts of a packed row in this way
+        raise ValueError("attention_mask must hold only 0 and 1, since the byte model cannot keep packed texts apart")
     if closes is not None and (closes.shape != (batch, length, LEVELS) or (closes[..., 1:] > closes[..., :-1]).any()):
         raise ValueError(f"closes must be B x T x {LEVELS}, and close a level only where the one below closes")
 

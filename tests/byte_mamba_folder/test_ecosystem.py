@@ -188,6 +188,7 @@ def test_a_resized_vocabulary_keeps_the_old_logits_and_saves(model, ids, tmp_pat
         ({"inputs_embeds": torch.zeros(2, 70, 16)}, "not both"),
         ({"input_ids": None}, "either input_ids or inputs_embeds"),
         ({"input_ids": None, "inputs_embeds": torch.zeros(2, 70, 15)}, "B x T x 16"),
+        ({"attention_mask": torch.full((2, 70), 2)}, "packed texts"),
         ({"attention_mask": torch.ones(2, 69)}, "must be 2 x 70"),
         ({"attention_mask": torch.ones(2, 1, 70, 70)}, "must be 2 x 70"),
     ],
