@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from huggingface_hub import ModelCard, snapshot_download
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoProcessor, AutoTokenizer, PreTrainedModel, pipeline
+from transformers import AutoConfig, AutoModel, AutoProcessor, AutoTokenizer, PreTrainedModel, pipeline
 from transformers.pipelines import get_supported_tasks
 
 TEXTS = ["The parcel left the depot on time.", "Zwei Pakete, 東京 🚚"]
@@ -41,7 +42,10 @@ class Fault(Exception):
 
 def load_and_run(name: str, revision: str | None) -> tuple[PreTrainedModel, Any, dict[str, torch.Tensor]]:
     hub = {"trust_remote_code": True, "revision": revision}
-    model, info = AutoModel.from_pretrained(name, output_loading_info=True, ignore_mismatched_sizes=True, **hub)
+    saved_as = "".join(AutoConfig.from_pretrained(name, **hub).architectures or ())
+    head = re.search(r"For\w+Classification$", saved_as)
+    auto_class = getattr(transformers, f"AutoModel{head[0]}") if head else AutoModel
+    model, info = auto_class.from_pretrained(name, output_loading_info=True, ignore_mismatched_sizes=True, **hub)
     for kind in ("missing_keys", "unexpected_keys", "mismatched_keys"):
         if info[kind]:
             raise Fault(f"{kind.replace('_keys', '')} tensors: {', '.join(sorted(map(str, info[kind]))[:5])}")

@@ -3,6 +3,7 @@ from importlib.metadata import packages_distributions
 
 import pytest
 from support import edit_json, edit_weights
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from triptych.catalog import KINDS
 from triptych.hub.cards import python_examples
@@ -68,6 +69,14 @@ def test_a_commit_is_checked_as_it_was_whatever_came_after(hub, unchecked, tiny,
     assert status == 0 and examples and f"card examples run: {len(examples)}" in out, err
     status, _, err = cli("check", "team/model", "--trust-remote-code")
     assert status == 1 and "extra_precision.py" in err
+
+
+@pytest.mark.slow
+def test_a_classifier_is_checked_with_its_head(tiny, cli, tmp_path):
+    for auto_class in (AutoModelForSequenceClassification, AutoTokenizer):
+        auto_class.from_pretrained(tiny["byte-mamba"], trust_remote_code=True).save_pretrained(tmp_path)
+    status, _, err = cli("check", tmp_path)
+    assert status == 0, err
 
 
 def test_no_file_of_a_model_folder_hides_a_module(tiny):
