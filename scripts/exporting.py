@@ -9,7 +9,7 @@ from triptych.files.text import PathLike
 from triptych.files.writing import check_output, replacing_folder
 from triptych.hub import checkpoints
 from triptych.hub.downloads import local_folder
-from triptych.hub.onnx_graphs import largest_difference, write_graph
+from triptych.hub.onnx_graphs import largest_difference, trace
 from triptych.hub.repository import CARD
 from triptych.options import EXPORT_PRECISIONS
 
@@ -39,7 +39,7 @@ def export(model: PathLike, out: PathLike, *, precision: str = "float32", overwr
 
                 write_int8_graph(graph, checkpoint.model, path)
             else:
-                write_graph(graph, path)
+                trace(graph).save(path, external_data=True)
             differences[path.name] = largest_difference(graph, path, precision == "int8")
         checkpoint.tokenizer.save_pretrained(draft)
         checkpoint.model.config.save_pretrained(draft)

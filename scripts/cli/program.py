@@ -21,12 +21,15 @@ from triptych.cli import (
     search_command,
     serve_commands,
 )
-from triptych.cli.messages import explain
 from triptych.cli.start_up import choose_progress_bars
 from triptych.cli.terminal import one_line, printable, stop_printing
+from triptych.errors import UserError
 
 DEBUG_VARIABLE = "TRIPTYCH_DEBUG"
 INTERRUPTED = 130  # the shell's status for a program that Ctrl-C ended
+# What these libraries raise is about the user's files, disk or network.
+OUTSIDE_LIBRARIES = ("huggingface_hub", "safetensors", "sqlite3", "yaml")
+NETWORK_LIBRARIES = ("httpx", "httpcore")
 MODEL_COMMANDS = {MIMIR.name: mimir_commands, DPR.name: dpr_commands, BYTE_MAMBA.name: byte_commands}
 
 
@@ -44,6 +47,18 @@ def build_parser() -> argparse.ArgumentParser:
 class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return printable(record.getMessage())
+
+
+def _explain(error: BaseException) -> str | None:
+    """The line to print for an error that the user can act on. It is None for a fault of ours, which keeps its traceback."""
+    library = type(error).__module__.partition(".")[0]
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    if library.startswith(NETWORK_LIBRARIES):
+        return f"the Hub did not answer ({type(error).__name__}: {error}); check the network, and try again"
+    if isinstance(error, UserError | OSError) or library in OUTSIDE_LIBRARIES:
+        return str(error)
+    return None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -66,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         stop_printing()
         return 0
     except Exception as error:
-        if os.environ.get(DEBUG_VARIABLE) or (message := explain(error)) is None:
+        if os.environ.get(DEBUG_VARIABLE) or (message := _explain(error)) is None:
             raise
         print(f"triptych: {one_line(message)}", file=sys.stderr)
         return getattr(arguments, "error_status", 1)

@@ -15,8 +15,7 @@ def _init(arguments: argparse.Namespace) -> None:
     if arguments.pooler:
         arguments.set = [*(arguments.set or ()), f"pooler_type={arguments.pooler}"]
     arguments.config = read_options(arguments, ConfigOptions)
-    folder = call_with(initialise, arguments)
-    print(f"Wrote {one_line(folder)}")
+    print(f"Wrote {one_line(call_with(initialise, arguments))}")
 
 
 def _check(arguments: argparse.Namespace) -> None:

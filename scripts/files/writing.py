@@ -150,8 +150,6 @@ def _naming_failures(output: PathLike, draft: Path) -> Iterator[None]:
 def _drafts(target: Path) -> Iterator[Path]:
     """Yields an empty folder beside `target`. It has the usual mode, but lies in one that nobody else can enter."""
     private = _beside(target, "draft")
-    if private.is_file():
-        private.unlink()
     shutil.rmtree(private, ignore_errors=True)  # a kill may have left one
     private.mkdir(mode=0o700)
     try:
@@ -172,25 +170,18 @@ def _make_ready(drafts: Path, folder: Path) -> None:
 
 
 @contextmanager
-def _writing_to_stream(path: Path, stream: int | Path) -> Iterator[Path]:
-    """Many writers need a file in which they can seek, so the stream gets a copy of one."""
-    with tempfile.TemporaryDirectory() as drafts, _naming_failures(path, draft := Path(drafts, path.name)):
-        yield draft
-        sys.stdout.flush()
-        with draft.open("rb") as written, open(stream, "wb", closefd=isinstance(stream, Path)) as file:
-            shutil.copyfileobj(written, file)
-
-
-@contextmanager
 def replacing_file(path: PathLike) -> Iterator[Path]:
     """Yields a path to write to, which takes the place of `path` once the block has ended well.
 
     A symbolic link stays, and the file that it points to is replaced.
     """
     check_output_file(path, overwrite=True)
-    if (stream := _stream(Path(path))) is not None:
-        with _writing_to_stream(Path(path), stream) as draft:
+    if (stream := _stream(Path(path))) is not None:  # many writers need to seek, so a stream gets a copy of a file
+        with tempfile.TemporaryDirectory() as scratch, _naming_failures(path, draft := Path(scratch, Path(path).name)):
             yield draft
+            sys.stdout.flush()
+            with draft.open("rb") as written, open(stream, "wb", closefd=isinstance(stream, Path)) as file:
+                shutil.copyfileobj(written, file)
         return
     target = _target(path)
     with only_writer(path), _drafts(target) as drafts, _naming_failures(path, draft := drafts / Path(path).name):

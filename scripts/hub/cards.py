@@ -112,6 +112,7 @@ def part_credit(folder: Path, name: str) -> dict[str, Any]:
     origin = read_provenance(folder, name)
     return {
         "name": data_name(name) if Path(name).is_dir() else name,  # a local path is not for publishing
+        "base_models": list(origin.base_models),
         "licence": name_of(origin.licence),
         "licence_fields": origin.licence,
         "terms": {path.name: path.read_text("utf-8", errors="replace") for path in origin.licence_files},
@@ -213,7 +214,9 @@ def render_card(source: Path, name: str, provenance: Provenance, parts: Mapping[
     tags = [tag for tag in metadata["tags"] if tag != UNTRAINED_TAG]
     metadata["tags"] = [*tags, UNTRAINED_TAG] if provenance.untrained else tags
     licence = combined(provenance.licence, parts.values())
-    bases = [*provenance.base_models, *(part["name"] for part in parts.values() if "/" in part["name"])]
+    bases = list(provenance.base_models)
+    for part in parts.values():  # release 0.3 stored only a part's name, which has a slash if it is a repo id
+        bases += part.get("base_models", [part["name"]] if "/" in part["name"] else [])
     entries = {**licence, "base_model": bases[0] if len(bases) == 1 else bases}
     if len(bases) > 1:
         entries["base_model_relation"] = "finetune"  # the Hub would take several for a merge

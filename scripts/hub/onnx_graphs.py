@@ -48,10 +48,6 @@ def trace(graph: Graph) -> "torch.onnx.ONNXProgram":
     return program
 
 
-def write_graph(graph: Graph, path: Path) -> None:
-    trace(graph).save(path, external_data=True)
-
-
 def _is_near(result: np.ndarray, expected: np.ndarray, is_int8: bool) -> bool:
     """False for NaN too."""
     if is_int8:

@@ -54,8 +54,11 @@ def test_each_tower(tiny, cli, tmp_path):
 
 @pytest.mark.slow
 def test_a_graph_that_disagrees_is_not_kept(tiny, tmp_path, monkeypatch):
-    write = exporting.write_graph
-    monkeypatch.setattr(exporting, "write_graph", lambda graph, path: (write(graph, path), randomise(graph.network)))
+    def compare_with_another(graph, *others):
+        randomise(graph.network)
+        return onnx_graphs.largest_difference(graph, *others)
+
+    monkeypatch.setattr(exporting, "largest_difference", compare_with_another)
     with pytest.raises(ValueError, match="does not give the model's embeddings"):
         exporting.export(tiny["dpr"], tmp_path / "onnx")
     assert not (tmp_path / "onnx").exists()
