@@ -114,9 +114,7 @@ def run_decide(arguments: Namespace) -> int:
 
 
 def add_out(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--out", metavar="FILE", help="write the rows with their answers, as .csv, .tsv, .xlsx or .jsonl"
-    )
+    parser.add_argument("--out", metavar="FILE", help="write the rows and their answers as .csv, .tsv, .xlsx or .jsonl")
     parser.add_argument("--overwrite", action="store_true", help="replace an output that is there already")
 
 

@@ -58,9 +58,8 @@ def _ask_person(pipeline: DecisionPipeline, rows: Sequence[Row], person: Person,
             row.is_hard = True
     done: list[Row] = []
     logger.info("Your answers are kept in %s.", journal.path)
-    for lesson in lessons(
-        pipeline, [row for row in rows if row.answered_by or row.teacher_key not in journal.earlier], None
-    ):
+    not_skipped = [row for row in rows if row.answered_by or row.teacher_key not in journal.earlier]
+    for lesson in lessons(pipeline, not_skipped, None):
         if not person(lesson, journal, done):
             break
     labels = {row.teacher_key: row.label for row in done}
@@ -144,6 +143,7 @@ def learning(
                 pipeline.model.set_reader(None)  # it was the teacher, and would only be found to agree with itself
             with keeping_unchanged_calibrations(pipeline, examples):
                 summary = fit_quickly(pipeline, examples)
+            pipeline.score([])  # which makes it notice the new weights, before they name the journal's answers
         for task, fitted in calibrate_tasks(pipeline, sample, Guarantee(risk=teaching.risk), trained)[0].items():
             logger.info("%s", describe(task, fitted))
         yield

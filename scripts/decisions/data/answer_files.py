@@ -79,8 +79,7 @@ class AnswerFile:
         if self.suffix == ".jsonl":
             header, *rows = (_edited(grid[line], edits[line], None) for line in sorted(edits))
             keys = [str(name or f"column {number}") for number, name in enumerate(header, 1)]
-            review_files.write_json_lines(draft, [dict(zip_longest(keys, row)) for row in rows])
-            return
+            return review_files.write_rows(draft, (dict(zip_longest(keys, row)) for row in rows), self.path)
         for line, row in grid.items():
             row = row if is_guarded or self.suffix == WORKBOOK_SUFFIX else [guarded(c, self.suffix) for c in row]
             grid[line] = _edited(row, {at: guarded(v, self.suffix) for at, v in edits.get(line, {}).items()}, None)
@@ -121,11 +120,9 @@ class AnswerFile:
             objects[line] = {"unread": lines[line]} if isinstance(given, ValueError) else given
             spelling[line] = lines[line].lstrip("\ufeff") if objects[line] is given and given else None
         names = list(dict.fromkeys(name for given in objects.values() for name in given))
-        columns, values = self._by_column(names)
+        _, values = self._by_column(names)
         if self.suffix != ".jsonl":
-            header = list(dict.fromkeys([*names, *columns]))
-            table = [header, *(list(map({**objects[line], **values[line]}.get, header)) for line in objects)]
-            return review_files.write_table(draft, [[guarded(c, self.suffix) for c in row] for row in table], self.path)
+            return review_files.write_rows(draft, ({**objects[n], **values[n]} for n in objects), self.path, names)
         with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             for line, given in objects.items():
                 if (text := spelling.get(line)) and values[line].keys().isdisjoint(given):

@@ -64,7 +64,8 @@ def take_examples(rows: Sequence[Row], column: str) -> None:
     standing, corrected = list[tuple[Row, float]](), list[int]()
     for row in rows:
         ours = {role: row.given[name] for role, name in written_columns(list(row.given), column).items()}
-        if is_models_own(ours.get(ANSWER), by := str(ours.get("answered_by"))):
+        row.is_hard = (by := str(ours.get("answered_by"))).startswith(("model", "person"))
+        if is_models_own(ours.get(ANSWER), by):
             standing.append((row, parse_number(str(ours["confidence"]).replace(",", "."), ".") or 0.0))
         else:
             row.teach(_label(row, column), by if by in ("teacher", "person") else "file")

@@ -61,7 +61,7 @@ def as_file(data: Data) -> PathLike:
         return data
     name, items = f"the {type(data).__name__}", _items(data)
     keys = list(dict.fromkeys(key for item in items if isinstance(item, Mapping) for key in item))
-    are_requests = "context" in keys and ("decision" in keys or not isinstance(data, DataFrame))
+    are_requests = "context" in keys and ("decision" in keys or not hasattr(data, "shape"))  # which a table has
     if keys and not are_requests and all(isinstance(item, Mapping) for item in items):
         return _table(name, keys, [list(map(item.get, keys)) for item in items])
     objects = (item if isinstance(item, Mapping) else {"context": item if item == item else None} for item in items)

@@ -8,7 +8,7 @@ import csv
 import io
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -71,7 +71,10 @@ def _write_workbook(draft: Path, table: Table, path: PathLike) -> None:
             if isinstance(value, bool | date | time | timedelta) and not getattr(value, "tzinfo", None):
                 cell.value = value
                 continue
-            if isinstance(value, NumberCell | int | float | Decimal) and abs(float(value)) < LARGEST_WORKBOOK_NUMBER:
+            if (
+                isinstance(value, NumberCell | int | float | Decimal)
+                and abs(float(str(value))) < LARGEST_WORKBOOK_NUMBER
+            ):
                 cell.value = float(value)
                 continue
             cell.number_format = "@"  # text, also for what is typed there later, such as the label 007
@@ -96,25 +99,24 @@ def write_table(draft: Path, table: Table, path: PathLike) -> None:
         _write_csv(draft, table, "\t" if suffix == ".tsv" else ",")
 
 
-def write_json_lines(draft: Path, rows: Sequence[Mapping[str, object]]) -> None:
-    with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-        for row in rows:
-            file.write(json.dumps(without_nan(row), ensure_ascii=False) + "\n")
-
-
 def without_nan(row: Mapping[str, object]) -> dict[str, object]:
     """pandas and Python write a missing value as NaN, which is not JSON. It becomes None, at any depth."""
     parsed = json.loads(json.dumps(row, default=to_cell), parse_constant=lambda _: None)
     return {name: value if isinstance(value, str) else parsed[name] for name, value in row.items()}
 
 
+def write_rows(draft: Path, rows: Iterable[Mapping[str, object]], path: PathLike, first: Sequence[str] = ()) -> None:
+    """The suffix chooses the format. A table has the `first` columns, and then every other key of the rows."""
+    suffix, rows = Path(path).suffix.lower(), list(map(without_nan, rows))
+    if suffix not in TABLE_SUFFIXES:
+        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        draft.write_bytes("".join(lines).encode(errors="backslashreplace"))
+        return
+    header = list(dict.fromkeys([*first, *(name for row in rows for name in row)]))
+    table: Table = [header, *(list(map(row.get, header)) for row in rows)]
+    write_table(draft, [[guarded(value, suffix) for value in row] for row in table], path)
+
+
 def write_review_file(path: PathLike, rows: Sequence[Mapping[str, object]], first_columns: Sequence[str] = ()) -> None:
-    """The suffix chooses the format. A table has the `first_columns`, and then every other key of the rows."""
-    suffix = Path(path).suffix.lower()
     with replacing_file(path) as draft:
-        if suffix not in TABLE_SUFFIXES:
-            write_json_lines(draft, rows)
-            return
-        header = list(dict.fromkeys([*first_columns, *(name for row in rows for name in row)]))
-        table: Table = [header, *(list(map(without_nan(row).get, header)) for row in rows)]
-        write_table(draft, [[guarded(value, suffix) for value in row] for row in table], path)
+        write_rows(draft, rows, path, first_columns)
