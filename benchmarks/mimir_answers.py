@@ -25,25 +25,31 @@ from triptych.decisions.presets import ASKING_ENCODER
 ANSWERS = 32  # the first rows of a task's dev part
 INVERSE_PENALTY = 10  # with balanced classes, the best of 1, 10, 100 and 1,000 on the dev parts
 MANY_ROWS_INVERSE_PENALTY = 100
+SETFIT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 SETFIT_RATE, SETFIT_STEPS, SETFIT_TOKENS = 1e-4, 40, 128
 
 Learner = Callable[[Sequence[Request], Sequence[Request]], Sequence[object]]  # from examples, to the test rows' answers
 
 
-def _encoder() -> "torch.nn.Module":
+def _encoder(name: str) -> "torch.nn.Module":
     from sentence_transformers import SentenceTransformer
 
-    return SentenceTransformer(ASKING_ENCODER, model_kwargs={"dtype": "float32"})
+    return SentenceTransformer(name, model_kwargs={"dtype": "float32", "attn_implementation": "eager"})
 
 
-def _texts(rows: Sequence[Request], with_question: bool = True) -> list[str]:
-    return [f"{row['decision']['question']} " * with_question + row["context"] for row in rows]
+def _texts(rows: Sequence[Request]) -> list[str]:
+    return [f"{row['decision']['question']} {row['context']}" for row in rows]
 
 
 @cache
 def _vectors(texts: tuple[str, ...]) -> np.ndarray:
     with torch.autocast("cpu", torch.bfloat16):
-        return _encoder().encode(list(texts), normalize_embeddings=True, convert_to_tensor=True).float().numpy()
+        return (
+            _encoder(ASKING_ENCODER)
+            .encode(list(texts), normalize_embeddings=True, convert_to_tensor=True)
+            .float()
+            .numpy()
+        )
 
 
 def mimir(examples: Sequence[Request], test: Sequence[Request]) -> list[object]:
@@ -62,9 +68,8 @@ def setfit(examples: Sequence[Request], test: Sequence[Request]) -> list[object]
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 
-    body, head = _encoder(), LogisticRegression(C=INVERSE_PENALTY, class_weight="balanced", max_iter=300)
+    body, head = _encoder(SETFIT_ENCODER), LogisticRegression(C=INVERSE_PENALTY, class_weight="balanced", max_iter=300)
     body.max_seq_length = SETFIT_TOKENS
-    body[0].auto_model.get_input_embeddings().requires_grad_(False)  # 32 rows touch hardly any of its rows
     model = SetFitModel(body, head, normalize_embeddings=True)
     settings = TrainingArguments(
         str(RUNS / "setfit"),

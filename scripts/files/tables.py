@@ -172,14 +172,6 @@ class Table:
             )
         return {name: cell for name, cell in zip(self.header, cells) if name}
 
-    def first_row(self) -> dict[str, str] | None:
-        """A look at the first row, which `rows` will still give. None if there is none, or if it is broken."""
-        for line, cells in self._samples[self.delimiter]:
-            if line > self.header_line:
-                row = self._by_column(line, list(map(read_cell, cells)))
-                return None if isinstance(row, UserError) else row
-        return None
-
     def _check_header(self) -> None:
         where = place(self.path, self.header_line) if self.header_line else self.path
         if not self.columns:

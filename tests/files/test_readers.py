@@ -224,7 +224,6 @@ def test_a_table_is_read_once_so_it_can_come_from_a_pipe(tmp_path):
     with pytest.raises(UserError, match="no column 'query'"):
         table.require(["query"])
     table.read_without_header(["query", "positive"])
-    assert table.first_row() == {"query": "same", "positive": "same"}
     rows = list(table.rows())
     assert len(rows) == 3001 and rows[-1] == (3001, {"query": "q2999", "positive": "p2999"})
     with pytest.raises(RuntimeError, match="only once"):

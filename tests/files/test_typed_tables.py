@@ -145,14 +145,14 @@ def test_a_workbooks_number_is_a_time_only_if_its_format_says_so(tmp_path, epoch
         book.active[cell].number_format = code
     book.save(tmp_path / "t.xlsx")
     cells = ["2026-03-04", "09:30:00", "1 day, 6:00:00", "5", "0.05", "1000000000"]
-    assert list(Table(tmp_path / "t.xlsx").first_row().values()) == cells
+    assert list(next(Table(tmp_path / "t.xlsx").rows())[1].values()) == cells
 
 
 def test_parquet_lists_and_structs_arrive_as_json_would(tmp_path):
     columns = {"query": ["[1]"], "neg": [["Cows", "Café"]], "pos": [[{"title": "Bees", "text": "Honey."}]]}
     path = parquet(tmp_path / "t.parquet", columns)
     assert list(Table(path).records()) == [(1, {name: cells[0] for name, cells in columns.items()})]
-    assert Table(path).first_row()["neg"] == '["Cows", "Café"]'
+    assert next(Table(path).rows())[1]["neg"] == '["Cows", "Café"]'
 
 
 def test_parquets_other_types(tmp_path, caplog):
