@@ -198,3 +198,10 @@ def test_data_in_memory_gets_a_result_for_every_row(tiny_reading):
         assert [result.get("answer") for result in ask(MELON, data, model=tiny_reading)] == [True, None, False]
     with pytest.raises(UserError, match="one Dataset"):
         ask(MELON, {"train": texts}, model=tiny_reading)
+
+
+def test_a_column_or_key_that_the_question_names_is_compared_exactly(tiny_reading):
+    rows = [{"amount": "1,000.5", "share": "7%", "note": "x"}, {"amount": "999", "share": "3%", "note": "y"}]
+    objects = [{"context": "An order.", "amount": amount} for amount in (1000.5, 999)]
+    for question, data in (("amount over 1000", rows), ("share over 5%", rows), ("amount over 1000", objects)):
+        assert [result["answer"] for result in ask(f"Is the {question}?", data, model=tiny_reading)] == [True, False]

@@ -93,6 +93,13 @@ def test_a_few_labels_build_on_the_reader_and_keep_a_rare_answer(tiny_reading):
     assert [result["answer"] for result in results] == [False] * 50 + [True] * 3
 
 
+def test_labels_answer_what_the_reader_refuses(tiny_reading):
+    rows = [{"amount": n, "dear": ("no", "yes")[n > 10] if n % 2 else None} for n in range(21)]
+    question = "Is twice the amount plus tax over 20?"
+    assert "error" in ask(question, rows, model=tiny_reading)[0]
+    assert [result["answer"] for result in ask(question, rows, label="dear", model=tiny_reading)][::20] == [False, True]
+
+
 def test_corrections_to_our_own_file_are_learned_in_place(tiny_reading, tmp_path, cli):
     texts, out = notes(40), tmp_path / "out.csv"
     flags = ("--options", *OPTIONS, "--model", tiny_reading, "--out", out)

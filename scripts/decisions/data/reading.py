@@ -5,18 +5,19 @@ out a task. `rows_of` then makes a Row of each, and `labelled` keeps those that 
 """
 
 import logging
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from triptych.decisions.data.answer_columns import written_columns
+from triptych.decisions.data.answer_columns import ANSWER, written_columns
 from triptych.decisions.data.identifiers import identifies_rows
 from triptych.decisions.data.labels import NONE_APPLIES, label_key, read_label, warn_of_unknown
 from triptych.decisions.data.rows import NO_LABEL, BadRow, Row
 from triptych.decisions.data.table_columns import TableColumns, new_spelling
 from triptych.errors import UserError, checking
+from triptych.files.column_values import column_kind
 from triptych.files.tables import Table, column_key, is_table
 from triptych.files.text import PathLike, format_suffix, place, read_lines, try_json_lines
+from triptych.mimir.extra_wording import named_columns
 from triptych.mimir.pipeline_tasks import TableLayout, Task, Tasks, needed_columns
 from triptych.mimir.processing_context import RequestError
 from triptych.mimir.processing_mimir import MimirProcessor
@@ -65,24 +66,8 @@ def _table_task(tasks: Tasks, name: str | None) -> str:
     return name or next(iter(tasks))
 
 
-def _wording(task: Task) -> str:
-    return str(task["decision"].get("question") or task["decision"].get("claim", ""))
-
-
-def _named_columns(table: TableColumns, names: Sequence[str], question: str) -> dict[str, str]:
-    """The kind of each column that the question names. Beside a figure, "amount" also names `amount_usd`."""
-
-    def words(text: str) -> list[str]:
-        return [word.removesuffix("s") for word in re.findall(r"[^\W_]+", text.casefold())]
-
-    said, has_figure = words(question), bool(re.search(r"\d", question))
-    shared = {name: [len(word) > 2 and word in said for word in words(name)] for name in names}
-    kinds = {name: table.kind(name) for name in names if any(shared[name])}
-    whole = {name: kinds[name] for name in kinds if f" {' '.join(words(name))} " in f" {' '.join(said)} "}
-    if not has_figure or set(whole.values()) - {"text"}:
-        return whole
-    figures = (name for name in kinds if kinds[name] != "text")
-    return whole | {name: kinds[name] for name in figures if not identifies_rows(name, kinds[name], table.cells(name))}
+def _named(task: Task, kinds: Mapping[str, str]) -> list[str]:
+    return named_columns(task["decision"].get("question") or task["decision"].get("claim", ""), kinds)
 
 
 def _text_columns(table: TableColumns, names: Sequence[str], has_fields: bool) -> list[str]:
@@ -121,11 +106,12 @@ def open_for_task(
     if isinstance(table, TableColumns) and "columns" not in tasks[name]:
         answers = {*map(column_key, roles.hidden), layout["label"] if labelled else None}
         names = [name for name in table.names if name not in answers and not written_columns(table.table.columns, name)]
-        named = _named_columns(table, names, _wording(task)) if roles.is_new else {}
+        kinds = {name: table.kind(name) for name in names} if roles.is_new else {}
+        named = _named(task, kinds)
         layout["text"] = layout["text"] or _text_columns(table, names, bool(named))
-        # Columns of text that --text does not list are left out on purpose.
-        unwanted = {*layout["text"], *(name for name in named if roles.text and named[name] == "text")}
-        layout["fields"] = {name: kind for name, kind in named.items() if name not in unwanted}
+        # As a number, 7% would become 0.07, and a question about "over 5%" could not be compared with it.
+        as_written = {name: "text" for name in named if any("%" in cell for cell in table.cells(name))}
+        layout["fields"] = {name: (kinds | as_written)[name] for name in named if name not in layout["text"]}
     if task["varying"] and "wording" not in layout:
         raise UserError(f"each row of the task {name!r} has its own {task['varying'][0]}, so give it JSON Lines")
     return table, {name: task}
@@ -195,6 +181,12 @@ def _object_rows(file: Objects, processor: MimirProcessor, tasks: Tasks, roles: 
         except RequestError as error:
             yield BadRow(line, given, f"{place(file.path, line)}: {error}")
             continue
+        if roles.is_new and request.task == roles.task and request.unread and isinstance(request.context, str):
+            keys = set(request.unread) - {*roles.hidden, *written_columns(list(given), ANSWER).values()}
+            kinds = {key: column_kind([str(given[key])]) for key in given if key in keys}
+            if state := {key: given[key] for key in _named(tasks[str(roles.task)], kinds)}:
+                request = request._replace(context={"passages": [request.context], "state": state})
+                known |= state.keys()
         for key in request.unread:
             if key not in known and len(known) < NAMED_UNREAD_KEYS:
                 known.add(key)

@@ -33,9 +33,10 @@ UNJUDGED_GAIN = 0.8
 MOST_BIASES = 10
 FIRST_WEIGHTS = (0.05, 1.0)  # a blend is drawn towards these. At zero, the match path's weight would get no gradient
 # On half the squared change, against the sum of the rows' losses. They were chosen on the dev parts of `skewed`.
-SCALE_PENALTY, BIAS_PENALTY, VECTOR_PENALTY = 4.0, 1.0, 0.4
+SCALE_PENALTY, BIAS_PENALTY, VECTOR_PENALTY = 20.0, 4.0, 0.4
 # Few labels would teach that a rare option is never right. So this share of its log frequency is not learned.
-RARITY, MOST_RARITY = 0.75, {"multilabel": 1.0}
+RARITY, MOST_RARITY = 0.5, {"multilabel": 1.0}
+NAME_SHARE = 0.25  # of the weight that its name gives a new option of a choice; it helps those with no label yet
 
 logger = logging.getLogger(__name__)
 
@@ -87,16 +88,17 @@ def correction(problem: Problem, setting: Setting, rows: Observed, read: Tensor)
     features = problem.match.features(rows.vectors, rows.columns, problem.centre, torch.tensor(setting.gains))
     penalties = torch.full(features.shape[1:], VECTOR_PENALTY)
     penalties[rows.vectors.shape[1] + WAVES] = BIAS_PENALTY  # that feature is always 1
-    used, count = features.any(0), read.shape[1]
+    used, count, places = features.any(0), read.shape[1], torch.searchsorted(problem.options, rows.options[0])
+    options = problem.start.options * NAME_SHARE * (problem.kind == "categorical")
+    by_name = features @ options[places].T
 
     def logits_of(change: Tensor) -> Tensor:
-        return (1 + change[0]).clamp(min=0) * read + features[:, used] @ change[1:].view(count, -1).T
+        return (1 + change[0]).clamp(min=0) * read + by_name + features[:, used] @ change[1:].view(count, -1).T
 
     change, _ = _minimise(
         problem.kind, rows, logits_of, F.pad(penalties[used].repeat(count), (1, 0), value=SCALE_PENALTY)
     )
-    options = torch.zeros_like(problem.start.options)
-    options[torch.searchsorted(problem.options, rows.options[0])[:, None], used] = change[1:].view(count, -1)
+    options[places[:, None], used] += change[1:].view(count, -1)
     shared = problem.start.task * (problem.kind != "multilabel")
     return max(0.0, 1 + float(change[0])), TaskWeights(options, shared, problem.start.scale)
 
@@ -166,7 +168,8 @@ def try_reader(match: MatchPath, task: int, observed: Observed, rows: Sequence[R
             logits[index, : len(row)] = row
         first, done = torch.arange(count), count
         trial, is_overtaken = _compare(problem.kind, own[first], logits[first], tried.take(first), texts)
-        if bar and (is_overtaken or trial.gain > bar):
+        refuses_most = logits[first].any(1).float().mean() < 0.5  # as it does in a language that it does not know
+        if refuses_most or (bar and (is_overtaken or trial.gain > bar)):
             return None
     trial = trial._replace(gain=min(trial.gain, CLEAR_GAIN if can_judge else UNJUDGED_GAIN))
     # Only the match path's own fit keeps what it had learned before, and learns when no option applies.
