@@ -80,6 +80,7 @@ class MimirConfig(ModernBertConfig):
     tasks: dict[str, Any] | None = None  # JSON here; pipeline_tasks.py describes each entry
     # None without the match path. With it, the rows of its three tables ("tasks", "options" and "columns"), and the
     # token id of a "line_feed".
+    # A table model also has the rows of its "trees" and "nodes".
     match: dict[str, int] | None = None
     # None without a reader. With one: its "name" and "licence", its "network" as fields of a T5Config, the
     # "output_scale" of its decoder, its tokenizer's "unknown_id" and "tokenizer_bytes", and the "blends" of
@@ -139,7 +140,8 @@ class MimirConfig(ModernBertConfig):
             raise ValueError(f"head_size ({self.head_size}) must divide width ({self.width})")
         if self.serving_step not in range(self.iterations):
             raise ValueError(f"serving_step must be from 0 to {self.iterations - 1}, not {self.serving_step}")
-        if self.match is not None and self.match.keys() != {"tasks", "options", "columns", "line_feed"}:
+        sizes = {"tasks", "options", "columns", "line_feed"}
+        if self.match is not None and self.match.keys() not in (sizes, sizes | {"trees", "nodes"}):
             raise ValueError(f"match must hold tasks, options, columns and line_feed, not {self.match!r}")
         if self.reader and not self.match:
             raise ValueError("a reader needs the match path, but match is not set")

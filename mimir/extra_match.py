@@ -8,6 +8,9 @@ What is learned lies in three tables, of T tasks, N options and F columns. A req
 Row 0 of the first two stands for whatever is not found. The tables are fitted, not trained by gradient, so they are
 buffers, and only MatchPath's own methods write to them. Gradients do pass through them to the encoder. The
 modelling file explains the other letters.
+
+A *table model* is for rows with no running text. Its encoder is a small stand-in that nothing reads. Its columns also
+hold categories, and two more tables hold boosted trees, whose scores are added to those of the weights.
 """
 
 import math
@@ -44,14 +47,17 @@ PERIODS = (365.25, 7.0, 1.0)  # in days: a date also gives its place in the year
 LARGEST_NUMBER = 1e30
 
 
-def _hash(ids: Tensor, mask: Tensor) -> Tensor:
-    """One key for each row, of the tokens that the mask marks, wherever in the row they start. No token gives 0."""
-    place = mask.long().cumsum(1)
+def _key(ids: Tensor, place: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
+    """`place` counts a run's tokens from 1, and `total` sums over each run."""
     first = (ids * 1_103_515_245 + place * 214_013_011 + 12_345) % PRIME
     second = (first * first + ids) % PRIME
     third = (second * second + place) % PRIME
-    high, low = (second * mask).sum(1) % PRIME, (third * mask).sum(1) % 2**28
-    return (high * 2**28 + low) * VARIANTS
+    return (total(second) % PRIME * 2**28 + total(third) % 2**28) * VARIANTS
+
+
+def text_keys(ids: Tensor, mask: Tensor) -> Tensor:
+    """One key for each row, of the tokens that the mask marks, wherever in the row they start. No token gives 0."""
+    return _key(ids, mask.long().cumsum(1), lambda values: (values * mask).sum(1))
 
 
 def _positions(ids: Tensor) -> Tensor:
@@ -66,7 +72,7 @@ def _last_token(ids: Tensor, mask: Tensor) -> Tensor:
 def task_keys(inputs: Inputs) -> tuple[Tensor, Tensor]:
     """R each: the key of a record's type with its question, and of its type with any question."""
     position = _positions(inputs.chunk_ids)
-    questions = _hash(inputs.chunk_ids, (position >= 1) & (position <= inputs.question_length[:, None]))
+    questions = text_keys(inputs.chunk_ids, (position >= 1) & (position <= inputs.question_length[:, None]))
     kind = inputs.decision_type.clamp(min=1)  # a choice between two is the same task as one among more
     return questions[inputs.key_chunk[:, 0]] + kind, -kind
 
@@ -75,7 +81,7 @@ def option_keys(inputs: Inputs) -> Tensor:
     """U: the key of each candidate row's option, which is what follows the row's first [SEP]."""
     ids, mask = inputs.candidate_ids, inputs.candidate_mask
     is_separator = ids == _last_token(ids, mask)
-    return _hash(ids, mask & ~is_separator & (is_separator.long().cumsum(1) > 0))
+    return text_keys(ids, mask & ~is_separator & (is_separator.long().cumsum(1) > 0))
 
 
 def typed_columns(inputs: Inputs, line_feed: int) -> tuple[Tensor, Tensor]:
@@ -89,7 +95,7 @@ def typed_columns(inputs: Inputs, line_feed: int) -> tuple[Tensor, Tensor]:
     before = position < inputs.typed_position[:, None]
     breaks = before & ((ids == line_feed) | (position == inputs.question_length[inputs.typed_chunk][:, None] + 1))
     breaks_so_far = breaks.long().cumsum(1)
-    names = _hash(ids, before & ~breaks & (breaks_so_far == breaks_so_far[:, -1:]))[:, None]
+    names = text_keys(ids, before & ~breaks & (breaks_so_far == breaks_so_far[:, -1:]))[:, None]
 
     days = days_since_1970(inputs.typed_year, inputs.typed_month, inputs.typed_day).float()
     time_of_day = inputs.typed_second.float() / 86_400
@@ -102,6 +108,16 @@ def typed_columns(inputs: Inputs, line_feed: int) -> tuple[Tensor, Tensor]:
     return (names + part + is_date.long()) * ((names != 0) & (is_date | (part == 0))), values
 
 
+def line_keys(inputs: Inputs, line_feed: int) -> tuple[Tensor, Tensor]:
+    """C x L each: the number of each token's line in its chunk, and by that number the lines' keys, or 0."""
+    ids, mask = inputs.chunk_ids, inputs.chunk_mask
+    is_break = (ids == line_feed) | (ids == _last_token(ids, mask))
+    line, nothing = (is_break & mask).long().cumsum(1), torch.zeros_like(ids)
+    lengths = nothing.scatter_add(1, line, torch.ones_like(ids))  # each line begins with its break
+    place = _positions(ids) - (lengths.cumsum(1) - lengths).gather(1, line)
+    return line, _key(ids, place, lambda values: nothing.scatter_add(1, line, values * (mask & ~is_break)))
+
+
 # ---- The match path ----
 
 WAVES = 512  # features that are cosines of a few columns each; sums of them make curves and interactions
@@ -112,6 +128,7 @@ NAME_SCALE = 25.0  # turns the cosines of an unlearned task into logits
 NONE_APPLIES = -10.0  # the score of that answer, until rows show that it occurs
 NEAR_THE_BEST = 0.7  # an unlearned multi_choice picks the options with this share of the best one's score
 EVIDENCE_SCALE = 20.0
+TREE_DEPTH = 6
 # Scope is judged with this share of the task's centre removed. With none removed, distances say little about what sets
 # the classes apart. With all of it, they no longer say how far a context is from the task as a whole.
 SCOPE_CENTRING = 0.75
@@ -196,6 +213,11 @@ class MatchPath(nn.Module):
     column_means: Tensor  # F
     column_scales: Tensor  # F: 1 / the standard deviation
     column_frequencies: Tensor  # F x WAVES
+    # Only a table model has the rest.
+    tree_rows: Tensor  # trees x 2: its task, and its first node
+    node_rows: Tensor  # nodes x 3: a column, the next node up to the cut, and that above it. A leaf leads to itself
+    node_cuts: Tensor  # nodes
+    node_scores: Tensor  # nodes x N: what it adds to each option, and at 0 to the score of `task_weights`
 
     def __init__(self, config: MimirConfig) -> None:
         super().__init__()
@@ -206,6 +228,10 @@ class MatchPath(nn.Module):
     @property
     def sizes(self) -> dict[str, int]:
         return self.config.match or {}
+
+    @property
+    def has_trees(self) -> bool:
+        return "trees" in self.sizes
 
     def _empty_tables(self) -> dict[str, Tensor]:
         """The tables at the config's sizes, with nothing learned."""
@@ -231,13 +257,17 @@ class MatchPath(nn.Module):
             "column_scales": (columns,),
             "column_frequencies": (columns, WAVES),
         }
+        if self.has_trees:
+            trees, nodes = self.sizes["trees"], self.sizes["nodes"]
+            shapes |= {"tree_rows": (trees, 2), "node_rows": (nodes, 3), "node_cuts": (nodes,)}
+            shapes["node_scores"] = (nodes, options)
         return {
-            name: torch.zeros(shape, dtype=torch.long if name.endswith(("keys", "tasks")) else torch.float32)
+            name: torch.zeros(shape, dtype=torch.long if name.endswith(("keys", "tasks", "rows")) else torch.float32)
             for name, shape in shapes.items()
         }
 
     def _extend(self, table: str, rows: int) -> Tensor:
-        """Adds empty rows to "tasks", "options" or "columns", and returns their numbers."""
+        """Adds empty rows to one of the tables in `sizes`, and returns their numbers."""
         before = self.sizes[table]
         self.config.match = self.sizes | {table: before + rows}
         for name, grown in self._empty_tables().items():
@@ -271,6 +301,19 @@ class MatchPath(nn.Module):
         rows = self._extend("columns", len(values))
         self.column_keys[rows] = self.column_keys.new_tensor(list(values))
         self.start_columns(rows, list(values.values()))
+
+    def add_categories(self, keys: Tensor) -> None:
+        """Each new key's column is 1 in a record that has such a line, and else 0."""
+        keys = keys[~torch.isin(keys, self.column_keys)].unique()
+        rows = self._extend("columns", len(keys))
+        self.column_keys[rows], self.column_scales[rows] = keys, 1.0
+
+    def add_trees(self, task: int, roots: Tensor, links: Tensor, cuts: Tensor, scores: Tensor) -> None:
+        """The arguments are new rows of the tables of those names, but count the nodes from 0."""
+        trees, nodes = self._extend("trees", len(roots)), self._extend("nodes", len(cuts))
+        self.tree_rows[trees] = F.pad(nodes[roots, None], (1, 0), value=task)
+        self.node_rows[nodes] = torch.cat([links[:, :1], nodes[links[:, 1:]]], dim=1)
+        self.node_cuts[nodes], self.node_scores[nodes] = cuts, scores
 
     def start_columns(self, rows: Tensor, values: Sequence[Tensor]) -> None:
         """Standardises the columns by these values, and has each wave read a few of them, at a random frequency."""
@@ -356,6 +399,10 @@ class MatchPath(nn.Module):
         by_value = torch.cat([(fills * values[..., None]).sum(1), fills.sum(1)], dim=1)
         totals = by_value.new_zeros(is_pair.shape[0], by_value.shape[1])
         sums, counts = add_rows(totals, inputs.chunk_record[inputs.typed_chunk], by_value).chunk(2, dim=1)
+        if self.has_trees:
+            is_line = (line_keys(inputs, self.sizes["line_feed"])[1][..., None] == self.column_keys).any(1)
+            lines = add_rows(torch.zeros_like(sums), inputs.chunk_record, is_line.float())
+            sums, counts = sums + lines, counts + lines
         is_first = torch.arange(sums.shape[1], device=sums.device) == 0
         means = torch.where(is_first, pair_cosine[:, None], sums / counts.clamp(min=1))
         return means, torch.where(is_first, is_pair[:, None].float(), counts) > 0
@@ -371,6 +418,28 @@ class MatchPath(nn.Module):
             columns * gains[..., 2:],
         ]
         return torch.cat(parts, dim=1)
+
+    def tree_scores(self, columns: Tensor, tasks: Tensor) -> tuple[Tensor, Tensor]:
+        """R x N: the sum of the task's trees. And R x F: how far each column moved the scores on the way."""
+        node = self.tree_rows[:, 1] * (tasks[:, None] == self.tree_rows[:, 0])  # node 0 is a leaf that adds nothing
+        sizes, moved = self.node_scores.abs().sum(1), torch.zeros_like(columns)
+        for _ in range(TREE_DEPTH):
+            column, below, above = F.embedding(node, self.node_rows).unbind(-1)
+            before, node = node, torch.where(columns.gather(1, column) > self.node_cuts[node], above, below)
+            moved = moved.scatter_add(1, column, (sizes[node] - sizes[before]).abs())
+        return F.embedding(node, self.node_scores).sum(1), moved
+
+    def _table_evidence(self, inputs: Inputs, effects: Tensor) -> Tensor:
+        """R x S: each line of the context gets the `effects` of the columns that it fills, which are R x F."""
+        line, keys = line_keys(inputs, self.sizes["line_feed"])
+        effects, typed = effects[inputs.chunk_record], typed_columns(inputs, self.sizes["line_feed"])[0]
+        of_values = ((typed[..., None] == self.column_keys).any(1) * effects[inputs.typed_chunk]).sum(1)
+        by_line = ((keys[..., None] == self.column_keys) * effects[:, None]).sum(-1).flatten()
+        line = line + torch.arange(line.shape[0], device=line.device)[:, None] * line.shape[1]
+        by_line = add_rows(by_line[:, None], line[inputs.typed_chunk, inputs.typed_position], of_values[:, None])
+        is_first = line.roll(1, 1) != line.roll(2, 1)  # the token after a break stands for its line
+        by_token = (F.embedding(line, by_line)[..., 0] * is_first)[inputs.key_chunk, inputs.key_position]
+        return F.normalize(by_token * inputs.key_mask, p=1, dim=1)
 
     def _scope_margin(self, vector: Tensor, tasks: Tensor) -> Tensor:
         means = scope_directions(self.option_means, self.task_centres[self.option_tasks])
@@ -396,10 +465,12 @@ class MatchPath(nn.Module):
         scale = torch.where(is_learned, self.task_scales[tasks], NAME_SCALE)[:, None]
 
         names, cosines = centred_names(vector, options)
-        learned = (features @ self.option_weights.T).gather(1, found.options)
-        utilities = torch.where(found.options > 0, learned, scale * cosines)
+        learned, score = features @ self.option_weights.T, (features * self.task_weights[tasks]).sum(1)
+        if self.has_trees:
+            boosts, moved = self.tree_scores(columns, tasks)
+            learned, score, cosines = learned + boosts, score + boosts[:, 0], 0 * cosines
+        utilities = torch.where(found.options > 0, learned.gather(1, found.options), scale * cosines)
 
-        score = (features * self.task_weights[tasks]).sum(1)
         is_multilabel = inputs.decision_type == DECISION_TYPES.index("multilabel")
         best = utilities.masked_fill(~options.mask, 0.0).amax(1)
         abstain = torch.where(is_learned, score, torch.where(is_multilabel, NEAR_THE_BEST * best, NONE_APPLIES))
@@ -409,7 +480,11 @@ class MatchPath(nn.Module):
         is_estimate = is_learned & (inputs.decision_type == DECISION_TYPES.index("continuous"))
         histogram = -0.5 * ((centres - score[:, None]) * scale * is_estimate[:, None]).square()
 
-        evidence = self._evidence(tokens, names, utilities, found, options.mask)
+        if self.has_trees:
+            weights = F.embedding(found.options, self.option_weights).abs().sum(1) + self.task_weights[tasks].abs()
+            evidence = self._table_evidence(inputs, moved + (features.abs() * weights)[:, -columns.shape[1] :])
+        else:
+            evidence = self._evidence(tokens, names, utilities, found, options.mask)
         return MatchScores(utilities, abstain, score, histogram, evidence, vector, self._scope_margin(vector, tasks))
 
     def with_head(

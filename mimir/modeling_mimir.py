@@ -948,7 +948,7 @@ class MimirModel(PreTrainedModel):
     _keep_in_fp32_modules_strict = [
         "number_edges", "day_edges", "task_centres", "task_gains", "task_weights", "task_scales", "option_names",
         "option_weights", "option_counts", "option_means", "option_columns", "option_radii", "column_means",
-        "column_scales", "column_frequencies",
+        "column_scales", "column_frequencies", "node_cuts", "node_scores",
     ]  # fmt: skip
 
     def __init__(self, config: MimirConfig) -> None:

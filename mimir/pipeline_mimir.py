@@ -206,6 +206,8 @@ class DecisionPipeline(Pipeline):
             # The match path gives a place in the range that it learned, and is not told the request's own.
             asked = {"type": "estimate", "question": decision.question, "low": decision.low, "high": decision.high}
             is_unlearned |= not any(fits_task(asked, task) for task in self.tasks.values())
+        if is_unlearned and self.model.match.has_trees:
+            return "this model was made for a table and reads no text, so it answers only the tasks that it has learned"
         if not is_unlearned or decision.type in BY_SIMILARITY:
             return None
         return NEEDS_TRAINING.format(decision.type) + ("" if decision.type == "estimate" else OR_A_READER)

@@ -12,6 +12,7 @@ from triptych.decisions.data.held_data import Data, as_file
 from triptych.decisions.data.rows import Row
 from triptych.decisions.fitting.other_tasks import keeping_unchanged_calibrations
 from triptych.decisions.fitting.stages import Stages
+from triptych.decisions.fitting.table_model import table_model
 from triptych.decisions.fitting.teaching import AGREEMENT_ROWS, labelled_by_model, report_agreement
 from triptych.decisions.folder.readers import add_reader
 from triptych.decisions.folder.task_card import purpose_of
@@ -110,20 +111,25 @@ def train(
     data, eval_data = as_file(data), None if eval_data is None else as_file(eval_data)
     with Workspace(out, COMMAND, run, source=start) as workspace:
         set_seed(run.seed)
-        checkpoint = model, tokenizer, _ = _starting_point(encoder, start, recipe, workspace)
+        opened = training_rows.open_table(data, table, recipe, files)
+        is_chosen = encoder or start or run.epochs or run.max_steps or workspace.begun_config()
+        checkpoint = table_model(opened, table, recipe) if opened and not is_chosen else None
+        checkpoint = model, tokenizer, _ = checkpoint or _starting_point(encoder, start, recipe, workspace)
         device = find_device(run.device if world_size() == 1 else "cpu")  # only Trainer knows each process's own
         with checking(start or encoder):
             pipeline = DecisionPipeline(model.to(device).set_precision("float32"), tokenizer, device=device)
         saved_tasks, trained_before = pipeline.tasks, (read_trained_rows(Path(start)) if start else None) or set()
         has_labels = bool(table.label or not table.is_asked or (model.match is None and saved_tasks))
-        if model.match is None and (recipe.quick or not has_labels):
+        if (model.match is None and recipe.quick) or not (has_labels or (model.match and not model.match.has_trees)):
             what = "--quick" if recipe.quick else "training without --label"
-            raise UserError(f"{what} needs a model with the match path, such as a new one of the preset `small`")
+            raise UserError(
+                f"{what} needs a model with the match path and an encoder, such as a new one of the preset `small`"
+            )
         reader = _reader_to_try(model, recipe, is_new=start is None)
 
         # Read, check and split. Rows with no labels get the model's own, and those kept back show how well it learns.
         if has_labels:
-            rows = training_rows.read_labelled(data, pipeline.layout, task, table, recipe, files)
+            rows = training_rows.read_labelled(opened or data, pipeline.layout, task, table, recipe, files)
         else:
             if reader and model.reader is None:
                 add_reader(model, reader)

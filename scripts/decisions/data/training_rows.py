@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields
 from datetime import datetime
+from typing import cast
 
 from triptych.decisions.data import reading
 from triptych.decisions.data.labels import as_list
@@ -54,10 +55,18 @@ def _described_task(table: TableColumns, name: str, saved: Task | None, spec: Ta
     return task
 
 
+def open_table(path: PathLike, spec: TableTask, recipe: Recipe, files: FileOptions) -> TableColumns | None:
+    """The file, if it is a table with a --label. Its columns show which kind of model it needs."""
+    if not (spec.label and is_table(path, files)):
+        return None
+    named = [spec.label, spec.question_column, recipe.group, recipe.time, *spec.text, *spec.ignore]
+    return cast(TableColumns, reading.open_file(path, files, [*filter(None, named), *spec.as_text, *spec.keep]))
+
+
 def _open(
-    path: PathLike, saved: Tasks, roles: Roles, spec: TableTask, group: str | None, files: FileOptions, grows: bool
+    path: PathLike, saved: Tasks, roles: Roles, spec: TableTask, files: FileOptions, grows: bool
 ) -> tuple[TableColumns | Objects, Tasks]:
-    """The file, and the tasks to read it under. With `grows`, new labels join a saved task's options."""
+    """A file with no --label, and the tasks to read it under. With `grows`, new labels join a saved task's options."""
     if not is_table(path, files):
         if spec != TABLE_DEFAULTS:
             raise UserError(f"--label, --text and the like describe a table, but {path} is read as JSON Lines")
@@ -66,13 +75,6 @@ def _open(
         lines = list(file.lines)
         objects = ((place(path, line), given) for line, given in lines)
         return Objects(path, lines), grown_by_objects(saved, objects, roles.task) if grows else saved
-    if spec.label:
-        named = [spec.label, *filter(None, [spec.question_column]), *roles.others, *spec.text, *spec.ignore]
-        table = reading.open_file(path, files, [*named, *spec.as_text, *spec.keep])
-        assert isinstance(table, TableColumns)
-        name = roles.task or column_key(spec.label)
-        growing = saved[name] if grows and can_grow(saved.get(name)) else None
-        return table, {name: _described_task(table, name, growing, spec, group)}
     if not saved:
         raise UserError(f"name the column of {path} to predict with --label")
     if spec != TABLE_DEFAULTS:
@@ -114,17 +116,28 @@ def add_tasks(processor: MimirProcessor, taught: Tasks, rows: Sequence[Row]) -> 
 
 
 def read_labelled(
-    path: PathLike, processor: MimirProcessor, task: str | None, spec: TableTask, recipe: Recipe, files: FileOptions
+    source: PathLike | TableColumns,
+    processor: MimirProcessor,
+    task: str | None,
+    spec: TableTask,
+    recipe: Recipe,
+    files: FileOptions,
 ) -> list[Row]:
-    """Also adds the rows' tasks to the processor's config."""
+    """`source` is what `open_table` gave, or else the path. Also adds the rows' tasks to the processor's config."""
     config, roles = processor.config, Roles(task, others=[name for name in (recipe.group, recipe.time) if name])
-    file, tasks = _open(path, config.tasks or {}, roles, spec, recipe.group, files, grows=bool(config.match))
+    saved, file = config.tasks or {}, source
+    if isinstance(file, TableColumns):
+        name = task or column_key(spec.label)
+        growing = saved[name] if config.match and can_grow(saved.get(name)) else None
+        tasks = {name: _described_task(file, name, growing, spec, recipe.group)}
+    else:
+        file, tasks = _open(file, saved, roles, spec, files, grows=bool(config.match))
     if isinstance(file, TableColumns):
         (only,) = tasks.values()
         logger.info("Task: %s of %s.", only["decision"]["type"], only["columns"]["label"])
-    rows = reading.labelled(reading.rows_of(file, processor, tasks, roles, labelled=True), path)
+    rows = reading.labelled(reading.rows_of(file, processor, tasks, roles, labelled=True), file.path)
     tasks = add_tasks(processor, assign_tasks(rows, tasks, task), rows)
-    rows = reading.answerable(rows, tasks, path)
+    rows = reading.answerable(rows, tasks, file.path)
     if recipe.group:
         reading.set_groups(rows, recipe.group)
         tasks.update({name: tasks[name] | {"group": recipe.group} for name in by_task(rows)})

@@ -1,6 +1,7 @@
 """Gives a file's tasks, options and columns their rows in the match path's tables, and encodes its contexts once."""
 
-from collections import defaultdict
+import logging
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,15 @@ from torch import Tensor
 from triptych.decisions.data.rows import Row
 from triptych.errors import UserError
 from triptych.mimir.configuration_mimir import DECISION_TYPES
-from triptych.mimir.extra_match import FEWEST_VALUES, MatchPath, centred_names, context_vectors, option_keys, task_keys
+from triptych.mimir.extra_match import (
+    FEWEST_VALUES,
+    MatchPath,
+    centred_names,
+    context_vectors,
+    option_keys,
+    task_keys,
+    text_keys,
+)
 from triptych.mimir.extra_match import typed_columns as keyed_columns
 from triptych.mimir.modeling_mimir import Inputs, MimirModel, gather_records
 from triptych.mimir.pipeline_mimir import BATCH_TOKENS, NOT_FINITE
@@ -19,7 +28,9 @@ from triptych.mimir.pipeline_tasks import OPTION_FIELDS
 from triptych.mimir.processing_mimir import MimirProcessor, Record, batches_by_length, collate_labels
 
 BY_OPTION = ("options", "present", "cosines", "head_utilities")
-MOST_COLUMNS = 256  # that one file may add; the commonest are taken
+MOST_COLUMNS, MOST_CATEGORIES = 512, 1024  # that one file may add; the commonest are taken
+
+logger = logging.getLogger(__name__)
 
 
 class Observed(NamedTuple):
@@ -92,6 +103,20 @@ def _add_columns(match: MatchPath, processor: MimirProcessor, records: Sequence[
     match.add_columns({key: torch.tensor(by_key[key], dtype=torch.float64) for key in new})
 
 
+def _add_categories(match: MatchPath, processor: MimirProcessor, records: Sequence[Record]) -> None:
+    """A field's line that holds no number is a category if enough rows have it. So is `weight: null`."""
+    fields = [segment for record in records for segment in record.segments if not segment.spans]
+    counts = Counter(lines := [segment.text.lower().partition("\n")[0] for segment in fields])
+    common = {line for line, count in counts.most_common(MOST_CATEGORIES) if count >= FEWEST_VALUES}
+    unread = Counter(segment.source for segment, line in zip(fields, lines) if line not in common)
+    for source in (source for source, count in unread.items() if count > len(records) / 2):
+        logger.warning("Most values of %r are too rare to learn from. --text reads them.", source.partition(".")[2])
+    if common:
+        tokens = processor.tokenizer(sorted(common), add_special_tokens=False, split_special_tokens=True, padding=True)
+        ids, mask = (match.column_keys.new_tensor(tokens[name]) for name in ("input_ids", "attention_mask"))
+        match.add_categories(text_keys(ids, mask))
+
+
 @torch.no_grad()
 def register(model: MimirModel, processor: MimirProcessor, rows: Sequence[Row]) -> None:
     """Adds the rows that the tables lack. Called again after tuning, it brings the options' names up to date."""
@@ -105,6 +130,8 @@ def register(model: MimirModel, processor: MimirProcessor, rows: Sequence[Row]) 
             names, renames = model.encode(inputs).options.float(), bool(model.head.readout.is_silent())
             match.add_options(task, option_keys(inputs), names, renames)
     _add_columns(match, processor, [row.record for row in rows])
+    if match.has_trees:
+        _add_categories(match, processor, [row.record for row in rows])
 
 
 def _observe_batch(model: MimirModel, inputs: Inputs) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from triptych.decisions.fitting import summaries
+from triptych.decisions.fitting.boosting import add_trees
 from triptych.decisions.fitting.encoded_rows import Observed
 from triptych.mimir.configuration_mimir import DECISION_TYPES
 from triptych.mimir.extra_match import NAME_SCALE, NONE_APPLIES, WAVES, MatchPath, TaskWeights, level_thresholds
@@ -26,6 +27,7 @@ MOST_ROWS_TO_COMPARE = 1200
 CLEAR_GAIN = 0.98  # a setting with more features must bring the loss down to this share
 UNSURE_DEVIATION = 0.25  # of an estimate's range, when there are too few rows to measure it
 SMALLEST_DEVIATION = 0.015
+LIFT, RARE_RATIO, MOST_LIFT = 1.0, 4.0, 3.0
 TUNING_LENGTH = 11.0  # of the weights during tuning; longer ones leave too little loss to teach the encoder
 
 
@@ -43,9 +45,14 @@ class Problem:
         self.options = F.pad(match.options_of(task), (1, 0))
         kept = summaries.without_new_rows(match, task, rows)
         self.is_free = ~torch.isin(self.options, kept)
-        self.start = self._start(rows)
+        self.start, self.lift = self._start(rows), self._lift(rows)
         if len(kept):
             rows = Observed(*map(torch.cat, zip(rows, summaries.stand_ins(match, kept, rows))))
+        if match.has_trees:  # those of earlier runs stay, and add to the scores as a head would
+            old = torch.cat([match.tree_scores(*part)[0] for part in zip(rows.columns.split(64), rows.tasks.split(64))])
+            rows = rows._replace(head_scores=old[:, 0], head_utilities=old.gather(1, rows.options))
+        elif self.kind == "continuous":  # a head adds to an estimate's bins, and not to its place in the range
+            rows = rows._replace(head_scores=0 * rows.head_scores)
         self.rows = rows._replace(options=torch.searchsorted(self.options, rows.options))
 
     def _start(self, rows: Observed) -> TaskWeights:
@@ -66,30 +73,44 @@ class Problem:
         shared[width + WAVES] = NONE_APPLIES if never_none else {"continuous": 0.5, "multilabel": 2.0}.get(self.kind, 0)
         return TaskWeights(options, shared, torch.tensor(TUNING_LENGTH if len(self.options) > 1 else NAME_SCALE))
 
+    def _lift(self, rows: Observed) -> Tensor:
+        """By option. It is taken from the utilities while they are fitted, so a rare option gains that much.
+
+        A plain fit would learn that a rare option is never the likeliest, and so never answer it.
+        """
+        lift = torch.zeros(len(self.options))
+        if len(self.options) > 1:
+            counts = rows.members(self.options[1:]).sum(0) + self.match.option_counts[self.options[1:]]
+            usual = len(rows.tasks) - counts if self.kind == "multilabel" else counts.max()
+            lift[1:] = LIFT * (usual / counts.clamp(min=1) / RARE_RATIO).log().clamp(0, MOST_LIFT) * (counts > 0)
+        return lift
+
     def features(self, setting: Setting) -> Tensor:
         return self.match.features(self.rows.vectors, self.rows.columns, self.centre, torch.tensor(setting.gains))
 
-    def _outputs(self, weights: TaskWeights, features: Tensor, rows: Observed) -> dict[str, Tensor]:
-        """This scores as MatchPath.forward does."""
-        score, learned = (
-            features @ weights.task + rows.head_scores,
-            (features @ weights.options.T).gather(1, rows.options),
-        )
+    def scores(self, weights: TaskWeights, features: Tensor, rows: Observed) -> Tensor:
+        """R x (1 + K): the task's own score, and the options' utilities, as MatchPath.forward has them."""
+        learned = (features @ weights.options.T).gather(1, rows.options)
         utilities = torch.where(rows.options > 0, learned, weights.scale * rows.cosines) + rows.head_utilities
+        return torch.cat([(features @ weights.task + rows.head_scores)[:, None], utilities], dim=1)
+
+    def _outputs(self, scores: Tensor, rows: Observed) -> dict[str, Tensor]:
+        score, utilities = scores[:, 0], scores[:, 1:]
         thresholds = level_thresholds(utilities, rows.present) if self.kind == "ordinal" else utilities[:, 1:]
         return {"utilities": utilities, "abstain": score, "thresholds": thresholds, "ordinal_score": score}
 
-    def losses(self, weights: TaskWeights, features: Tensor, rows: Observed) -> Tensor:
+    def losses(self, scores: Tensor, rows: Observed) -> Tensor:
         """Of each row."""
         if self.kind == "continuous":
-            return (features @ weights.task - rows.values).square()
-        return option_loss(self.kind, self._outputs(weights, features, rows), rows.present, rows.chosen)
+            return (scores[:, 0] - rows.values).square()
+        scores = scores - F.pad(self.lift[rows.options], (1, 0))
+        return option_loss(self.kind, self._outputs(scores, rows), rows.present, rows.chosen)
 
     def logits(self, weights: TaskWeights, setting: Setting, rows: Observed) -> Tensor:
         """R x K, for any rows of the task as `observe` gives them. Their labels are not read."""
         features = self.match.features(rows.vectors, rows.columns, self.centre, torch.tensor(setting.gains))
         rows = rows._replace(options=torch.searchsorted(self.options, rows.options))
-        return option_logits(self.kind, self._outputs(weights, features, rows), rows.present)
+        return option_logits(self.kind, self._outputs(self.scores(weights, features, rows), rows), rows.present)
 
     def left_out_logits(self, tried: Tensor) -> Tensor:
         """len(tried) x K: the logits of these rows, each from a fit that leaves it out."""
@@ -98,7 +119,8 @@ class Problem:
         for left_out in tried.tensor_split(1 if FOLDS * len(tried) <= len(features) else FOLDS):
             fit = ~torch.isin(torch.arange(len(features)), left_out)
             weights, rows = self.solve(features[fit], self.rows.take(fit), setting.penalty), self.rows.take(left_out)
-            logits[left_out] = option_logits(self.kind, self._outputs(weights, features[left_out], rows), rows.present)
+            outputs = self._outputs(self.scores(weights, features[left_out], rows), rows)
+            logits[left_out] = option_logits(self.kind, outputs, rows.present)
         return logits[tried]
 
     def solve(self, features: Tensor, rows: Observed, penalty: float) -> TaskWeights:
@@ -106,9 +128,9 @@ class Problem:
         features, start = features[:, used], self.start
         options, task = start.options.clone(), start.task.clone()
         if self.kind == "continuous":
-            known = features.double()
+            known, errors = features.double(), rows.values - features @ task[used] - rows.head_scores
             gram = known.T @ known + penalty * torch.eye(known.shape[1])
-            task[used] += torch.linalg.solve(gram, known.T @ (rows.values - features @ task[used]).double()).float()
+            task[used] += torch.linalg.solve(gram, known.T @ errors.double()).float()
             return TaskWeights(options, task, start.scale)
 
         first = TaskWeights(options[:, used], task[used], start.scale)
@@ -123,7 +145,8 @@ class Problem:
         def objective() -> Tensor:
             optimiser.zero_grad()
             distance = sum(change.square().sum() for change in changes)
-            loss = (self.losses(changed(), features, rows).sum() + penalty * distance / 2) / len(features)
+            losses = self.losses(self.scores(changed(), features, rows), rows)
+            loss = (losses.sum() + penalty * distance / 2) / len(features)
             loss.backward()
             return loss
 
@@ -139,7 +162,7 @@ class Problem:
         for fold in range(FOLDS):
             fit, test = order[folds != fold], order[folds == fold]
             weights = self.solve(features[fit], self.rows.take(fit), setting.penalty)
-            losses.append(self.losses(weights, features[test], self.rows.take(test)))
+            losses.append(self.losses(self.scores(weights, features, self.rows), self.rows)[test])
         return float(torch.cat(losses).mean())
 
     def best_setting(self) -> tuple[Setting, float | None]:
@@ -147,6 +170,8 @@ class Problem:
         columns = int(self.rows.columns.any(0).sum())
         if self.match.has_learned(self.task):
             choices = [tuple(self.match.task_gains[self.task].tolist())]
+        elif self.match.has_trees:
+            choices = [(0.0, 0.0, max(1, columns) ** -0.5)]
         elif columns:
             choices = [(text, waves, columns**-0.5) for text, waves in product((0.0, 1.0), repeat=2)]
         else:
@@ -171,6 +196,8 @@ def fit_weights(match: MatchPath, observed: Observed, *, recentre: bool = False)
         problem = Problem(match, task, rows, centre)
         setting, loss = problem.best_setting()
         weights = problem.solve(problem.features(setting), problem.rows, setting.penalty)
+        if match.has_trees and loss is not None:
+            loss = add_trees(problem, setting)
         if problem.kind == "continuous":
             deviation = UNSURE_DEVIATION if loss is None else max(loss**0.5, SMALLEST_DEVIATION)
             weights = weights._replace(scale=torch.tensor(1 / deviation))

@@ -41,6 +41,10 @@ def _copied_state(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
 
 
+def _has_passages(rows: Sequence[Row]) -> bool:
+    return any(segment.source.startswith("passages") for row in rows for segment in row.record.segments)
+
+
 @dataclass
 class Stages:
     """Teaches the pipeline's model these rows."""
@@ -70,6 +74,11 @@ class Stages:
         self._fit_edges()
         if self.model.match is None:
             return self._tune(self.rows, with_head=True)
+        if self.model.match.has_trees:
+            if _has_passages(self.rows):
+                raise UserError("this model was made for a table and reads no running text; train without --from")
+            self._fit(self._observe())
+            return "a linear model and boosted trees on their columns, with no encoder"
         observed, check_rows = self._observe(), self._check_rows()
         if tries_reader and (self.model.reader is not None or reader_name):
             self._try_reader(observed, reader_name)
@@ -203,18 +212,13 @@ class Stages:
                 return f"{kept} options that the model has learned have no rows here, and tuning would forget them"
         return "there are too few rows to tell whether tuning helps" if len(check_rows) < FEWEST_CHECK_ROWS else None
 
-    def _is_decided_by_columns(self, observed: Observed) -> bool:
-        """Whether the rows have no passages, and cross-validation found nothing in the text of their fields."""
-        sources = (segment.source for row in self.rows for segment in row.record.segments)
-        reads_text = path_of(self.model).task_gains[observed.tasks, 0].any()
-        return not reads_text and not any(source.startswith("passages") for source in sources)
-
     def _fit_and_tune(self, observed: Observed, check_rows: Sequence[Row]) -> str:
         checked, untuned = set(map(id, check_rows)), _copied_state(self.model)
         is_check = torch.tensor([id(row) in checked for row in self.rows])
         with self._tables() as match:
             fit_weights(match, observed.take(~is_check))
-        if self._is_decided_by_columns(observed) and not (self.run.epochs or self.run.max_steps):
+        reads_text = _has_passages(self.rows) or path_of(self.model).task_gains[observed.tasks, 0].any()
+        if not (reads_text or self.run.epochs or self.run.max_steps):
             logger.info("The encoder is not tuned: the numbers decide, and not the text. --epochs tunes it anyway.")
             self.model.load_state_dict(untuned)
             return self._fit(observed)
