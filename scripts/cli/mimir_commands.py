@@ -8,7 +8,7 @@ from triptych.cli.flags import Commands, add_backend, add_command, add_device_an
 from triptych.cli.mimir_figures import print_classes, print_report
 from triptych.cli.terminal import one_line, print_json
 from triptych.decisions.settings import Guarantee, Question, Recipe, TableTask
-from triptych.options import FileOptions, Placement, RunOptions
+from triptych.options import ConfigOptions, FileOptions, Placement, RunOptions
 
 SUMMARY = "train, calibrate and use the decision model"
 
@@ -36,6 +36,7 @@ def _train(arguments: Namespace) -> None:
         guarantee=guarantee,
         run=run,
         files=files,
+        config=read_options(arguments, ConfigOptions),
     )
     print_report(metrics)
 
@@ -114,7 +115,7 @@ def _import(arguments: Namespace) -> None:
 
 
 def add_commands(commands: Commands) -> None:
-    groups = (TableTask, Recipe, Guarantee, RunOptions, FileOptions)
+    groups = (TableTask, Recipe, Guarantee, RunOptions, FileOptions, ConfigOptions)
     train = add_command(commands, "train", "train on a table or JSON Lines, with labels or without", _train, *groups)
     train.add_argument("data", metavar="DATA")
     train.add_argument("--out", required=True, metavar="DIR")

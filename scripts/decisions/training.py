@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence, Set
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from transformers import set_seed
 
@@ -37,11 +38,12 @@ from triptych.files.text import PathLike
 from triptych.hub import checkpoints
 from triptych.hub.cards import as_text, data_name
 from triptych.hub.checkpoints import Checkpoint
+from triptych.hub.config_fields import chosen_fields, configured
 from triptych.hub.devices import find_device
 from triptych.hub.encoders import chosen_encoder
 from triptych.mimir.modeling_mimir import MimirModel
 from triptych.mimir.pipeline_mimir import DecisionPipeline
-from triptych.options import FILE_DEFAULTS, RUN_DEFAULTS, FileOptions, RunOptions
+from triptych.options import CONFIG_DEFAULTS, FILE_DEFAULTS, RUN_DEFAULTS, ConfigOptions, FileOptions, RunOptions
 from triptych.trainer.batch_order import rank, world_size
 from triptych.trainer.ending import Measurement, finish_run
 from triptych.trainer.trained_rows import read_trained_rows, write_trained_rows
@@ -55,10 +57,10 @@ logger = logging.getLogger(__name__)
 
 
 def _starting_point(
-    encoder: str | None, start: PathLike | None, recipe: Recipe, workspace: Workspace
+    encoder: str | None, start: PathLike | None, recipe: Recipe, workspace: Workspace, /, **fields: Any
 ) -> Checkpoint[MimirModel]:
     encoder = chosen_encoder(encoder, recipe.multilingual)
-    overrides: dict[str, int | None] = {} if recipe.typed_values else {"use_typed_values": False}
+    overrides = fields | ({} if recipe.typed_values else {"use_typed_values": False})
     if recipe.trained_layers:
         overrides["trained_layers"] = recipe.trained_layers
     if start is not None:
@@ -106,15 +108,18 @@ def train(
     guarantee: Guarantee = GUARANTEE_DEFAULTS,
     run: RunOptions = RUN_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
+    config: ConfigOptions = CONFIG_DEFAULTS,
 ) -> Metrics:
     """Returns the metrics on `eval_data`, or else on the held-out rows. Under torchrun, only the first process does."""
     data, eval_data = as_file(data), None if eval_data is None else as_file(eval_data)
     with Workspace(out, COMMAND, run, source=start) as workspace:
         set_seed(run.seed)
         opened = training_rows.open_table(data, table, recipe, files)
-        is_chosen = encoder or start or run.epochs or run.max_steps or workspace.begun_config()
+        fields = chosen_fields(MIMIR, config)
+        is_chosen = encoder or start or fields or run.epochs or run.max_steps or workspace.begun_config()
         checkpoint = table_model(opened, table, recipe) if opened and not is_chosen else None
-        checkpoint = model, tokenizer, _ = checkpoint or _starting_point(encoder, start, recipe, workspace)
+        make = partial(_starting_point, encoder, start, recipe, workspace)
+        checkpoint = model, tokenizer, _ = checkpoint or configured(MIMIR, config, make)
         device = find_device(run.device if world_size() == 1 else "cpu")  # only Trainer knows each process's own
         with checking(start or encoder):
             pipeline = DecisionPipeline(model.to(device).set_precision("float32"), tokenizer, device=device)
@@ -150,8 +155,11 @@ def train(
         logger.info("Training on %d rows, with %d kept back.", len(training), len(held_out))
 
         # Fit.
-        identity = [recipe, encoder, [(row.digest, row.label) for row in training]]
-        stages = Stages(pipeline, training, recipe, run, workspace, identity)
+        identity = [recipe, encoder, [(row.digest, row.label) for row in training], *filter(None, [fields])]
+        trained = trained_before | {row.digest for row in training if has_labels}
+        workspace.checkpoint_files += [tokenizer.save_pretrained, partial(write_trained_rows, digests=trained)]
+        unseen = [row for row in eval_rows if row.digest not in trained]
+        stages = Stages(pipeline, training, recipe, run, workspace, identity, unseen)
         if rank() == 0:
             workspace.open(identity)
         with keeping_unchanged_calibrations(pipeline, training):
@@ -163,8 +171,7 @@ def train(
             summary, held_out = f"{summary}, on labels that the model gave them", []
         if workspace.is_inherited and held_out:
             logger.warning("The run may have learned the rows kept back, so calibrate the model on new ones.")
-            training, held_out = training + held_out, []
-        trained = trained_before | {row.digest for row in training if has_labels}
+            training, trained, held_out = training + held_out, trained | {row.digest for row in held_out}, []
 
         # Save, and only then calibrate and measure, so that nothing which goes wrong there can cost the training.
         def measure() -> Measurement[Metrics]:

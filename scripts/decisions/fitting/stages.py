@@ -55,6 +55,7 @@ class Stages:
     run: RunOptions = RUN_DEFAULTS
     workspace: Workspace | None = None  # only tuning needs one
     identity: object = None  # as Workspace.open takes it
+    eval_rows: Sequence[Row] = ()  # only for the curve of tuning; they choose nothing
 
     def __post_init__(self) -> None:
         self.model, self.processor = self.pipeline.model, self.pipeline.layout
@@ -155,6 +156,7 @@ class Stages:
         assert self.workspace is not None
         settings = self.recipe, self.run, self.workspace, self.identity
         trainer = DecisionTrainer(self.model, self.processor, rows, *settings, with_head)
+        trainer.measure_on(self.eval_rows)
         trainer.fit()
         return trainer.summary()
 

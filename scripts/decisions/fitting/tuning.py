@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
+from triptych.decisions.data.labels import unknown_names
 from triptych.decisions.data.rows import Row
 from triptych.decisions.fitting.option_memory import OptionMemory
+from triptych.decisions.measuring.temperature import label_in_range
 from triptych.decisions.settings import Recipe
 from triptych.hub.checkpoints import load_strictly, read_tensors
 from triptych.mimir.modeling_mimir import MimirModel
@@ -34,6 +36,7 @@ MATCH_EPOCHS, MOST_MATCH_EPOCHS, MATCH_ROWS_SEEN = 3, 8, 6400
 TOKEN_DROPOUT = 0.12  # without the head, each context loses this share of its tokens, so that no one word decides
 VALUE_SMOOTHING = 0.03  # of an estimate's range: neighbouring bins learn from each other's labels
 GUIDANCE_WEIGHT = 3.0
+EVAL_BATCHES = 3
 
 
 def _with_tokens_dropped(record: Record, random: np.random.Generator) -> Record:
@@ -66,6 +69,17 @@ class DecisionTrainer(ClockedTrainer):
             epochs = min(MOST_MATCH_EPOCHS, max(MATCH_EPOCHS, MATCH_ROWS_SEEN / len(rows)))
         steps = planned_steps(run, len(rows), self.batch_size, epochs)
         super().__init__(model, run, workspace, steps, identity)
+
+    def measure_on(self, rows: Sequence[Row]) -> None:
+        """A sample of these rows gives the curve its eval loss."""
+        rows = [row for row in rows if not unknown_names(row.record.decision, row.label)]
+        order = np.random.default_rng(self.run.seed).permutation(len(rows))[: EVAL_BATCHES * self.batch_size]
+        self.eval_batches = []
+        for first in range(0, len(order), self.batch_size):
+            batch = [rows[index] for index in order[first : first + self.batch_size]]
+            records, labels = [row.record for row in batch], list(map(label_in_range, batch))
+            inputs = self.options.processor.collate(records)._asdict()
+            self.eval_batches.append(inputs | collate_labels(records, labels) | {"with_head": self.with_head})
 
     def create_optimizer(self, *_: object, **__: object) -> torch.optim.Optimizer:
         head = (self.model.head.parameters(), self.run.learning_rate or HEAD_LEARNING_RATE)
