@@ -1,4 +1,4 @@
-"""`triptych search` on a folder: how soon it answers, how its first build grows, and searches during an update.
+"""`triptych search` on a folder: how soon it answers, and searches during an update.
 
 Linux only. Each file holds two lines of a book, so it is one short passage.
 """
@@ -86,20 +86,10 @@ def _search(folder: Path, *words: str) -> list[str]:
     return [*TRIPTYCH, "search", *(words or [QUESTION]), str(folder)]
 
 
-def growth(data: Path) -> Mapping[str, object]:
-    """The first search of a folder, with the model in the cache already."""
-    _run(_search(_folder(data, 10)))
-    figures = {}
-    for count in (FILES // 10, FILES):
-        _run(_search(_folder(data, count), "--forget"))
-        figures[str(count)] = _run(_search(_folder(data, count)))._asdict()
-    return figures
-
-
 def start(data: Path) -> Mapping[str, object]:
     """Medians. The three take turns, and their first round is left out."""
     folder, peer = _folder(data, FILES), RUNS / "peer-search"
-    _run(_search(folder))
+    _run(_search(folder, "--embed-all", QUESTION))
     SentenceTransformer(ENCODERS["granite"], model_kwargs={"dtype": "float32"}).save_pretrained(str(peer))
     with reading(index_of(folder)) as store:
         np.save(peer / "vectors.npy", store.live_vectors()[1])
@@ -150,7 +140,7 @@ def update(data: Path) -> Mapping[str, object]:
 
 
 if __name__ == "__main__":
-    benchmarks: dict[str, Callable[[Path], Mapping[str, object]]] = {f.__name__: f for f in (growth, start, update)}
+    benchmarks: dict[str, Callable[[Path], Mapping[str, object]]] = {f.__name__: f for f in (start, update)}
     given = arguments(__doc__, list(benchmarks))
     for part in given.only:
         record(f"dpr-fresh-{part}", dict(benchmarks[part](given.data)))

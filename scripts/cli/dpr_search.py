@@ -24,9 +24,19 @@ EXCERPT_CHARACTERS = 300
 Search = Callable[..., Iterator[list[Hit]]]  # `Index.search_all`, with the flags' settings
 
 
+def heading_of(hit: Hit) -> str:
+    return f"{one_line(hit.passage.title)}{'  (weak match)' * hit.weak}".strip()
+
+
+def report_misses(hits: Sequence[Hit]) -> None:
+    if all(hit.weak for hit in hits):
+        print("Nothing matches the question well." if hits else "No passage was found.", file=sys.stderr)
+
+
 def print_hits(hits: Sequence[Hit]) -> None:
-    for rank, (score, passage) in enumerate(hits, 1):
-        print(f"{rank:2}. {score:.3f}  {one_line(passage.place)}  {one_line(passage.title)}".rstrip())
+    for rank, hit in enumerate(hits, 1):
+        score, passage = hit
+        print(f"{rank:2}. {score:.3f}  {one_line(passage.place)}  {heading_of(hit)}".rstrip())
         excerpt = one_line(passage.text[:EXCERPT_CHARACTERS]) + "…" * (len(passage.text) > EXCERPT_CHARACTERS)
         print(textwrap.indent(textwrap.fill(excerpt, 100), "    "))
 
@@ -41,14 +51,13 @@ def _where(conditions: Sequence[str]) -> dict[str, list[str]]:
     return where
 
 
-def answer(search: Search, question: str, as_json: bool, show: Callable[[list[Hit]], None] = print_hits) -> None:
+def answer(search: Search, question: str, as_json: bool) -> None:
     (hits,) = search([question])
     if as_json:
         print_json(listed(hits))
-    elif hits:
-        show(hits)
     else:
-        print("No passage was found.", file=sys.stderr)
+        print_hits(hits)
+        report_misses(hits)
 
 
 def _answer_file(search: Search, questions: Sequence["Question"], as_json: bool) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import time
 import zlib
@@ -13,7 +14,7 @@ from typing import TypeVar
 from triptych.files.locks import Busy, only_writer
 from triptych.files.writing import replacing_folder
 
-WAIT_SECONDS = 0.5
+WAIT_SECONDS, QUIET_ATTEMPTS = 0.05, 20
 SEAL = ".checksums.json"  # for each file of a folder, its checksum and the stamp that it had when that was last right
 
 ResultT = TypeVar("ResultT")
@@ -34,16 +35,17 @@ def make_private(folder: Path) -> None:
             path.chmod(0o700)
 
 
-def in_turn(work: Callable[[], ResultT]) -> ResultT:
-    """Does the work once no other command is writing what it writes."""
-    is_announced = False
+def in_turn(work: Callable[[], ResultT], patience: float = math.inf) -> ResultT:
+    """Does the work once no other command is writing what it writes. After `patience` seconds, it raises `Busy`."""
+    attempts = 0
     while True:
         try:
             return work()
         except Busy:
-            if not is_announced:
+            if (attempts := attempts + 1) * WAIT_SECONDS > patience:
+                raise
+            if attempts == QUIET_ATTEMPTS:
                 logger.info("Waiting for another command, which has begun the same work.")
-            is_announced = True
             time.sleep(WAIT_SECONDS)
 
 

@@ -14,6 +14,7 @@ from triptych.files.locks import Busy, only_writer
 from triptych.files.text import PathLike
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.retrieval.documents.listing.folders import Listing, report_left_out
+from triptych.retrieval.index.backlog import PATIENCE_SECONDS, SHARE_SECONDS, Backlog
 from triptych.retrieval.index.encoders import SIDES, Encoder
 from triptych.retrieval.index.freshness import Naming, Survey
 from triptych.retrieval.index.graph_cache import GRAPHS, open_encoder
@@ -26,8 +27,9 @@ from triptych.retrieval.index.store import (
     is_index,
     reading,
 )
+from triptych.retrieval.index.vector_cache import forget_vectors
 from triptych.retrieval.index.writer import write_index
-from triptych.retrieval.searching import Index, model_name
+from triptych.retrieval.searching import Hit, Index, model_name
 from triptych.retrieval.settings import FOLDER_DEFAULTS, RERANK_DEPTH, FolderFiles, Indexing
 from triptych.retrieval.user_cache import default_model, default_model_folder, index_of
 
@@ -37,8 +39,16 @@ logger = logging.getLogger(__name__)
 
 
 def forget(folder: PathLike = ".") -> bool:
-    """Removes the folder's index, even if the folder itself is gone. Returns whether there was one."""
+    """Removes the folder's index and the vectors that only it used, even if the folder is gone.
+
+    Returns whether there was an index.
+    """
     index = index_of(Path(folder))
+    forget_vectors(index.name)
+    return _remove(index)
+
+
+def _remove(index: Path) -> bool:
     if not index.exists():
         return False
     with only_writer(index / STORE_FILE):
@@ -82,11 +92,7 @@ def _update(
 ) -> None:
     from triptych.retrieval.index.sources import FolderSource  # the readers take long to import
 
-    try:
-        write_index(encoder, model, FolderSource(listing, files, is_routine=True), index, indexing)
-    except KeyboardInterrupt:
-        logger.warning("The next search goes on from here.")
-        raise
+    write_index(encoder, model, FolderSource(listing, files, is_routine=True), index, indexing, defers=True)
 
 
 def _refresh(
@@ -116,10 +122,10 @@ def _refresh(
         in_turn(partial(_update, encoder, name, listing, index, replace(indexing, overwrite=bool(stored)), files))
     elif survey.to_read or survey.gone or (name, INDEX_VERSION) != (stored["model"], stored["version"]):
         try:
-            _update(encoder, name, listing, index, indexing, files)
+            in_turn(partial(_update, encoder, name, listing, index, indexing, files), PATIENCE_SECONDS)
         except Busy:
-            logger.warning("Another command is updating the index, so the latest changes may not be searched yet.")
-            return encoder, [*survey.passed_over, *survey.gone]
+            logger.warning("Another command is updating the index, so files that have changed are not searched yet.")
+            return encoder, [*survey.passed_over, *survey.gone, *survey.to_read]
     else:
         report_left_out(item for item in (*listing.left_out, *survey.left_out) if item.failed)
     return encoder, survey.passed_over
@@ -131,7 +137,7 @@ def mending(folder: PathLike, work: Callable[[], ResultT]) -> ResultT:
         return work()
     except Damaged:
         logger.warning("The index of %s is damaged, so it is made again.", folder)
-        forget(folder)
+        _remove(index_of(Path(folder)))
         return work()
 
 
@@ -147,16 +153,41 @@ def open_folder(
     rerank_depth: int = RERANK_DEPTH,
     chosen: FolderFiles = FOLDER_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
+    embed_all: bool = True,
+    share_seconds: float = SHARE_SECONDS,
 ) -> Index:
     """An index of what is in the folder now. Only files that have changed since the last call are read.
 
     The index keeps its model, until `model` or `multilingual` names another. At first that is the default one.
+    Without `embed_all` it returns once the keywords are listed, and each search embeds the passages that it needs,
+    and others for `share_seconds`.
     """
     folder, wanted = Path(folder), Placement(device, precision, backend)
     if not folder.is_dir():
         cause = " is a file; name its folder, and the file with --path" if folder.exists() else ": no such folder"
         raise UserError(f"{folder}{cause}")
-    encoder, hidden = mending(folder, partial(_refresh, folder, model, multilingual, wanted, chosen, files))
-    index = Index(index_of(folder), encoder, device=device, rerank=rerank, rerank_depth=rerank_depth)
-    index.hidden_files = tuple(hidden)
-    return index
+
+    def opened() -> Index:
+        encoder, hidden = _refresh(folder, model, multilingual, wanted, chosen, files)
+        index = Index(index_of(folder), encoder, device=device, rerank=rerank, rerank_depth=rerank_depth)
+        index.hidden_files = tuple(hidden)
+        index.backlog = backlog = Backlog(index_of(folder), encoder, share_seconds)
+        if embed_all:
+            backlog.embed_all()
+        return index
+
+    return mending(folder, opened)
+
+
+def merged(results: Mapping[str, list[Hit]], k: int) -> list[tuple[str, Hit]]:
+    """The best `k` of several indexes' hits, each with its index's name.
+
+    Every index gives its best passage a high score. So an index's scores are lowered by as much as its strongest hit
+    falls short of the strongest of all. A passage that two folders share is listed once.
+    """
+    best = {name: max((hit.strength for hit in hits), default=0.0) for name, hits in results.items()}
+    lag = {name: max(best.values()) - own for name, own in best.items()}
+    pairs = [(name, hit.with_score(hit.score - lag[name])) for name, hits in results.items() for hit in hits]
+    pairs.sort(key=lambda pair: -pair[1].score)
+    owners = {(hit.passage.line, hit.passage.text): name for name, hit in reversed(pairs)}
+    return [(name, hit) for name, hit in pairs if owners[hit.passage.line, hit.passage.text] == name][:k]

@@ -14,6 +14,7 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import Placement
 from triptych.retrieval.documents.passages import Passage, checked_text
+from triptych.retrieval.index.backlog import Backlog
 from triptych.retrieval.index.encoders import Encoder
 from triptych.retrieval.index.engine import SearchEngine
 from triptych.retrieval.index.filters import Filter, Where
@@ -72,6 +73,7 @@ class Index:
             model = open_encoder(model or recorded, wanted, Path(folder, GRAPHS), ["question"], Path(folder))
         self._engine, self._reranker = SearchEngine(folder, model), _reranker(rerank, rerank_depth, device)
         self.hidden_files: tuple[str, ...] = ()  # the index holds these, but no search finds them
+        self.backlog: Backlog | None = None  # with one, a search first embeds the passages that it needs
         self._writer_lock, self._on_close = threading.Lock(), ExitStack()
 
     @classmethod
@@ -152,7 +154,7 @@ class Index:
         """
         wanted = Filter.of(where, path, self.hidden_files)
         request = Request(k, probes, hybrid, wanted, by_document, keyword_weight, may_cut=truncate)
-        return self._engine.results(questions, request, self._reranker)
+        return self._engine.results(questions, request, self._reranker, backlog=self.backlog)
 
     def search(
         self,
@@ -195,6 +197,11 @@ class Index:
         """All of them, in the order in which they were added."""
         with self._engine.reading() as store:
             return list(store.passages())
+
+    def embedded(self) -> tuple[int, int]:
+        """How many passages have their vectors, and how many there are."""
+        with self._engine.reading() as store:
+            return store.count() - store.count_waiting(), store.count()
 
     def around(self, place: str, count: int = 1) -> list[Passage]:
         """A passage, with up to `count` of its document's on each side. `place` is its id, or FILE:LINE."""

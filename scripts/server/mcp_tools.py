@@ -1,12 +1,17 @@
 """Offers search and decisions to an agent, as MCP tools on standard input and output."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from mcp.server.mcpserver import MCPServer
+from anyio import from_thread
+from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.mcpserver.tools import Tool
 from mcp.server.mcpserver.utilities.func_metadata import FuncMetadata
@@ -14,23 +19,38 @@ from mcp.types import ToolAnnotations
 from pydantic import Field
 
 from triptych.errors import UserError
+from triptych.files.progress import WATCHER
 from triptych.files.text import PathLike
 from triptych.options import OPEN_PLACEMENT, Placement
-from triptych.retrieval.folder_search import mending, open_folder
-from triptych.retrieval.index.ranking import listed
+from triptych.retrieval.folder_search import mending, merged, open_folder
+from triptych.retrieval.index.backlog import Backlog
 from triptych.retrieval.searching import Index
 from triptych.server.schemas import DecisionType, Options
 from triptych.server.served import DEFAULT_NAME, folders_by_name
 from triptych.server.work import DECIDES, EMBEDS, SEARCHES, Deciding, Fields, OwnRequest, kind_of, own_answer
 
+PROGRESS_SECONDS = 0.5
+
 ResultT = TypeVar("ResultT")
-Source = Annotated[str | None, Field(description="The name of a folder or an index. Left out, it is the first.")]
 
 
 @contextmanager
-def _telling_the_agent() -> Iterator[None]:
+def _for_the_agent(call: Context, turn: threading.Lock) -> Iterator[None]:
+    """Takes the lock, reports progress and errors, and stops the block at its next step if the call is cancelled."""
+    reports, reported = count(1), 0.0  # MCP's number must rise through all stages, so the message has the figures
+
+    def watch(doing: str, done: int, total: int) -> None:
+        nonlocal reported
+        from_thread.check_cancelled()
+        if time.monotonic() > reported + PROGRESS_SECONDS:
+            reported = time.monotonic()
+            from_thread.run(call.report_progress, next(reports), None, f"{doing}: {done:,} of {total:,}")
+
+    WATCHER.set(watch)  # each call's thread has a context of its own
     try:
-        yield
+        with turn:
+            from_thread.check_cancelled()
+            yield
     except (UserError, OSError) as error:
         raise ToolError(str(error)) from None
 
@@ -80,54 +100,88 @@ class Tools:
         self._indexes: dict[str, Index] = {}
         self._deciding: dict[str, Deciding] = {}
         self._search_lock, self._decide_lock = threading.Lock(), threading.Lock()
+        self._background, self._is_closed = ThreadPoolExecutor(1), False
+        self._embedding: dict[str, Future[None]] = {}
 
-    def _using(self, source: str | None, work: Callable[[Index], Fields], is_fresh: bool) -> Fields:
-        with _telling_the_agent(), self._search_lock:
-            name = _chosen(self.sources, source, "folder or index")
-            folder, placement = self.sources[name], self.placement._asdict()
-            is_index = kind_of(folder) == SEARCHES
+    def close(self) -> None:
+        self._is_closed = True
+        self._background.shutdown(cancel_futures=True)
 
-            def attempt() -> Fields:
-                # An Index follows its own updates. A folder's is brought up to date by opening it again.
-                if name not in self._indexes or (is_fresh and not is_index):
-                    self._indexes[name] = (
-                        Index(folder, **placement) if is_index else open_folder(folder, self.retriever, **placement)
-                    )
-                try:
-                    return work(self._indexes[name])
-                except UserError:
-                    del self._indexes[name]  # it may have been rebuilt with another model
-                    raise
+    def _embed_between_calls(self, backlog: Backlog) -> None:
+        """A failure ends it quietly. The next search meets the same fault, and reports it."""
 
-            return {"source": name} | (attempt() if is_index else mending(folder, attempt))
+        def give_way(*_: object) -> None:
+            with self._search_lock:
+                if self._is_closed:
+                    raise CancelledError
+
+        WATCHER.set(give_way)
+        give_way()
+        backlog.embed_all(in_background=True)
+
+    def _using(self, name: str, work: Callable[[Index], ResultT], is_fresh: bool) -> ResultT:
+        folder, placement = self.sources[name], self.placement._asdict()
+        is_index = kind_of(folder) == SEARCHES
+
+        def attempt() -> ResultT:
+            # An Index follows its own updates. A folder's is brought up to date by opening it again.
+            if is_index and name not in self._indexes:
+                self._indexes[name] = Index(folder, **placement)
+            elif not is_index and (is_fresh or name not in self._indexes):
+                self._indexes[name] = opened = open_folder(folder, self.retriever, embed_all=False, **placement)
+                if opened.backlog and (name not in self._embedding or self._embedding[name].done()):
+                    self._embedding[name] = self._background.submit(self._embed_between_calls, opened.backlog)
+            try:
+                return work(self._indexes[name])
+            except UserError:
+                del self._indexes[name]  # it may have been rebuilt with another model
+                raise
+
+        return attempt() if is_index else mending(folder, attempt)
 
     def search(
         self,
-        question: Annotated[str, Field(description="In plain words, or a name or an error code.")],
+        call: Context,
+        question: Annotated[str, Field(description="In plain words, or a name or an error message.")],
         k: Annotated[int, Field(ge=1, le=100, description="How many passages to return.")] = 5,
         path: Annotated[str | list[str] | None, Field(description="Only files that match, such as docs/**.")] = None,
         where: Annotated[dict[str, Any] | None, Field(description="Only passages with this metadata.")] = None,
-        source: Source = None,
+        source: Annotated[str | list[str] | None, Field(description="Folders or indexes. Default: the first.")] = None,
     ) -> Fields:
         """Finds the passages of code and documents that best answer a question, by meaning and by keyword.
 
-        Changed files are read first. The first search of a folder indexes it, which may take minutes.
+        Changed files are read first. A hit that is "weak" has little to do with the question. While "embedded" is
+        below 1, the search leans on keywords, so use the words that the text would.
         """
-        return self._using(
-            source, lambda index: {"hits": listed(index.search(question, k, where=where, path=path))}, True
-        )
+        with _for_the_agent(call, self._search_lock):
+            asked = source if source and isinstance(source, list) else [source or None]
+            names = [_chosen(self.sources, name, "folder or index") for name in asked]
+            search = partial(Index.search, question=question, k=k, where=where, path=path)
+            hits = merged({name: self._using(name, search, is_fresh=True) for name in names}, k)
+            done, total = map(sum, zip(*(self._indexes[name].embedded() for name in names)))
+        listed = [{"rank": rank, **hit.as_json(), "source": name} for rank, (name, hit) in enumerate(hits, 1)]
+        return {
+            "source": names if len(names) > 1 else names[0],
+            "embedded": done / total if total else 1.0,
+            "hits": listed,
+        }
 
     def read(
         self,
+        call: Context,
         id: Annotated[str, Field(description="The id of a hit from search, or FILE:LINE.")],
         around: Annotated[int, Field(ge=0, le=20, description="How many passages to add on each side.")] = 1,
-        source: Source = None,
+        source: Annotated[str | None, Field(description="The hit's source. Default: the first.")] = None,
     ) -> Fields:
         """Gives the text before and after a hit, as the last search saw it. Each passage names its first line."""
-        return self._using(source, lambda index: {"passages": [p.as_json() for p in index.around(id, around)]}, False)
+        with _for_the_agent(call, self._search_lock):
+            name = _chosen(self.sources, source, "folder or index")
+            passages = self._using(name, lambda index: index.around(id, around), is_fresh=False)
+        return {"source": name, "passages": [passage.as_json() for passage in passages]}
 
     def decide(
         self,
+        call: Context,
         context: Annotated[str | list[str] | dict[str, Any], Field(description="The text to decide about.")],
         question: Annotated[str | None, Field(description="Or the claim to verify. Leave it out for a task.")] = None,
         options: Annotated[Options | None, Field(description="The answers, or each one's description.")] = None,
@@ -141,7 +195,7 @@ class Tools:
 
         A status of "deferred" means that a person should decide.
         """
-        with _telling_the_agent(), self._decide_lock:
+        with _for_the_agent(call, self._decide_lock):
             if (name := _chosen(self.models, model, "model")) not in self._deciding:
                 self._deciding[name] = Deciding(self.models[name], self.placement)
             deciding, request = self._deciding[name], dict[str, object](context=context)
@@ -165,4 +219,5 @@ def serve_mcp(paths: Sequence[PathLike] = (), placement: Placement = OPEN_PLACEM
     about = f"Sources to search: {', '.join(tools.sources) or 'none'}. Models that decide: {', '.join(tools.models)}."
     offered: list[Callable[..., Fields]] = [tools.search, tools.read] if tools.sources else []
     listed_tools = [_tool(function) for function in (*offered, tools.decide)]
-    MCPServer("triptych", instructions=about, tools=listed_tools, log_level="WARNING").run("stdio")
+    with closing(tools):
+        MCPServer("triptych", instructions=about, tools=listed_tools, log_level="WARNING").run("stdio")

@@ -15,8 +15,10 @@ import torch
 from triptych.hub.encoders import MULTILINGUAL_ENCODER
 from triptych.retrieval import presets
 from triptych.retrieval.documents.corpus import FolderReader
-from triptych.retrieval.index import freshness, writer
-from triptych.retrieval.index.staging import StoreWriter, writing
+from triptych.retrieval.folder_search import open_folder
+from triptych.retrieval.index import backlog, freshness, vector_cache
+from triptych.retrieval.index.encoders import Encoder, Scale
+from triptych.retrieval.index.staging import writing
 from triptych.retrieval.searching import Index
 from triptych.retrieval.user_cache import default_model_folder, index_of
 
@@ -66,11 +68,11 @@ def test_hits_show_their_place_and_mark_their_matching_lines(docs, cli, monkeypa
     monkeypatch.chdir(docs.parent)
     status, out, err = cli("search", "revoking a key", "docs", "-k", 1)
     assert status == 0 and "Indexing 2 files" in err
-    assert out == "docs/sub/keys.md:1  Lost\n    # Lost\n    Tell the team.\n  > Revoke the keys at once.\n"
+    assert out == "docs/sub/keys.md:1  Lost\n    1   # Lost\n    2   Tell the team.\n    3 > Revoke the keys at once.\n"
     monkeypatch.chdir(docs)
     _, out, err = cli("search", "-k", 1, "2Jmilk")
     assert out.startswith("sub/keys.md:5  Cows\n") and "\x1b" not in out and not err
-    assert cli("search", "moon", "--path", "*.txt")[1] == "tides.txt:1  tides\n  > the moon\n"
+    assert cli("search", "moon", "--path", "*.txt")[1] == "tides.txt:1  tides\n    1 > the moon\n"
     assert sorted(path.name for path in docs.rglob("*")) == ["keys.md", "sub", "tides.txt"]
 
 
@@ -136,20 +138,84 @@ def test_only_its_owner_can_read_the_index_and_forget_removes_it(docs, found, cl
     assert "has no index" in cli("search", "--forget", docs)[1]
 
 
-def test_an_interrupted_first_build_goes_on(docs, found, cli, monkeypatch):
-    stored, put_vectors = [], StoreWriter.put_vectors
+@pytest.fixture
+def embedded(monkeypatch):
+    """The texts that were embedded. A search embeds two candidates, and two other passages."""
+    texts, compute = [], backlog.embedded
 
-    def once_interrupted(self, rows, vectors):
-        stored.append(rows)
-        if len(stored) == 2:
-            raise KeyboardInterrupt
-        put_vectors(self, rows, vectors)
+    def counting(passages, encoder):
+        texts.extend(passage.text for passage in passages)
+        return compute(passages, encoder)
 
-    monkeypatch.setattr(writer, "PASSAGES_AT_ONCE", 1)
-    monkeypatch.setattr(writer, "GPU_PASSAGES_AT_ONCE", 1)
-    monkeypatch.setattr(StoreWriter, "put_vectors", once_interrupted)
-    assert cli("search", "moon", docs)[0] == 130
-    assert len(found()) == 2 and len(stored) == 4  # three passages, and the one that was interrupted
+    monkeypatch.setattr(backlog, "embedded", counting)
+    monkeypatch.setattr(backlog, "SHARE_STEP", 2)
+    monkeypatch.setattr(backlog, "SHARE_SECONDS", 0)
+    monkeypatch.setattr("triptych.retrieval.index.ranking.CANDIDATES", 2)
+    return texts
+
+
+def test_a_search_answers_first_and_embeds_later(docs, cli, embedded):
+    for number in range(9):
+        (docs / f"{number}.txt").write_text(f"note {number}")
+    _, out, err = cli("search", "moon", docs, "--json")
+    best = json.loads(out)[0]
+    assert (best["file"], best["embedded"]) == ("tides.txt", 0.25) and embedded[0] == "the moon"
+    assert "3 of 12 passages" in err and "5 of 12 passages" in cli("search", "moon", docs)[2]
+    assert "keys.md" in cli("search", "zebra", docs, "--path", "sub")[1]  # no keyword, and nothing embedded there
+    assert "12 of 12 passages" in cli("search", "--embed-all", docs)[2]
+    assert not cli("search", "moon", docs)[2] and len(set(embedded)) == len(embedded) == 12
+
+
+def test_no_passage_is_embedded_twice_until_it_is_forgotten(docs, cli, embedded, tmp_path):
+    def hits(folder):
+        with open_folder(folder) as index:
+            return [(hit.score, hit.passage.text) for hit in index.search("moon")]
+
+    first, copy = hits(docs), shutil.copytree(docs, tmp_path / "copy")
+    assert hits(copy) == first and len(hits(docs / "sub")) == 2 and len(embedded) == 3
+    for text in ("another branch", "the moon", "another branch"):
+        (copy / "tides.txt").write_text(text)
+        assert text in str(hits(copy)) and len(embedded) == 4
+    cli("search", "--forget", copy)
+    assert hits(copy) and embedded[4:] == ["another branch"]
+
+
+@pytest.mark.parametrize("fault", ["one vector", "the file", "too large"])
+def test_the_cache_of_vectors_is_checked_and_bounded(fault, tmp_path, built, monkeypatch):
+    cache, vectors = vector_cache.VectorCache(7, "a"), {key: bytes([key]) * 2000 for key in range(16)}
+    cache.put(vectors)
+    assert cache.get(vectors) == vectors and not vector_cache.VectorCache(2**40, "a").get(vectors)
+    (path,) = (tmp_path / "cache/triptych/vectors").iterdir()
+    if fault == "too large":
+        monkeypatch.setattr(vector_cache, "MOST_BYTES", 1)
+        cache.get(range(2, 16))
+        cache.put({})
+        assert vectors.keys() - cache.get(vectors) == {0, 1}
+        return
+    path.write_bytes(path.read_bytes().replace(b"\5" * 2000, b"\6" * 2000) if fault == "one vector" else b"x" * 5000)
+    assert cache.get([5]) == {}
+    cache.put(vectors)
+    assert cache.get(vectors) == vectors
+
+
+def test_several_folders_are_searched_as_one(docs, cli, tmp_path):
+    (tmp_path / "more").mkdir()
+    (tmp_path / "more/bees.txt").write_text("honey")
+    for question, best in (("honey", ["bees.txt", str(tmp_path / "more")]), ("moon", ["tides.txt", str(docs)])):
+        hits = json.loads(cli("search", question, "--json", docs, tmp_path / "more", docs / "sub")[1])
+        assert [hits[0]["file"], hits[0]["folder"]] == best and len(hits) == 4
+
+
+def test_an_excerpt_shows_its_gaps(docs, cli):
+    (docs / "long.py").write_text("a = 1\n" * 9 + "zebra = 2\n")
+    assert cli("search", "zebra", docs, "-k", 1)[1].endswith("    3   a = 1\n    …\n   10 > zebra = 2\n")
+
+
+def test_hits_that_have_nothing_to_do_with_the_question_are_marked(docs, cli, monkeypatch):
+    monkeypatch.setattr(Encoder, "scale", Scale(1, 2))  # no vector of the tiny model is then close
+    _, out, err = cli("search", "billing invoice", docs)
+    assert out.count("(weak match)") == 3 and "Nothing matches" in err
+    assert [hit["weak"] for hit in json.loads(cli("search", "moon", docs, "--json")[1])] == [False, True, True]
 
 
 def test_the_index_keeps_its_model_until_another_is_named(docs, found, built, reads, tiny):
@@ -182,9 +248,10 @@ def test_a_damaged_index_is_made_again(docs, found):
     assert found() == before
 
 
-def test_a_search_goes_on_while_another_command_updates(docs, found):
+def test_a_search_goes_on_while_another_command_updates(docs, found, monkeypatch):
     found()
     (docs / "tides.txt").unlink()
+    monkeypatch.setattr("triptych.retrieval.folder_search.PATIENCE_SECONDS", 0)
     with writing(index_of(docs)), ThreadPoolExecutor(1) as thread:
         assert list(thread.submit(found).result()) == ["sub/keys.md"]
 

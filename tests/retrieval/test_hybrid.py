@@ -73,7 +73,8 @@ def test_an_identifier_is_found_whole_before_its_look_alikes(index, kind):
 
 def keyword_scores(folder, question, k=1000):
     with reading(folder) as store:
-        found = keywords.Keywords(store.connection).search(store.connection, question, k, None, np.empty(0, np.int64))
+        words, connection = keywords.Keywords(store.connection), store.connection
+        found = words.search(connection, words.terms(connection, question), k, None, np.empty(0, np.int64))
         return {store.passage(row).id: score for row, score in zip(found.rows.tolist(), found.scores.tolist())}
 
 
@@ -239,9 +240,11 @@ def test_keywords_count_by_how_clearly_they_point_at_one_passage():
     assert evidence(matches([3, 0, 0])) == 1 and evidence(matches([3] * 12)) == evidence(matches([0, 0])) == 0
     assert evidence(matches([4] + [2] * 11, coverage=0.5)) == 0.125
     vectors = np.float32([0.9, 0.85, 0.1]), np.arange(3)
-    assert fuse_by_evidence(*vectors, matches([0, 0, 3]), 0.0).argmax() == 2
-    assert fuse_by_evidence(*vectors, matches([0, 0, 3], coverage=0.3), 0.0).argmax() == 0
-    assert fuse_by_evidence(*vectors, matches([0, 0, 0]), np.float32([0.9, 0.6, 0.6])).argmax() == 1
+    assert fuse_by_evidence(*vectors, matches([0, 0, 3]), 0.0, 1).argmax() == 2
+    assert fuse_by_evidence(*vectors, matches([0, 0, 3], coverage=0.3), 0.0, 1).argmax() == 0
+    assert fuse_by_evidence(*vectors, matches([0, 3, 0], coverage=0.01), 0.0, 1).argmax() == 0
+    assert fuse_by_evidence(*vectors, matches([0, 3, 0], coverage=0.01), 0.0, 9).argmax() == 1  # a long one
+    assert fuse_by_evidence(*vectors, matches([0, 0, 0]), np.float32([0.9, 0.6, 0.6]), 1).argmax() == 1
 
 
 def test_the_baseline_stems():

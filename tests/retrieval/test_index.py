@@ -205,7 +205,7 @@ def test_a_version_1_exact_index_opens_and_is_upgraded_without_faiss(tmp_path, m
     assert (folder / "passages.sqlite").read_bytes() == content  # so it may be read-only
     assert len(before) > 5 and stored() == (1, 1)
     assert build_index(model, corpus(tmp_path, new="added"), folder)["embedded"] == 1
-    assert contents(index) == before | {"new": "added"} and stored() == (3, 0)
+    assert contents(index) == before | {"new": "added"} and stored() == (4, 0)
     with pytest.raises(ValueError, match="needs the package faiss-cpu"):
         build_index(model, None, folder, indexing=Indexing(kind="approximate"))
 

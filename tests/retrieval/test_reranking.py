@@ -41,7 +41,7 @@ def test_the_best_hits_get_the_cross_encoders_scores(labels, folder, tmp_path):
         assert [hit.passage for hit in hits[8:]] == first[8:] and [hit.passage for hit in hits] != first
         assert hits == sorted(hits, key=lambda hit: -hit.score)
         assert index.search("fruit", k=2) == hits[:2]
-        assert index.search("") == [] and len(index.search("long " * 10_000)) == 10
+        assert index.search("") == [] and len(next(index.search_all(["long " * 10_000], truncate=True))) == 10
 
 
 def test_search_and_eval_rerank_alike(tiny, beir, folder, cli, tmp_path):

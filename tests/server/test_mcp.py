@@ -3,14 +3,22 @@
 import asyncio
 import os
 import sys
+from contextlib import closing
+from functools import partial
 
+import anyio
 import pytest
+from anyio import from_thread
 from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
 from running_server import PROGRAM
 
 from triptych.decisions.serving import load_pipeline
+from triptych.options import OPEN_PLACEMENT
+from triptych.retrieval.documents.corpus import FolderReader
+from triptych.retrieval.folder_search import open_folder
 from triptych.retrieval.searching import Index
+from triptych.server.mcp_tools import Tools
 
 
 @pytest.mark.slow
@@ -28,7 +36,15 @@ def test_an_agent_searches_reads_and_decides(folders, tmp_path, each_device):
             return result.content[0].text if result.is_error else result.structured_content
 
         assert [tool.name for tool in (await session.list_tools()).tools] == ["search", "read", "decide"]
-        assert len((await call("search", question="bees"))["hits"]) == 4
+        reports = []
+
+        async def report(progress, total, message):
+            reports.append(message)
+
+        first = (await session.call_tool("search", {"question": "bees"}, progress_callback=report)).structured_content
+        assert len(first["hits"]) == 4 and first["embedded"] == 1 and reports[0] == "Reading: 1 of 1"
+        both = await call("search", question="brick", source=["docs", "notes"], k=8)
+        assert both["hits"][0]["source"] == "notes" and len(both["hits"]) == 8 and not both["hits"][0]["weak"]
         (docs / "new.txt").write_text("zebra")
         assert [hit["text"] for hit in (await call("search", question="zebra", path="*.txt"))["hits"]] == ["zebra"]
 
@@ -69,3 +85,39 @@ def test_an_agent_searches_reads_and_decides(folders, tmp_path, each_device):
             await talk(session)
 
     asyncio.run(connect())
+
+
+def test_a_cancelled_search_stops(tiny, tmp_path, monkeypatch):
+    def cancelling(self, name):
+        read.append(name)
+        from_thread.run_sync(scope.cancel)
+        return iter(())
+
+    async def search():
+        nonlocal scope
+        with anyio.CancelScope() as scope:
+            await anyio.to_thread.run_sync(Tools([tmp_path / "docs", tiny["dpr"]], OPEN_PLACEMENT).search, None, "a")
+
+    read, scope = [], None
+    (tmp_path / "docs").mkdir()
+    for number in range(5):
+        (tmp_path / f"docs/{number}.txt").write_text("a")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(FolderReader, "documents", cancelling)
+    anyio.run(search)
+    assert read == ["0.txt"]
+
+
+def test_a_folder_is_embedded_between_calls(tiny, tmp_path, monkeypatch):
+    class Call:
+        async def report_progress(self, *_):
+            pass
+
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/a.md").write_text("".join(f"# {number}\n" for number in range(40)))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("triptych.server.mcp_tools.open_folder", partial(open_folder, share_seconds=0))
+    with closing(Tools([tmp_path / "docs", tiny["dpr"]], OPEN_PLACEMENT)) as tools:
+        assert anyio.run(anyio.to_thread.run_sync, tools.search, Call(), "7")["embedded"] == 17 / 40
+        tools._embedding["docs"].result(timeout=60)
+        assert tools._indexes["docs"].embedded() == (40, 40)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,12 +12,23 @@ from triptych.dpr.processing_dpr import DPRError, FastTokenizer, Side, Texts, To
 from triptych.errors import UserError, checking
 from triptych.options import Placement
 from triptych.retrieval.index.fingerprint import Fingerprint, field_of
+from triptych.retrieval.index.vectors import score_matrix
 
 if TYPE_CHECKING:
     from triptych.dpr.modeling_dpr import DPRModel
     from triptych.hub.kinds import Checkpoint
 
 SIDES: tuple[Side, ...] = ("question", "passage")
+
+# Model-written questions with their answers, which measure a model's `Scale`.
+_PAIRS = (
+    ("when does the museum close", "Visitors must leave the galleries by six, and by nine on Fridays."),
+    ("remove duplicates from a list", "def unique(items): return list(dict.fromkeys(items))"),
+    ("what causes the tides", "The moon's gravity pulls the oceans, so the sea rises twice a day."),
+    ("can I get my money back", "Goods that are returned within thirty days are refunded in full."),
+    ("how is a fever treated", "Rest, fluids and paracetamol bring a high temperature down."),
+    ("where is the port set", "server.listen(process.env.PORT || 8080)"),
+)
 
 Rows = Sequence[Sequence[int]]  # of token ids
 Tower = Callable[[Rows], np.ndarray]  # gives a finished float32 vector for each row
@@ -30,6 +42,13 @@ class Facts(NamedTuple):
     size: int  # of a vector
 
 
+class Scale(NamedTuple):
+    """A model's usual score for a text that has nothing to do with a question, and for one that answers it."""
+
+    unrelated: float
+    related: float
+
+
 @dataclass(frozen=True)
 class Encoder:
     """It comes either from a loaded `checkpoint`, or from cached graphs. Then it can `load` the model if need be."""
@@ -40,6 +59,16 @@ class Encoder:
     placement: Placement  # of the model's passage tower
     checkpoint: "Checkpoint[DPRModel] | None" = None
     load: "Callable[[], Encoder] | None" = None
+    known_scale: Scale | None = None
+
+    @cached_property
+    def scale(self) -> Scale:
+        """Models differ widely: two unrelated texts have a cosine of 0.7 in one, and of 0 in another."""
+        if self.known_scale:
+            return self.known_scale
+        questions, answers = (self.encode(self.tokenize(texts, "question").rows, "question") for texts in zip(*_PAIRS))
+        scores = score_matrix(questions, answers, self.metric)
+        return Scale(float(scores[~np.eye(len(scores), dtype=bool)].mean()), float(scores.diagonal().mean()))
 
     @property
     def metric(self) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from triptych.dpr.processing_dpr import DPRError, Texts, each_text, titled_text
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
+from triptych.retrieval.index.backlog import Backlog
 from triptych.retrieval.index.encoders import ALONE, Encoder, Team
 from triptych.retrieval.index.fingerprint import require_same_model
 from triptych.retrieval.index.keywords import TERMS
@@ -53,22 +54,39 @@ class SearchEngine:
             with reading(self.folder) as store:
                 yield store
 
-    def _rank(self, questions: list[str], queries: np.ndarray, request: Request) -> list[list[Hit]]:
+    @contextmanager
+    def _ranking(self, request: Request) -> Iterator[tuple[Ranker, Store]]:
         with self.reading() as store:
             settings = store.settings
             is_stale = request.is_hybrid(settings) and settings.get("terms") != TERMS
             if not is_stale or self._relisted == settings["revision"]:
                 if self._ranker is None or settings["revision"] != self._ranker.revision:
                     self._require_own_model(store)
-                    self._ranker = None  # frees the old vectors before the new ones are read
-                    self._ranker = Ranker(store, self.encoder.metric)
-                return self._ranker.rank(store, questions, queries, request)
+                    self._ranker = Ranker(store, self.encoder)
+                yield self._ranker, store
+                return
         try_to_relist(self.folder)  # where that fails, the ranker lists the words for itself
         self._relisted = settings["revision"]
-        return self._rank(questions, queries, request)
+        with self._ranking(request) as both:
+            yield both
+
+    def _rank(
+        self, questions: list[str], queries: np.ndarray, request: Request, backlog: Backlog | None
+    ) -> list[list[Hit]]:
+        if backlog is not None and backlog.count():
+            with self._ranking(request) as (ranker, store):
+                candidates = [row for question in questions for row in ranker.candidates(store, question, request)]
+            backlog.embed_share(candidates)
+        with self._ranking(request) as (ranker, store):
+            return ranker.rank(store, questions, queries, request)
 
     def results(
-        self, questions: Texts, request: Request, reranker: "Reranker | None" = None, team: Team = ALONE
+        self,
+        questions: Texts,
+        request: Request,
+        reranker: "Reranker | None" = None,
+        team: Team = ALONE,
+        backlog: Backlog | None = None,
     ) -> Iterator[list[Hit]]:
         """Each question's hits, best first. An empty question has none."""
         if request.k < 1 or (request.probes is not None and request.probes < 1):
@@ -89,7 +107,7 @@ class SearchEngine:
         for start in range(0, len(rows), step):
             some, asked = rows[start : start + step], texts[start : start + step]
             queries = team.encode(encoder, some, "question")
-            for row, question, hits in zip(some, asked, self._rank(asked, queries, first_stage)):
+            for row, question, hits in zip(some, asked, self._rank(asked, queries, first_stage, backlog)):
                 hits = [] if row == empty_question else hits
                 hits = reranker.rerank(question, hits) if reranker else hits
                 yield (best_of_each_document(hits) if request.by_document else hits)[: request.k]

@@ -21,7 +21,7 @@ from triptych.files.cache import SEAL, is_intact, seal
 from triptych.files.text import Json, PathLike
 from triptych.files.writing import replacing_folder, stamp
 from triptych.options import Placement
-from triptych.retrieval.index.encoders import Encoder, Facts, Tower
+from triptych.retrieval.index.encoders import Encoder, Facts, Scale, Tower
 from triptych.retrieval.index.graph_towers import GraphTower, TowerParts
 from triptych.runtimes.packed_encoder import Layout
 
@@ -83,6 +83,7 @@ def save_graphs(encoder: Encoder, model: PathLike, folder: Path, sides: Sequence
                 "version": CACHE_VERSION,
                 "source": _source(model),
                 "facts": encoder.facts,
+                "scale": encoder.scale,
                 "placement": encoder.placement,
                 "precision": precision,
                 "truncation_side": encoder.tokenizer.truncation_side,
@@ -107,7 +108,7 @@ def _read(folder: Path, model: PathLike, sides: Sequence[Side]) -> Encoder | Non
         if side == "question":
             tower.encoder.session()
     tokenizer = _Tokenizer(Tokenizer.from_file(str(folder / TOKENIZER)), contents["truncation_side"])
-    return Encoder(facts, tokenizer, towers, Placement(*contents["placement"]))
+    return Encoder(facts, tokenizer, towers, Placement(*contents["placement"]), known_scale=Scale(*contents["scale"]))
 
 
 def read_graphs(folder: Path, model: PathLike, sides: Sequence[Side]) -> Encoder | None:

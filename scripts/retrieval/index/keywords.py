@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import Stemmer
 
+from triptych.files.progress import progress
 from triptych.retrieval.index.terms import JOINERS, TERMS_VERSION, passage_terms, question_words
 
 # All that decides a text's terms. An index that records anything else has its words listed again.
@@ -30,7 +31,7 @@ SCHEMA = f"""
     CREATE VIRTUAL TABLE IF NOT EXISTS occurrences USING fts5vocab (keywords, instance);
 """
 K1, B = 1.2, 0.75  # BM25's usual constants: how soon a term's repeats stop counting, and how much length does
-PASSAGES_AT_ONCE = 1024
+PASSAGES_AT_ONCE = 4096
 # A search reads the lists of a question's rarest terms, up to the larger of these two numbers of occurrences.
 OCCURRENCES_READ = 10_000
 OCCURRENCES_READ_A_PASSAGE = 0.1
@@ -64,7 +65,7 @@ def update(connection: sqlite3.Connection, anew: bool) -> None:
     execute("DELETE FROM passage_terms WHERE row IN dropped")
     # Rows are never reused, so the new passages are those after the last one that has terms.
     (last,) = execute("SELECT ifnull(max(row), 0) FROM passage_terms").fetchone()
-    _add(connection, execute("SELECT row, title, text FROM passages WHERE row > ? AND live ORDER BY row", (last,)))
+    _add(connection, connection, last)
 
 
 def private_copy(source: sqlite3.Connection) -> sqlite3.Connection:
@@ -72,22 +73,33 @@ def private_copy(source: sqlite3.Connection) -> sqlite3.Connection:
     connection = sqlite3.connect("", check_same_thread=False)
     connection.executescript(SCHEMA)
     with connection:
-        _add(connection, source.execute("SELECT row, title, text FROM passages WHERE live ORDER BY row"))
+        _add(connection, source, 0)
     return connection
 
 
-def _add(connection: sqlite3.Connection, unlisted: sqlite3.Cursor) -> None:
-    while batch := unlisted.fetchmany(PASSAGES_AT_ONCE):
-        listed = [passage_terms(title, text) for _, title, text in batch]
-        rows = [(row, len(terms), " ".join(terms)) for (row, _, _), terms in zip(batch, listed)]
-        connection.executemany("INSERT INTO passage_terms VALUES (?, ?, ?)", rows)
-        connection.executemany("INSERT INTO keywords (rowid, terms) VALUES (?1, ?3)", rows)
-        _count(connection, listed, 1)
+def _add(connection: sqlite3.Connection, source: sqlite3.Connection, last: int) -> None:
+    """Lists the terms of the `source`'s live passages after the row `last`."""
+    (count,) = source.execute("SELECT count(*) FROM passages WHERE row > ? AND live", (last,)).fetchone()
+    unlisted = source.execute("SELECT row, title, text FROM passages WHERE row > ? AND live ORDER BY row", (last,))
+    with progress("Listing words", count, "passages") as advance:
+        while batch := unlisted.fetchmany(PASSAGES_AT_ONCE):
+            listed = [passage_terms(title, text) for _, title, text in batch]
+            rows = [(row, len(terms), " ".join(terms)) for (row, _, _), terms in zip(batch, listed)]
+            connection.executemany("INSERT INTO passage_terms VALUES (?, ?, ?)", rows)
+            connection.executemany("INSERT INTO keywords (rowid, terms) VALUES (?1, ?3)", rows)
+            _count(connection, listed, 1)
+            advance(len(batch))
 
 
 def numbers_in(joined: str | None) -> np.ndarray:
     """Reads what `group_concat` made of whole numbers. That spares Python a tuple for each of them."""
     return np.fromstring(joined or "", np.int64, sep=",")
+
+
+def occurrences(connection: sqlite3.Connection, term: str) -> np.ndarray:
+    """A passage's row, for each time that it has the term."""
+    query = "SELECT group_concat(doc) FROM occurrences WHERE term = ?"
+    return numbers_in(connection.execute(query, (term,)).fetchone()[0])
 
 
 class Matches(NamedTuple):
@@ -99,7 +111,7 @@ class Matches(NamedTuple):
     coverage: np.ndarray  # the share that lies in any terms which it has
 
 
-class _Term(NamedTuple):
+class Term(NamedTuple):
     occurrences: int
     text: str
     weight: float  # its inverse document frequency
@@ -117,7 +129,7 @@ class Keywords:
         self.damping = np.zeros(rows.max(initial=0) + 1, np.float32)  # by row
         self.damping[rows] = K1 * (1 - B + B * lengths * len(rows) / max(1, lengths.sum()))
 
-    def _terms(self, connection: sqlite3.Connection, question: str) -> list[_Term]:
+    def terms(self, connection: sqlite3.Connection, question: str) -> list[Term]:
         """The question's terms that the index has, rarest first."""
         words = question_words(question)
         asked = json.dumps(list({term for word in words for term in word.terms}), ensure_ascii=False)
@@ -129,7 +141,7 @@ class Keywords:
         unknown = len({word.terms[0] for word in words} - weights.keys())  # each weighs as the rarest word would
         with_unknown = sum(weights.values()) + unknown * float(np.log((self.passages + 1) / 0.5))
         return sorted(
-            _Term(
+            Term(
                 occurrences,
                 term,
                 weights[term],
@@ -139,32 +151,30 @@ class Keywords:
             for term, _, occurrences in counts
         )
 
-    def _add(self, by_row: np.ndarray, term: _Term, rows: np.ndarray, repeats: np.ndarray) -> None:
+    def _add(self, by_row: np.ndarray, term: Term, rows: np.ndarray, repeats: np.ndarray) -> None:
         by_row[0, rows] += term.weight * repeats / (repeats + self.damping[rows])
         by_row[1, rows] += term.identifier_share * (repeats > 0)
         by_row[2, rows] += term.share * (repeats > 0)
 
     def search(
-        self, connection: sqlite3.Connection, question: str, k: int, allowed: np.ndarray | None, others: np.ndarray
+        self, connection: sqlite3.Connection, terms: list[Term], k: int, weights: np.ndarray | None, others: np.ndarray
     ) -> Matches:
-        """The best `k` of the rows that the mask `allowed` has, together with the rows `others`.
+        """The best `k` rows, with the rows `others`. `weights` is by row: how much it counts in that choice, if at all.
 
         The rarer terms choose the best rows. Terms whose lists are too long to read are then counted in the chosen
         passages' own terms, so every score is complete.
         """
-        terms, by_row = self._terms(connection, question), np.zeros((3, len(self.damping)), np.float32)
+        by_row = np.zeros((3, len(self.damping)), np.float32)
         budget = max(OCCURRENCES_READ, OCCURRENCES_READ_A_PASSAGE * self.passages)
         rare = int(np.searchsorted(np.cumsum([term.occurrences for term in terms]), budget, side="right"))
         for term in terms[:rare]:
-            query = "SELECT group_concat(doc) FROM occurrences WHERE term = ?"
-            occurrences = numbers_in(connection.execute(query, (term.text,)).fetchone()[0])
-            self._add(by_row, term, *np.unique(occurrences, return_counts=True))
+            self._add(by_row, term, *np.unique(occurrences(connection, term.text), return_counts=True))
         found = np.flatnonzero(by_row[0] > 0)
-        found = found if allowed is None else found[allowed[found]]
+        found = found if weights is None else found[weights[found] > 0]
         if len(found) > k:
             # A short passage with an identifier's parts can outscore the long one that has it whole, which must stay.
             merit = by_row[0, found] + by_row[0].max() * by_row[1, found]
-            found = found[np.argpartition(merit, -k)[-k:]]
+            found = found[np.argpartition(merit if weights is None else merit * weights[found], -k)[-k:]]
         rows = np.array(sorted({*found.tolist(), *others.tolist()}), np.int64)  # np.union1d would import numpy.ma
         if common := terms[rare:]:
             query = "SELECT terms FROM passage_terms WHERE row IN (SELECT value FROM json_each(?)) ORDER BY row"

@@ -41,6 +41,12 @@ def from_version_2(connection: sqlite3.Connection, settings: dict[str, Any]) -> 
     }
 
 
+def from_version_3(connection: sqlite3.Connection) -> None:
+    """All its passages have vectors."""
+    if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'waiting'").fetchone():
+        connection.execute("CREATE TEMP TABLE waiting (row INTEGER PRIMARY KEY, key INTEGER, is_late INTEGER)")
+
+
 def version_1_id(document: Document) -> str | None:
     """The id that version 1 gave this row. An index keeps such an id until the row is indexed again."""
     row = document.row or {}

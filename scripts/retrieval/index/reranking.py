@@ -64,7 +64,7 @@ class Reranker:
         """The hits past the depth keep their order. Their scores are shifted, so that scores still fall with rank."""
         if not hits:
             return hits
-        passages, rest = [hit.passage for hit in hits[: self.depth]], hits[self.depth :]
-        scores = self._scores(question, [f"{passage.title} {passage.text}".strip() for passage in passages])
-        best = sorted(map(Hit, scores, passages), key=lambda hit: -hit.score)
-        return best + [Hit(hit.score - rest[0].score + best[-1].score - 1, hit.passage) for hit in rest]
+        first, rest = hits[: self.depth], hits[self.depth :]
+        scores = self._scores(question, [f"{passage.title} {passage.text}".strip() for _, passage in first])
+        best = sorted(map(Hit.with_score, first, scores), key=lambda hit: -hit.score)
+        return best + [hit.with_score(hit.score - rest[0].score + best[-1].score - 1) for hit in rest]

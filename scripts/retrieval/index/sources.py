@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from triptych.errors import UserError
+from triptych.files.progress import progress
 from triptych.options import FileOptions
 from triptych.retrieval.documents.corpus import Corpus, FolderReader
 from triptych.retrieval.documents.listing.folders import Listing, report_left_out
 from triptych.retrieval.documents.passages import Document
 from triptych.retrieval.index.freshness import Naming, Survey, naming_for
-from triptych.retrieval.index.progress import progress
 from triptych.retrieval.index.staging import StoreWriter
 from triptych.retrieval.index.store import IndexSettings, KnownFile
 from triptych.retrieval.index.writer import Source

@@ -17,6 +17,7 @@ import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ from triptych.errors import UserError
 from triptych.files.locks import only_writer
 from triptych.retrieval.documents.passages import Document, Passage
 from triptych.retrieval.index import filters, keywords
+from triptych.retrieval.index.file_roles import CODE, role_of
 from triptych.retrieval.index.migration import version_1_id
 from triptych.retrieval.index.store import (
     INDEX_VERSION,
@@ -36,6 +38,7 @@ from triptych.retrieval.index.store import (
     is_index,
     naming_damage,
 )
+from triptych.retrieval.index.vector_cache import key_of
 
 PASSAGES_A_COMMIT = 8192
 SCRUBBED_SINCE_VERSION = 4  # an earlier index may hold traces of deleted text
@@ -52,6 +55,10 @@ _SCHEMA = """
     -- The vectors of a long passage's windows, after the first.
     CREATE TABLE IF NOT EXISTS windows (row INTEGER, vector BLOB);
     CREATE INDEX IF NOT EXISTS by_passage ON windows (row);
+    -- The live passages that have no vectors yet, each with a digest of its content. `backlog` embeds them.
+    CREATE TABLE IF NOT EXISTS waiting (row INTEGER PRIMARY KEY, key INTEGER, is_late INTEGER);
+    CREATE INDEX IF NOT EXISTS by_key ON waiting (key);
+    CREATE INDEX IF NOT EXISTS by_turn ON waiting (is_late);
     CREATE TABLE IF NOT EXISTS files (name TEXT PRIMARY KEY, stamp TEXT, reason TEXT, failed INTEGER) WITHOUT ROWID;
 
     -- One writer's change: the documents that it gives or removes, the rows that hold a given document under a former
@@ -238,12 +245,21 @@ class StoreWriter(Store):
     def count_staying(self) -> int:
         return self.execute("SELECT (SELECT count(*) FROM passages) - (SELECT count(*) FROM dropped)").fetchone()[0]
 
-    def put_vectors(self, rows: Sequence[int], vectors: np.ndarray) -> None:
-        """A row recurs for each of its passage's windows."""
+    def put_vectors(self, rows: Sequence[int], vectors: Iterable[np.ndarray]) -> None:
+        """Each row has one vector for each of its passage's windows."""
         with self.connection:
-            for before, row, vector in zip([None, *rows], rows, vectors.astype("<f4")):
-                table = "windows" if row == before else "vectors"
-                self.execute(f"INSERT INTO {table} VALUES (?, ?)", (row, vector.tobytes()))
+            for row, own in zip(rows, vectors):
+                for number, vector in enumerate(own.astype("<f4")):
+                    table = "windows" if number else "vectors"
+                    self.execute(f"INSERT INTO {table} VALUES (?, ?)", (row, vector.tobytes()))
+            self.execute(f"DELETE FROM waiting WHERE row {_IS_LISTED}", (_listed(rows),))
+
+    def put_awaited(self, vectors: Mapping[int, bytes], size: int) -> int:
+        """Gives each waiting passage the vectors under its key. Returns how many passages those were."""
+        found = dict(self.execute(f"SELECT row, key FROM waiting WHERE key {_IS_LISTED}", (_listed(vectors),)))
+        self.put_settings({})  # a new revision, in the same transaction
+        self.put_vectors(list(found), (np.frombuffer(vectors[key], "<f4").reshape(-1, size) for key in found.values()))
+        return len(found)
 
     def windows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._vectors("windows", f"row {_IS_LISTED}", _listed(rows.tolist()))
@@ -260,15 +276,27 @@ class StoreWriter(Store):
         removed = "SELECT file FROM passages JOIN named USING (document) WHERE named.digest IS NULL"
         self.execute(f"UPDATE files SET stamp = '' WHERE name IN ({removed})")
 
-    def publish(self, settings: IndexSettings) -> None:
-        """Makes the change visible, in one transaction, and leaves nothing behind of what it deletes."""
+    def _defer(self) -> None:
+        """Within a repository, the code itself is embedded first."""
+        self.connection.create_function("key_of", 2, key_of)
+        self.connection.create_function("is_late", 1, cache(lambda file: role_of(file or "") is not CODE))
+        new = "FROM passages WHERE NOT live AND row NOT IN (SELECT row FROM vectors)"
+        self.execute(f"INSERT INTO waiting SELECT row, key_of(title, text), is_late(file) {new}")
+
+    def publish(self, settings: IndexSettings, defers: bool = False) -> None:
+        """Makes the change visible, in one transaction, and leaves nothing behind of what it deletes.
+
+        With `defers`, passages may still lack their vectors.
+        """
         is_unscrubbed = self.settings.get("version", INDEX_VERSION) < SCRUBBED_SINCE_VERSION
         query = "SELECT document FROM passages WHERE row IN dropped AND document NOT IN (SELECT document FROM named"
         loses_document = self.execute(f"{query} WHERE digest NOT NULL) LIMIT 1").fetchall()
         with self.connection:
             self._publish_files()
-            for table in ("passages", "vectors", "windows"):
+            for table in ("passages", "vectors", "windows", "waiting"):
                 self.execute(f"DELETE FROM {table} WHERE row IN dropped")
+            if defers:
+                self._defer()
             self.execute("UPDATE passages SET live = 1 WHERE NOT live")
             filters.update(self.connection)
             if "terms" in settings:

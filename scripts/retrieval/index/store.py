@@ -8,7 +8,7 @@ import os
 import re
 import sqlite3
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -22,13 +22,14 @@ from triptych.files.text import PathLike
 from triptych.options import OPEN_PLACEMENT, Placement
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.index.fingerprint import Fingerprint
-from triptych.retrieval.index.migration import from_version_1, from_version_2
+from triptych.retrieval.index.migration import from_version_1, from_version_2, from_version_3
 
 STORE_FILE = "passages.sqlite"
 INDEX_VERSION = 4
 BUSY_SECONDS = 600
 # Rows are never reused, so all that a writer has staged comes after the last live one. This spares reading the texts.
-IS_LIVE = "row <= (SELECT row FROM passages WHERE live ORDER BY row DESC LIMIT 1)"
+LAST_LIVE = "ifnull((SELECT row FROM passages WHERE live ORDER BY row DESC LIMIT 1), 0)"
+IS_LIVE = f"row <= {LAST_LIVE}"
 DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
@@ -91,6 +92,8 @@ class Store:
             settings = from_version_1(self.connection, settings, self.path)
         if version <= 2:
             settings = from_version_2(self.connection, settings)
+        if version <= 3:
+            from_version_3(self.connection)
         self.settings = cast(IndexSettings, settings)
 
     def _passages(self, condition: str, *values: object) -> Iterator[Passage]:
@@ -120,6 +123,23 @@ class Store:
     def passages_of(self, document: str) -> list[Passage]:
         """In the order in which the file or the row has them."""
         return sorted(self._passages("live AND document = ?", document), key=lambda passage: passage.number)
+
+    def count(self) -> int:
+        query = f"SELECT (SELECT count(*) FROM passages) - count(*) FROM passages WHERE row > {LAST_LIVE}"
+        return self.execute(query).fetchone()[0]
+
+    def count_waiting(self) -> int:
+        """The live passages that have no vectors yet."""
+        return self.execute("SELECT count(*) FROM waiting").fetchone()[0]
+
+    def waiting_keys(self) -> list[int]:
+        return [key for (key,) in self.execute("SELECT DISTINCT key FROM waiting")]
+
+    def waiting(self, count: int, rows: Sequence[int] | None = None) -> dict[int, Passage]:
+        """The next passages to embed, or those among `rows`, by the key of their content."""
+        among = "" if rows is None else f"WHERE row IN ({', '.join(map(str, rows))})"
+        found = self.execute(f"SELECT key, row FROM waiting {among} ORDER BY is_late, row LIMIT ?", (count,))
+        return {key: self.passage(row) for key, row in found.fetchall()}
 
     def files(self) -> dict[str, KnownFile]:
         return {name: KnownFile(*known) for name, *known in self.execute("SELECT * FROM files")}

@@ -5,7 +5,9 @@ term as a whole, and so is each of its parts. In a script without spaces, each c
 term.
 """
 
+import re
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import regex
@@ -19,7 +21,9 @@ JOINERS = "._-/:"
 
 # The bounds keep the work linear in a text such as base64, which never ends a word.
 _RUN = rf"[[\p{{L}}\p{{N}}\p{{M}}_]--{UNSPACED}]{{1,128}}"
-_WORD = regex.compile(rf"{_RUN}(?:(?:[./-]|::?){_RUN}){{0,15}}", regex.V1)
+_JOINED = "{0}(?:(?:[./-]|::?){0}){{0,15}}"
+_WORD = regex.compile(_JOINED.format(_RUN), regex.V1)
+_ASCII_WORD = re.compile(_JOINED.format(r"\w{1,128}"), re.ASCII)  # the same words, found in a third of the time
 _UNSPACED_RUN = regex.compile(f"{UNSPACED}+")
 _PART_EDGE = regex.compile(rf"[{regex.escape(JOINERS)}]+|(?<=\p{{Ll}}{{2}})(?=\p{{Lu}})", regex.V1)
 # Identifiers inside a longer one: `errors.NO_KEY`, `pkg-v2.4.1.tar`, `wiki/CVE-2021-44228.html`.
@@ -45,6 +49,7 @@ class Word(NamedTuple):
     is_identifier: bool
 
 
+@lru_cache(maxsize=2**16)
 def _term(piece: str) -> str:
     folded = piece.casefold()
     return Stemmer("english", 0).stemWord(folded) if folded.isalpha() else folded  # threads cannot share a stemmer
@@ -58,7 +63,8 @@ def _word(spelled: str) -> Word:
     parts = [part for part in _PART_EDGE.split(spelled) if part]
     pieces = [spelled]
     if parts != pieces:
-        pieces += [inner for pattern in _INNER_IDENTIFIERS for inner in pattern.findall(spelled)] + parts
+        patterns = () if spelled.isidentifier() and spelled.isascii() else _INNER_IDENTIFIERS
+        pieces += [inner for pattern in patterns for inner in pattern.findall(spelled)] + parts
     is_identifier = len(pieces) > 1 or any(map(str.isdigit, spelled)) or any(map(str.isupper, spelled[1:]))
     pieces += [piece for other in others for piece in (other, *_PART_EDGE.split(other)) if piece]
     return Word(tuple(dict.fromkeys(map(_term, pieces))), is_identifier)
@@ -67,7 +73,7 @@ def _word(spelled: str) -> Word:
 def _spelled_words(text: str) -> tuple[list[str], list[str]]:
     """The words of scripts with spaces, and the runs of those without."""
     if text.isascii():
-        return _WORD.findall(text), []
+        return _ASCII_WORD.findall(text), []
     text = plain_forms(text)
     return _WORD.findall(text), _UNSPACED_RUN.findall(text)
 
@@ -76,7 +82,7 @@ def passage_terms(title: str, text: str) -> list[str]:
     """With repeats. No term holds white space, or any ASCII symbol but the `JOINERS`."""
     spelled, runs = _spelled_words(f"{title}\n{text}")
     pairs = [pair for run in runs if len(run) > 1 for pair in with_spaces(run).split()]
-    return [*(term for word in map(_word, spelled) for term in word.terms), *"".join(runs), *pairs]
+    return [*chain.from_iterable([word.terms for word in map(_word, spelled)]), *"".join(runs), *pairs]
 
 
 def question_words(question: str) -> list[Word]:

@@ -1,21 +1,22 @@
 """Writes an index: adds, replaces and removes documents, one writer at a time."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
 
+from triptych.files.progress import progress
 from triptych.files.text import PathLike
 from triptych.files.writing import check_output
-from triptych.retrieval.documents.passages import Document
+from triptych.retrieval.documents.passages import Document, Passage
 from triptych.retrieval.index.encoders import ALONE, Encoder, Team
 from triptych.retrieval.index.fingerprint import require_same_model
 from triptych.retrieval.index.keywords import TERMS
 from triptych.retrieval.index.kinds import remove_unused_lists, require_possible, write_lists
-from triptych.retrieval.index.progress import progress
 from triptych.retrieval.index.staging import StoreWriter, digest_of, writing
 from triptych.retrieval.index.store import IndexSettings, is_index
 from triptych.retrieval.index.windows import window_rows
@@ -60,61 +61,74 @@ def check_index_output(folder: PathLike, overwrite: bool) -> None:
         check_output(folder, overwrite)
 
 
-def _for_passages(encoder: Encoder, count: int, store: StoreWriter) -> Encoder:
+def for_passages(encoder: Encoder, count: int, index: Path) -> Encoder:
     """Cached graphs give way to the model if they lack its passage tower, or if it is faster at a large job."""
     is_slower = count > FEW_PASSAGES and encoder.placement.backend != "onnx"
     if not count or encoder.load is None or ("passage" in encoder.towers and not is_slower):
         return encoder
     loaded = encoder.load()
-    require_same_model(
-        store.folder, store.settings.get("model", ""), encoder.facts.fingerprint, loaded.facts.fingerprint
-    )
+    require_same_model(index, "its own", encoder.facts.fingerprint, loaded.facts.fingerprint)
     return loaded
+
+
+def batch_size(encoder: Encoder) -> int:
+    return PASSAGES_AT_ONCE if encoder.placement.device == "cpu" else GPU_PASSAGES_AT_ONCE
+
+
+def embedded(
+    passages: Iterable[Passage], encoder: Encoder, truncate: bool = False, team: Team = ALONE
+) -> tuple[list[np.ndarray], int]:
+    """For each passage, the vectors of its windows. Also returns how many passages were truncated."""
+    if truncate:
+        rows, cut = encoder.tokenize((passage.for_model() for passage in passages), "passage")
+        return list(team.encode(encoder, rows, "passage")[:, None]), cut
+    windows = ((number, ids) for number, own in enumerate(window_rows(passages, encoder)) for ids in own)
+    vectors = defaultdict(list)
+    while some := list(islice(windows, 2 * team.size * batch_size(encoder))):
+        for (number, _), vector in zip(some, team.encode(encoder, [ids for _, ids in some], "passage")):
+            vectors[number].append(vector)
+    return list(map(np.stack, vectors.values())), 0
 
 
 def _embed(store: StoreWriter, encoder: Encoder, truncate: bool, team: Team) -> tuple[int, int]:
     """Gives vectors to each passage that has none. Returns how many those were, and how many were truncated."""
     waiting, cut = store.unembedded(), 0
-    encoder = _for_passages(encoder, len(waiting), store)
-    step = team.size * (PASSAGES_AT_ONCE if encoder.placement.device == "cpu" else GPU_PASSAGES_AT_ONCE)
+    encoder = for_passages(encoder, len(waiting), store.folder)
+    step = team.size * batch_size(encoder)
     with progress("Embedding", len(waiting), "passages") as advance:
         for start in range(0, len(waiting), step):
             rows = waiting[start : start + step].tolist()
-            passages = map(store.passage, rows)  # lazily, since one may be huge
-            windows: Iterator[tuple[int, list[int]]]
-            if truncate:
-                tokens = encoder.tokenize((passage.for_model() for passage in passages), "passage")
-                windows, cut = zip(rows, tokens.rows), cut + tokens.cut
-            else:
-                windows = ((row, ids) for row, own in zip(rows, window_rows(passages, encoder)) for ids in own)
-            owners, vectors = [], []
-            while some := list(islice(windows, 2 * step)):
-                owners += [row for row, _ in some]
-                vectors.append(team.encode(encoder, [ids for _, ids in some], "passage"))
-            store.put_vectors(owners, np.concatenate(vectors))
+            vectors, newly_cut = embedded(map(store.passage, rows), encoder, truncate, team)
+            store.put_vectors(rows, vectors)
+            cut += newly_cut
             advance(len(rows))
     if cut:
         logger.warning("%d of %d passages were cut to %d tokens.", cut, len(waiting), encoder.facts.limits["passage"])
     return len(waiting), cut
 
 
-def embed_and_publish(store: StoreWriter, encoder: Encoder, new: IndexSettings, team: Team) -> IndexChange:
-    """Completes the change that is staged in `store`. `new` has the settings that the caller chooses."""
-    embedded, cut = _embed(store, encoder, new["truncate"], team)
+def embed_and_publish(
+    store: StoreWriter, encoder: Encoder, new: IndexSettings, team: Team, defers: bool = False
+) -> IndexChange:
+    """Completes the change that is staged in `store`. `new` has the settings that the caller chooses.
+
+    With `defers`, the new passages are left for a `Backlog` to embed.
+    """
+    count, cut = (0, 0) if defers else _embed(store, encoder, new["truncate"], team)
     change = IndexChange(
         kind=new["kind"],
         hybrid=new["hybrid"],
         passages=store.count_staying(),
         added=len(store.added()),
         removed=len(store.removed()),
-        embedded=embedded,
+        embedded=count,
         cut=cut,
         left_out=[],
     )
     new = {**new, "generation": store.settings.get("generation", 0) + 1, "fitted_rows": 0}
     if new["kind"] != "exact" and change["passages"]:
         new["fitted_rows"] = write_lists(store, new, encoder.metric)
-    store.publish(new)
+    store.publish(new, defers)
     remove_unused_lists(store.folder, new)
     return change
 
@@ -140,7 +154,13 @@ def new_settings(encoder: Encoder, name: str, indexing: Indexing, old: IndexSett
 
 
 def write_index(
-    encoder: Encoder, name: str, source: Source, out: PathLike, indexing: Indexing, team: Team = ALONE
+    encoder: Encoder,
+    name: str,
+    source: Source,
+    out: PathLike,
+    indexing: Indexing,
+    team: Team = ALONE,
+    defers: bool = False,
 ) -> IndexChange:
     """`name` is where a search will find the model."""
     folder = Path(out)
@@ -150,5 +170,5 @@ def write_index(
         new = new_settings(encoder, name, indexing, old)
         require_possible(new["kind"], encoder.metric)
         store.salt = new["salt"]
-        change = embed_and_publish(store, encoder, {**new, **source.stage(store, indexing)}, team)
+        change = embed_and_publish(store, encoder, {**new, **source.stage(store, indexing)}, team, defers)
     return {**change, "left_out": source.left_out}

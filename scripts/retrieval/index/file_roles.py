@@ -1,0 +1,72 @@
+"""Tells from a path what part a file plays in a repository, and from a question which parts it asks for."""
+
+import re
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from triptych.retrieval.documents.file_kinds import PLAIN_SOURCE, SOURCE_CODE, kind_of, suffix_of
+
+_SETTINGS_AND_DATA = (".json", ".yaml", ".yml", ".toml", ".xml", ".ini", ".cfg", ".conf", ".log", ".css")
+
+
+class Role(NamedTuple):
+    weight: float  # multiplies a passage's score, unless the question asks for the role
+    path: str  # both are regular expressions
+    question: str
+
+
+CODE = Role(1.0, "", r"implement(s|ed|ation)|defined|raised|thrown")
+TESTS = Role(
+    0.5,
+    r"(^|/)(_*tests?_*|specs?|testdata|fixtures|e2e|bench(es|marks?))/|(^|[/._-])(tests?|spec|conftest)[._-][^/]*$"
+    r"|(?-i:[a-z]Tests?)[./]",
+    r"test(s|ed|ing|_\w+)?|(?-i:Test[A-Z]\w+)|fixtures?|benchmarks?",
+)
+EXAMPLES = Role(0.5, r"(^|(?<!com)(?<!org)/)_?(examples?|samples?|demos?)/", r"examples?|sample code|demos?")
+CHANGELOG = Role(
+    0.5,
+    r"(^|/)(change(s|log)|history|news|release[_-]?notes|releases)(\.(md|rst|txt|adoc))?($|/.*\.(md|rst|txt)$)",
+    r"change ?log|what('s| is| was| has)? (new|changed)|which release|release notes|(in|since|version) v?\d+\.\d+",
+)
+GENERATED = Role(
+    0.5,
+    r"(^|/)(vendor|third_party|node_modules|dist|_*generated_*|[^/]*\.egg-info)/|[._](pb2?|gen|generated|d)\.\w+$",
+    r"vendored|generated (code|files?)|typings|type declarations?",
+)
+DOCS = Role(
+    0.8,
+    r"(^|/)docs?/",  # and any file of prose
+    r"how (do|can|should|would) (i|we|you|one)|^how to|docs|document(ation|ed)|guide|tutorial|readme",
+)
+ROLES = (TESTS, EXAMPLES, CHANGELOG, GENERATED, DOCS)
+# These words count only if the question has none of the above. The first that it has decides.
+_HINTS = ((CODE, "where"), (DOCS, r"^why|install\w*|licen[cs]e|contribut\w+|upgrading|getting started"))
+_PATHS = [(role, re.compile(role.path, re.IGNORECASE)) for role in ROLES]
+
+
+@lru_cache(2**14)
+def _content(name: str) -> Literal["program", "data", "prose"]:
+    """A file of no known kind, and with no suffix, was read for being a script."""
+    kind, suffix = kind_of(name), suffix_of(name)
+    if name.lower().endswith(("file", "cmakelists.txt", ".ipynb")) or (kind is None and not suffix):
+        return "program"
+    if kind is None or suffix in _SETTINGS_AND_DATA:
+        return "data"
+    return "program" if kind in (SOURCE_CODE, PLAIN_SOURCE) else "prose"
+
+
+def is_program(path: str) -> bool:
+    return _content(path.rpartition("/")[2]) == "program"
+
+
+def role_of(path: str) -> Role:
+    usual = DOCS if _content(path.rpartition("/")[2]) == "prose" else CODE
+    return next((role for role, pattern in _PATHS if pattern.search(path)), usual)
+
+
+def asked_roles(question: str) -> tuple[Role, ...]:
+    def has(words: str) -> bool:
+        return re.search(rf"\b({words})\b", question.strip(), re.IGNORECASE) is not None
+
+    asked = [role for role in (CODE, *ROLES) if has(role.question)]
+    return tuple(asked or [role for role, words in _HINTS if has(words)][:1])
