@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from sklearn.tree import DecisionTreeRegressor
 
 if TYPE_CHECKING:
@@ -65,6 +64,7 @@ def _store(problem: Problem, trees: Sequence[Any]) -> None:
         links.append(np.column_stack([tree.feature.clip(min=0), root + children.T]))
     cuts, values = (np.concatenate([getattr(tree, name) for tree in trees]) for name in ("threshold", "value"))
     scores = np.zeros((len(cuts), len(problem.match.option_keys)), np.float32)
-    scores[:, F.pad(problem.options[problem.rows.options[0]], (1, 0))] = values[..., 0] / FOLDS
+    scores[:, problem.options[problem.rows.options[0]].numpy()] = values[:, 1:, 0] / FOLDS
+    scores[:, 0] = values[:, 0, 0] / FOLDS
     tables = roots[:-1], np.concatenate(links), cuts.astype(np.float32), scores
     problem.match.add_trees(problem.task, *map(torch.from_numpy, tables))

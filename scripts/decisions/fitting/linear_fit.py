@@ -27,7 +27,8 @@ MOST_ROWS_TO_COMPARE = 1200
 CLEAR_GAIN = 0.98  # a setting with more features must bring the loss down to this share
 UNSURE_DEVIATION = 0.25  # of an estimate's range, when there are too few rows to measure it
 SMALLEST_DEVIATION = 0.015
-LIFT, RARE_RATIO, MOST_LIFT = 1.0, 4.0, 3.0
+RARE_RATIO = 4.0  # an option is fitted as if the commonest one had at most this many times its rows
+MOST_LIFT = 3.0
 TUNING_LENGTH = 11.0  # of the weights during tuning; longer ones leave too little loss to teach the encoder
 
 
@@ -82,7 +83,7 @@ class Problem:
         if len(self.options) > 1:
             counts = rows.members(self.options[1:]).sum(0) + self.match.option_counts[self.options[1:]]
             usual = len(rows.tasks) - counts if self.kind == "multilabel" else counts.max()
-            lift[1:] = LIFT * (usual / counts.clamp(min=1) / RARE_RATIO).log().clamp(0, MOST_LIFT) * (counts > 0)
+            lift[1:] = (usual / counts.clamp(min=1) / RARE_RATIO).log().clamp(0, MOST_LIFT) * (counts > 0)
         return lift
 
     def features(self, setting: Setting) -> Tensor:

@@ -134,7 +134,7 @@ class Stages:
         typed_values.fit_edges(number[kind != DATE], days_since_1970(year, month, day)[kind == DATE])
 
     def _observe(self) -> Observed:
-        logger.info("Encoding %d rows.", len(self.rows))
+        logger.info("%s %d rows.", "Reading" if path_of(self.model).has_trees else "Encoding", len(self.rows))
         device = self.model.eval().device
         with torch.autocast(device.type, torch.bfloat16, enabled=self.run.mixed_precision and has_bfloat16(device)):
             register(self.model, self.processor, self.rows)

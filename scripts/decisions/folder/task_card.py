@@ -33,7 +33,8 @@ DERIVED = """## What is derived from the training rows
 This repository holds no training row. From the rows come the weights; the names of the columns and the labels; an \
 estimate's range, rounded outwards; the edges of the bins for numbers and dates, which follow means of at least ten \
 values; and the calibration's counts. With the match path, so do each column's mean and spread, and each option's \
-count and mean vector. An option with a single row has that row's vector, which says what the row was about."""
+count and mean vector. An option with a single row has that row's vector, which says what the row was about. A table \
+model has a hash of each category that five rows share, and trees whose cuts lie between the rows' values."""
 WHAT_IT_DOES = {
     "choice": "picks one option, or none",
     "multi_choice": "picks every option that applies",
