@@ -159,35 +159,13 @@ _AS_SIGNS = {rf"\b{word}\b": str(count) for count, word in enumerate(_COUNTS)} |
     r"\b(?:exactly|equals?(?: to)?|the same as)\b": "=",
 }
 _COMPARISON = re.compile(rf"(\bnot? )?([<=>]*) ?({_BOUND}|(?<=[<=>] )[a-z_ ]+(?=\W*$))")
-_FILLERS = {
-    *_AUXILIARY.split("|"),
-    *[
-        "the",
-        "a",
-        "an",
-        "this",
-        "that",
-        "it",
-        "its",
-        "there",
-        "of",
-        "in",
-        "on",
-        "at",
-        "for",
-        "to",
-        "s",
-        "true",
-        "column",
-    ],
-}
-_UNITS = (
-    "ms seconds minutes hours days weeks months years kg g lb km m miles kb mb gb usd dollars eur euros cents stars"
-)
+_FILLERS = re.compile(f"{_AUXILIARY}|the|an?|this|that|its?|there|of|in|on|at|for|to|s|true|column")
+_UNITS = "ms seconds minutes hours days weeks months years kg g lb km m miles kb mb gb usd dollars eur euros stars"
 _KINDS = "date time count value"  # like a unit, these may be in a field's name and not in the question, or the reverse
 _JOINT = r"\b(?:and|but|or)\b"
 _CALENDAR = rf"\b(?:{_MONTH}|[a-z]+day|weekend|ago|last|next|older|newer|this (?:week|month|year))\b"
 _MORE_ASKED = rf"{_CALENDAR}|{_JOINT}|\b(?:twice|half|about|with|who|because|not|neither)\b"
+_ROW_DATE = rf"(?:ed|\b(?:sent|paid|made|written|sold|bought|date|it|this|from)) (?:[<=>]+|in|on) ?{_BOUND}"
 LONGEST_LEAD = 2  # words, without the fillers
 SHORT_CELL = 20  # characters. A longer text is no number that was written wrongly
 
@@ -204,7 +182,7 @@ def _words(text: str) -> list[str]:
 def _stems(text: str) -> set[str]:
     """Its words, cut so that `ship_date` and "shipped" have one in common."""
     ending = r"(?<=\w\w)(?:(\w)\1(?=ed|ing))?(?:ing|ed|es|e|s)?$"
-    return {re.sub(ending, r"\1", word, count=1) for word in _words(text) if word not in _FILLERS}
+    return {re.sub(ending, r"\1", word, count=1) for word in _words(text) if not _FILLERS.fullmatch(word)}
 
 
 @lru_cache(maxsize=256)
@@ -235,7 +213,8 @@ def named_columns(question: str, kinds: Mapping[str, str]) -> list[str]:
     valued = [name for name, kind in kinds.items() if kind != "text" and (has_date or kind != "datetime")]
     if re.search(rf"[<=>]|{_BOUND}", signed):
         named += [name for side in re.split("[<=>]+", signed) for name in _named(side, valued, or_in_part=True)]
-    if has_date and not set(named) & set(valued):
+    # "Was it opened before 2020?" is about the row's date, but "Does it mention events before 2020?" is not.
+    if has_date and re.search(_ROW_DATE, signed) and not set(named) & set(valued):
         named += [name for name in kinds if kinds[name] == "datetime"]
     return list(dict.fromkeys(named))
 
@@ -258,9 +237,8 @@ def _side(name: str, field: _Field, bound: str, other: _Field | None) -> str:
     ours, theirs = field.value, other and other.value
     if isinstance(ours, datetime) and not other and re.fullmatch(rf"{_DATE}|[12]\d{{3}}", bound):
         day, month = read_date(re.sub(r",? (?=\d{4})", ", ", bound)), read_date(f"1 {bound}")
-        theirs = (
-            str(day)[:10] if day else str(month)[:7] if month else bound if re.fullmatch(_ISO_START, bound) else None
-        )
+        theirs = bound if re.fullmatch(_ISO_START, bound) else None
+        theirs = f"{day:%Y-%m-%d}" if day else f"{month:%Y-%m}" if month else theirs
         ours = str(ours)[: len(theirs or "")]  # so each moment of a year is equal to that year
     elif not other and re.fullmatch(_NUMBER, bound) and ("%" in bound) == ("%" in field.text):
         digits, scale = re.findall(r"(.*\d) ?([a-z]*)", bound)[0]
@@ -320,8 +298,9 @@ def computed(decision: Decision, segments: Sequence[Segment]) -> list[bool] | No
     if not (fields := _fields(segments)):
         return None
     question, others = decision.question.removeprefix(VERIFY_PREFIX), catch_alls(decision)
-    if _named(question, [name for name, own in fields.items() if isinstance(own.value, float)], or_in_part=False):
-        question = re.sub(r"\bpositive\W*$", "> 0", re.sub(r"\bnegative\W*$", "< 0", question))
+    numbers = [_stems(name) for name, own in fields.items() if isinstance(own.value, float)]
+    if (sign := re.fullmatch(r"(.*) (negative|positive)\W*", question)) and _stems(sign[1]) in numbers:
+        question = f"{sign[1]} {'<' if sign[2] == 'negative' else '>'} 0"
     if decision.type in ("yes_no", "verify"):
         if not (names := _compared_fields(question, fields)):
             return None

@@ -149,6 +149,8 @@ def test_a_comparison_that_cannot_be_exact_is_refused(question):
         "Is the model an iPhone 12?",
         "Do they complain about the amount?",
         "Did it take over 2 hours?",
+        "Does it mention events in 2019?",
+        "Is the remark on the amount negative?",
         "Is the order over 2 days late?",
         "Are they upset over the amount?",
         "Does the text say that one of the items broke?",
