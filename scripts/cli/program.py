@@ -50,7 +50,7 @@ class _PlainFormatter(logging.Formatter):
 
 
 def _explain(error: BaseException) -> str | None:
-    """The line to print for an error that the user can act on. It is None for a fault of ours, which keeps its traceback."""
+    """The line to print for an error that the user can act on. None for our own fault, which keeps its traceback."""
     library = type(error).__module__.partition(".")[0]
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
