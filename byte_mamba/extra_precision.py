@@ -29,7 +29,7 @@ ALL = slice(None)
 
 def cpu_feature(name: str) -> object:
     """A folder may meet a torch that is too old to tell, and then uses no feature."""
-    return getattr(torch.cpu, "get_capabilities", dict)().get(name)
+    return torch.cpu.get_capabilities().get(name) if hasattr(torch.cpu, "get_capabilities") else None
 
 
 def has_bfloat16(device: torch.device) -> bool:

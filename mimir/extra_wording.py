@@ -234,12 +234,13 @@ def _fields(segments: Sequence[Segment]) -> dict[str, _Field]:
 
 def _side(name: str, field: _Field, bound: str, other: _Field | None) -> str:
     """`<`, `=` or `>`: where the field lies, seen from the bound, or from the `other` field if the bound names one."""
-    ours, theirs = field.value, other and other.value
+    ours: Value | str | None = field.value
+    theirs: Value | str | None = other.value if other else None
     if isinstance(ours, datetime) and not other and re.fullmatch(rf"{_DATE}|[12]\d{{3}}", bound):
         day, month = read_date(re.sub(r",? (?=\d{4})", ", ", bound)), read_date(f"1 {bound}")
-        theirs = bound if re.fullmatch(_ISO_START, bound) else None
-        theirs = f"{day:%Y-%m-%d}" if day else f"{month:%Y-%m}" if month else theirs
-        ours = str(ours)[: len(theirs or "")]  # so each moment of a year is equal to that year
+        start = bound if re.fullmatch(_ISO_START, bound) else ""
+        start = f"{day:%Y-%m-%d}" if day else f"{month:%Y-%m}" if month else start
+        ours, theirs = str(ours)[: len(start)], start or None  # so each moment of a year is equal to that year
     elif not other and re.fullmatch(_NUMBER, bound) and ("%" in bound) == ("%" in field.text):
         digits, scale = re.findall(r"(.*\d) ?([a-z]*)", bound)[0]
         theirs = float(f"{(read_number(digits) or 0) * _SCALES.get(scale, 1):.15g}")

@@ -1047,6 +1047,8 @@ class MimirModel(PreTrainedModel):
 
     def judge(self, pairs: Sequence[tuple[str, str]]) -> Tensor:
         """The log odds that each text entails its statement, by the reader's judge, at the model's precision."""
+        if self.reader is None or self.reader.judge is None:
+            raise ValueError("this model has no judge")
         with self._at_precision():
             return self.reader.judge(pairs)
 

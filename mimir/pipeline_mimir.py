@@ -111,7 +111,7 @@ class DecisionPipeline(Pipeline):
         self._stamp: tuple[object, ...] = ()
         self._digest: str | None = None
         self._option_vectors: OrderedDict[Candidate, Tensor] = OrderedDict()
-        vars(self).pop("open_questions", None)
+        self.__dict__.pop("open_questions", None)
 
     @cached_property
     def open_questions(self) -> "OpenQuestions":
@@ -216,7 +216,7 @@ class DecisionPipeline(Pipeline):
         if (stamp := weights_stamp(self.model)) != self._stamp:
             self._stamp, self._digest = stamp, None
             self._option_vectors.clear()
-            vars(self).pop("open_questions", None)
+            self.__dict__.pop("open_questions", None)
 
     def conditions(self) -> Conditions:
         """The conditions under which the last scores were computed."""

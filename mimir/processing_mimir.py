@@ -320,7 +320,7 @@ class MimirProcessor(PushToHubMixin):
     def record(self, context: object, decision: object, task: str | None = None) -> Record:
         """Lays one request out as token rows. `task` is the saved task that it falls under."""
         parsed = parse_decision(decision)
-        if tag := self.tasks.get(task or "", {}).get("tag"):
+        if task in self.tasks and (tag := self.tasks[task].get("tag")):
             parsed = replace(parsed, question=f"{tag}: {parsed.question}")
         prefix, cut, uncrossed = self._asked(parsed)
         question_length = len(prefix) - 2  # without [CLS] and [SEP]

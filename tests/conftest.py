@@ -10,6 +10,7 @@ from loopback_only import guard
 MODULES_CACHE = tempfile.TemporaryDirectory(prefix="triptych-modules-")
 os.environ["HF_MODULES_CACHE"] = MODULES_CACHE.name
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report its use
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import onnxruntime themselves
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more
 
