@@ -5,6 +5,7 @@ builds: failed builds against good ones. Settings were chosen on every second pr
 earlier: how the kinds of line rank in BGL's second half and in four failed runs of a build system.
 programs: real programs, and nginx: a good run against another, and a failed one against a good one.
 speed: the whole command.
+byte_model: beside release 0.3.0, whose byte model judged the new kinds, on as many builds as fit in --minutes.
 """
 
 import json
@@ -36,6 +37,9 @@ DRAIN3 = """import sys; from drain3 import TemplateMiner; from drain3.template_m
 miner = TemplateMiner(config=TemplateMinerConfig())
 for path in sys.argv[1:]:
     for line in open(path): miner.add_log_message(line.rstrip().split(" ", 3)[3])"""
+KINDS = """import sys, json; from triptych.byte_lm.findings import examine
+kinds = examine(sys.argv[2], normal=sys.argv[1]).kinds
+print(json.dumps([(kind.first_line, kind.text.count("\\n"), kind.oddness) for kind in kinds if kind.first_line]))"""
 
 Method = Callable[[Path, Path], list[int | None]]  # for a log and a normal one, the line of each thing reported
 
@@ -179,8 +183,34 @@ def speed(_: Path) -> dict[str, Any]:
     return figures
 
 
+def kinds_by(python: str, folder: Path) -> dict[str, float]:
+    """Both releases list their kinds alike. One is right if its first example holds a line of the error."""
+    started, alerts = time.perf_counter(), set(json.loads((folder / "anomalies.json").read_text()))
+    kinds = json.loads(subprocess.check_output([python, "-P", "-c", KINDS, folder / "good.log", folder / "failed.log"]))
+    right = [not alerts.isdisjoint(range(first, first + more + 1)) for first, more, _ in kinds]
+    return {
+        "average_precision": average_precision_score(right, [oddness for *_, oddness in kinds]),
+        "first_in_error": right[0],
+        "findings": sum(oddness >= 1 for *_, oddness in kinds),
+        "seconds": time.perf_counter() - started,
+    }
+
+
+def byte_model(data: Path, python: str, minutes: float) -> dict[str, Any]:
+    """The held-out builds come first, and in each half the smallest."""
+    end, figures = time.monotonic() + 60 * minutes, {}
+    for folders in reversed(halves(data).values()):
+        for at in sorted(folders, key=lambda at: sum(log.stat().st_size for log in at.iterdir())):
+            if time.monotonic() < end:
+                figures[at.name] = {"ours": kinds_by(sys.executable, at), "0.3.0": kinds_by(python, at)}
+    return figures
+
+
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (choosing, builds, earlier, programs, speed)}
-    given = arguments(__doc__, list(parts))
+    given = arguments(__doc__, [*parts, "byte_model"], earlier="the Python of release 0.3.0", minutes="default: 60")
     for name in given.only:
-        record(f"logs-{name}", parts[name](given.data))
+        if name in parts:
+            record(f"logs-{name}", parts[name](given.data))
+        elif given.earlier:
+            record(f"logs-{name}", byte_model(given.data, given.earlier, float(given.minutes or 60)))

@@ -31,10 +31,10 @@ WEIGHTS = {"grave": 2.5, "bad": 2.0, "named": 2.0, "mild": 0.75}
 INFO, WARNING, LATE = 0.3, 0.7, 0.4  # each lessens a word's weight
 EARLY = 200  # later in a line, as in a command or a dump of settings, such a word often stands by chance
 _SEVERITIES = {"I": "INFO", "W": "WARNING", "E": "ERROR", "F": "FATAL"}
-SEVERITY_LETTER = r"[IWEF](?=\d{3,8} \d\d:\d\d)"  # as in `E0901 10:00:00`, which Kubernetes and torch write
+SEVERITY_LETTER = r"[IWEF](?=\d[\d/-]{2,9}[ T]\d\d:\d\d)"  # as in `E0901 10:00:00`, which Kubernetes and torch write
 _SEVERITY = re.compile(rf"{SEVERITY_LETTER}(?<!\w.)")
 _OUTCOME = re.compile(r"\b(?:exit\w*|(?:return)?code|status|rc)\b", re.IGNORECASE)
-_CAPTION = re.compile(r"""((?:[a-zA-Z]+ )?[a-zA-Z_]+["'( ]*(?:[=:]["' ]*)?)?-?$""")
+_CAPTION = re.compile(r"""((?:[a-zA-Z]+ )?[a-zA-Z_]+["'(| ]*(?:[=:]["' ]*)?)?-?$""")
 
 
 def with_severity(line: str) -> str:
@@ -68,5 +68,6 @@ def counts_failures(line: str, start: int, end: int) -> bool:
     """Whether the words beside a number call it an exit status, or a count of things that went wrong."""
     caption = _CAPTION.findall(LEVEL.sub("", line[max(0, start - 60) : start]))[0]
     words = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", caption)
-    after = "" if "=" in caption or ":" in caption else re.findall(r"(?: [a-z]+){0,2}", line[end : end + 60])[0]
-    return bool(_OUTCOME.search(words) or serious_words(words + after))
+    after = "" if "=" in caption or ":" in caption else re.findall(r"(?: [a-zA-Z]+){0,2}", line[end : end + 60])[0]
+    is_returned = words.endswith("returned ") and not after  # as opposed to `returned 12 rows`
+    return bool(is_returned or _OUTCOME.search(words) or serious_words(words + after))

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 EXACT_NUMBERS = 12  # a field keeps so many as they are, and rounds further ones up to a power of two
-_NUMBER = re.compile(r"(\d{1,18}(?:\.\d{1,18})?)(ns|us|ms|s|[kKMG]i?B)?")
-_UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9}
+_NUMBER = re.compile(r"(\d{1,18}(?:\.\d{1,18})?)([nuµμm]?s|[kKMG]i?B)?")
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9}
 
 
 @dataclass(slots=True)

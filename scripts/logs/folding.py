@@ -14,7 +14,7 @@ from triptych.logs.alarms import SEVERITY_LETTER, is_telling, with_severity
 PLACEHOLDER = "0"
 PIECE_BYTES = 2**20  # a longer line is read in pieces
 
-_WITH_DIGIT = r"[A-Za-z_-]*+\d[\w-]*+"
+_WITH_DIGIT = r"[A-Za-z_-]*+\d[\wµμ-]*+"
 _PART = rf"""(?:[0-9a-fA-F]{{0,4}}+:){{2,}}+[0-9a-fA-F]{{1,4}}+(?!\w)  # a time, or an IPv6 or MAC address
     |[\w.+-]{{1,64}}+@[\w-]++(?:\.[\w-]++)+  # a mail address
     |{_WITH_DIGIT}
@@ -24,7 +24,7 @@ _PART = rf"""(?:[0-9a-fA-F]{{0,4}}+:){{2,}}+[0-9a-fA-F]{{1,4}}+(?!\w)  # a time,
     |(?:[AP]M|UTC|GMT|[ECMPBIJ][SD]T|[CEW]ES?T)\b"""
 _VALUE = re.compile(rf"(?<![\w-])(?:{_PART})(?:[.:/+](?:{_PART}))*+", re.ASCII | re.VERBOSE)
 # Only the values with a digit. It is quick, and two lines that are equal without these are folded alike.
-QUICK_VALUE = re.compile(rf"\b(?!{SEVERITY_LETTER})([A-Za-z_]*+\d[\w-]*+(?:[.:/+]{_WITH_DIGIT})*+)", re.ASCII)
+QUICK_VALUE = re.compile(rf"\b(?!{SEVERITY_LETTER})([A-Za-z_]*+\d[\wµμ-]*+(?:[.:/+]{_WITH_DIGIT})*+)", re.ASCII)
 # A date in any language is known by its shape, and by the time that follows it.
 _NAME, _CLOCK = r"[^\W\d_]{1,10}+\.?", r"\d\d?:\d\d"
 _DAY = rf"(?:\d{{0,2}}{_NAME} +\d\d?,?(?: \d{{4}})?|\d\d?\.?[ /-](?:{_NAME}[ /-]){{1,3}}\d{{4}})"

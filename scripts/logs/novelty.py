@@ -16,15 +16,14 @@ from triptych.logs.records import TRACEBACK, records_of
 from triptych.logs.slots import SLOT
 from triptych.logs.tally import Tally
 
-NEW_PAIR = (
-    0.35  # the surprise of a known token after one that it has not followed before. A new word of six letters has 1
-)
+NEW_PAIR = 0.35  # the surprise of a known token after one that it never followed. A new word of six letters has 1
 WINDOW = 24  # a line is as surprising as its most surprising run of so many tokens
 LONG = 100  # tokens
 LEAST_BAR, RUN_BAR = 0.7, 2.6  # for a log that only repeats itself, and one in which a quarter of the lines are unique
 QUANTILE, BAR_MARGIN = 0.95, 1.2
 RARE_SHARE = 0.01  # with no normal log, a more frequent kind is taken as normal, unless it is alarming
 REPEAT_WEIGHT = 0.1  # each doubling of a new kind's count adds this share to its oddness
+NEAR_LINES, PULL = 3, 1 / 3  # a record so near to a finding goes this share of the way to that one's oddness
 
 _TOKEN = re.compile(rf"{WORD.pattern}|{SLOT}|[^\w\s{SLOT}]+|\d|$")
 
@@ -36,7 +35,7 @@ def _window_sums(surprises: list[float]) -> list[float]:
 
 def _score(name: str, surprises: list[float]) -> float:
     """The same surprise counts for more in a terse line than in a dump of settings."""
-    return math.sqrt(max(_window_sums(surprises))) * (76 / (16 + min(len(name), 400))) ** 0.3
+    return math.sqrt(max(_window_sums(surprises))) * (76 / (16 + min(len(name), 400))) ** 0.15
 
 
 class Judge:
@@ -90,6 +89,17 @@ class Judge:
         return max(oddness, float(is_new_state or any(self._kinds_with[word] == own for word in alarms))), words
 
 
+def _among_neighbours(records: list[Finding]) -> Iterator[Finding]:
+    """A calm line in the midst of errors, such as `Expected: 3`, is mostly part of the trouble."""
+    spans = [(own.first_line or 0, (own.first_line or 0) + own.text.count("\n")) for own in records]
+    for at, (own, (first, last)) in enumerate(zip(records, spans)):
+        around = range(max(0, at - NEAR_LINES), min(len(records), at + NEAR_LINES + 1))
+        near = (records[one] for one in around if max(spans[one][0] - last, first - spans[one][1]) <= NEAR_LINES)
+        pulled = own.oddness ** (1 - PULL) * (oddest := max(other.oddness for other in near)) ** PULL
+        most = math.inf if own.is_odd else (1 + own.oddness) / 2  # it ranks higher, but does not become a finding
+        yield replace(own, oddness=min(pulled, most)) if oddest > max(1, own.oddness) else own
+
+
 def new_findings(log: Tally, judge: Judge) -> Iterator[Finding]:
     """One for each record in which new kinds first occur. It is as odd as the oddest of them."""
     firsts, bar, reason, most = {}, 0.0, "new" if log.normal else "rare", max(1, log.lines * RARE_SHARE)
@@ -98,6 +108,7 @@ def new_findings(log: Tally, judge: Judge) -> Iterator[Finding]:
             firsts[seen.first, seen.text] = *judge(name, seen, bar := bar or judge.bar(log)), name
         else:
             yield finding_of(log, seen, 0.0, "usual", subject=(name,))
+    found = []
     for record in records_of(log.excerpts):
         if new := [line for line in record if line in firsts]:
             # An ordinary first line is no part of the news that happens to follow it.
@@ -110,4 +121,5 @@ def new_findings(log: Tally, judge: Judge) -> Iterator[Finding]:
             seen, text = log.kinds[name].seen, "\n".join(text for _, text in record)
             seen = replace(seen, text=text, first=record[0][0], last=max(seen.last, record[-1][0]))
             subject = tuple(firsts[line][2] for line in new)
-            yield finding_of(log, seen, oddness, reason, span=(offset + start, offset + end), subject=subject)
+            found.append(finding_of(log, seen, oddness, reason, span=(offset + start, offset + end), subject=subject))
+    yield from _among_neighbours(found)

@@ -23,6 +23,7 @@ HEAD_WORDS = 8  # a line's source, such as a host or a pod, is named within so m
 LEAST_MESSAGES = 3
 
 _NAME = re.compile(r"[\w-]{5,}")
+_COMPOUND = re.compile(r"\w[-/]\w")
 TOKEN = re.compile(r"""([^\s"'`()\[\]{}<>,;:=|]+)""")
 _PUNCTUATION = re.compile(rf"[^\w{SLOT}]")
 
@@ -136,26 +137,30 @@ def kind_with_id(folded: str, normal: Mapping[str, Kind]) -> str | None:
 
 
 def _cuts(name: str) -> Iterator[tuple[str, str]]:
-    """Each way to split a kind into a head and a message of several words."""
+    """Each way to split a kind into what may name its source, and a message of several words."""
     words = name.split(" ", HEAD_WORDS + 1)
     for cut, last in enumerate(words[:-2], 1):
         if not last.isalpha() or is_telling(last):  # a plain word, such as "Started", belongs to the message
             yield " ".join(words[:cut]), " ".join(words[cut:])
+    # Further on, only a compound counts, such as `agent-qwzrt` or a path. A plain word there may be a state.
+    for compound in islice(filter(_COMPOUND.search, TOKEN.findall(name)), HEAD_WORDS * (len(words) > 3)):
+        yield compound, name.replace(compound, SLOT)
 
 
-def under_other_heads(today: Mapping[str, Kind], normal: Mapping[str, Kind]) -> dict[str, str]:
-    """A source has been renamed if several known messages go on under a new head, and no longer under the old one."""
-    heads, swaps = defaultdict(list), defaultdict[tuple[str, str], dict[str, str]](dict)
-    for head, message in (cut for name in normal for cut in _cuts(name)):
-        heads[message].append(head)
+def under_other_sources(today: Mapping[str, Kind], normal: Mapping[str, Kind]) -> dict[str, str]:
+    """A source has been renamed if several known messages go on under a new one, and no longer under the old one."""
+    sources, swaps = defaultdict(list), defaultdict[tuple[str, str], dict[str, str]](dict)
+    for known in normal:
+        for old, message in _cuts(known):
+            sources[message].append((old, known))
     for name in sorted(today.keys() - normal.keys()):
-        for head, message in _cuts(name):
-            for old in heads[message][:HEAD_WORDS]:
-                is_gone = (known := f"{old} {message}") not in today or today[known].seen.last < today[name].seen.first
-                if is_gone and not any(map(is_telling, set(head.split()) ^ set(old.split()))):
-                    swaps[head, old][name] = known
+        for new, message in _cuts(name):
+            for old, known in sources[message][:HEAD_WORDS]:
+                is_gone = known not in today or today[known].seen.last < today[name].seen.first
+                if is_gone and not any(map(is_telling, set(new.split()) ^ set(old.split()))):
+                    swaps[new, old][name] = known
     renamed: dict[str, str] = {}
-    for own in swaps.values():  # of several new heads, each takes another old one if it can
+    for own in swaps.values():  # of several new sources, each takes another old one if it can
         if len(own) >= LEAST_MESSAGES and not (own.keys() & renamed and set(own.values()) <= set(renamed.values())):
             renamed |= own
     return renamed

@@ -7,7 +7,7 @@ from triptych.errors import UserError
 from triptych.logs.counts import EXACT_NUMBERS, Field, Kind, Seen, number_in, rounded_up
 from triptych.logs.folding import PLACEHOLDER, QUICK_VALUE, WORD, fold, labelled_values
 from triptych.logs.records import RECORD_LINES, Line
-from triptych.logs.slots import Slots, kind_with_id, under_other_heads
+from triptych.logs.slots import Slots, kind_with_id, under_other_sources
 
 MOST_KINDS = 50_000
 KIND_CHARACTERS = 2000  # against that limit, a long line counts once for each so many characters
@@ -102,7 +102,7 @@ class Tally:
         """Joins the new kinds that differ only in a name. Returns the new name of each."""
         self._layouts, self._unjoined = {}, 0
         if self.normal and any(map(self.is_new, self.kinds)):
-            self._renamed |= self._rename(under_other_heads(self.kinds, self.normal.kinds))
+            self._renamed |= self._rename(under_other_sources(self.kinds, self.normal.kinds))
         for name in list(filter(self.is_new, self.kinds)):
             self._rename({name: other} if (other := kind_with_id(name, self.kinds)) else {})
         counts = {name: kind.seen.count for name, kind in self.kinds.items() if self.is_new(name)}

@@ -8,13 +8,13 @@ from itertools import accumulate, chain
 from typing import Any
 
 from triptych.logs.alarms import counts_failures
-from triptych.logs.changes import STEADY_LINES, SURGE, surge
+from triptych.logs.changes import BURSTY_SURGE, STEADY_LINES, SURGE, surge
 from triptych.logs.counts import EXACT_NUMBERS, Field, Seen, rounded_up
 from triptych.logs.folding import labelled_values
 from triptych.logs.incidents import Finding, finding_of
 from triptych.logs.tally import Tally
 
-FAILURE = 4.0  # the oddness of an exit status, or a count of failures, that had been 0
+FAILURE = 4.0  # the oddness of an exit status, or a count of failures, that had been 0 or far smaller
 FAILED_REQUESTS = {5: (2, 0.002), 4: (1, 0.05)}  # by class: the oddness's power, and the usual share if none is known
 STRAY_SHARE, STRAYS = 1 / 400, 1.5  # the smaller is added to what is expected, so it takes 1% of the lines, or 6
 LEAST_MEASURED = 10
@@ -104,7 +104,8 @@ def _odd_codes(here: Field, usual: Field) -> Iterator[tuple[list[float], float]]
 
 
 def _odd_numbers(here: Field, usual: Field, place: Place, is_request: bool) -> list[tuple[list[float], float]]:
-    far = [number for number in here if number > SURGE * max(usual)] if 0 in usual else []
+    factor = SURGE if 0 in usual else BURSTY_SURGE if _count(usual) < LEAST_MEASURED else math.inf
+    far = [number for number in here if number > factor * max(usual)]
     if far and counts_failures(here[far[0]].text, *_span(here[far[0]], *place)):
         return [(far, FAILURE)]
     if _count(usual) >= LEAST_MEASURED and (rise := _rise(here, usual, place))[1] >= 1:

@@ -167,8 +167,9 @@ def from_pods(*names, form="[pod/agent-{}/main] {}"):
         ("qwzrt", "x2k9p"),
     ],
 )
-def test_a_generated_name_without_a_digit_is_no_news(compared, before, after):
-    normal, today = from_pods(*before.split()), from_pods(*after.split())
+@pytest.mark.parametrize("form", ["[pod/agent-{}/main] {}", "{1} in /tmp/{0}/work"])
+def test_a_generated_name_without_a_digit_is_no_news(compared, before, after, form):
+    normal, today = from_pods(*before.split(), form=form), from_pods(*after.split(), form=form)
     assert compared(today, normal) == []
     (finding,) = compared([*today, today[1].replace("was started", "has crashed")], normal)
     assert "crashed" in finding.text
@@ -182,7 +183,9 @@ def test_a_new_head_is_news_if_the_old_one_goes_on_or_if_it_is_a_plain_word(comp
     assert [marked(own) for own in compared(started + day("Jan") + stopped, started + day("Jan"))] == ["Down"]
 
 
-@pytest.mark.parametrize("form", ["{}0901 10:00:00.1 1 loop.go:8] {}", "[rank0]:{}20260901 10:00:00 {}"])
+@pytest.mark.parametrize(
+    "form", ["{}0901 10:00:00.1 1 loop.go:8] {}", "[rank0]:{}20260901 10:00:00 {}", "{}2026-09-01T10:00:00 {}"]
+)
 def test_a_severity_that_is_joined_to_the_date_is_read(compared, form):
     normal = [form.format("I", f"queue depth is {number}") for number in range(50)]
     (finding,) = compared([*normal, form.format("E", "queue depth is 7")], normal)
@@ -230,6 +233,10 @@ def test_news_at_the_end_of_a_long_line_is_read_and_shown(cli, report_on, tmp_pa
         ("test result: 50 passed; {} failed", True),
         ('{{"numErrors": {}, "msg": "done"}}', True),
         ("web : ok=3 changed=1 failed={}", True),
+        ("    {} Error(s)", True),
+        ("| failed | {} |", True),
+        ("the command returned {}", True),
+        ("the query returned {} rows", False),
         ("web : ok=3 changed={} failed=0", False),
         ("Failures: 0, Skipped: {}", False),
     ],
@@ -237,6 +244,22 @@ def test_news_at_the_end_of_a_long_line_is_read_and_shown(cli, report_on, tmp_pa
 def test_a_summary_that_occurs_once_is_read(compared, form, is_failure):
     found = compared(["starting", form.format(12)], ["starting", form.format(0)])
     assert [(own.reason, marked(own)) for own in found] == [("value", "12")] * is_failure
+
+
+def test_a_count_of_failures_that_was_not_zero_must_grow_far(compared):
+    assert [bool(compared([f"Failures: {count}"], ["Failures: 2"])) for count in (9, 120)] == [False, True]
+
+
+def test_durations_in_other_units_are_compared(compared):
+    normal, today = ([f"GET /a took {400 + n % 9}.5{unit}" for n in range(60)] for unit in ("µs", "ms"))
+    assert [own.reason for own in compared(today, normal)] == ["value"] and not compared(normal, today)
+
+
+def test_a_calm_line_beside_an_error_ranks_above_the_same_elsewhere(report_on):
+    today = day("Feb")
+    today[300:300] = [f"Feb 11 10:05:00 {line}" for line in ("ERROR cannot reach the database", "wanted 3")]
+    today.insert(50, "Feb 11 10:00:50 waited 3")
+    assert [own.text.split()[3] for own in report_on(today, day("Jan")).kinds[:3]] == ["ERROR", "wanted", "waited"]
 
 
 def test_a_run_that_lacks_its_end_is_unfinished_but_a_service_is_not(report_on):
