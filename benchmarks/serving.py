@@ -1,7 +1,8 @@
 """`triptych serve` with the Banking77 router: its throughput, what it adds to one call, and ten minutes of overload.
 
 Run those parts with OMP_NUM_THREADS=1, so that the server has one core and its clients another. The part `waiting` has
-the default models, and times short requests while long ones run.
+the default models, and times short requests while long ones run. `idle` opens connections that send nothing.
+`--earlier PYTHON` names an interpreter that has another release, which `releases` and `idle` compare with this one.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import json
 import os
 import random
 import re
+import resource
 import select
 import shutil
 import signal
@@ -20,7 +22,8 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,13 +58,13 @@ def plain_app() -> FastAPI:
 
 
 @contextmanager
-def started(model: Path, is_plain: bool = False) -> Iterator[tuple[int, int]]:
+def started(model: Path, is_plain: bool = False, python: str = sys.executable, **how: Any) -> Iterator[tuple[int, int]]:
     """The server's port and process id."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     plain = ["uvicorn", "--factory", "serving:plain_app", "--app-dir", str(Path(__file__).parent), "--no-access-log"]
-    command = [sys.executable, "-m", *(plain if is_plain else ["triptych", "serve", str(model)]), "--port", str(port)]
-    with subprocess.Popen(command, env=os.environ | {"MODEL": str(model)}) as process:
+    command = [python, "-m", *(plain if is_plain else ["triptych", "serve", str(model)]), "--port", str(port)]
+    with subprocess.Popen(command, env=os.environ | {"MODEL": str(model)}, **how) as process:
         try:
             while process.poll() is None:
                 time.sleep(0.2)
@@ -115,6 +118,47 @@ def throughput(model: Path, texts: Sequence[str]) -> dict[str, Any]:
         "share_of_file": round(usual["ours"] / usual["file"], 2),
         "times_plain": round(usual["ours"] / max(usual["plain, threads"], usual["plain, loop"]), 2),
     }
+
+
+def router_of(python: str, rows: Path) -> Path:
+    """An earlier release cannot open a later one's model, so the oldest trains it."""
+    model = RUNS / "banking77-of-the-oldest"
+    if not model.exists():
+        train = ["-m", "triptych", "mimir", "train", str(rows), "--label", "category", "--quick", "--out", str(model)]
+        subprocess.run([python, *train], check=True)
+    return model
+
+
+def releases(model: Path, pythons: dict[str, str], texts: Sequence[str]) -> dict[str, Any]:
+    """Rows a second, in turns."""
+    rates: dict[str, list[float]] = {name: [] for name in pythons}
+    with ExitStack() as stack:
+        ports = {name: stack.enter_context(started(model, python=python))[0] for name, python in pythons.items()}
+        for first in range(0, 2000, 400):
+            for name, port in ports.items():
+                url = f"http://127.0.0.1:{port}/v1/decide"
+                rates[name].append(round(asyncio.run(with_clients(url, texts[first : first + 400])), 1))
+    return {name: {"turns": own, "median": statistics.median(own)} for name, own in rates.items()}
+
+
+def idle(model: Path, python: str, text: str) -> dict[str, Any]:
+    """The server may have 1,024 open files, as is usual on Linux. Each step adds connections that send nothing."""
+    log, figures = RUNS / "idle.log", {}
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    with log.open("w") as file, started(model, python=python, stderr=file) as (port, pid), ExitStack() as silent:
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (1024, 1024))
+        for total in (1000, 1100):
+            for _ in range(total - int(max(figures, default=0))):
+                silent.enter_context(socket.create_connection(("127.0.0.1", port)))
+            connection, start = http.client.HTTPConnection("127.0.0.1", port, timeout=3), time.perf_counter()
+            seconds = None  # if there is no answer
+            with suppress(TimeoutError):
+                connection.request("POST", "/v1/decide", json.dumps(text).encode())
+                assert "answer" in json.load(connection.getresponse())
+                seconds = round(time.perf_counter() - start, 2)
+            files = len(os.listdir(f"/proc/{pid}/fd"))
+            figures[str(total)] = {"answer_seconds": seconds, "open_files": files, "log_bytes": log.stat().st_size}
+    return figures
 
 
 def latency(model: Path, texts: Sequence[str]) -> dict[str, float]:
@@ -232,8 +276,9 @@ def waiting(texts: Sequence[str], labels: Sequence[str]) -> dict[str, Any]:
         return {"context": context, "decision": {"type": kind, "question": "Which?", "options": labels[:options]}}
 
     words = [word for text in texts for word in text.lower().split() if word.isalpha()]
+    usual = dict(Counter(words).most_common(100))  # each is one token, so that the context is within the limit
     decisions: dict[str, object] = {
-        "a context of 30,000 words": asking(" ".join(words[:30_000])),
+        "a context of 32,000 words": asking(" ".join(([word for word in words if word in usual] * 2)[:32_000])),
         "and a multi_choice of 16 options": asking(" ".join(words[:250]), "multi_choice", 16),
         "and a list of 30 requests": [asking(text) for text in texts[:30]],
     }
@@ -245,7 +290,8 @@ def waiting(texts: Sequence[str], labels: Sequence[str]) -> dict[str, Any]:
 
 
 def main() -> None:
-    given = arguments(__doc__, ["throughput", "latency", "soak", "waiting"])
+    parts = ["throughput", "latency", "soak", "waiting", "releases", "idle"]
+    given = arguments(__doc__, parts, earlier="an interpreter that has an earlier release")
     texts = [text for text, _ in rows_of(given.data, "banking77", "test")]
     random.Random(0).shuffle(texts)
 
@@ -262,6 +308,13 @@ def main() -> None:
     if "waiting" in given.only:
         labels = sorted({label for _, label in rows_of(given.data, "banking77", "test")})
         record("serving-waiting", waiting(texts, labels))
+    pythons = ({"earlier": given.earlier} if given.earlier else {}) | {"ours": sys.executable}
+    few_rows = as_table("banking77-train_5", rows_of(given.data, "banking77", "train_5"))
+    oldest = partial(router_of, given.earlier or sys.executable, few_rows)
+    if "releases" in given.only:
+        record("serving-releases", releases(oldest(), pythons, texts))
+    if "idle" in given.only:
+        record("serving-idle", {name: idle(oldest(), python, texts[0]) for name, python in pythons.items()})
 
 
 if __name__ == "__main__":
