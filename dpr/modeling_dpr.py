@@ -292,18 +292,10 @@ class DPRModel(PreTrainedModel):
         config = self.config
         states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
         attentions = config.output_attentions if output_attentions is None else output_attentions
-        mask = None if ctx_attention_mask is None else ctx_attention_mask.flatten(0, 1)
-        types = None if ctx_token_type_ids is None else ctx_token_type_ids.flatten(0, 1)
+        of_questions = (asked, questions_attention_mask, questions_token_type_ids)
+        mask, types = (None if own is None else own.flatten(0, 1) for own in (ctx_attention_mask, ctx_token_type_ids))
         with self._at_precision():
-            questions = run_tower(
-                self.question_encoder,
-                config,
-                asked,
-                questions_attention_mask,
-                questions_token_type_ids,
-                states,
-                attentions,
-            )
+            questions = run_tower(self.question_encoder, config, *of_questions, states, attentions)
             passages = run_tower(self.tower("passage"), config, offered.flatten(0, 1), mask, types, states, attentions)
 
         scores = self.similarity(questions.vectors, passages.vectors.to(questions.vectors.device))
@@ -413,9 +405,7 @@ class DPRModel(PreTrainedModel):
         """A passage tower that was copied is not reported as missing."""
         super()._adjust_missing_and_unexpected_keys(loading_info)
         if self._passage_tower_copied:
-            loading_info.missing_keys = {
-                name for name in loading_info.missing_keys if not name.startswith(PASSAGE_TOWER)
-            }
+            loading_info.missing_keys = {key for key in loading_info.missing_keys if not key.startswith(PASSAGE_TOWER)}
 
     @classmethod
     def from_pretrained(

@@ -30,11 +30,6 @@ class DPRError(ValueError):
     """A config, a checkpoint or a text that this model refuses, as opposed to a fault in its code."""
 
 
-class TitledText(NamedTuple):
-    title: str
-    text: str
-
-
 def _fields(names: Iterable[object], side: Side) -> tuple[str | None, str | None]:
     """Which of a row's fields are its title and its text. Case does not matter, but an exact name comes first."""
     texts = [name for name in names if isinstance(name, str)]
@@ -100,8 +95,8 @@ def _is_missing(cell: object) -> bool:
     return cell is None or (isinstance(cell, float) and cell != cell) or type(cell).__name__ == "NAType"
 
 
-def titled_text(item: Text, side: Side, number: int) -> TitledText:
-    """`number` is the item's place among the texts, for the message if it is no text."""
+def titled_text(item: Text, side: Side, number: int) -> tuple[str, str]:
+    """The title and the text. `number` is the item's place among the texts, for the message if it is no text."""
     title: object = ""
     text: object = item
     if isinstance(item, Mapping):
@@ -112,7 +107,7 @@ def titled_text(item: Text, side: Side, number: int) -> TitledText:
         raise DPRError(
             f"{side} {number}: expected a text, or an object with a text and perhaps a title, not {item!r:.80}"
         )
-    return TitledText(title, text)
+    return title, text
 
 
 # ---- Tokens ----

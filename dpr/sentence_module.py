@@ -4,9 +4,8 @@
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
 from transformers import AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from .configuration_dpr import Side
@@ -24,15 +23,7 @@ try:
 except ImportError:  # transformers refuses a repository in which any file needs a package that is absent
     InputModule = object
 
-
-class Features(TypedDict, total=False):
-    """What sentence-transformers hands from `preprocess` to `forward`, and reads the vectors from."""
-
-    input_ids: Tensor
-    attention_mask: Tensor
-    side: Side
-    is_guessed: bool  # true if the two sides differ, and no task said which this is
-    sentence_embedding: Tensor
+Features = dict[str, Any]  # what sentence-transformers hands from `preprocess` to `forward`, and reads the vectors from
 
 
 def _side(task: str | None) -> Side:
@@ -48,12 +39,8 @@ class Towers(InputModule):
 
     @classmethod
     def load(cls, model_name_or_path: str, **kwargs: Any) -> "Towers":
-        hub: dict[str, Any] = {
-            name: kwargs[name]
-            for name in ("token", "revision", "local_files_only", "trust_remote_code")
-            if name in kwargs
-        }
-        hub["cache_dir"] = kwargs.get("cache_folder")
+        names = kwargs.keys() & {"token", "revision", "local_files_only", "trust_remote_code"}
+        hub = {name: kwargs[name] for name in names} | {"cache_dir": kwargs.get("cache_folder")}
         settings = hub | (kwargs.get("config_kwargs") or {}) | (kwargs.get("model_kwargs") or {})
         model = AutoModel.from_pretrained(model_name_or_path, **settings)
         return cls(model, AutoTokenizer.from_pretrained(model_name_or_path, **hub))

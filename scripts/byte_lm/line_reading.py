@@ -41,40 +41,26 @@ class Line(NamedTuple):
     unscored_bytes: int  # how many were cut off
 
 
-class _OpenLine:
-    """The line that is being read. Of a very long one it keeps only the start, and counts the rest."""
-
-    def __init__(self, number: int) -> None:
-        self.number, self.kept, self.size, self.ends_in_cr = number, bytearray(), 0, False
-
-    def add(self, piece: bytes) -> None:
-        if piece:
-            self.kept += piece[: LONGEST_LINE - len(self.kept)]
-            self.size, self.ends_in_cr = self.size + len(piece), piece.endswith(b"\r")
-
-    def close(self) -> Line:
-        size = self.size - self.ends_in_cr
-        data = bytes(self.kept[:size])
-        if size > len(data):
-            logger.warning("Line %d has %d bytes; only its first %d are scored.", self.number, size, len(data))
-        return Line(self.number, data, size - len(data))
+def _line(number: int, data: bytes, dropped: int = 0) -> Line:
+    """`dropped` bytes are missing from `data`, somewhere past what is scored."""
+    data = data.removesuffix(b"\r")
+    if (size := len(data) + dropped) > LONGEST_LINE:
+        logger.warning("Line %d has %d bytes; only its first %d are scored.", number, size, LONGEST_LINE)
+    return Line(number, data[:LONGEST_LINE], max(0, size - LONGEST_LINE))
 
 
 def split_lines(blocks: Iterable[bytes]) -> Iterator[list[Line]]:
-    """For each block, the lines that it completes, if there are any."""
-    line = _OpenLine(1)
+    """For each block, the lines that it completes. It never waits for more input while it holds a whole line."""
+    numbers, rest, dropped = count(1), b"", 0
     for block in blocks:
-        *endings, rest = block.split(b"\n")
-        group = []
-        for ending in endings:
-            line.add(ending)
-            group.append(line.close())
-            line = _OpenLine(line.number + 1)
-        line.add(rest)
-        if group:
-            yield group
-    if line.size:
-        yield [line.close()]
+        *whole, rest = (rest + block).split(b"\n")
+        if whole:
+            yield [_line(next(numbers), data, 0 if at else dropped) for at, data in enumerate(whole)]
+            dropped = 0
+        if (excess := len(rest) - LONGEST_LINE - 1) > 0:  # its last byte stays, since that may be the CR of its end
+            rest, dropped = rest[:LONGEST_LINE] + rest[-1:], dropped + excess
+    if rest:
+        yield [_line(next(numbers), rest, dropped)]
 
 
 def _utf8_blocks(path: PathLike) -> Iterator[bytes]:
@@ -104,18 +90,8 @@ def arriving_blocks(path: PathLike) -> Iterator[bytes]:
     yield from blocks
 
 
-def lines_of_file(path: PathLike) -> Iterator[list[Line]]:
-    """The lines, in groups that arrived together. It never waits for more input while it holds a whole line."""
-    return split_lines(arriving_blocks(path))
-
-
 def lines_of_items(items: Iterable[str | bytes]) -> Iterator[list[Line]]:
     """Each item is one line, with or without its line end."""
-
-    def as_line(number: int, item: str | bytes) -> Line:
-        line = _OpenLine(number)
-        line.add((item.encode("utf-8", "surrogateescape") if isinstance(item, str) else item).removesuffix(b"\n"))
-        return line.close()
-
-    lines = map(as_line, count(1), items)
+    as_bytes = (item.encode("utf-8", "surrogateescape") if isinstance(item, str) else item for item in items)
+    lines = (_line(number, data.removesuffix(b"\n")) for number, data in enumerate(as_bytes, 1))
     return iter(lambda: list(islice(lines, GROUP_LINES)), [])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from triptych.byte_lm.adapting import STEP_BYTES, Learner
-from triptych.byte_lm.line_reading import Line, lines_of_file, lines_of_items
+from triptych.byte_lm.line_reading import Line, arriving_blocks, lines_of_items, split_lines
 from triptych.byte_lm.reading import check_finite
 from triptych.byte_lm.scoring import load_model
 from triptych.byte_lm.settings import LINE_DEFAULTS, LineScoring
@@ -49,16 +49,8 @@ class LineScore:
         return as_text(self.data[:-1])
 
     def as_json(self) -> dict[str, object]:
-        return {
-            "line": self.line,
-            "bytes": len(self.data),
-            "bits": self.bits,
-            "bits_per_byte": self.bits_per_byte,
-            "oddness": self.oddness,
-            "span": self.span._asdict(),
-            "text": self.text,
-            "unscored_bytes": self.unscored_bytes,
-        }
+        plain = {name: getattr(self, name) for name in ("bits", "bits_per_byte", "oddness", "text", "unscored_bytes")}
+        return {"line": self.line, "bytes": len(self.data), **plain, "span": self.span._asdict()}
 
 
 def whole_characters(data: bytes, start: int, end: int) -> tuple[int, int]:
@@ -137,7 +129,7 @@ def score_lines(
     """
     if isinstance(source, str | os.PathLike):
         check_exists(source)
-        groups = lines_of_file(source)
+        groups = split_lines(arriving_blocks(source))
     else:
         groups = lines_of_items(source)
     if isinstance(model, str | os.PathLike):

@@ -60,7 +60,6 @@ SMALL_OF_0_1 = {
     "close_rates": (0.16, 0.22, 0.3),
 }  # fmt: skip
 # A model of logs or genomes cannot continue a story. Given no prompt, any model writes what it was trained on.
-EXAMPLE_SWAPS = {'"Once upon a time", max_new_tokens=24': '"", max_new_tokens=48'}
 
 logger = logging.getLogger(__name__)
 
@@ -199,7 +198,7 @@ def _purpose(data: str) -> Purpose:
         f"This one was last trained on {data}, so it continues and scores data of that kind. The first example "
         "below gives it no prompt, to show what it has learned. A prompt should look like that data."
     )
-    return Purpose(f"Nested byte Mamba-2 for {data}", summary, swaps=EXAMPLE_SWAPS)
+    return Purpose(f"Nested byte Mamba-2 for {data}", summary)
 
 
 def _measure(model: ByteMambaForCausalLM, name: str, ids: np.ndarray, left_out: int) -> Measurement[Score]:

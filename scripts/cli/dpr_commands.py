@@ -1,67 +1,36 @@
 """The `triptych dpr` commands. Each imports its work inside its handler, so that `--help` does not wait for torch."""
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
-from collections.abc import Callable
-from inspect import signature
-from typing import TypeVar
+from functools import partial
+from pkgutil import resolve_name
 
-from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
+from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, call_with
 from triptych.cli.start_up import choose_progress_bars, importing, no_progress_bars
 from triptych.cli.terminal import one_line, print_figures
-from triptych.options import PRESETS, ConfigOptions, FileOptions, Options, RunOptions
-from triptych.retrieval.settings import (
-    RERANK_DEPTH,
-    Adapting,
-    Indexing,
-    Mining,
-    QueryColumns,
-    Recipe,
-    Sources,
-)
+from triptych.options import PRESETS, ConfigOptions, FileOptions, RunOptions
+from triptych.retrieval.settings import RERANK_DEPTH, Adapting, Indexing, Mining, QueryColumns, Recipe, Sources
 
 SUMMARY = "train the retriever, index documents and search them"
 
-ResultT = TypeVar("ResultT")
+
+def _run(function: str, arguments: Namespace, **given: object) -> None:
+    """Calls a function of `triptych.retrieval`, and prints its figures. Under torchrun, the first process does that."""
+    from triptych.trainer.batch_order import rank
+
+    figures = call_with(resolve_name(f"triptych.retrieval.{function}"), arguments, **given)
+    as_json = getattr(arguments, "json", False)
+    if "left_out" in figures and not as_json:  # the log has named those files
+        figures["left_out"] = len(figures["left_out"])
+    if rank() == 0:
+        print_figures(figures, as_json)
 
 
-def _call(function: Callable[..., ResultT], arguments: Namespace, **given: object) -> ResultT:
-    """Each parameter that is not `given` takes the flag of its name. A settings dataclass takes its fields' flags."""
-    for name, parameter in signature(function).parameters.items():
-        if isinstance(parameter.default, Options):
-            given[name] = read_options(arguments, type(parameter.default))
-        elif name not in given:
-            given[name] = getattr(arguments, name)
-    return function(**given)
-
-
-def _train(arguments: Namespace) -> None:
-    from triptych.retrieval.training import train
-
-    print_figures(_call(train, arguments))
+_train, _evaluate = partial(_run, "training:train"), partial(_run, "evaluation:evaluate")
+_mine, _index = (partial(_run, function, distributed=True) for function in ("mining:mine", "indexing:build_index"))
 
 
 def _adapt(arguments: Namespace) -> None:
-    from triptych.retrieval.adapting import adapt
-
-    print_figures(_call(adapt, arguments, corpus=arguments.corpus_to_learn))
-
-
-def _mine(arguments: Namespace) -> None:
-    from triptych.retrieval.mining import mine
-    from triptych.trainer.batch_order import rank
-
-    counts = _call(mine, arguments, distributed=True)
-    if rank() == 0:
-        print_figures(counts)
-
-
-def _index(arguments: Namespace) -> None:
-    from triptych.retrieval.indexing import build_index
-    from triptych.trainer.batch_order import rank
-
-    change = _call(build_index, arguments, distributed=True)
-    if rank() == 0:  # the log has named the files that were left out, so the plain form only counts them
-        print_figures(change if arguments.json else {**change, "left_out": len(change["left_out"])}, arguments.json)
+    _run("adapting:adapt", arguments, corpus=arguments.corpus_to_learn)  # `--corpus` has the name `corpus`
 
 
 def _search(arguments: Namespace) -> None:
@@ -72,21 +41,20 @@ def _search(arguments: Namespace) -> None:
     run_search(arguments)
 
 
-def _evaluate(arguments: Namespace) -> None:
-    from triptych.retrieval.evaluation import evaluate
-
-    print_figures(_call(evaluate, arguments), arguments.json)
-
-
 def _import(arguments: Namespace) -> None:
     from triptych.retrieval.importing import import_checkpoint
 
-    print(f"Wrote {one_line(_call(import_checkpoint, arguments))}")
+    print(f"Wrote {one_line(call_with(import_checkpoint, arguments))}")
 
 
 def add_optional_argument(parser: ArgumentParser, name: str, description: str) -> None:
     """With `nargs="?"`, Python 3.11 would refuse it after a flag, as in `search INDEX --hybrid QUERY`."""
     parser.add_argument(name, metavar=f"[{name.upper()}]", help=description).required = False
+
+
+def add_pooler(parser: ArgumentParser) -> None:
+    as_field, description = "pooler_type={}".format, "DPR's cls, mean or ffn_pooler (default: the encoder's own)"
+    parser.add_argument("--pooler", dest="set", action="append", type=as_field, metavar="NAME", help=description)
 
 
 def add_ranking(parser: ArgumentParser) -> None:
@@ -103,11 +71,7 @@ def add_ranking(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--rerank", metavar="MODEL", help="a cross-encoder that orders the best hits")
     parser.add_argument(
-        "--rerank-depth",
-        type=int,
-        default=RERANK_DEPTH,
-        metavar="N",
-        help="how many it orders (default: %(default)s)",
+        "--rerank-depth", type=int, default=RERANK_DEPTH, metavar="N", help="how many it orders (default: %(default)s)"
     )
 
 
@@ -125,11 +89,9 @@ def add_commands(commands: Commands) -> None:
     train.add_argument("data", metavar="DATA", help="a BEIR folder, DPR or SQuAD JSON, JSON Lines, or a table of pairs")
     train.add_argument("--out", required=True, metavar="DIR", help="the folder for the trained model")
     train.add_argument("--preset", choices=PRESETS, help="tiny and release have random weights (default: small)")
-    train.add_argument("--pooler", choices=("cls", "mean", "ffn_pooler"), help="default: the encoder's own")
+    add_pooler(train)
     start = train.add_mutually_exclusive_group()
-    start.add_argument(
-        "--encoder", metavar="ID", help="a pretrained encoder (default: granite-embedding-small-english-r2)"
-    )
+    start.add_argument("--encoder", metavar="ID", help="an encoder (default: granite-embedding-small-english-r2)")
     start.add_argument("--multilingual", action="store_true", help="start from an encoder for many languages")
     start.add_argument("--from", dest="start", metavar="DIR", help="a DPR model to go on training")
 
@@ -180,8 +142,6 @@ def add_commands(commands: Commands) -> None:
     importer.add_argument("source", metavar="SOURCE", help="a torch file, or transformers' question encoder")
     importer.add_argument("out", metavar="OUT")
     importer.add_argument("--context", metavar="DIR", help="transformers' context encoder")
-    importer.add_argument(
-        "--encoder", metavar="ID", help="the BERT that it was trained from (default: bert-base-uncased)"
-    )
+    importer.add_argument("--encoder", metavar="ID", help="the BERT that it started from (default: bert-base-uncased)")
     importer.add_argument("--params", metavar="FILE", help="a Cerebras run's YAML")
     importer.add_argument("--overwrite", action="store_true", help="replace the model that OUT holds")

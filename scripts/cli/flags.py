@@ -57,6 +57,13 @@ def read_options(arguments: argparse.Namespace, options: type[OptionsT]) -> Opti
     return options(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None})
 
 
-def call_with(function: Callable[..., ResultT], arguments: argparse.Namespace) -> ResultT:
-    """Each parameter of the function gets the parsed flag of the same name, if there is one."""
-    return function(**{name: getattr(arguments, name) for name in signature(function).parameters if name in arguments})
+def call_with(function: Callable[..., ResultT], arguments: argparse.Namespace, **given: object) -> ResultT:
+    """Each parameter that is not `given` gets the flag of its name, and a settings dataclass those of its fields."""
+    flags = vars(arguments) | given
+    for name, parameter in signature(function).parameters.items():
+        is_unread = isinstance(parameter.default, Options) and not isinstance(flags.get(name), Options)
+        if is_unread and vars(parameter.default).keys() <= flags.keys():
+            given[name] = read_options(arguments, type(parameter.default))
+        elif name in flags:
+            given[name] = flags[name]
+    return function(**given)

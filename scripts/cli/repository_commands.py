@@ -4,7 +4,8 @@ import argparse
 import os
 
 from triptych.catalog import KINDS
-from triptych.cli.flags import Commands, add_command, call_with, read_options
+from triptych.cli.dpr_commands import add_pooler
+from triptych.cli.flags import Commands, add_command, call_with
 from triptych.cli.terminal import one_line
 from triptych.options import BYTE_PRESETS, EXPORT_PRECISIONS, ConfigOptions
 
@@ -12,9 +13,6 @@ from triptych.options import BYTE_PRESETS, EXPORT_PRECISIONS, ConfigOptions
 def _init(arguments: argparse.Namespace) -> None:
     from triptych.initialising import initialise
 
-    if arguments.pooler:
-        arguments.set = [*(arguments.set or ()), f"pooler_type={arguments.pooler}"]
-    arguments.config = read_options(arguments, ConfigOptions)
     print(f"Wrote {one_line(call_with(initialise, arguments))}")
 
 
@@ -56,7 +54,7 @@ def add_commands(commands: Commands) -> None:
     init.add_argument("model", choices=KINDS)
     init.add_argument("out", nargs="?", metavar="OUT", help="left out, the model's source folder is filled")
     init.add_argument("--preset", choices=BYTE_PRESETS, help="the sizes (default: small; release with --weights alone)")
-    init.add_argument("--pooler", choices=("cls", "mean", "ffn_pooler"), help="DPR's; short for --set pooler_type=...")
+    add_pooler(init)
     init.add_argument("--encoder", metavar="REPO_OR_DIR", help="a pretrained encoder for MIMIR or DPR")
     init.add_argument("--multilingual", action="store_true", help="start from an encoder that reads many languages")
     init.add_argument("--reader", metavar="REPO_OR_DIR", help="MIMIR's reader: a T5 checkpoint, or 'none'")

@@ -45,7 +45,6 @@ class Purpose:
     title: str
     summary: str  # follows the card's introduction
     use: str | None = None  # replaces the Use section
-    swaps: Mapping[str, str] = field(default_factory=dict)  # or replaces only these words of that section
 
 
 @dataclass(frozen=True)
@@ -197,14 +196,9 @@ def _weights_section(provenance: Provenance, parts: Mapping[str, Part], licence:
 
 
 def _with_purpose(text: str, purpose: Purpose) -> str:
-    def use_section(found: re.Match[str]) -> str:
-        section = found[0] if purpose.use is None else f"\n{purpose.use}\n\n"
-        for stock, fitting in purpose.swaps.items():
-            section = section.replace(stock, fitting)
-        return section
-
     text = _TITLE.sub(lambda _: f"# {purpose.title}", text, count=1)
-    return WEIGHTS_HEADING.sub(lambda _: f"{purpose.summary}\n\n", _USE_SECTION.sub(use_section, text))
+    text = _USE_SECTION.sub(lambda stock: stock[0] if purpose.use is None else f"\n{purpose.use}\n\n", text)
+    return WEIGHTS_HEADING.sub(lambda _: f"{purpose.summary}\n\n", text)
 
 
 def render_card(source: Path, name: str, provenance: Provenance, parts: Mapping[str, Part] = {}) -> str:

@@ -69,17 +69,14 @@ def read_tensors(path: PathLike) -> dict[str, object]:
     if not path.is_file():
         raise UserError(f"{path} is not a file")
     try:
-        stored = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        return load_file(path) if path.suffix == ".safetensors" else dict(torch.load(path, "cpu", weights_only=True))
     except SafetensorError as error:
         raise UserError(f"{path} is cut short or damaged ({error})") from None
     except Exception:  # torch raises a different error for each way in which a file is not its own
         raise UserError(
-            f"{path} is damaged, or holds Python objects besides tensors, and loading those could run code. "
+            f"{path} is damaged, is no state dict, or holds Python objects, and loading those could run code. "
             "Where you trust it, load it yourself and save only the tensors"
         ) from None
-    if not isinstance(stored, dict):
-        raise UserError(f"{path} is not a state dict, that is, a map from names to tensors")
-    return dict(stored)
 
 
 def as_state_dict(stored: object, source: object) -> dict[str, torch.Tensor]:

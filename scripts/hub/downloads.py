@@ -19,6 +19,7 @@ from triptych.options import DOWNLOAD_BARS
 SMALL_FILES = ("*.json", "*.txt", "*.model", CARD, "LICEN*", "NOTICE*")  # configs, tokenizer, card and licence
 SAFETENSORS = ("model.safetensors", "model-*-of-*.safetensors")
 OTHER_RUNTIMES = ("onnx/*", "openvino/*")
+PUBLISHERS = ("google", "google-bert", "ibm-granite", "answerdotai", "MoritzLaurer")  # of the default models
 QUIET_SECONDS = 2.0
 NOWHERE = "no such folder, and no repository on the Hub that you can read"
 
@@ -79,12 +80,13 @@ def _download(repo_id: str, weights: Sequence[str], needed: Sequence[str]) -> Pa
 def _is_meant_as_a_path(name: PathLike) -> bool:
     """`out/router` could be a repo id too. It is a path if it exists, or if our commands have written into `out`.
 
-    That `out` exists is not enough: a folder `google` must not hide the models that Google publishes.
+    That `out` exists is not enough: a folder must not hide the models of a publisher who has its name.
     """
     path = Path(name)
     if isinstance(name, Path) or path.exists() or name.startswith((".", "/", "~")):
         return True
-    return len(path.parts) > 2 or (len(path.parts) == 2 and any(path.parent.glob(f"*/{MANIFEST}")))
+    may_be_ours = len(path.parts) == 2 and path.parts[0] not in PUBLISHERS
+    return len(path.parts) > 2 or (may_be_ours and any(path.parent.glob(f"*/{MANIFEST}")))
 
 
 def local_folder(

@@ -6,6 +6,7 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
@@ -29,7 +30,7 @@ def chosen_encoder(encoder: str | None, multilingual: bool) -> str | None:
 def load_pretrained(auto_class: Any, folder: Path, name: PathLike) -> PreTrainedModel:
     """A built-in transformers model in float32, with all of its weights."""
     try:
-        with checking(name):
+        with checking(name, (ValueError, SafetensorError)):
             # With `weights_only`, an older pytorch_model.bin can give tensors, but can run no code.
             model, info = auto_class.from_pretrained(
                 folder, dtype=torch.float32, trust_remote_code=False, weights_only=True, output_loading_info=True

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 from triptych.dpr.modeling_dpr import DPRModel
@@ -29,19 +30,13 @@ logger = logging.getLogger(__name__)
 
 def _groups(triples: Sequence[Triple], document_of: Callable[[str], str]) -> list[list[int]]:
     """The triples' places, in groups that share no document and no question."""
-    parents: dict[str, str] = {}
-
-    def root(name: str) -> str:
-        while (parent := parents.setdefault(name, name)) != name:
-            parents[name], name = parents[parent], parent
-        return name
-
+    documents = DisjointSet(document_of(name) for triple in triples for name in triple.relevant)
     for triple in triples:
         for name in triple.relevant:
-            parents[root(document_of(name))] = root(document_of(triple.positive))
+            documents.merge(document_of(name), document_of(triple.positive))
     groups = defaultdict(list)
     for place, triple in enumerate(triples):
-        groups[root(document_of(triple.positive))].append(place)
+        groups[documents[document_of(triple.positive)]].append(place)
     return list(groups.values())
 
 
@@ -58,9 +53,7 @@ def keep_back(
     count = min(max(round(share * len(groups)), FEWEST_GROUPS), MOST_GROUPS, len(groups) // 2)
     groups.remove(max(groups, key=len))  # it may hold most of the data
     kept = {place for group in random.Random(seed).sample(groups, count) for place in group}
-    logger.info(
-        "Keeping back %d of %d pairs, to check the training on documents that it has not met.", len(kept), len(triples)
-    )
+    logger.info("Keeping back %d of %d pairs, to check the training on unseen documents.", len(kept), len(triples))
     return [one for place, one in enumerate(triples) if place not in kept], [triples[place] for place in sorted(kept)]
 
 
@@ -118,9 +111,7 @@ def keep_best_blend(checkpoint: Checkpoint[DPRModel], old: Mapping[str, Tensor],
     for share in SHARES:
         blend(share)
         qualities[share] = check.quality(checkpoint)
-        logger.info(
-            "With %.0f%% of the new weights, the kept pairs have nDCG %.4f.", 100 * share, qualities[share].gain
-        )
+        logger.info("With %.0f%% of the new weights, the kept pairs' nDCG is %.4f.", 100 * share, qualities[share].gain)
     best = max(SHARES, key=qualities.__getitem__)
     blend(best)
     if not best:

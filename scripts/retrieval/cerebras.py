@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 from torch import Tensor
@@ -31,12 +31,7 @@ LAYER_NAMES = {
 }
 _NAME = re.compile(r"(?:model\.)?(question_encoder|ctx_encoder)\.(?:transformer_encoder\.layers\.(\d+)\.)?(.+)\.(\w+)")
 
-
-class Converted(NamedTuple):
-    """A checkpoint of another layout, in our terms."""
-
-    fields: dict[str, Any]  # for DPRConfig
-    tensors: dict[str, Tensor]
+Converted = tuple[dict[str, Any], dict[str, Tensor]]  # a checkpoint in our terms: fields for DPRConfig, and tensors
 
 
 def bert_name(name: str) -> str:
@@ -100,4 +95,4 @@ def convert(stored: Mapping[str, Tensor], params: PathLike) -> Converted:
     if fields["use_biencoder"]:
         passages = _bert_config(tensors, "ctx_encoder", _find(run, "ctx_encoder") or run, params)
         fields["ctx_encoder"] = None if passages == fields["encoder"] else passages
-    return Converted(fields, tensors)
+    return fields, tensors

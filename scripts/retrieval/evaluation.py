@@ -36,9 +36,7 @@ MEASURES = {"nDCG@10": nDCG @ 10, "recall@10": R @ 10, "recall@100": R @ 100, "M
 ANSWER_DEPTHS = (1, 5, 20, 100)
 
 Metrics = dict[str, float]
-Figures = dict[
-    str, int | float | Metrics
-]  # `questions`, the search's metrics, `vectors`, `keywords`, `bm25`, `compared`
+Figures = dict[str, int | float | Metrics]  # `questions`, the search's metrics, and those of `bm25` and the like
 
 logger = logging.getLogger(__name__)
 
@@ -94,11 +92,7 @@ class Judge:
         self.counts: Figures = {"questions": len(self.questions) - len(self.seen)}
         if self.seen:
             self.counts["trained_on"] = len(self.seen)
-            logger.warning(
-                "The figures leave out %d of %d questions, which the model is trained on.",
-                len(self.seen),
-                len(self.questions),
-            )
+            logger.warning("The figures leave out %d questions, which the model is trained on.", len(self.seen))
         self.places = locate_positives(dataset, collection.passages)
         judged = {name for question in self.questions for name in question.positives}
         absent = sorted(judged - self.places.keys())
@@ -166,30 +160,22 @@ class Judge:
             figures["bm25"] = self.judge(bm25_hits(list(self.collection.passages()), texts, depth)).metrics
         return figures, run
 
-    def _passages_named(self, names: set[str]) -> dict[str, Passage]:
-        """The collection's passage for each id in a run file that has one."""
-        wanted = names | set(map(decode_id, names))
-        known = {}
-        for passage in self.collection.passages():
-            if passage.id in wanted:
-                known[passage.id] = passage
-            elif passage.ranked_id in wanted:  # a row that was cut: its first passage stands for it
-                known.setdefault(passage.ranked_id, passage)
-        return {name: known[meant] for name in names if (meant := id_in_run(name, known)) in known}
-
     def measure_run_file(self, path: PathLike, files: FileOptions) -> Metrics:
         ids = {question.id for question in self.questions}
         run = {id_in_run(name, ids): scores for name, scores in read_run(path, files).items()}
         if not run.keys() & ids:
             raise UserError(f"{path} has none of the questions' ids, such as {self.questions[0].id!r}")
-        passages = self._passages_named({name for scores in run.values() for name in scores})
-        if not passages:
+        wanted = {name for scores in run.values() for written in scores for name in (written, decode_id(written))}
+        known: dict[str, Passage] = {}
+        for passage in self.collection.passages():
+            for name in wanted & {passage.id, passage.ranked_id}:  # a row that was cut: its first passage stands for it
+                known.setdefault(name, passage)
+        if not known:
             raise UserError(f"{path} names no passage of {self.collection.name}; the two must use the same ids")
 
         def hits(scores: Mapping[str, float]) -> list[Hit]:
-            found = (
-                Hit(score, passages.get(name) or Passage(decode_id(name), "", "")) for name, score in scores.items()
-            )
+            meant = ((id_in_run(name, known), score) for name, score in scores.items())
+            found = (Hit(score, known.get(name) or Passage(name, "", "")) for name, score in meant)
             in_order = sorted(found, key=lambda hit: (hit.score, hit.passage.ranked_id), reverse=True)  # trec_eval's
             return best_of_each_document(in_order)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import BertConfig
+from transformers import BertConfig, DPRContextEncoder, DPRQuestionEncoder
 
 from triptych.dpr.configuration_dpr import DPRConfig, DPRError
 from triptych.dpr.modeling_dpr import DPRModel
@@ -14,18 +14,17 @@ from triptych.errors import UserError, checking
 from triptych.files.text import PathLike, read_json
 from triptych.files.writing import check_output, replacing_folder
 from triptych.hub import checkpoints
-from triptych.hub.cards import Provenance, as_text, read_provenance
+from triptych.hub.cards import Provenance, as_text, part_credit, read_provenance
 from triptych.hub.downloads import local_folder
-from triptych.hub.encoders import encoder_fields
+from triptych.hub.encoders import encoder_fields, load_pretrained
 from triptych.hub.kinds import Checkpoint
-from triptych.hub.repository import weight_files
+from triptych.hub.licences import combined
 from triptych.retrieval import cerebras
 from triptych.retrieval.cerebras import Converted
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import RELEASE_TOKENIZER
 
 COMMAND = "dpr import"
-FACEBOOK_TOWERS = {"question_model": "question_encoder", "ctx_model": "ctx_encoder"}
 
 
 def _bert_config(folder: Path) -> dict[str, Any]:
@@ -42,43 +41,26 @@ def _as_published(fields: dict[str, Any], tensors: Mapping[str, Tensor]) -> Conv
     used = {name: t for name, t in tensors.items() if ".pooler." not in name and not name.endswith(".position_ids")}
     projection = used.get("question_encoder.encode_proj.weight")
     projection_dim = None if projection is None else len(projection)
-    return Converted(fields | {"projection_dim": projection_dim, "title_format": "separator"}, used)
-
-
-def _tower_tensors(folder: Path, tower: str) -> dict[str, Tensor]:
-    legacy = folder / "pytorch_model.bin"
-    paths = [legacy] if legacy.exists() and not any(folder.glob("*.safetensors")) else weight_files(folder)
-    tensors = {
-        name: tensor
-        for path in paths
-        for name, tensor in checkpoints.as_state_dict(checkpoints.read_tensors(path), path).items()
-    }
-    if stray := [name for name in tensors if not name.startswith(f"{tower}.")]:
-        raise UserError(f"{folder} should hold {tower}.* tensors, but has {stray[0]}; are the two folders swapped?")
-    return {name.replace(".bert_model.", ".", 1): tensor for name, tensor in tensors.items()}
+    return fields | {"projection_dim": projection_dim, "title_format": "separator"}, used
 
 
 def _from_transformers(questions: Path, passages: Path) -> Converted:
+    tensors: dict[str, Tensor] = {}
+    for tower, folder in ((DPRQuestionEncoder, questions), (DPRContextEncoder, passages)):
+        with checking(f"no {tower.__name__} could be read; are the two folders swapped?", UserError):
+            stored = load_pretrained(tower, folder, folder).state_dict()
+        tensors |= {name.replace(".bert_model.", ".", 1): tensor for name, tensor in stored.items()}
     first, second = _bert_config(questions), _bert_config(passages)
-    tensors = _tower_tensors(questions, "question_encoder") | _tower_tensors(passages, "ctx_encoder")
     return _as_published({"encoder": first, "ctx_encoder": None if second == first else second}, tensors)
-
-
-def _from_facebook(stored: Mapping[str, Tensor], settings: object, encoder: Path) -> Converted:
-    tensors = {}
-    for name, tensor in stored.items():
-        tower, dot, rest = name.partition(".")
-        tensors[FACEBOOK_TOWERS.get(tower, tower) + dot + rest] = tensor
-    length = settings.get("sequence_length") if isinstance(settings, Mapping) else None
-    fields = {"encoder": _bert_config(encoder), "max_question_length": length, "max_passage_length": length}
-    return _as_published(fields, tensors)
 
 
 def _from_file(path: PathLike, encoder: Path, params: PathLike | None) -> Converted:
     stored = checkpoints.read_tensors(path)
-    if "model_dict" in stored:
-        tensors = checkpoints.as_state_dict(stored["model_dict"], path)
-        return _from_facebook(tensors, stored.get("encoder_params"), encoder)
+    if "model_dict" in stored:  # Facebook's towers are `question_model` and `ctx_model`
+        tensors, settings = checkpoints.as_state_dict(stored["model_dict"], path), stored.get("encoder_params")
+        length = settings.get("sequence_length") if isinstance(settings, Mapping) else None
+        fields = {"encoder": _bert_config(encoder), "max_question_length": length, "max_passage_length": length}
+        return _as_published(fields, {name.replace("_model.", "_encoder.", 1): own for name, own in tensors.items()})
     if "model" not in stored:
         raise UserError(f"{path} has neither Facebook's `model_dict` nor Cerebras's `model`")
     if params is None:
@@ -109,14 +91,14 @@ def import_checkpoint(
         fields, tensors = _from_file(source, vocabulary, params)
         provenance = Provenance(licence={"license": "unknown"})
     elif context is None:
-        raise UserError(
-            f"{source} is not a file; if it is transformers' question encoder, name the other one with --context"
-        )
+        raise UserError(f"{source} is not a file; if it is transformers' question encoder, name the other as --context")
     else:
         questions, passages = (local_folder(name, torch_files=True) for name in (source, context))
         vocabulary = local_folder(encoder, weights=False) if encoder else questions
         fields, tensors = _from_transformers(questions, passages)
-        provenance = read_provenance(questions, source)
+        first, second = read_provenance(questions, source), part_credit(passages, str(context))
+        bases = (*first.base_models, *second["base_models"])
+        provenance = replace(first, base_models=bases, licence=combined(first.licence, [second]))
     with checking(source, DPRError):
         model = DPRModel(DPRConfig(**fields))
     if model.config.use_biencoder and not any(name.startswith("ctx_encoder.") for name in tensors):

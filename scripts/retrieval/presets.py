@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from triptych.dpr.configuration_dpr import DPRConfig, DPRError
-from triptych.dpr.modeling_dpr import DPRModel
+from triptych.dpr.modeling_dpr import DPRModel, Pooler
 from triptych.errors import UserError, checking
 from triptych.hub.cards import Provenance
 from triptych.hub.encoders import encoder_fields, load_encoder, offline_tokenizer, published_tokenizer
@@ -70,6 +70,15 @@ def _take_weights(tower: PreTrainedModel, source: PreTrainedModel, name: str, is
     return wanted.keys() == offered.keys()
 
 
+def add_pooler(model: DPRModel) -> None:
+    """Turns a model's pooling into `ffn_pooler`, which starts from the identity as in `_take_weights`."""
+    model.config.pooler_type = "ffn_pooler"
+    for tower in {model.tower("question"), model.tower("passage")}:
+        tower.pooler = Pooler(tower.config.hidden_size, model.config.pooler_activation)
+        torch.nn.init.eye_(tower.pooler.dense.weight)
+        torch.nn.init.zeros_(tower.pooler.dense.bias)
+
+
 def _pretrained(name: str, overrides: Fields) -> Checkpoint[DPRModel]:
     (source, tokenizer, provenance), folder = load_encoder(name, needed=SETTINGS_FILES)
     stated = stated_fields(folder, name, tokenizer, source.config.hidden_size)
@@ -79,9 +88,8 @@ def _pretrained(name: str, overrides: Fields) -> Checkpoint[DPRModel]:
     if model.ctx_encoder is not None:
         model.ctx_encoder.load_state_dict(model.question_encoder.state_dict())
     config = model.config
-    scoring = (
-        "cosine" if config.normalize and config.similarity == "dot" and not config.truncate_dim else config.similarity
-    )
+    is_cosine = config.normalize and config.similarity == "dot" and not config.truncate_dim
+    scoring = "cosine" if is_cosine else config.similarity
     logger.info(
         "From %s: %s pooling, vectors of %d numbers, %s similarity, prefixes %r and %r.",
         name, config.pooler_type, config.embedding_size, scoring, config.question_prefix, config.passage_prefix,

@@ -14,14 +14,6 @@ from triptych.trainer.ending import Measurement, finish_run
 from triptych.trainer.trained_rows import write_trained_rows
 from triptych.trainer.workspace import Workspace
 
-# The source card's examples are about bees. A tuned model's ask for texts of the kind that it was trained on.
-EXAMPLE_SWAPS = {
-    '"What do bees make?"': '"Your question"',
-    '"Bees make honey."': '"A passage"',
-    '"Tides"': '"A title"',
-    '"The moon moves the sea."': '"Its text"',
-}
-
 
 def _reading(config: DPRConfig, side: Side) -> str:
     limit, prefix = config.max_length_for(side), config.prefix_for(side)
@@ -38,7 +30,7 @@ def _purpose(config: DPRConfig, data: str) -> Purpose:
         f"has {towers}, and its vectors have {config.embedding_size:,} numbers.{_reading(config, 'question')}"
         f"{_reading(config, 'passage')}"
     )
-    return Purpose(f"DPR for {as_text(data)}", summary, swaps=EXAMPLE_SWAPS)
+    return Purpose(f"DPR for {as_text(data)}", summary)
 
 
 def save_and_measure(

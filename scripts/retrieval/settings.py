@@ -67,15 +67,8 @@ class Sources(CorpusColumns, QueryColumns):
     negative_column: tuple[str, ...] = option((), "the columns of hard negatives, or `none`", metavar="NAME")
     answer_column: str | None = _column("the column of short answers, or `none`")
     label_column: str | None = _column("the column that says whether a pair's passage is relevant, or `none`")
-    min_score: float | None = option(
-        None,
-        "a pair whose label is at least this is a positive, and any other a hard negative",
-        type=float,
-        metavar="NUMBER",
-    )
-    positive_label: tuple[str, ...] = option(
-        (), "a pair with one of these labels is a positive, and any other a hard negative", metavar="VALUE"
-    )
+    min_score: float | None = option(None, "the least label that marks a positive", type=float, metavar="NUMBER")
+    positive_label: tuple[str, ...] = option((), "the labels that mark a positive", metavar="VALUE")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -88,25 +81,13 @@ class Recipe(Options):
     """Training a retriever."""
 
     negatives: int = option(1, "how many of a question's hard negatives to draw at each step", above=-1)
-    towers: int | None = option(
-        None,
-        "one encoder for questions and passages, or one each (default: as the model has)",
-        type=int,
-        choices=(1, 2),
-    )
+    towers: int | None = option(None, "with 2, passages get an encoder of their own", type=int, choices=(1, 2))
     split_at: float | None = option(
         None, "turn one tower into two after this share of the run", type=float, above=0, below=1, metavar="SHARE"
     )
-    temperature: float | None = option(
-        None, "divides the scores in the loss (default: the model's)", type=float, above=0
-    )
+    temperature: float | None = option(None, "divides the loss's scores (default: the model's)", type=float, above=0)
     mutual: bool = option(False, "also train each passage to pick its question")
-    holdout: float = option(
-        0.15,
-        "the share of the documents whose questions are kept back, to check that training helps",
-        above=-1,
-        below=1,
-    )
+    holdout: float = option(0.15, "the share of documents kept back, to check that training helps", above=-1, below=1)
     dropout: float = option(0.0, "the towers' dropout in this run", above=-1, below=1)
     gradient_caching: bool = option(False, "encode a batch in pieces, twice, so that memory does not limit its size")
     max_question_length: int | None = option(None, "in tokens; saved with the model", type=int, above=2)

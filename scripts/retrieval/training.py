@@ -4,6 +4,7 @@ import logging
 import math
 import random
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -26,10 +27,11 @@ from triptych.options import CONFIG_DEFAULTS, FILE_DEFAULTS, RUN_DEFAULTS, Confi
 from triptych.retrieval.blending import Check, keep_back, keep_best_blend, weights_of
 from triptych.retrieval.collection import open_collection
 from triptych.retrieval.contrastive import Batch, Triple, backpropagate, batch_loss, make_batch
+from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.evaluation import Figures, Judge
 from triptych.retrieval.index.models import as_encoder
 from triptych.retrieval.kind import DPR
-from triptych.retrieval.presets import build
+from triptych.retrieval.presets import add_pooler, build
 from triptych.retrieval.questions.datasets import Dataset, read_evaluation_set, read_training_set
 from triptych.retrieval.questions.records import Question
 from triptych.retrieval.saving import save_and_measure
@@ -102,11 +104,14 @@ class RetrievalTrainer(ClockedTrainer):
         self.optimizer = adamw([(self.model.parameters(), self.run.learning_rate or LEARNING_RATE)], WEIGHT_DECAY)
         return self.optimizer
 
-    def _tokens(self, names: list[str], side: Side) -> list[list[int]]:
-        texts = names if side == "question" else [self.passages[name].for_model() for name in names]
-        rows, cut = self.model.tokenize(texts, self.text_tokenizer, side)
-        self.cut[side] += cut
-        return rows
+    def _batch(self, triples: Sequence[Triple], passages: Mapping[str, Passage]) -> Batch:
+        def tokens(names: list[str], side: Side) -> list[list[int]]:
+            texts = names if side == "question" else [passages[name].for_model() for name in names]
+            rows, cut = self.model.tokenize(texts, self.text_tokenizer, side)
+            self.cut[side] += cut
+            return rows
+
+        return make_batch(triples, tokens)
 
     def sample_eval_pairs(self, judge: Judge) -> None:
         """Each question that is not trained on gets one of its positives, as the searched collection has it."""
@@ -118,14 +123,9 @@ class RetrievalTrainer(ClockedTrainer):
         pairs = [Triple(text, min(places), (), places) for text, places in found.items() if places]
         pairs = random.Random(0).sample(pairs, min(len(pairs), EVAL_BATCHES * self.batch_size))
         wanted = {pair.positive for pair in pairs}
-        texts = {one.ranked_id: one.for_model() for one in judge.collection.passages() if one.ranked_id in wanted}
-
-        def tokens(names: list[str], side: Side) -> list[list[int]]:
-            own = names if side == "question" else [texts[name] for name in names]
-            return self.model.tokenize(own, self.text_tokenizer, side).rows
-
+        passages = {one.ranked_id: one for one in judge.collection.passages() if one.ranked_id in wanted}
         count = math.ceil(len(pairs) / self.batch_size)
-        self.eval_batches = [make_batch(pairs[first::count], tokens) for first in range(count)]
+        self.eval_batches = [self._batch(pairs[first::count], passages) for first in range(count)]
 
     def eval_loss(self, batch: Batch) -> torch.Tensor:
         return batch_loss(self.model, batch, False, self.autocast)
@@ -137,11 +137,9 @@ class RetrievalTrainer(ClockedTrainer):
         step, wanted = self.clock.step, self.recipe.negatives
         draw = random.Random(f"{self.run.seed} {step}").sample
         chosen = [self.triples[i] for i in step_indices(len(self.triples), self.batch_size, self.run.seed, step)]
-        drawn = [
-            triple._replace(negatives=draw(triple.negatives, min(wanted, len(triple.negatives)))) for triple in chosen
-        ]
+        drawn = [one._replace(negatives=draw(one.negatives, min(wanted, len(one.negatives)))) for one in chosen]
         model = self.model.train()
-        loss = backpropagate(model, make_batch(drawn, self._tokens), self.recipe.gradient_caching, self.autocast)
+        loss = backpropagate(model, self._batch(drawn, self.passages), self.recipe.gradient_caching, self.autocast)
         if model.ctx_encoder is not None and self.clock.progress < (self.recipe.split_at or 0):
             # Equal towers that get equal gradients stay equal, so until the split they train as one.
             for one, other in zip(model.question_encoder.parameters(), model.ctx_encoder.parameters()):
@@ -173,7 +171,10 @@ def _starting_point(
         return build(preset or "small", encoder, **fields | ({"use_biencoder": False} if recipe.towers == 1 else {}))
     if encoder is not None or preset is not None:
         raise UserError("--from continues a model as it is, so it goes with no --preset, --encoder or --multilingual")
+    pooler = fields.pop("pooler_type") if fields.get("pooler_type") == "ffn_pooler" else None
     checkpoint = checkpoints.load(DPR, start, to_train=True, **fields)
+    if pooler and checkpoint.model.config.pooler_type != pooler:
+        add_pooler(checkpoint.model)
     questions, passages = checkpoint.model.question_encoder, checkpoint.model.tower("passage")
     if recipe.towers == 1 and checkpoint.model.config.use_biencoder:
         raise UserError(f"{start} has two towers, and --towers 1 would lose one")
@@ -213,7 +214,6 @@ def train(
     encoder: str | None = None,
     multilingual: bool = False,
     preset: str | None = None,
-    pooler: str | None = None,
     config: ConfigOptions = CONFIG_DEFAULTS,
     start: PathLike | None = None,
     eval_data: PathLike | None = None,
@@ -231,7 +231,6 @@ def train(
     torchrun, only the first process gets them.
     """
     encoder = chosen_encoder(encoder, multilingual)
-    config = replace(config, set=(*config.set, f"pooler_type={pooler}")) if pooler else config
     with Workspace(out, COMMAND, run, source=start) as workspace, ExitStack() as stack:
         workspace.design = chosen_fields(DPR, config) | ({"preset": preset} if preset else {})
         dataset, judge = read_training_set(data, sources, files), None
@@ -263,8 +262,6 @@ def train(
         if trainer.kept_back:
             check = Check(trainer.triples, trainer.kept_back, dataset.passages, run.seed)
             description += " " + keep_best_blend(checkpoint, old, check)
-
-        def measure(judge: Judge) -> Figures:
-            return judge.measure(as_encoder(checkpoint))[0]
-
-        return save_and_measure(workspace, checkpoint, data, description, trained, judge, measure)
+        return save_and_measure(
+            workspace, checkpoint, data, description, trained, judge, lambda own: own.measure(as_encoder(checkpoint))[0]
+        )

@@ -239,6 +239,10 @@ def test_a_folder_named_like_a_publisher_hides_none_of_its_models(on_the_hub, hu
     shutil.copytree(tmp_path / "encoder", "team/another-encoder")
     assert (downloads.local_folder(on_the_hub) / "model.safetensors").is_file()
 
+    shutil.copytree(tiny["dpr"], "google/tuned")  # not even one of our own folders hides a default model
+    hub.repositories["google/encoder"] = hub.repositories[on_the_hub]
+    assert (downloads.local_folder("google/encoder") / "model.safetensors").is_file()
+
     shutil.copytree(tiny["dpr"], "out/router")
     requests = []
     hub.before = requests.append

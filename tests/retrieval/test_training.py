@@ -14,6 +14,7 @@ from triptych.hub.encoders import offline_tokenizer
 from triptych.options import RunOptions
 from triptych.retrieval import contrastive
 from triptych.retrieval.contrastive import Triple, backpropagate, make_batch
+from triptych.retrieval.index.encoders import SIDES
 from triptych.retrieval.index.graph_towers import GraphTower
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import build
@@ -169,6 +170,13 @@ def test_a_run_that_diverges_saves_nothing(tiny, beir, cli, tmp_path):
     flags = ("--from", tiny["dpr"], "--out", tmp_path / "out", "--learning-rate", 1e30, "--max-steps", 1)
     status, _, err = cli("dpr", "train", beir, *flags)
     assert status == 1 and "not finite" in err and not (tmp_path / "out").exists()
+
+
+def test_a_model_without_a_pooler_can_go_on_with_one(tiny, beir, cli, tmp_path):
+    flags = ("--from", tiny["dpr"], "--out", tmp_path / "out", "--towers", 2, "--max-steps", 1)
+    assert cli("dpr", "train", beir, *flags, "--pooler", "ffn_pooler")[0] == 0
+    model = load(DPR, tmp_path / "out").model
+    assert all(0 < (model.tower(side).pooler.dense.weight - torch.eye(32)).abs().max() < 1e-3 for side in SIDES)
 
 
 def sentence_encoder(folder, model_type):

@@ -35,9 +35,7 @@ def _with_judgements(questions: list[Question], path: PathLike, files: FileOptio
     ids = {question.id for question in questions}
     qrels = {name if name in ids else decode_id(name): grades for name, grades in read_qrels(path, files).items()}
     if unknown := sorted(qrels.keys() - ids):
-        raise UserError(
-            f"{path} judges {len(unknown)} questions that are not among the queries, such as {unknown[0]!r}"
-        )
+        raise UserError(f"{path} judges {len(unknown)} questions that the queries lack, such as {unknown[0]!r}")
     if len(qrels) < len(questions):
         logger.info("Using the %d of %d questions that %s judges.", len(qrels), len(questions), path)
     judged = [replace(question, grades=qrels[question.id]) for question in questions if question.id in qrels]
@@ -107,19 +105,14 @@ def read_evaluation_set(data: PathLike, sources: Sources, files: FileOptions, mu
 def _judged_passages(dataset: Dataset, corpus: PathLike, sources: Sources, files: FileOptions) -> dict[str, Passage]:
     names = {name for question in dataset.questions for name in question.grades}
     encoded = {decode_id(name): name for name in names}  # TREC's format cannot hold a space unless it is encoded
-    passages: dict[str, Passage] = {}
+    found: dict[str, Passage] = {}
     whole_rows = replace(sources, cut_rows=False)  # a judgement does not say which part of a row is relevant
     for document in corpus_documents(dataset, corpus, whole_rows, files):
         for passage in document.passages:
-            if passage.id in names:
-                earlier = passages.get(passage.id, passage)
-                if earlier.id == passage.id and earlier != passage:
-                    raise UserError(
-                        f"{document.where}: the id {passage.id!r} belongs to an earlier, different document"
-                    )
-                passages[passage.id] = passage
-            elif passage.id in encoded:
-                passages.setdefault(encoded[passage.id], passage)
+            if (passage.id in names or passage.id in encoded) and found.setdefault(passage.id, passage) != passage:
+                raise UserError(f"{document.where}: the id {passage.id!r} belongs to an earlier, different document")
+    passages = {name if name in names else encoded[name]: passage for name, passage in found.items()}
+    passages |= {name: found[name] for name in names & found.keys()}  # an id as it is written comes first
     absent = f"the judgements name {len(names) - len(passages)} passages that {corpus} lacks"
     if not passages:
         raise UserError(f"{absent}, such as {min(names)!r}; the two must use the same ids")

@@ -4,12 +4,11 @@ import ast
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from triptych.errors import UserError
+from triptych.errors import UserError, checking
 from triptych.files.shards import read_rows
 from triptych.files.tables import Table, is_table
 from triptych.files.text import Json, format_suffix, place, read_json, read_json_lines, read_lines
@@ -24,12 +23,9 @@ LONGEST_PYTHON_LIST = 1_000_000  # characters
 _PYTHON_STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
 _LIST_OF_STRINGS = re.compile(rf"\[\s*+(?:(?:{_PYTHON_STRING.pattern})\s*+,?\s*+)*+\]")
 
+PlacedRows = Iterator[tuple[str, Row]]  # each row, after its place for messages
+
 logger = logging.getLogger(__name__)
-
-
-class PlacedRow(NamedTuple):
-    where: str  # for messages
-    fields: Row
 
 
 def list_in_cell(cell: object) -> list[object] | None:
@@ -62,40 +58,32 @@ def _headerless_names(path: Path, rows: Sequence[Sequence[str]], with_passages: 
     return ("query", "positive", "negative")[:width]
 
 
-def _table_rows(path: Path, files: FileOptions, named: QueryColumns, with_passages: bool) -> Iterator[PlacedRow]:
+def _table_rows(path: Path, files: FileOptions, named: QueryColumns, with_passages: bool) -> Iterable[tuple[int, Row]]:
     likely = (name_key(named.query_column), *QUESTIONS) if named.query_column else QUESTIONS
     table = Table(path, (), files, likely)
-    has_header = (
-        named.query_column
-        or files.columns
-        or format_suffix(path) == ".parquet"
-        or len(table.columns) > (3 if with_passages else 2)
-        or any(map(is_known_name, table.columns))
-    )
-    if has_header:
-        yield from (PlacedRow(place(path, line), row) for line, row in table.records())
-        return
+    is_named = named.query_column or files.columns or format_suffix(path) == ".parquet"
+    if is_named or len(table.columns) > (3 if with_passages else 2) or any(map(is_known_name, table.columns)):
+        return table.records()
     table.read_without_header([f"column_{number}" for number in range(len(table.columns))])
     rows = {line: list(row.values()) for line, row in table.rows()}
     names = _headerless_names(path, list(rows.values()), with_passages)
     logger.info("%s has no column named query, so it is read without a header, as: %s.", path, ", ".join(names))
-    yield from (PlacedRow(place(path, line), dict(zip(names, cells))) for line, cells in rows.items())
+    return ((line, dict(zip(names, cells))) for line, cells in rows.items())
 
 
-def _squad_rows(path: Path, articles: Json) -> Iterator[PlacedRow]:
-    try:
+def _squad_rows(path: Path, articles: Json) -> PlacedRows:
+    layout = f"{path} is not laid out like SQuAD, with data, paragraphs, context and qas"
+    with checking(layout, (KeyError, TypeError, AttributeError)):
         for article in articles:
             for paragraph in article["paragraphs"]:
                 passage = {"title": article.get("title", "").replace("_", " "), "text": paragraph["context"]}
                 for asked in paragraph["qas"]:
                     answers = [answer["text"] for answer in asked["answers"]]
                     row = asked | {"answers": answers, "positive": [passage] if answers else []}
-                    yield PlacedRow(f"{path}, question {asked.get('id')}", row)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is not laid out like SQuAD: data, paragraphs, context and qas ({error})") from None
+                    yield f"{path}, question {asked.get('id')}", row
 
 
-def _json_rows(path: Path, files: FileOptions) -> Iterator[PlacedRow]:
+def _json_rows(path: Path, files: FileOptions) -> PlacedRows:
     content = read_json(path, files.encoding)
     if isinstance(content, dict) and "data" in content:
         yield from _squad_rows(path, content["data"])
@@ -103,22 +91,22 @@ def _json_rows(path: Path, files: FileOptions) -> Iterator[PlacedRow]:
     for number, row in enumerate(content if isinstance(content, list) else [content], 1):
         if not isinstance(row, dict):
             raise UserError(f"{path}, item {number}: expected an object with a question")
-        yield PlacedRow(f"{path}, item {number}", row)
+        yield f"{path}, item {number}", row
 
 
-def shard_rows(shards: Sequence[Path]) -> Iterator[PlacedRow]:
-    return (PlacedRow(place(shard, line), row) for shard in shards for line, row in read_rows(shard))
-
-
-def question_rows(path: Path, files: FileOptions, named: QueryColumns, with_passages: bool) -> Iterator[PlacedRow]:
+def question_rows(
+    path: Path, shards: Sequence[Path], files: FileOptions, named: QueryColumns, with_passages: bool
+) -> PlacedRows:
     """A table of two columns and no header is read as pairs if `with_passages`, and else as ids and questions."""
+    if shards or format_suffix(path) == ".arrow":
+        return ((place(shard, line), row) for shard in shards or [path] for line, row in read_rows(shard))
     if is_table(path, files):
-        return _table_rows(path, files, named, with_passages)
-    if format_suffix(path) == ".arrow":
-        return shard_rows([path])
-    if format_suffix(path) == ".json":
+        rows = _table_rows(path, files, named, with_passages)
+    elif format_suffix(path) == ".json":
         return _json_rows(path, files)
-    if format_suffix(path) == ".txt":
+    elif format_suffix(path) == ".txt":
         lines = enumerate(read_lines(path, files.encoding), 1)
-        return (PlacedRow(place(path, line), {"query": text.strip()}) for line, text in lines if text.strip())
-    return (PlacedRow(place(path, line), row) for line, row in read_json_lines(path, files.encoding))
+        rows = ((line, {"query": text.strip()}) for line, text in lines if text.strip())
+    else:
+        rows = read_json_lines(path, files.encoding)
+    return ((place(path, line), row) for line, row in rows)

@@ -1,8 +1,7 @@
 """Reads a column of labels or scores, which says of each pair whether the passage is relevant to the question."""
 
 import unicodedata
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
 
 from triptych.errors import UserError
 from triptych.files.column_values import is_missing, parse_number
@@ -33,41 +32,29 @@ def is_label(cell: str) -> bool:
     return isinstance(read_label(cell), float)
 
 
-class Grading(NamedTuple):
-    grades: dict[Label, int]  # for each label; 0 is a hard negative, and more is a positive
-    rule: str  # for the log
+def shown(labels: Iterable[Label]) -> str:
+    texts = [f"{label:g}" if isinstance(label, float) else label[:30] for label in labels]
+    return ", ".join(texts[:LISTED_VALUES]) + " and others" * (len(texts) > LISTED_VALUES)
 
 
-def _shown(labels: list[Label]) -> str:
-    shown = [f"{label:g}" if isinstance(label, float) else label[:30] for label in labels[:LISTED_VALUES]]
-    return ", ".join(shown) + " and others" * (len(labels) > LISTED_VALUES)
+def grading(labels: Mapping[Label, str], column: str, named: Sources) -> tuple[dict[Label, int], str]:
+    """The grade of each label, and the rule for the log. Grade 0 is a hard negative, and more is a positive.
 
-
-def grading(labels: Mapping[Label, str], column: str, named: Sources) -> Grading | None:
-    """`labels` has each label of the column, and where it first stands. The result is None if their sense is open."""
+    `labels` has each label of the column, and where it first stands. There are no grades if their sense is open.
+    """
     numbers = [label for label in labels if isinstance(label, float)]
     words = [label for label in labels if isinstance(label, str)]
     if named.positive_label:
         wanted = list(map(read_label, named.positive_label))
         if not labels.keys() & set(wanted):
-            raise UserError(f"--positive-label names no value of {column}, which has {_shown(list(labels))}")
-        return Grading({label: int(label in wanted) for label in labels}, f"{column} is {_shown(wanted)}")
+            raise UserError(f"--positive-label names no value of {column}, which has {shown(labels)}")
+        return {label: int(label in wanted) for label in labels}, shown(wanted)
     if named.min_score is not None:
         if words:
             raise UserError(f"{labels[words[0]]}: --min-score needs a number, but {column} is {words[0]!r:.60}")
-        grades: dict[Label, int] = {number: int(number >= named.min_score) for number in numbers}
-        return Grading(grades, f"{column} is at least {named.min_score:g}")
+        return {number: int(number >= named.min_score) for number in numbers}, f"at least {named.min_score:g}"
     is_binary = set(numbers) <= {0, 1} or set(numbers) == {-1, 1}
     is_graded = name_key(column) in GRADES and all(number.is_integer() for number in numbers)
     if words or not (is_binary or is_graded):
-        return None
-    return Grading(
-        {number: max(0, int(number)) for number in numbers}, f"{column} is {'1 or true' if is_binary else 'above 0'}"
-    )
-
-
-def ambiguous_labels(labels: Mapping[Label, str], column: str, path: object) -> UserError:
-    return UserError(
-        f"{path}: it is not clear which values of {column} mean relevant; it has {_shown(list(labels))}. Pass "
-        "--min-score NUMBER or --positive-label VALUE, or --label-column none to take every pair as relevant"
-    )
+        return {}, ""
+    return {number: max(0, int(number)) for number in numbers}, "1 or true" if is_binary else "above 0"

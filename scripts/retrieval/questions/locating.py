@@ -50,28 +50,27 @@ def _whole(positives: Mapping[str, Passage], corpus: Iterable[Passage]) -> Place
     return {**alike, **same}
 
 
-class _Finder:
-    """Looks for many texts at once, at a cost that hardly depends on how many they are.
+def _finder(texts: Mapping[str, str]) -> Callable[[str], Iterator[tuple[str, int]]]:
+    """What yields the name and start of each occurrence, at a cost that hardly depends on how many the texts are.
 
     A haystack is sampled in pieces of `stride` characters. Wherever a text of twice that length starts, one of those
     pieces lies wholly inside it, and begins within its first `stride` characters.
     """
+    pieces = defaultdict(list)
+    for name, text in texts.items():
+        stride = next(stride for stride in STRIDES if 2 * stride - 1 <= len(text))
+        for offset in range(stride):
+            pieces[text[offset : offset + stride]].append((name, offset))
+    strides = set(map(len, pieces))
 
-    def __init__(self, texts: Mapping[str, str]) -> None:
-        self.texts = texts
-        self.pieces: dict[int, dict[str, list[tuple[str, int]]]] = {}  # stride, piece: the text's name and the offset
-        for name, text in texts.items():
-            stride = next(stride for stride in STRIDES if 2 * stride - 1 <= len(text))
-            for offset in range(stride):
-                self.pieces.setdefault(stride, {}).setdefault(text[offset : offset + stride], []).append((name, offset))
-
-    def find(self, haystack: str) -> Iterator[tuple[str, int]]:
-        """The name and the start of every occurrence."""
-        for stride, pieces in self.pieces.items():
+    def find(haystack: str) -> Iterator[tuple[str, int]]:
+        for stride in strides:
             for position in range(0, len(haystack), stride):
                 for name, offset in pieces.get(haystack[position : position + stride], ()):
-                    if position >= offset and haystack.startswith(self.texts[name], position - offset):
+                    if position >= offset and haystack.startswith(texts[name], position - offset):
                         yield name, position - offset
+
+    return find
 
 
 def _covering(edges: Sequence[int], start: int, end: int) -> Iterator[int]:
@@ -85,14 +84,12 @@ def _covering(edges: Sequence[int], start: int, end: int) -> Iterator[int]:
 def _partial(positives: Mapping[str, Passage], corpus: Iterable[Passage]) -> Places:
     """The passages where a positive is a part of one, or runs across several of one document."""
     texts = {name: text for name, positive in positives.items() if (text := _bare(positive.text))}
-    finder = _Finder(texts)
-    places: Places = defaultdict(set)
+    find, places = _finder(texts), defaultdict(set)
     for _, group in groupby(corpus, lambda passage: passage.document):
-        # An update stores a file's changed passages after the others. Their ids end in #1, #2 and so on.
-        passages = sorted(group, key=lambda passage: (len(passage.id), passage.id))
+        passages = sorted(group, key=lambda passage: passage.number)  # an update stores the changed ones last
         parts = [_bare(passage.text) for passage in passages]
         edges = [0, *accumulate(map(len, parts))]
-        for name, start in finder.find("".join(parts)):
+        for name, start in find("".join(parts)):
             is_short = len(texts[name]) < TELLING_LENGTH
             for number in _covering(edges, start, start + len(texts[name])):
                 if not is_short or holds_answer(passages[number].text, [positives[name].text]):

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,8 +20,8 @@ from triptych.retrieval.documents.passages import Passage, checked_id, checked_t
 from triptych.retrieval.documents.tables.columns import PLAIN_IDS, ColumnRoles, Layouts, name_key
 from triptych.retrieval.documents.tables.rows import Row
 from triptych.retrieval.questions import roles as role
-from triptych.retrieval.questions.formats import list_in_cell, question_rows, shard_rows
-from triptych.retrieval.questions.labels import UNLABELLED, Label, ambiguous_labels, grading, read_label
+from triptych.retrieval.questions.formats import list_in_cell, question_rows
+from triptych.retrieval.questions.labels import UNLABELLED, Label, grading, read_label, shown
 from triptych.retrieval.settings import SOURCE_DEFAULTS, Sources
 
 # What the caller wants besides the questions themselves. Columns for anything else are not read.
@@ -77,46 +77,39 @@ class _Entry(NamedTuple):
     easy_negatives: list[str]
 
 
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [] if value in (None, "") else [value]
+
+
+@dataclass
 class _RowReader:
-    def __init__(self, wanted: Wanted, in_table: bool, named: Sources) -> None:
-        self.wanted, self.in_table, self.named = wanted, in_table, named
-        self.passages: dict[str, Passage] = {}
+    wanted: Wanted
+    in_table: bool
+    named: Sources
+    passages: dict[str, Passage] = field(default_factory=dict)
 
-    def _cell(self, value: object) -> object:
-        """A table holds a list as text. Anything else in brackets, such as [1], is a passage."""
-        listed = list_in_cell(value) if self.in_table else None
-        return value if listed is None or not all(isinstance(item, str | dict) for item in listed) else listed
-
-    def _passages(self, row: Row, columns: ColumnRoles, *roles: str, where: str) -> list[str]:
-        title_column, ids = columns.one_for(role.TITLE), []
+    def _passages(self, row: Row, columns: ColumnRoles, where: str, *roles: str) -> Iterator[str]:
+        title_column = columns.one_for(role.TITLE)
+        row_title = row[title_column] if title_column and role.PASSAGES in roles else ""
         for name in (name for one in roles for name in columns.all_for(one)):
-            row_title = row[title_column] if title_column and role.PASSAGES in roles else ""
-            for item in _listed(self._cell(row[name])):
+            # A table holds a list as text. Anything else in brackets, such as [1], is a passage.
+            items = list_in_cell(row[name]) if self.in_table else None
+            if items is None or not all(isinstance(item, str | dict) for item in items):
+                items = _listed(row[name])
+            for item in items:
                 fields = item if isinstance(item, dict) else {"title": row_title, "text": item}
                 passage = new_passage(fields.get("title"), fields.get("text", fields.get("contents")), where)
-                ids.append(self.passages.setdefault(passage.id, passage).id)
-        return ids
+                yield self.passages.setdefault(passage.id, passage).id
 
     def _answers(self, value: object, where: str) -> list[str]:
         if isinstance(value, dict) and "text" in value:  # the Hub's SQuAD keeps the answers' positions beside them
             value = value["text"]
-        elif self.in_table and isinstance(value, str):
-            listed = list_in_cell(value)
-            if listed is None and not self.named.answer_column:
-                raise UserError(
-                    f"{where}: the answers must be a list, such as ['Paris']; "
-                    "with --answer-column, any other cell is one answer"
-                )
-            value = value if listed is None else listed
+        elif self.in_table and (listed := list_in_cell(value)) is not None:
+            value = listed
+        elif self.in_table and isinstance(value, str) and not self.named.answer_column:
+            remedy = "with --answer-column, any other cell is one answer"
+            raise UserError(f"{where}: the answers must be a list, such as ['Paris']; {remedy}")
         return [checked_text(answer, "an answer", where) for answer in _listed(value)]
-
-    def _labels(self, value: object, count: int, where: str) -> list[Label]:
-        listed = value if isinstance(value, list) else list_in_cell(value)
-        if listed is not None and len(listed) != count:
-            raise UserError(
-                f"{where}: {count} passages, but {len(listed)} labels; --label-column names another column, or `none`"
-            )
-        return [read_label(label) for label in listed or [value] * count]
 
     def entry(self, row: Row, columns: ColumnRoles, where: str) -> _Entry:
         id_column, answer_column, label_column = map(columns.one_for, (role.ID, role.ANSWERS, role.LABEL))
@@ -126,38 +119,39 @@ class _RowReader:
         is_pair = any(_listed(row[name]) for one in PASSAGE_ROLES for name in columns.all_for(one))
         if self.wanted != "answers and passages":
             return _Entry(where, columns, name, text, answers, is_pair, [], [], [], [])
-        offered = self._passages(row, columns, role.POSITIVES, role.PASSAGES, where=where)
-        labels = self._labels(row[label_column], len(offered), where) if label_column else []
-        negatives = self._passages(row, columns, role.NEGATIVES, where=where)
-        easy = self._passages(row, columns, role.EASY_NEGATIVES, where=where)
+        groups = [(role.POSITIVES, role.PASSAGES), (role.NEGATIVES,), (role.EASY_NEGATIVES,)]
+        offered, negatives, easy = (list(self._passages(row, columns, where, *roles)) for roles in groups)
+        labels = _labels(row[label_column], len(offered), where) if label_column else []
         return _Entry(where, columns, name, text, answers, is_pair, offered, labels, negatives, easy)
 
 
-def _listed(value: object) -> list[object]:
-    return value if isinstance(value, list) else [] if value in (None, "") else [value]
+def _labels(value: object, count: int, where: str) -> list[Label]:
+    listed = value if isinstance(value, list) else list_in_cell(value)
+    if listed is not None and len(listed) != count:
+        raise UserError(f"{where}: {count} passages, but {len(listed)} labels; name another --label-column, or `none`")
+    return [read_label(label) for label in listed or [value] * count]
 
 
 def _grades_by_label(entries: Sequence[_Entry], path: PathLike, named: Sources) -> tuple[dict[Label, int], str]:
     """The grade of each label, and a sentence for the log. Without a column of labels, both are empty."""
-    labelled = [entry for entry in entries if entry.labels]
-    if not labelled and (named.min_score is not None or named.positive_label):
-        logger.warning("%s has no column of labels that is used; --label-column names one.", path)
-    if not labelled:
+    if not (labelled := [entry for entry in entries if entry.labels]):
+        if named.min_score is not None or named.positive_label:
+            logger.warning("%s has no column of labels that is used; --label-column names one.", path)
         return {}, ""
-    columns, first_places = labelled[0].columns, {}
-    for entry in reversed(labelled):
-        first_places.update(dict.fromkeys(entry.labels, entry.where))
-    column = columns.all_for(role.LABEL)[0]
-    first_places.pop(UNLABELLED, None)
-    found = grading(first_places, column, named) if first_places else None
-    if found is None and (not first_places or (columns.all_for(role.POSITIVES) and not named.label_column)):
-        # The header says that these passages are positives, so such a label is about something else, such as a topic.
-        for entry in labelled:
-            entry.columns.take_back(role.LABEL)
-        return {}, ""
-    if found is None:
-        raise ambiguous_labels(first_places, column, path)
-    return found.grades, f"A passage is a positive where {found.rule}, and a hard negative elsewhere."
+    columns, column = labelled[0].columns, labelled[0].columns.all_for(role.LABEL)[0]
+    places = {label: entry.where for entry in reversed(labelled) for label in entry.labels if label != UNLABELLED}
+    grades, rule = grading(places, column, named) if places else ({}, "")
+    if grades:
+        return grades, f"A passage is a positive where {column} is {rule}, and a hard negative elsewhere."
+    # If the header calls the passages positives, such a label is about something else, such as a topic.
+    if places and (named.label_column or not columns.all_for(role.POSITIVES)):
+        raise UserError(
+            f"{path}: it is not clear which values of {column} mean relevant; it has {shown(places)}. Pass "
+            "--min-score NUMBER or --positive-label VALUE, or --label-column none to take every pair as relevant"
+        )
+    for entry in labelled:
+        entry.columns.take_back(role.LABEL)
+    return {}, ""
 
 
 def _question_id(entry: _Entry, number: int, is_labelled: bool, id_by_text: dict[str, str]) -> str:
@@ -232,7 +226,7 @@ def read_questions(
     reader = _RowReader(wanted, is_table(path, files), named)
     with_passages = wanted == "answers and passages"
     layouts = Layouts(partial(role.give_roles, named=named), must_have_named)
-    rows = shard_rows(shards) if shards else question_rows(Path(path), files, named, with_passages)
+    rows = question_rows(Path(path), shards, files, named, with_passages)
     entries = [reader.entry(row, layouts.of(row, path if reader.in_table else where), where) for where, row in rows]
     if not entries:
         raise UserError(f"{path} has no questions")

@@ -55,21 +55,14 @@ def _number(text: str, path: PathLike, line: int) -> float:
     return number
 
 
-def _is_in_trec_format(path: PathLike, files: FileOptions) -> bool:
-    """The file's name does not tell: MS MARCO's judgements are in TREC's format, and end in .tsv like BEIR's."""
-    if format_suffix(path) in (".xlsx", ".parquet"):
-        return False
-    with closing(read_lines(path, files.encoding)) as lines:
-        first = next((text for text in lines if text.strip()), "")
-    return bool(re.fullmatch(r"\s*\S+\s+\S+\s+\S+\s+-?\d+\s*", first))
-
-
-def _trec_judgements(path: PathLike, files: FileOptions) -> Iterator[tuple[int, list[str]]]:
-    lines = _fields(path, files, "query, 0, document, grade")
-    return ((line, [query, name, grade]) for line, (query, _, name, grade) in lines)
-
-
-def _table_judgements(path: PathLike, files: FileOptions) -> Iterator[tuple[int, list[str]]]:
+def _judgements(path: PathLike, files: FileOptions) -> Iterator[tuple[int, list[str]]]:
+    """The file's name does not tell its format: MS MARCO's judgements are in TREC's, and end in .tsv like BEIR's."""
+    if format_suffix(path) not in (".xlsx", ".parquet"):
+        with closing(read_lines(path, files.encoding)) as lines:
+            first = next((text for text in lines if text.strip()), "")
+        if re.fullmatch(r"\s*\S+\s+\S+\s+\S+\s+-?\d+\s*", first):
+            rows = _fields(path, files, "query, 0, document, grade")
+            return ((line, [query, name, grade]) for line, (query, _, name, grade) in rows)
     table = Table(path, (), files, likely=QRELS_COLUMNS["grade"])
     columns = ColumnRoles(path, table.columns)
     names = [columns.require(role, known, "--columns") for role, known in QRELS_COLUMNS.items()]
@@ -80,9 +73,8 @@ def _table_judgements(path: PathLike, files: FileOptions) -> Iterator[tuple[int,
 
 def read_qrels(path: PathLike, files: FileOptions) -> Qrels:
     """TREC's four fields a line, or a table with BEIR's columns query-id, corpus-id and score."""
-    rows = (_trec_judgements if _is_in_trec_format(path, files) else _table_judgements)(path, files)
     qrels: Qrels = defaultdict(dict)
-    for line, (question, passage, text) in rows:
+    for line, (question, passage, text) in _judgements(path, files):
         grade = _number(text, path, line)
         if not grade.is_integer() or qrels[str(question)].setdefault(str(passage), int(grade)) != grade:
             raise UserError(f"{place(path, line)}: a question and a passage must have one grade, a whole number")
