@@ -111,5 +111,5 @@ def test_a_byte_models_card_fits_its_training_data(tiny, cli, tmp_path):
     status, _, err = cli("byte-mamba", "train", *data, *flags, "--out", out)
     assert status == 0, err
     card = run_examples(out)
-    assert "for .log files" in card and "75% `.log`, 25% with no suffix" in card and "(100 bytes)" in card
+    assert "# Nested byte Mamba-2 for a.log and 2 more" in card and "(100 bytes)" in card
     assert "Once upon" not in card and "secret" not in card

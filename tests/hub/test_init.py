@@ -48,7 +48,8 @@ def test_a_new_card_says_that_the_weights_are_untrained(model, tiny):
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "prefix"), [("mimir", "encoder."), ("dpr", "question_encoder.")])
 def test_an_encoder_brings_its_weights_and_its_licence(model, prefix, encoder, cli, tmp_path):
-    assert cli("init", model, tmp_path / "out", "--encoder", encoder)[0] == 0
+    no_download = ["--reader", "none"] * (model == "mimir")
+    assert cli("init", model, tmp_path / "out", "--encoder", encoder, *no_download)[0] == 0
     ours = load_file(tmp_path / "out/model.safetensors")
     assert all(torch.equal(ours[prefix + name], t) for name, t in load_file(encoder / "model.safetensors").items())
     assert ModelCard.load(tmp_path / "out/README.md").data.license == "cc-by-nc-4.0"

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import transformers
+from huggingface_hub import ModelCard
 from support import close, randomise
 from transformers import AutoModel, AutoTokenizer, BertConfig, BertModel
 
@@ -54,7 +55,11 @@ def test_a_pair_saved_by_transformers_own_classes(projection, cli, tmp_path):
     for tower, name in zip(towers, "qc"):
         tower.save_pretrained(tmp_path / name)
         offline_tokenizer().save_pretrained(tmp_path / name)
+    for name, licence in zip("qc", ("mit", "cc-by-nc-4.0")):
+        (tmp_path / name / "README.md").write_text(f"---\nlicense: {licence}\nbase_model: team/{name}\n---\n")
     assert cli("dpr", "import", tmp_path / "q", tmp_path / "out", "--context", tmp_path / "c")[0] == 0
+    card = ModelCard.load(tmp_path / "out/README.md").data
+    assert (card.license, card.base_model) == ("cc-by-nc-4.0", ["team/q", "team/c"])
     assert_same_vectors(tmp_path / "out", *(lambda ids, tower=tower: tower(ids).pooler_output for tower in towers))
     assert "swapped" in cli("dpr", "import", tmp_path / "c", tmp_path / "no", "--context", tmp_path / "q")[2]
 

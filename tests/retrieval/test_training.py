@@ -138,11 +138,10 @@ def test_a_saved_prefix_gives_the_same_tokens_in_training_indexing_and_search(ti
         seen.append(set())
         assert cli("dpr", *command)[0] == 0
     tokenizer = build("tiny").tokenizer
-    assert (
-        seen[0]
-        == seen[1] | seen[2]
-        == {tuple(tokenizer(t).input_ids) for t in ("ask: bees?", "read: honey", "read: milk")}
-    )
+    question, *passages = (tuple(tokenizer(text).input_ids) for text in ("ask: bees?", "read: honey", "read: milk"))
+    assert seen[0] == {question, *passages}
+    # Indexing and search also encode a few fixed texts, to learn the model's scale of scores.
+    assert set(passages) <= seen[1] and question in seen[2]
 
 
 @pytest.mark.parametrize(
