@@ -13,15 +13,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from triptych.errors import UserError
-from triptych.files.text import MEBIBYTE
+from triptych.files.text import MEBIBYTE, Json
 from triptych.retrieval.documents.content import Content, Origin
-from triptych.retrieval.documents.pdf.pdf_layout import Line, body_characters, is_scan, page_lines
-
-if TYPE_CHECKING:
-    from triptych.retrieval.documents.pdf.pdf_worker import Extracted
+from triptych.retrieval.documents.pdf.pdf_layout import Line
 
 LIMITS = {"pages": 20_000, "characters": 64 * MEBIBYTE, "seconds": 20, "memory": 2048 * MEBIBYTE}
 HEADING_SCALE = 1.15  # a heading's type is at least this many times the size of the body's
@@ -34,10 +31,10 @@ _SPELLED_OUT |= dict.fromkeys(range(32), " ")
 logger = logging.getLogger(__name__)
 
 
-class _Page(NamedTuple):
+class Page(NamedTuple):
     lines: list[Line]
     bookmarks: list[str]
-    is_scan: bool
+    is_scan: bool  # it shows a picture or a drawing, with no text but a stamp
     has_body: bool  # some text lies between its margins
 
 
@@ -55,31 +52,22 @@ class _Worker:
                 process.kill()
             self._process = None
 
-    def extract(self, path: Path) -> "tuple[list[_Page], Extracted]":
-        """The pages, and the answer's last line. That is empty if the process ended before it."""
+    def extract(self, path: Path) -> Json:
+        """The worker's answer, or None if it ended before that."""
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self.stop()
-                # -P keeps this folder's modules from hiding the libraries'.
-                command = [sys.executable, "-P", str(Path(__file__).with_name("pdf_worker.py"))]
-                pipe = subprocess.PIPE
+                # -P keeps the files of the working directory, which may be a stranger's, from hiding the libraries.
+                command, pipe = [sys.executable, "-P", "-m", f"{__package__}.pdf_worker"], subprocess.PIPE
                 self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
             assert self._process.stdin and self._process.stdout
-            pages: list[_Page] = []
-            last: Extracted = {}
             try:
                 print(json.dumps([str(path.absolute()), LIMITS]), file=self._process.stdin, flush=True)
-                while not last and (line := self._process.stdout.readline()).endswith("\n"):
-                    answer: Extracted = json.loads(line)
-                    if page := answer.get("page"):
-                        facts = page["bookmarks"], is_scan(page), body_characters(page) > 0
-                        pages.append(_Page(page_lines(page), *facts))
-                    else:
-                        last = answer
-            finally:
-                if not last:  # also after Ctrl-C, or the next file would get this one's answer
-                    self.stop()
-            return pages, last
+                return json.loads(self._process.stdout.readline())
+            except BaseException as error:  # also after Ctrl-C, or the next file would get this one's answer
+                self.stop()
+                if not isinstance(error, json.JSONDecodeError):
+                    raise
 
 
 _WORKER = _Worker()
@@ -96,7 +84,7 @@ def _letters(text: str) -> str:
     return "".join(filter(str.isalpha, unicodedata.normalize("NFKC", text).casefold()))
 
 
-def _bookmarked_headings(page: _Page) -> dict[int, str]:
+def _bookmarked_headings(page: Page) -> dict[int, str]:
     """By the index of the line. A bookmark that matches no line stands for the top of its page."""
     places: dict[str, list[int]] = {}
     for index in reversed(range(len(page.lines))):
@@ -115,7 +103,7 @@ def _bookmarked_headings(page: _Page) -> dict[int, str]:
     return headings
 
 
-def _large_headings(page: _Page, body_size: float) -> dict[int, str]:
+def _large_headings(page: Page, body_size: float) -> dict[int, str]:
     headings, index = {}, 0
     for size, group in groupby(page.lines, key=lambda line: line.size):
         lines = [_cleaned(text) for text, _ in group]
@@ -126,7 +114,7 @@ def _large_headings(page: _Page, body_size: float) -> dict[int, str]:
     return headings
 
 
-def _content(pages: Sequence[_Page]) -> Content:
+def _content(pages: Sequence[Page]) -> Content:
     characters_by_size: Counter[float] = Counter()
     for page in pages:
         for text, size in page.lines:
@@ -150,14 +138,14 @@ def _ranges(numbers: Sequence[int]) -> str:
 
 
 def read(path: Path, encoding: str) -> Content:
-    pages, extracted = _WORKER.extract(path)
-    if not extracted:
+    if (answer := _WORKER.extract(path)) is None:
         raise UserError(
             f"{path} made the PDF reader crash, or pass its limits of {LIMITS['seconds']} seconds a page and "
             f"{LIMITS['memory'] // MEBIBYTE:,} MiB of memory"
         )
-    if "refusal" in extracted:
-        raise UserError(f"{path} {extracted['refusal']}")
+    if isinstance(answer, str):
+        raise UserError(answer.replace(str(path.absolute()), str(path), 1))
+    pages, properties = [Page([Line(*line) for line in lines], *facts) for lines, *facts in answer[0]], answer[1]
     content = _content(pages)
     if scans := [number for number, page in enumerate(pages, 1) if page.is_scan]:
         if not any(page.has_body or (page.lines and not page.is_scan) for page in pages):
@@ -166,6 +154,6 @@ def read(path: Path, encoding: str) -> Content:
         logger.warning(
             "%s: these pages are scans or drawings, and need OCR for what they show: %s.", path, _ranges(scans)
         )
-    content.describe(**{name: _cleaned(value) for name, value in extracted["properties"].items()})
+    content.describe(**{name: _cleaned(value) for name, value in properties.items()})
     content.title = ""  # a PDF's title is too often "untitled", or the name of its template
     return content

@@ -1,12 +1,11 @@
-"""A program that extracts the text of PDFs. Each line of its input names one, and it answers in lines of JSON.
+"""A program that extracts the text of PDFs. Each line of its input names one, and gets one line of JSON back.
 
 It is a process of its own because PDFium is native code: a small file can make it crash, hang or fill the memory, and
-no exception would tell of that. It imports nothing of ours, so it starts quickly.
+no exception would tell of that.
 """
 
 import ctypes
 import faulthandler
-import gzip
 import json
 import signal
 import sys
@@ -14,10 +13,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import cached_property
-from typing import Any, NamedTuple, TypedDict
+from pathlib import Path
+from typing import Any
 
 import pypdfium2 as pdfium
 import pypdfium2.raw as pdfium_c
+
+from triptych.errors import UserError
+from triptych.files.text import hold
+from triptych.retrieval.documents.pdf.pdf_files import Page
+from triptych.retrieval.documents.pdf.pdf_layout import LINE_END, Line, Run, page_lines
 
 PROPERTIES = ("Title", "Author", "Subject", "Keywords")
 TURNS = {0: 1 + 0j, 90: -1j, 180: -1 + 0j, 270: 1j}  # a point x + iy, times this, lies where the turned page has it
@@ -25,48 +30,21 @@ SAMPLED_CHARACTERS = 100  # they tell which way up a page's text is
 MAX_COVERS = 200  # of a page's filled shapes, the last so many are tried as covers of its text
 DRAWING_PIXELS = 1200  # along a page's longer side, when it is drawn to see what shows
 NEARLY_WHITE = 250
+PATTERN = (0, 0, 0, 255)  # it has no colour, and counts as opaque black
+DEEPEST_GROUP = 64
+MARGIN = 0.12  # of the page's width or height. A scanner's or a court's stamp lies there
+SCAN_SHARE = 0.5  # of the page, which pictures cover
+FEWEST_CHARACTERS = 80  # with fewer between its margins, such a page has had no OCR
 UNSHOWN_ANNOTATION = pdfium_c.FPDF_ANNOT_FLAG_HIDDEN | pdfium_c.FPDF_ANNOT_FLAG_NOVIEW
 PASSWORD_FIELD = 1 << 13
 
 Box = tuple[float, float, float, float]  # left, bottom, right, top
 
 
-class Run(TypedDict):
-    """Text in one type on one baseline, with the white space after it. Places are in points, on the upright page."""
-
-    text: str
-    left: float
-    right: float
-    y: float
-    size: float
-    font: str  # its name, if the text has codes that only the font explains
-    is_ocr: bool  # it lies unseen on a picture of itself
-    marks: str  # for the layout to fill
-
-
-class Page(TypedDict):
-    runs: list[Run]
-    values: list[Run]  # what was typed into a form or onto the page. `y` is the middle of its box, `size` the height
-    comments: list[str]
-    bookmarks: list[str]
-    box: Box
-    picture_share: float  # how much of it pictures cover
-    is_drawn_on: bool
-
-
-class Extracted(TypedDict, total=False):
-    """One line of an answer: a page, or at the end one of the other two."""
-
-    page: Page
-    properties: dict[str, str]
-    refusal: str  # it continues a sentence that starts with the file's name
-
-
 def _numbers(getter: Callable[..., Any], *arguments: Any, kind: Any = ctypes.c_double, count: int = 4) -> Any:
-    """Calls a function of PDFium that answers through pointers."""
+    """Calls a function of PDFium that answers through pointers. It gives nothing if the call fails."""
     answers = [kind() for _ in range(count)]
-    getter(*arguments, *answers)
-    return tuple(answer.value for answer in answers)
+    return tuple(answer.value for answer in answers) if getter(*arguments, *answers) else ()
 
 
 def _string(getter: Callable[..., Any], *arguments: Any) -> str:
@@ -86,46 +64,21 @@ def _overlap(one: Box, other: Box) -> float:
     return max(width, 0) * max(height, 0)
 
 
-def _fill(item: Any) -> tuple[int, int, int, int]:
-    """Red, green, blue and opacity. A pattern has none, and counts as black."""
-    channels = [ctypes.c_uint() for _ in range(4)]
-    red, green, blue, opacity = channels
-    found = pdfium_c.FPDFPageObj_GetFillColor(item, *channels)
-    return (red.value, green.value, blue.value, opacity.value) if found else (0, 0, 0, 255)
-
-
-def _is_in_a_layer(item: Any) -> bool:
+def _is_in_a_layer(item: pdfium.PdfObject) -> bool:
     for index in range(pdfium_c.FPDFPageObj_CountMarks(item)):
         name, length = (ctypes.c_ushort * 4)(), ctypes.c_ulong()
         pdfium_c.FPDFPageObjMark_GetName(pdfium_c.FPDFPageObj_GetMark(item, index), name, ctypes.sizeof(name), length)
         if bytes(name).decode("utf-16-le", "replace").rstrip("\0") == "OC":
             return True
-    return False
+    return item.container is not None and _is_in_a_layer(item.container)
 
 
-class _Item(NamedTuple):
-    """Something that a page draws."""
-
-    raw: Any
-    kind: int
-    box: Box
-    is_in_a_layer: bool
-
-
-def _items(parent: Any, matrix: pdfium.PdfMatrix | None = None, is_in_a_layer: bool = False) -> Iterator[_Item]:
-    """In the order of drawing. `parent` is a page, or else a group that `matrix` puts on the page."""
-    count, get = pdfium_c.FPDFPage_CountObjects, pdfium_c.FPDFPage_GetObject
-    if matrix is not None:
-        count, get = pdfium_c.FPDFFormObj_CountObjects, pdfium_c.FPDFFormObj_GetObject
-    for index in range(count(parent)):
-        raw = get(parent, index)
-        kind, is_layered = pdfium_c.FPDFPageObj_GetType(raw), is_in_a_layer or _is_in_a_layer(raw)
-        if kind == pdfium_c.FPDF_PAGEOBJ_FORM:
-            pdfium_c.FPDFPageObj_GetMatrix(raw, own := pdfium_c.FS_MATRIX())
-            yield from _items(raw, pdfium.PdfMatrix.from_raw(own).multiply(matrix or pdfium.PdfMatrix()), is_layered)
-        else:
-            box = _numbers(pdfium_c.FPDFPageObj_GetBounds, raw, kind=ctypes.c_float)
-            yield _Item(raw, kind, matrix.on_rect(*box) if matrix else box, is_layered)
+def _box_of(item: pdfium.PdfObject) -> Box:
+    """Each group that holds it has coordinates of its own."""
+    box = item.get_bounds()
+    while item := item.container:
+        box = item.get_matrix().on_rect(*box)
+    return box
 
 
 def _address(pointer: Any) -> int:
@@ -144,34 +97,35 @@ def _upright_rotation(page: pdfium.PdfPage, text: pdfium.PdfTextPage) -> int:
 
 class _PageReader:
     def __init__(self, page: pdfium.PdfPage, text: pdfium.PdfTextPage) -> None:
-        self._page, self._text, self._turn, self._box = page, text.raw, TURNS[page.get_rotation()], page.get_bbox()
-        items = list(_items(page))
-        self._pictures = [item.box for item in items if item.kind == pdfium_c.FPDF_PAGEOBJ_IMAGE]
-        self._is_drawn_on = any(item.kind != pdfium_c.FPDF_PAGEOBJ_TEXT for item in items)
+        self._page, self._text, self._turn, self._box = page, text, TURNS[page.get_rotation()], page.get_bbox()
+        items = [item for item in page.get_objects(max_depth=DEEPEST_GROUP) if item.type != pdfium_c.FPDF_PAGEOBJ_FORM]
+        self._pictures = [_box_of(item) for item in items if item.type == pdfium_c.FPDF_PAGEOBJ_IMAGE]
+        self._is_drawn_on = any(item.type != pdfium_c.FPDF_PAGEOBJ_TEXT for item in items)
         # By their addresses: the texts that OCR has laid on a picture, the unseen ones, and those that may be unseen.
         self._ocr: set[int] = set()
         self._unseen: set[int] = set()
         self._doubtful: dict[int, Any] = {}
         covers: list[Box] = []
         for item in reversed(items):
-            if item.kind == pdfium_c.FPDF_PAGEOBJ_TEXT:
+            if item.type == pdfium_c.FPDF_PAGEOBJ_TEXT:
                 self._judge(item, covers)
-            elif item.kind == pdfium_c.FPDF_PAGEOBJ_PATH and len(covers) < MAX_COVERS:
+            elif item.type == pdfium_c.FPDF_PAGEOBJ_PATH and len(covers) < MAX_COVERS:
                 is_filled = _numbers(pdfium_c.FPDFPath_GetDrawMode, item.raw, kind=ctypes.c_int, count=2)[0]
-                if is_filled and min(item.box[2] - item.box[0], item.box[3] - item.box[1]) > 4:  # and is not a rule
-                    covers.append(item.box)
-        if self._is_drawn_on and len(self._unseen) == sum(item.kind == pdfium_c.FPDF_PAGEOBJ_TEXT for item in items):
+                left, bottom, right, top = box = _box_of(item)
+                if is_filled and min(right - left, top - bottom) > 4:  # and is not a rule
+                    covers.append(box)
+        if self._is_drawn_on and len(self._unseen) == sum(item.type == pdfium_c.FPDF_PAGEOBJ_TEXT for item in items):
             self._ocr, self._unseen = self._unseen, set()  # the letters that show must be drawn as shapes
 
-    def _judge(self, item: _Item, covers: list[Box]) -> None:
-        *colour, opacity = _fill(item.raw)
+    def _judge(self, item: pdfium.PdfObject, covers: list[Box]) -> None:
+        *colour, opacity = _numbers(pdfium_c.FPDFPageObj_GetFillColor, item, kind=ctypes.c_uint) or PATTERN
         mode, address = pdfium_c.FPDFTextObj_GetTextRenderMode(item.raw), _address(item.raw)
+        left, bottom, right, top = own = _box_of(item)  # which has no height, if the font's letters are blank
         is_clear = opacity == 0 and mode == pdfium_c.FPDF_TEXTRENDERMODE_FILL
         if is_clear or mode == pdfium_c.FPDF_TEXTRENDERMODE_INVISIBLE:
-            left, bottom, right, top = item.box  # which has no height, if the font's letters are blank
             is_on_a_picture = any(_overlap((left, bottom - 1, right + 1, top + 1), box) for box in self._pictures)
             (self._ocr if is_on_a_picture else self._unseen).add(address)
-        elif item.is_in_a_layer or min(colour) >= NEARLY_WHITE or any(_overlap(item.box, box) for box in covers):
+        elif _is_in_a_layer(item) or min(colour) >= NEARLY_WHITE or any(_overlap(own, box) for box in covers):
             self._doubtful[address] = item.raw
 
     @cached_property
@@ -185,13 +139,9 @@ class _PageReader:
             drawings.append(self._page.render(scale, grayscale=True, draw_annots=False, may_draw_forms=False))
         return drawings
 
-    def _character_box(self, index: int) -> Box:
-        left, right, bottom, top = _numbers(pdfium_c.FPDFText_GetCharBox, self._text, index)
-        return left, bottom, right, top
-
     def _shows(self, index: int) -> bool:
         without, drawn = self._drawings
-        box, page = _turned(self._character_box(index), self._turn), _turned(self._box, self._turn)
+        box, page = _turned(self._text.get_charbox(index), self._turn), _turned(self._box, self._turn)
         scale = drawn.width / (page[2] - page[0])
         left, right = (min(max(int((x - page[0]) * scale), 0), drawn.width - 1) for x in box[::2])
         bottom, top = (min(max(int((page[3] - y) * scale), 0), drawn.height - 1) for y in box[1::2])
@@ -203,7 +153,7 @@ class _PageReader:
         indices = [first + offset for offset, character in enumerate(characters) if not character.isspace()]
         if address in self._unseen or not indices:
             return None
-        start, end = self._character_box(indices[0]), self._character_box(indices[-1])
+        start, end = self._text.get_charbox(indices[0]), self._text.get_charbox(indices[-1])
         whole = min(start[0], end[0]), min(start[1], end[1]), max(start[2], end[2]) + 0.1, max(start[3], end[3]) + 0.1
         if not _overlap(whole, self._box):
             return None
@@ -218,13 +168,12 @@ class _PageReader:
             pdfium_c.FPDFText_GetFontInfo(self._text, indices[0], font, len(font), None)
         left, _, right, _ = _turned(whole, self._turn)
         text = characters.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
-        name, is_ocr = font.value.decode("latin-1"), address in self._ocr
-        return Run(text=text, left=left, right=right, y=origin.imag, size=size, font=name, is_ocr=is_ocr, marks="")
+        return Run(text, left, right, origin.imag, size, font.value.decode("latin-1"), address in self._ocr)
 
     def _pieces(self, by_word: bool) -> Iterator[tuple[int, int, str]]:
         """The address of each run's text object, the index of its first character, and its characters."""
         address, first, held = 0, 0, [""]
-        for index in range(pdfium_c.FPDFText_CountChars(self._text)):
+        for index in range(self._text.count_chars()):
             character = chr(min(pdfium_c.FPDFText_GetUnicode(self._text, index), sys.maxunicode))
             if not character.isspace():
                 owner = _address(pdfium_c.FPDFText_GetTextObject(self._text, index))
@@ -249,7 +198,7 @@ class _PageReader:
         labels = ", ".join(_string(pdfium_c.FPDFAnnot_GetOptionLabel, *field, index) for index in chosen)
         return labels or _string(pdfium_c.FPDFAnnot_GetFormFieldValue, *field)
 
-    def _annotations(self) -> tuple[list[Run], list[str]]:
+    def _annotations(self) -> tuple[list[Run], list[Line]]:
         values, comments = [], []
         for index in range(pdfium_c.FPDFPage_GetAnnotCount(self._page)):
             annotation = pdfium_c.FPDFPage_GetAnnot(self._page, index)
@@ -262,14 +211,16 @@ class _PageReader:
                 if kind in (pdfium_c.FPDF_ANNOT_WIDGET, pdfium_c.FPDF_ANNOT_FREETEXT):
                     pdfium_c.FPDFAnnot_GetRect(annotation, box := pdfium_c.FS_RECTF())
                     left, bottom, right, top = _turned((box.left, box.bottom, box.right, box.top), self._turn)
-                    y, size = (bottom + top) / 2, top - bottom
-                    values.append(
-                        Run(text=f" {text} ", left=left, right=right, y=y, size=size, font="", is_ocr=False, marks="")
-                    )
+                    values.append(Run(f" {text} ", left, right, y=(bottom + top) / 2, size=top - bottom))
                 else:
-                    comments.append(text)
+                    comments.append(Line(text, 0))
             pdfium_c.FPDFPage_CloseAnnot(annotation)
         return values, comments
+
+    def _is_between_margins(self, run: Run) -> bool:
+        left, bottom, right, top = _turned(self._box, self._turn)
+        is_inside = abs(run.left + run.right - left - right) < (1 - 2 * MARGIN) * (right - left) or run.is_ocr
+        return is_inside and abs(2 * run.y - bottom - top) < (1 - 2 * MARGIN) * (top - bottom)
 
     def read(self, bookmarks: list[str]) -> Page:
         values, comments = self._annotations()
@@ -277,18 +228,15 @@ class _PageReader:
         for address, first, characters in self._pieces(by_word=bool(values)):  # a value may lie between any two words
             if run := self._run(address, first, characters):
                 runs.append(run)
-            elif runs and not runs[-1]["text"].endswith("\n"):  # what is left out still parts its neighbours
-                runs[-1]["text"] += "\r\n" if characters.endswith("\n") else " "
-        covered = sum(_overlap(box, self._box) for box in self._pictures)
-        return Page(
-            runs=runs,
-            values=values,
-            comments=comments,
-            bookmarks=bookmarks,
-            box=_turned(self._box, self._turn),
-            picture_share=covered / max(_overlap(self._box, self._box), 1),
-            is_drawn_on=self._is_drawn_on,
+            elif runs and not runs[-1].text.endswith("\n"):  # what is left out still parts its neighbours
+                runs[-1].text += LINE_END if characters.endswith("\n") else " "
+        body = sum(len(run.text.strip()) for run in (*runs, *values) if self._is_between_margins(run))
+        is_picture = sum(_overlap(box, self._box) for box in self._pictures) >= SCAN_SHARE * _overlap(
+            self._box, self._box
         )
+        is_scan = is_picture and body < FEWEST_CHARACTERS and not any(run.is_ocr for run in runs)
+        lines = page_lines(runs, values) + comments
+        return Page(lines, bookmarks, is_scan if runs else self._is_drawn_on, has_body=body > 0)
 
 
 def _bookmarks(pdf: pdfium.PdfDocument) -> dict[int | None, list[str]]:
@@ -299,40 +247,41 @@ def _bookmarks(pdf: pdfium.PdfDocument) -> dict[int | None, list[str]]:
     return by_page
 
 
-def _extract(path: str, limits: dict[str, Any]) -> Extracted:
+def _extract(path: Path, limits: dict[str, int]) -> tuple[list[Page], dict[str, str]]:
+    """The pages and the properties."""
     # After the given time, faulthandler ends the process, even while native code is running.
     faulthandler.dump_traceback_later(limits["seconds"], exit=True)
-    with (gzip.open if path.lower().endswith(".gz") else open)(path, "rb") as file:
-        content = file.read()
-    with closing(pdfium.PdfDocument(content)) as pdf:
+    with closing(pdfium.PdfDocument(hold(path).content)) as pdf:
         if pdf.get_formtype() == pdfium_c.FORMTYPE_XFA_FULL:
-            return {"refusal": "is an XFA form, whose pages only Adobe's programs lay out; print it to a new PDF"}
+            raise UserError(f"{path} is an XFA form, whose pages only Adobe's programs lay out; print it to a new PDF")
         pdf.init_forms()
         if len(pdf) > limits["pages"]:
-            return {"refusal": f"has more than the limit of {limits['pages']:,} pages"}
-        bookmarks, characters = _bookmarks(pdf), 0
+            raise UserError(f"{path} has more than the limit of {limits['pages']:,} pages")
+        pages, bookmarks, characters = [], _bookmarks(pdf), 0
         for index in range(len(pdf)):
             faulthandler.dump_traceback_later(limits["seconds"], exit=True)
             with closing(pdf[index]) as page:  # which closes its texts too
                 text = page.get_textpage()
                 characters += text.count_chars()
                 if characters > limits["characters"]:
-                    return {"refusal": f"has more than the limit of {limits['characters']:,} characters"}
+                    raise UserError(f"{path} has more than the limit of {limits['characters']:,} characters")
                 if (rotation := _upright_rotation(page, text)) != page.get_rotation():
                     page.set_rotation(rotation)
                     text = page.get_textpage()
-                page_read = _PageReader(page, text).read(bookmarks[index])
-            print(json.dumps({"page": page_read}), flush=True)
-        return {"properties": {name.lower(): pdf.get_metadata_value(name) for name in PROPERTIES}}
+                pages.append(_PageReader(page, text).read(bookmarks[index]))
+        return pages, {name.lower(): pdf.get_metadata_value(name) for name in PROPERTIES}
 
 
-def _answer(path: str, limits: dict[str, Any]) -> Extracted:
+def _answer(path: Path, limits: dict[str, int]) -> object:
+    """What was extracted, or the message that refuses the file."""
     try:
         return _extract(path, limits)
+    except UserError as error:
+        return str(error)
     except (pdfium.PdfiumError, UnicodeError, OSError) as error:
         if getattr(error, "err_code", None) in (pdfium_c.FPDF_ERR_PASSWORD, pdfium_c.FPDF_ERR_SECURITY):
-            return {"refusal": "is encrypted; save a copy with no password"}
-        return {"refusal": f"is damaged, or not a PDF ({error})"}
+            return f"{path} is encrypted; save a copy with no password"
+        return f"{path} is damaged, or not a PDF ({error})"
     finally:
         faulthandler.cancel_dump_traceback_later()
 
@@ -348,7 +297,7 @@ def main() -> None:
             _, hard = resource.getrlimit(resource.RLIMIT_AS)
             if hard == resource.RLIM_INFINITY or limits["memory"] < hard:
                 resource.setrlimit(resource.RLIMIT_AS, (limits["memory"], hard))
-        print(json.dumps(_answer(path, limits)), flush=True)
+        print(json.dumps(_answer(Path(path), limits)), flush=True)
 
 
 if __name__ == "__main__":
