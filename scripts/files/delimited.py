@@ -8,7 +8,6 @@ tabs, so that a quote is text like any other.
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import chain, dropwhile, islice
 
 from triptych.errors import UserError
@@ -47,12 +46,8 @@ def _swallows_rows(text: str, cells: Sequence[str], delimiter: str, width: int) 
     return len(cells) != width or not is_prose
 
 
-def _typed_rows(lines: Iterable[str], delimiter: str, first_line: int = 1) -> Iterator[Row]:
-    return enumerate((line.split(delimiter) for line in lines), first_line)
-
-
 def _quoted_rows(
-    lines: Iterable[str], delimiter: str, path: PathLike, is_sure: bool, number: int = 1, width: int = 0
+    lines: Iterable[str], delimiter: str, path: PathLike, is_sure: bool, number: int, width: int
 ) -> Iterator[Row]:
     """Unless the user `is_sure` that quotes wrap cells, this stops where they could well be text."""
     taken: list[str] = []  # the lines of the current row
@@ -84,21 +79,25 @@ def _quoted_rows(
         ) from None
 
 
-def _tab_rows(lines: Iterator[str], path: PathLike, is_sure: bool) -> Iterator[Row]:
-    """Both kinds of TSV read alike up to the first quote, so the kind is settled there."""
-    width = 0
+def split_rows(
+    lines: Iterator[str], delimiter: str, path: PathLike, quotes: str | None, is_sure: bool
+) -> Iterator[Row]:
+    """`quotes` is the user's flag. Both kinds of TSV read alike up to the first quote, so the kind is settled there."""
+    width, may_be_typed = 0, quotes is None and delimiter == "\t"
     for number, line in enumerate(lines, 1):
-        if '"' not in line:
-            yield number, line.split("\t")
-            width = line.count("\t") + 1 if line.strip() else width
-        elif _is_typed(ahead := [line, *islice(lines, 2 * SAMPLE_LINES)]):
-            yield from _typed_rows(chain(ahead, lines), "\t", number)
+        if quotes == "text" or (may_be_typed and '"' not in line):
+            yield number, line.split(delimiter)
+            width = line.count(delimiter) + 1 if line.strip() else width
+            continue
+        ahead = [line, *islice(lines, 2 * SAMPLE_LINES)]
+        if may_be_typed and _is_typed(ahead):
+            yield from enumerate((line.split(delimiter) for line in chain(ahead, lines)), number)
         else:
-            yield from _quoted_rows(chain(ahead, lines), "\t", path, is_sure, number, width)
+            yield from _quoted_rows(chain(ahead, lines), delimiter, path, is_sure, number, width)
 
 
 class SpelledFile:
-    """A file that `DelimitedFile` has accepted, in cells that keep their quotes and spaces, for editing."""
+    """A file that `split_rows` has accepted, in cells that keep their quotes and spaces, for editing."""
 
     def __init__(self, lines: Sequence[str], delimiter: str, quotes: str | None) -> None:
         """The `lines` have their own line ends."""
@@ -129,35 +128,3 @@ class SpelledFile:
 
     def text(self) -> str:
         return "".join(self.delimiter.join(cells) + self.ends[line] for line, cells in self.rows.items())
-
-
-class DelimitedFile:
-    """Reads a file's lines once. It keeps the first of them, so that several separators can be tried on those."""
-
-    def __init__(self, lines: Iterator[str], path: PathLike, quotes: str | None) -> None:
-        self._path, self._quotes = path, quotes
-        self._start, self._rest = list(islice(lines, 2 * SAMPLE_LINES)), lines
-        if not any(map(str.strip, self._start)):
-            raise UserError(f"{path} is empty")
-
-    def _split(self, lines: Iterator[str], delimiter: str, is_sure: bool) -> Iterator[Row]:
-        if self._quotes == "text":
-            rows = _typed_rows(lines, delimiter)
-        elif self._quotes is None and delimiter == "\t":
-            rows = _tab_rows(lines, self._path, is_sure)
-        else:
-            rows = _quoted_rows(lines, delimiter, self._path, is_sure)
-        for number, cells in rows:
-            if any(stripped := [cell.strip() for cell in cells]):
-                yield number, stripped
-
-    def sample(self, delimiter: str) -> list[Row]:
-        """The first rows, as far as this separator can read them. Doubts about quotes wait until it is chosen."""
-        rows: list[Row] = []
-        with suppress(UserError):
-            rows.extend(self._split(iter(self._start), delimiter, is_sure=True))
-        return rows
-
-    def rows(self, delimiter: str) -> Iterator[Row]:
-        """Each row that is not empty, from the top. Call it once, after `sample`."""
-        return self._split(chain(self._start, self._rest), delimiter, is_sure=self._quotes is not None)

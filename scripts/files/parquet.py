@@ -7,9 +7,9 @@ from itertools import accumulate
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from triptych.errors import UserError
-from triptych.files.cells import BYTES_A_CELL, Row, to_cell
-from triptych.files.text import MAX_LINE_CHARACTERS, PathLike, open_seekable, place, too_large, unpacked_limit
+from triptych.errors import checking
+from triptych.files.cells import BYTES_A_CELL
+from triptych.files.text import PathLike, open_seekable, too_large, unpacked_limit
 
 ROWS_AT_ONCE = 1024
 PANDAS_INDEX = "__index_level_"  # how pandas starts the name of an index that has none
@@ -49,52 +49,32 @@ def _values(column: pa.Array) -> list[object]:
     return column.to_pylist()
 
 
-def _batches(table: pq.ParquetFile, kept: list[int], rows_at_once: int) -> Iterator[list[pa.Array]]:
-    kinds = [_plain(field.type) for field in table.schema_arrow]
-    for batch in table.iter_batches(rows_at_once):
-        yield [batch.column(index).cast(kinds[index], safe=False) for index in kept]
-
-
-def _checked_batches(table: pq.ParquetFile, kept: list[int], path: PathLike) -> Iterator[list[pa.Array]]:
+def _batches(table: pq.ParquetFile, kept: list[int], path: PathLike) -> Iterator[list[pa.Array]]:
     """Refuses a file past the limit before any row is used. A repeated text is stored once, but unpacks each time."""
-    limit, stated = unpacked_limit(path), table.metadata
+    limit, stated, kinds = unpacked_limit(path), table.metadata, list(map(_plain, table.schema_arrow.types))
     groups = [stated.row_group(index).total_byte_size for index in range(stated.num_row_groups)]
     if max(sum(groups), BYTES_A_CELL * stated.num_rows * len(kept)) > limit:
         raise too_large(path, limit)
-    rows_at_once = min(ROWS_AT_ONCE, limit // max([1, *groups]))  # each row could be as large as its whole group
-    sizes = (sum(column.nbytes for column in columns) for columns in _batches(table, kept, rows_at_once))
-    if any(size > limit for size in accumulate(sizes)):
+
+    def read() -> Iterator[list[pa.Array]]:
+        for batch in table.iter_batches(min(ROWS_AT_ONCE, limit // max([1, *groups]))):  # a row may fill its group
+            yield [batch.column(index).cast(kinds[index], safe=False) for index in kept]
+
+    if any(size > limit for size in accumulate(sum(column.nbytes for column in columns) for columns in read())):
         raise too_large(path, limit)
-    return _batches(table, kept, rows_at_once)
-
-
-def _rows(table: pq.ParquetFile, path: PathLike) -> Iterator[list[object]]:
-    kept = []
-    for index, field in enumerate(table.schema_arrow):
-        if _holds_bytes(field.type):
-            logger.warning("%s: the column %r holds raw bytes, not text, and is left out.", path, field.name)
-        else:
-            kept.append(index)
-    names = table.schema_arrow.names
-    yield ["" if names[index].startswith(PANDAS_INDEX) else names[index] for index in kept]
-    for columns in _checked_batches(table, kept, path):
-        yield from map(list, zip(*map(_values, columns)))
+    return read()
 
 
 def parquet_values(path: PathLike) -> Iterator[tuple[int, list[object]]]:
     """The column names as row 0, and then each row, counted from 1."""
-    with open_seekable(path) as file:
-        try:
-            yield from enumerate(_rows(pq.ParquetFile(file), path))
-        except (pa.ArrowException, OSError, OverflowError, UnicodeError) as error:
-            raise UserError(f"{path} is damaged, or not a Parquet file ({error})") from None
-
-
-def parquet_rows(path: PathLike) -> Iterator[Row]:
-    """As `parquet_values`, in cells and without the empty rows."""
-    for number, values in parquet_values(path):
-        cells = list(map(to_cell, values))
-        if sum(map(len, cells)) > MAX_LINE_CHARACTERS:
-            raise UserError(f"{place(path, number)}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
-        if any(cells) or not number:
-            yield number, cells
+    damage = (pa.ArrowException, OSError, OverflowError, UnicodeError)
+    with open_seekable(path) as file, checking(f"{path} is damaged, or not a Parquet file", damage):
+        table, kept = pq.ParquetFile(file), {}
+        for index, field in enumerate(table.schema_arrow):
+            if _holds_bytes(field.type):
+                logger.warning("%s: the column %r holds raw bytes, not text, and is left out.", path, field.name)
+            else:
+                kept[index] = "" if field.name.startswith(PANDAS_INDEX) else field.name
+        yield 0, list(kept.values())
+        rows = (list(row) for columns in _batches(table, list(kept), path) for row in zip(*map(_values, columns)))
+        yield from enumerate(rows, 1)

@@ -6,14 +6,16 @@ Cells stay text here. `column_values` reads numbers and dates from them.
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from triptych.errors import UserError
-from triptych.files.cells import ERROR_CELLS, Row, cell_value, read_cell
-from triptych.files.delimited import DelimitedFile
+from triptych.files.cells import ERROR_CELLS, Row, cell_value, read_cell, to_cell
+from triptych.files.delimited import SAMPLE_LINES, split_rows
 from triptych.files.text import (
+    MAX_LINE_CHARACTERS,
     PARQUET_SUFFIX,
     STANDARD_INPUT,
     WORKBOOK_SUFFIX,
@@ -67,34 +69,22 @@ def column_key(name: str) -> str:
     return "_".join(name.removeprefix("\ufeff").casefold().split())
 
 
-class _StoredRows:
-    """A workbook or a Parquet file, with the methods of a `DelimitedFile`. Its cells are apart already."""
+def _stored_rows(path: PathLike, sheet: str | None) -> Iterator[Row]:
+    """Of a workbook or a Parquet file, whose cells are apart already. The two libraries load only when needed."""
+    if format_suffix(path) == WORKBOOK_SUFFIX:
+        from triptych.files.workbooks import workbook_values
 
-    def __init__(self, rows: Iterator[Row], path: PathLike) -> None:
-        self._start, self._rest = list(islice(rows, HEADER_SEARCH_ROWS)), rows
-        if not self._start:
-            raise UserError(f"{path} is empty")
+        rows = workbook_values(path, sheet)
+    else:
+        from triptych.files.parquet import parquet_values
 
-    def sample(self, delimiter: str) -> list[Row]:
-        return self._start
-
-    def rows(self, delimiter: str) -> Iterator[Row]:
-        return chain(self._start, self._rest)
-
-
-def _open(path: PathLike, options: FileOptions) -> tuple[DelimitedFile | _StoredRows, list[str]]:
-    """The file, and the separators that it may have, likeliest first. The two libraries load only when needed."""
-    suffix = format_suffix(path)
-    if suffix == WORKBOOK_SUFFIX:
-        from triptych.files.workbooks import workbook_rows
-
-        return _StoredRows(workbook_rows(path, options.sheet), path), [NO_DELIMITER]
-    if suffix == PARQUET_SUFFIX:
-        from triptych.files.parquet import parquet_rows
-
-        return _StoredRows(parquet_rows(path), path), [NO_DELIMITER]
-    delimiters = _given_delimiter(options) or (DELIMITERS if suffix == ".csv" else "\t" + DELIMITERS)
-    return DelimitedFile(read_lines(path, options.encoding), path, options.quotes), list(dict.fromkeys(delimiters))
+        rows = parquet_values(path)
+    for number, values in rows:
+        cells = list(map(to_cell, values))
+        if sum(map(len, cells)) > MAX_LINE_CHARACTERS:
+            raise UserError(f"{place(path, number)}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+        if any(cells) or not number:
+            yield number, cells
 
 
 class Table:
@@ -112,15 +102,31 @@ class Table:
         options: FileOptions = FILE_DEFAULTS,
         likely: Sequence[str] = (),
     ) -> None:
-        self.path = path
-        self._file, delimiters = _open(path, options)
-        self._samples = {delimiter: self._file.sample(delimiter)[:HEADER_SEARCH_ROWS] for delimiter in delimiters}
-        self._is_read = False
+        self.path, self._quotes, self._is_read, suffix = path, options.quotes, False, format_suffix(path)
+        is_stored = suffix in (WORKBOOK_SUFFIX, PARQUET_SUFFIX)
+        self._rest: Iterator[Any] = (
+            _stored_rows(path, options.sheet) if is_stored else read_lines(path, options.encoding)
+        )
+        self._start = list(islice(self._rest, 2 * SAMPLE_LINES))  # kept, so that several separators can be tried on it
+        if not any(is_stored or line.strip() for line in self._start):
+            raise UserError(f"{path} is empty")
+        likeliest_first = _given_delimiter(options) or (DELIMITERS if suffix == ".csv" else "\t" + DELIMITERS)
+        self._samples: dict[str, list[Row]] = {one: [] for one in ([NO_DELIMITER] if is_stored else likeliest_first)}
+        for delimiter, sample in self._samples.items():
+            with suppress(UserError):  # as far as this separator can read. Doubts about quotes wait until it is chosen
+                sample.extend(islice(self._split(iter(self._start), delimiter, is_sure=True), HEADER_SEARCH_ROWS))
         if options.columns:
             self.read_without_header(options.columns)
         else:
             self._use_header(*self._find_header(set(map(column_key, required)), set(map(column_key, likely))))
         self.require(required)
+
+    def _split(self, lines: Iterator[Any], delimiter: str, is_sure: bool) -> Iterator[Row]:
+        """The rows that are not empty."""
+        if delimiter == NO_DELIMITER:
+            return lines
+        rows = split_rows(lines, delimiter, self.path, self._quotes, is_sure)
+        return ((line, stripped) for line, cells in rows if any(stripped := [cell.strip() for cell in cells]))
 
     def _use_header(self, delimiter: str, line: int, names: Sequence[str]) -> None:
         self.delimiter, self.header_line = delimiter, line
@@ -192,7 +198,7 @@ class Table:
     def _body(self) -> Iterator[Row]:
         """The rows below the header that are not empty."""
         has_warned = False
-        for line, cells in self._file.rows(self.delimiter):
+        for line, cells in self._split(chain(self._start, self._rest), self.delimiter, self._quotes is not None):
             if line <= self.header_line:
                 continue
             if not has_warned and (errors := ERROR_CELLS.intersection(cells)):

@@ -5,13 +5,12 @@ can stop the work. The libraries lay out the whole rectangle, copy a shared text
 """
 
 import logging
-import posixpath
 import shutil
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import IO
 
 from lxml import etree
 from openpyxl.styles.numbers import BUILTIN_FORMATS, is_date_format, is_timedelta_format
@@ -20,22 +19,14 @@ from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel, from_I
 from openpyxl.utils.escape import unescape
 
 from triptych.errors import UserError
-from triptych.files.archives import DAMAGE, check_unpacked_size
-from triptych.files.cells import BYTES_A_CELL, Row, escape_for_workbook, to_cell
-from triptych.files.text import PathLike, open_seekable, too_large, unpacked_limit
+from triptych.files.cells import BYTES_A_CELL, escape_for_workbook
+from triptych.files.open_xml import Archive, Element, open_office_file
+from triptych.files.text import PathLike, too_large, unpacked_limit
 
 LAST_DAY = 2_958_465  # 31 December 9999, as Excel counts days
-
-Element: TypeAlias = Any  # lxml has no type annotations
-Merges: TypeAlias = dict[int, list[tuple[int, int]]]  # by a merged range's top row: its column and its bottom row
+LAST_COLUMN = 16_384
 
 logger = logging.getLogger(__name__)
-
-
-class _Sheet(NamedTuple):
-    name: str
-    part: str
-    is_hidden: bool
 
 
 def _text(element: Element) -> str:
@@ -44,52 +35,34 @@ def _text(element: Element) -> str:
     return unescape("".join(runs))
 
 
-class _Workbook:
-    def __init__(self, archive: zipfile.ZipFile, path: PathLike, limit: int) -> None:
-        self._archive = archive
-        parts = check_unpacked_size(archive, path, limit)
-        self.parts = {part.filename.replace("\\", "/").lower(): part for part in parts}
-        [book] = self._links("", "officeDocument").values()
-        worksheets = self._links(book, "worksheet")  # a chart's sheet is none
-        self.sheets = [
-            _Sheet(sheet.get("name", ""), worksheets[link], sheet.get("state", "visible") != "visible")
-            for sheet in self._elements(book, "sheet")
-            for key, link in sheet.items()
-            if key.endswith("}id") and link in worksheets
-        ]
-        counts_from_1904 = any(each.get("date1904") in ("1", "true") for each in self._elements(book, "workbookPr"))
+def _placed(elements: Iterable[Element]) -> Iterator[tuple[int, int, Element]]:
+    """The row and the column of each element but a row. A row comes after its cells, and a merge is at its top left."""
+    row, column = 1, 0  # a cell or a row that does not state its place follows the one before
+    for element in elements:
+        if element.tag.endswith("row"):
+            row, column = int(element.get("r", row)) + 1, 0
+            continue
+        place = element.get("r") or element.get("ref", "").partition(":")[0]
+        row, column = coordinate_to_tuple(place) if place else (int(element.getparent().get("r", row)), column + 1)
+        yield row, column, element
+
+
+class _Workbook(Archive):
+    def __init__(self, file: IO[bytes], path: PathLike) -> None:
+        super().__init__(file, path, unpacked_limit(path))
+        counts_from_1904 = any(one.get("date1904") in ("1", "true") for one in self.elements(self.main, "workbookPr"))
         self._epoch = MAC_EPOCH if counts_from_1904 else WINDOWS_EPOCH
         self._texts = [
-            _text(si) for part in self._links(book, "sharedStrings").values() for si in self._elements(part, "si")
+            _text(si) for part in self.linked(self.main, "sharedStrings") for si in self.elements(part, "si")
         ]
         self._date_styles: dict[str, bool] = {}  # a style that shows a number as a time, and whether as a duration
-        for part in self._links(book, "styles").values():
+        for part in self.linked(self.main, "styles"):
             self._read_styles(part)
-
-    def _elements(self, part: str, *tags: str) -> Iterator[Element]:
-        """Each is freed when the next is asked for. lxml itself refuses a text of over ten million bytes."""
-        with self._archive.open(self.parts[part.lower()]) as file:
-            for _, element in etree.iterparse(file, tag=[f"{{*}}{tag}" for tag in tags], resolve_entities=False):
-                yield element
-                element.clear()
-                while element.getprevious() is not None:
-                    del element.getparent()[0]
-
-    def _links(self, part: str, kind: str) -> dict[str, str]:
-        """The parts of one kind that `part` refers to, by the id of the reference."""
-        folder, name = posixpath.split(part)
-        targets = {
-            link.get("Id"): posixpath.normpath(posixpath.join("/", folder, link.get("Target", ""))).lstrip("/")
-            for link in self._elements(posixpath.join(folder, "_rels", f"{name}.rels"), "Relationship")
-            if link.get("Type", "").endswith(f"/{kind}")
-        }
-        # Some writers refer to shared texts or styles that they leave out.
-        return {key: target for key, target in targets.items() if kind == "worksheet" or target.lower() in self.parts}
 
     def _read_styles(self, part: str) -> None:
         formats = {str(number): code for number, code in BUILTIN_FORMATS.items()}
         styles = []
-        for element in self._elements(part, "numFmt", "xf"):
+        for element in self.elements(part, "numFmt", "xf"):
             if element.getparent().tag.endswith("numFmts"):
                 formats[element.get("numFmtId")] = element.get("formatCode")
             elif element.getparent().tag.endswith("cellXfs"):
@@ -118,97 +91,82 @@ class _Workbook:
             return number
         return from_excel(number, self._epoch, is_duration)
 
-    def cells(self, sheet: _Sheet, merges: Merges) -> Iterator[tuple[int, int, object]]:
-        """The row, the column and the value of each filled cell. `merges` is filled last, as the file lists it last."""
-        row, column = 1, 0  # a cell or a row that does not state its place follows the one before
-        for element in self._elements(sheet.part, "c", "row", "mergeCell"):
-            if element.tag.endswith("c"):
-                place = element.get("r")
-                row, column = (
-                    coordinate_to_tuple(place) if place else (int(element.getparent().get("r", row)), column + 1)
-                )
-                if (value := self._value(element)) is not None and (not isinstance(value, str) or value.strip()):
-                    yield row, column, value
-            elif element.tag.endswith("row"):
-                row, column = int(element.get("r", row)) + 1, 0
-            else:
-                corners = [coordinate_to_tuple(corner) for corner in element.get("ref", "").split(":")]
-                merges[corners[0][0]].append((corners[0][1], corners[-1][0]))
+    def cells(self, sheet: str) -> Iterator[tuple[int, int, object]]:
+        """The row, the column and the value of each filled cell. Merges come last, as ranges of rows."""
+        for row, column, element in _placed(self.elements(sheet, "c", "row", "mergeCell")):
+            if element.tag.endswith("mergeCell"):
+                yield row, column, range(row, coordinate_to_tuple(element.get("ref", "").rpartition(":")[2])[0] + 1)
+            elif (value := self._value(element)) is not None and (not isinstance(value, str) or value.strip()):
+                yield row, column, value
+
+    def chosen_sheet(self, wanted: str | None) -> str:
+        """The name of its part."""
+        filled, hidden, links = {}, [], self.links(self.main)
+        for sheet in self.elements(self.main, "sheet"):
+            name, link = (
+                sheet.get("name", ""),
+                next((links.get(sheet.get(k)) for k in sheet.attrib if "}id" in k), None),
+            )
+            if link and link.kind == "worksheet":  # a chart's sheet is none
+                if wanted is not None and name.casefold() == wanted.casefold():  # Excel itself ignores the case
+                    return link.part
+                if any(not isinstance(value, range) for *_, value in self.cells(link.part)):
+                    filled[name] = link.part
+                    hidden += [name] * (sheet.get("state", "visible") != "visible")
+        shown = [name for name in filled if name not in hidden] or hidden
+        if not shown:
+            raise UserError(f"{self.path} is empty")
+        if len(shown) > 1:
+            problem = "has several sheets" if wanted is None else f"has no sheet {wanted!r}"
+            raise UserError(f"{self.path} {problem}; choose one with --sheet: {', '.join(map(repr, shown))}")
+        if wanted is not None:  # one --sheet serves all of a command's files, so it may be meant for another
+            logger.warning("%s has no sheet %r, so its only sheet, %r, is read.", self.path, wanted, shown[0])
+        if len(filled) > 1:
+            names = ", ".join(map(repr, hidden))
+            logger.warning("%s: hidden sheets are left out, unless --sheet names one: %s.", self.path, names)
+        return filled[shown[0]]
 
 
-def _chosen_sheet(workbook: _Workbook, path: PathLike, wanted: str | None) -> _Sheet:
-    for sheet in workbook.sheets:
-        if wanted is not None and sheet.name.casefold() == wanted.casefold():  # Excel itself ignores the case
-            return sheet
-    filled = [sheet for sheet in workbook.sheets if next(workbook.cells(sheet, defaultdict(list)), None)]
-    shown = [sheet for sheet in filled if not sheet.is_hidden] or filled
-    if not shown:
-        raise UserError(f"{path} is empty")
-    if len(shown) > 1:
-        problem = "has several sheets" if wanted is None else f"has no sheet {wanted!r}"
-        raise UserError(f"{path} {problem}; choose one with --sheet: {', '.join(repr(s.name) for s in shown)}")
-    if wanted is not None:  # one --sheet serves all of a command's files, so it may be meant for another
-        logger.warning("%s has no sheet %r, so its only sheet, %r, is read.", path, wanted, shown[0].name)
-    if hidden := [repr(sheet.name) for sheet in filled if sheet not in shown]:
-        logger.warning("%s: hidden sheets are left out, unless --sheet names one: %s.", path, ", ".join(hidden))
-    return shown[0]
-
-
-def _filled_rows(workbook: _Workbook, sheet: _Sheet, path: PathLike, limit: int) -> tuple[dict[int, list[object]], int]:
-    """The values of each row that has any, by its number and from column A on, and the first filled column."""
+def _filled_rows(book: _Workbook, sheet: str) -> tuple[dict[int, list[object]], range]:
+    """The values of each row that has any, by its number and from column A on, and the columns that they span."""
     rows: dict[int, list[object]] = defaultdict(list)
-    merges: Merges = defaultdict(list)
-    columns: set[int] = set()
-    width = characters = 0
+    first, width, characters = LAST_COLUMN, 0, 0
 
     def put(row: int, column: int, value: object) -> None:
-        nonlocal width, characters
-        values, width = rows[row], max(width, column)
+        nonlocal first, width, characters
+        values, first, width = rows[row], min(first, column), max(width, column)
         values.extend([None] * (column - len(values)))
         values[column - 1] = value
-        columns.add(column)
         characters += len(value) if isinstance(value, str) else 0
-        if characters + BYTES_A_CELL * width * len(rows) > limit:
-            raise too_large(path, limit, f" by row {row:,}; its cells reach column {get_column_letter(width)}")
+        if characters + BYTES_A_CELL * width * len(rows) > book.limit:
+            raise too_large(
+                book.path, book.limit, f" by row {row:,}; its cells reach column {get_column_letter(width)}"
+            )
 
-    for cell in workbook.cells(sheet, merges):
-        put(*cell)
-    # A cell that is merged down several rows shows its value for all of them, but only the top row stores it.
-    merged: dict[int, tuple[object, int]] = {}  # by column: the value, and the last row that it covers
-    for row in sorted(rows):
-        merged = {column: (value, bottom) for column, (value, bottom) in merged.items() if row <= bottom}
-        for column, (value, _) in merged.items():
+    merges: dict[int, dict[int, range]] = defaultdict(dict)  # by the top row and the column
+    for row, column, value in book.cells(sheet):
+        if isinstance(value, range):
+            merges[row][column] = value
+        else:
             put(row, column, value)
-        merged |= {
-            column: (rows[row][column - 1], bottom)
-            for column, bottom in merges.get(row, ())
-            if column <= len(rows[row])
-        }
-    return rows, min(columns, default=1)
+    # A cell that is merged down several rows shows its value for all of them, but only the top row stores it.
+    merged: dict[int, range] = {}
+    for row in sorted(rows):
+        merged = {column: covered for column, covered in merged.items() if row in covered}
+        for column, covered in merged.items():
+            put(row, column, rows[covered.start][column - 1])
+        merged |= {column: covered for column, covered in merges[row].items() if column <= len(rows[row])}
+    return rows, range(first, width + 1)
 
 
 def workbook_values(path: PathLike, sheet_name: str | None) -> Iterator[tuple[int, list[object]]]:
     """Each row that is not empty, with the number that Excel shows beside it, from the sheet's first filled column."""
-    limit = unpacked_limit(path)
-    with open_seekable(path) as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                workbook = _Workbook(archive, path, limit)
-                rows, first_column = _filled_rows(workbook, _chosen_sheet(workbook, path, sheet_name), path, limit)
-        except UserError:
-            raise
-        except (*DAMAGE, etree.LxmlError, IndexError, OverflowError) as error:
-            raise UserError(
-                f"{path} is damaged, too large, locked by a password, or not a workbook ({error})"
-            ) from None
-    width = max(map(len, rows.values()), default=0)
+    with open_office_file(path, "a workbook") as file:
+        book = _Workbook(file, path)
+        rows, columns = _filled_rows(book, book.chosen_sheet(sheet_name))
     for number in sorted(rows):
-        values = rows.pop(number)
-        yield number, [*values[first_column - 1 :], *[None] * (width - len(values))]
-
-
-def workbook_rows(path: PathLike, sheet_name: str | None) -> Iterator[Row]:
-    return ((number, list(map(to_cell, values))) for number, values in workbook_values(path, sheet_name))
+        values = rows.pop(number)[columns.start - 1 :]
+        yield number, values + [None] * (len(columns) - len(values))
 
 
 def _new_cell(row: Element, place: str, value: object) -> Element:
@@ -223,26 +181,21 @@ def _new_cell(row: Element, place: str, value: object) -> Element:
 
 
 def _set_cells(sheet: Element, edits: Mapping[int, Mapping[int, object]], filled: range) -> None:
-    rows: dict[int, tuple[Element, dict[int, Element]]] = {}  # by its number: a row, and its cells by their column
-    number = 0
-    for row in sheet.iter("{*}row"):
-        number, column = int(row.get("r", number + 1)), 0
-        rows[number] = row, {}
-        for cell in row.iterchildren("{*}c"):
-            column = coordinate_to_tuple(cell.get("r"))[1] if cell.get("r") else column + 1
-            rows[number][1][column] = cell
+    rows: dict[int, dict[int, Element]] = defaultdict(dict)  # the cells, by row and column
+    for number, column, cell in _placed(element for _, element in etree.iterwalk(sheet, tag=("{*}c", "{*}row"))):
+        rows[number][column] = cell
     # A formula that shows nothing is no filled cell, but it must not be replaced.
-    last = max(column for _, cells in rows.values() for column, cell in cells.items() if len(cell))
+    last = max(column for cells in rows.values() for column, cell in cells.items() if len(cell))
     for number, values in edits.items():
-        row, cells = rows[number]
+        cells = rows[number]
+        row = cells[min(cells)].getparent()
         for index, value in values.items():
             column = filled[index] if index < len(filled) else last + 1 + index - len(filled)
             cells[column] = _new_cell(row, f"{get_column_letter(column)}{number}", value)
         row[:] = [cells[column] for column in sorted(cells)]
         row.attrib.pop("spans", None)
-    width = max(max(cells, default=1) for _, cells in rows.values())
     for size in sheet.iterchildren("{*}dimension"):
-        size.set("ref", f"A1:{get_column_letter(width)}{max(rows)}")
+        size.set("ref", f"A1:{get_column_letter(max(map(max, rows.values())))}{max(rows)}")
 
 
 def copy_workbook(path: PathLike, sheet_name: str | None, edits: Mapping[int, Mapping[int, object]], to: Path) -> None:
@@ -250,17 +203,14 @@ def copy_workbook(path: PathLike, sheet_name: str | None, edits: Mapping[int, Ma
 
     Only the sheet's own XML is changed. openpyxl would lose the charts, and the saved result of every formula.
     """
-    with open_seekable(path) as file, zipfile.ZipFile(file) as archive, zipfile.ZipFile(to, "w") as copy:
-        workbook = _Workbook(archive, path, unpacked_limit(path))
-        sheet = _chosen_sheet(workbook, path, sheet_name)
-        columns = {column for _, column, _ in workbook.cells(sheet, defaultdict(list))}
-        for part in archive.infolist():
-            entry = zipfile.ZipInfo(part.filename, part.date_time)
-            entry.compress_type = zipfile.ZIP_DEFLATED
-            with archive.open(part) as old, copy.open(entry, "w") as new:
-                if part is workbook.parts[sheet.part.lower()]:
+    with open_office_file(path, "a workbook") as file, zipfile.ZipFile(to, "w", zipfile.ZIP_DEFLATED) as copy:
+        book = _Workbook(file, path)
+        sheet = book.chosen_sheet(sheet_name)
+        for name, part in book.parts.items():
+            with book.open(name) as old, copy.open(part.filename, "w") as new:
+                if name == sheet:
                     tree = etree.parse(old, etree.XMLParser(resolve_entities=False))
-                    _set_cells(tree.getroot(), edits, range(min(columns), max(columns) + 1))
+                    _set_cells(tree.getroot(), edits, _filled_rows(book, sheet)[1])
                     tree.write(new, encoding="UTF-8", xml_declaration=True, standalone=True)
                 else:
                     shutil.copyfileobj(old, new)

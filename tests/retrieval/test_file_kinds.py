@@ -18,6 +18,7 @@ from reportlab.lib.pdfencrypt import StandardEncryption
 from reportlab.pdfgen.canvas import Canvas
 
 from triptych import UserError
+from triptych.files.open_xml import OLE_SIGNATURE
 from triptych.options import FILE_DEFAULTS, FileOptions
 from triptych.retrieval.documents import content
 from triptych.retrieval.documents.corpus import Corpus
@@ -241,8 +242,8 @@ def test_docx_files_that_cannot_be_read_say_why(read):
         (crowded.getvalue(), "limit of 2,000,000 XML elements"),
         (bomb.getvalue(), "unpacks to more than the limit of 64 MiB"),
         (understated, "damaged"),
-        (office.OLE_SIGNATURE + bytes(600), "is encrypted"),
-        (saved(docx.Document())[:999], "damaged, or not a Word document"),
+        (OLE_SIGNATURE + bytes(600), "is encrypted"),
+        (saved(docx.Document())[:999], "damaged, .* not a Word document"),
     ]:
         with pytest.raises(UserError, match=reason):
             read("a.docx", written)

@@ -256,7 +256,7 @@ def test_a_deck_is_read_slide_by_slide(deck, read, caplog):
         ]
     assert "hidden, and are left out: 2." in caplog.text
     for name, written in (("a.docx", deck), ("a.pptx", word("")), ("a.pptx", deck[:999])):
-        with pytest.raises(UserError, match="damaged, or not a"):
+        with pytest.raises(UserError, match=r"damaged, .* not a"):
             read(name, written)
 
 

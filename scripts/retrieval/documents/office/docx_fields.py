@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from triptych.retrieval.documents.layout.equations import fraction, root, tidy
 from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, READING, check_box, in_font, marked
-from triptych.retrieval.documents.office.package import Element, attribute, find, find_all, is_on, qualified
+from triptych.retrieval.documents.office.package import MISSING, Node
 
 LONGEST_CODE = 2000
 _SYMBOL = re.compile(r'SYMBOL\s+(0x[0-9a-f]{1,4}|\d{1,5})(?:.*?\\f\s*"?([^"\\]+))?', re.IGNORECASE)
@@ -36,18 +36,18 @@ def _equation(code: str) -> str:
 
 @dataclass
 class Field:
-    form: Element = None  # the settings and the value of a form's field
+    form: Node = MISSING  # the settings and the value of a form's field
     code: str = ""
     has_result: bool = False  # the code has ended
     shows_result: bool = False  # and some text has followed
 
     def drawn(self) -> str:
         """What Word draws for those fields that store no result."""
-        if (box := find(self.form, "w:checkBox")) is not None:
-            return check_box(is_on(next(iter(find_all(box, "w:checked") or find_all(box, "w:default")), None)))
-        if (choice := find(self.form, "w:ddList")) is not None:
-            entries = dict(enumerate(entry.get(qualified("w:val"), "") for entry in find_all(choice, "w:listEntry")))
-            return entries.get(int(attribute(choice, "w:result") or attribute(choice, "w:default") or 0), "")
+        if box := self.form.first("w:checkBox"):
+            return check_box((box.first("w:checked") or box.first("w:default")).is_on())
+        if choice := self.form.first("w:ddList"):
+            entries = dict(enumerate(entry.value() for entry in choice.all("w:listEntry")))
+            return entries.get(int(choice.first("w:result").value() or choice.first("w:default").value() or 0), "")
         code = self.code.strip()[:LONGEST_CODE]
         name, _, rest = code.partition(" ")
         if found := _SYMBOL.match(code):

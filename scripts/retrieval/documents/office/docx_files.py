@@ -4,7 +4,6 @@ import email
 import email.policy
 import io
 import logging
-import zipfile
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
@@ -19,20 +18,8 @@ from triptych.retrieval.documents.layout.grids import Cell, table_lines
 from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, READING, STRUCK, in_font, marked, spelled
 from triptych.retrieval.documents.office import drawings
 from triptych.retrieval.documents.office.docx_fields import Field
-from triptych.retrieval.documents.office.docx_styles import Look, Numbering, Styles, formatted, is_heading, value
-from triptych.retrieval.documents.office.package import (
-    NAMESPACES,
-    Element,
-    Package,
-    attribute,
-    find,
-    find_all,
-    is_on,
-    is_true,
-    local_name,
-    qualified,
-    read_package,
-)
+from triptych.retrieval.documents.office.docx_styles import Nodes, Numbering, Styles, formatted, is_heading
+from triptych.retrieval.documents.office.package import Node, Package, read_package
 
 NOTES = {"footnote": "decimal", "endnote": "lowerRoman"}  # with the way that each kind is counted by default
 DEEPEST_FIELD = 20  # Word's own limit
@@ -40,7 +27,6 @@ SMALLEST_SHIFT = 4  # in half points. A number that is raised by less is only be
 _SIGNS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 # Settings, and text that a tracked change has deleted or moved away.
 _UNSHOWN = {"pPr", "rPr", "sdtPr", "sectPr", "tblPr", "trPr", "tcPr", "del", "moveFrom"}
-_EQUATION = f"{{{NAMESPACES['m']}}}"
 
 logger = logging.getLogger(__name__)
 
@@ -50,35 +36,35 @@ class _Block(NamedTuple):
     is_heading: bool = False
 
 
-def _is_shown(element: Element, name: str) -> bool:
-    if name == "sdt":  # an unfilled control holds its prompt, such as "Click here to enter text"
-        return not is_on(find(element, "w:sdtPr/w:showingPlcHdr")) or find(element, ".//w:tc") is not None
+def _is_shown(element: Node) -> bool:
+    if (name := element.name) == "sdt":  # an unfilled control holds its prompt, such as "Click here to enter text"
+        return not element.first("w:sdtPr/w:showingPlcHdr").is_on() or bool(element.first(".//w:tc"))
     if name == "tr":
-        return find(element, "w:trPr/w:del") is None and not is_on(find(element, "w:trPr/w:hidden"))
+        return not element.first("w:trPr/w:del") and not element.first("w:trPr/w:hidden").is_on()
     if name == "tc":
-        return find(element, "w:tcPr/w:cellDel") is None
+        return not element.first("w:tcPr/w:cellDel")
     if name in ("anchor", "inline"):
-        return not is_true(attribute(element, "wp:docPr", "hidden"))
+        return not element.first("wp:docPr").is_on("hidden")
     return name not in _UNSHOWN and "visibility:hidden" not in element.get("style", "")
 
 
-def _outermost(parent: Element, *names: str) -> Iterator[Element]:
-    for child in find_all(parent, "*"):
-        if _is_shown(child, name := local_name(child)):
-            if name in names:
+def _outermost(parent: Node, *names: str) -> Iterator[Node]:
+    for child in parent.all("*"):
+        if _is_shown(child):
+            if child.name in names:
                 yield child
             else:  # the same content may be stored twice, for newer and for older programs
-                yield from _outermost(child[0] if name == "AlternateContent" and len(child) else child, *names)
+                yield from _outermost(child[0] if child.name == "AlternateContent" and len(child) else child, *names)
 
 
-def _positioned(text: str, look: Look) -> str:
-    shift = value(look, "position") or "0"
+def _positioned(text: str, look: Nodes) -> str:
+    shift = look["position"].value() or "0"
     points = float(shift[:-2]) * 2 if shift.endswith("pt") else float(shift) if shift[-1].isdigit() else 0
-    if (align := value(look, "vertAlign")) in ("superscript", "subscript"):
+    if (align := look["vertAlign"].value()) in ("superscript", "subscript"):
         text = marked(text, RAISED if align == "superscript" else LOWERED)
     elif abs(points) >= SMALLEST_SHIFT and len(text) <= 3:
         text = marked(text, RAISED if points > 0 else LOWERED)
-    return marked(text, STRUCK) if is_on(look.get("strike")) or is_on(look.get("dstrike")) else text
+    return marked(text, STRUCK) if look["strike"].is_on() or look["dstrike"].is_on() else text
 
 
 class _Document:
@@ -86,33 +72,32 @@ class _Document:
 
     def __init__(self, package: Package, is_inserted: bool = False) -> None:
         self._package, self._part, self._is_inserted = package, package.main, is_inserted
-        self._body = find(package.root(package.main), "w:body")
-        if self._body is None:
+        self._body = package.root(package.main).first("w:body")
+        if not self._body:
             raise ValueError("it has no document part")
         self._settings = package.linked_root(package.main, "settings")
         self._styles = Styles(package.linked_root(package.main, "styles"))
         self._numbering = Numbering(package.linked_root(package.main, "numbering"), self._styles)
         self._fields: list[Field] = []  # the open ones, outermost first
-        self._style: str | None = None  # of the paragraph that is being read
+        self._style = ""  # of the paragraph that is being read
         self._note_labels: dict[str, dict[str, str]] = {kind: {} for kind in NOTES}  # by the note's id
         self._note_counts = {kind: count() for kind in NOTES}
         self._note_rules = {
-            kind: [*find_all(self._settings, f"w:{kind}Pr"), *find_all(self._body, f"w:sectPr/w:{kind}Pr")]
-            for kind in NOTES
+            kind: [*self._settings.all(f"w:{kind}Pr"), *self._body.all(f"w:sectPr/w:{kind}Pr")] for kind in NOTES
         }
 
-    def _note_reference(self, kind: str, reference: Element) -> str:
+    def _note_reference(self, kind: str, reference: Node) -> str:
         labels, form, start = self._note_labels[kind], NOTES[kind], 1
         for rule in self._note_rules[kind]:
-            form, start = attribute(rule, "w:numFmt") or form, int(attribute(rule, "w:numStart") or start)
-        has_own_mark = is_true(reference.get(qualified("w:customMarkFollows")))
+            form, start = rule.first("w:numFmt").value() or form, int(rule.first("w:numStart").value() or start)
+        has_own_mark = reference.is_on("w:customMarkFollows")
         label = "" if has_own_mark else f"[{formatted(start + next(self._note_counts[kind]), form)}]"
-        return labels.setdefault(reference.get(qualified("w:id")), label)
+        return labels.setdefault(reference.value("w:id"), label)
 
-    def _field_mark(self, mark: Element) -> str:
-        kind = mark.get(qualified("w:fldCharType"))
+    def _field_mark(self, mark: Node) -> str:
+        kind = mark.value("w:fldCharType")
         if kind == "begin":
-            self._fields.append(Field(find(mark, "w:ffData")))
+            self._fields.append(Field(mark.first("w:ffData")))
         elif self._fields and kind == "separate":
             self._fields[-1].has_result = True
         elif self._fields:
@@ -120,11 +105,11 @@ class _Document:
             return "" if field.shows_result else field.drawn()
         return ""
 
-    def _run(self, run: Element) -> str:
-        look = self._styles.of_run(find(run, "w:rPr"), self._style)
-        font, is_hidden, parts = value(look, "rFonts", "w:ascii"), is_on(look.get("vanish")), []
+    def _run(self, run: Node) -> str:
+        look = self._styles.of_run(run.first("w:rPr"), self._style)
+        font, is_hidden, parts = look["rFonts"].value("w:ascii"), look["vanish"].is_on(), []
         for child in run:
-            name = local_name(child)
+            name = child.name
             if name == "fldChar":
                 text = self._field_mark(child)
             elif name == "instrText" and self._fields:
@@ -133,7 +118,7 @@ class _Document:
             elif is_hidden:
                 continue
             else:
-                text = in_font(child.text or "", font) if name == "t" else self._inline(child, name)
+                text = in_font(child.text or "", font) if name == "t" else self._inline(child)
             # A field inside another's code is not shown. One that a damaged file never ends must not hide the rest.
             around = self._fields[-DEEPEST_FIELD : None if name == "fldChar" else -1]
             if text and not is_hidden and all(field.has_result for field in around):
@@ -142,26 +127,26 @@ class _Document:
                     self._fields[-1].shows_result = True
         return _positioned("".join(parts), look)
 
-    def _inline(self, element: Element, name: str) -> str:
-        if name == "r" and not element.tag.startswith(f"{{{NAMESPACES['a']}}}"):
+    def _inline(self, element: Node) -> str:
+        if (name := element.name) == "r" and not element.is_of("a"):
             return self._run(element)
-        if not _is_shown(element, name):
+        if not _is_shown(element):
             return ""
         if name == "t":  # not directly in a run: it stands in for an emoji, or was inserted into an equation
             return element.text or ""
-        if element.tag.startswith(_EQUATION):
+        if element.is_of("m"):
             return office_equation(element, self._inside)
         match name:
             case "sym":
-                code, font = int(element.get(qualified("w:char"), "20"), 16), element.get(qualified("w:font"))
+                code, font = int(element.value("w:char", "20"), 16), element.value("w:font")
                 text = in_font(chr(code), font)
                 return chr(code - 0xF000) if "\uf020" <= text <= "\uf0ff" else text
             case "footnoteReference" | "endnoteReference":
                 return self._note_reference(name.removesuffix("Reference"), element)
             case "fldSimple":
-                return self._inside(element) or Field(code=element.get(qualified("w:instr"), "")).drawn()
+                return self._inside(element) or Field(code=element.value("w:instr")).drawn()
             case "ruby":
-                return self._inside(find(element, "w:rubyBase")) + marked(self._inside(find(element, "w:rt")), READING)
+                return self._inside(element.first("w:rubyBase")) + marked(self._inside(element.first("w:rt")), READING)
             case "AlternateContent":
                 return next(filter(None, map(self._inside, element)), "")
             case "txbxContent":
@@ -178,32 +163,29 @@ class _Document:
                 return _SIGNS.get(name) or self._inside(element)
         return "".join(f"\n{text}\n" for text in texts if text).replace("\n\n", "\n")
 
-    def _inside(self, parent: Element) -> str:
-        return "".join(self._inline(child, local_name(child)) for child in find_all(parent, "*"))
+    def _inside(self, parent: Node) -> str:
+        return "".join(map(self._inline, parent))
 
-    def _cells(self, row: Element) -> list[Cell]:
-        skipped = int(attribute(row, "w:trPr/w:gridBefore") or 0)
+    def _cells(self, row: Node) -> list[Cell]:
+        skipped = int(row.first("w:trPr/w:gridBefore").value() or 0)
         cells = [Cell("", skipped)] if skipped else []
         for cell in _outermost(row, "tc"):
-            text, columns = " ".join(self._texts(cell)), int(attribute(cell, "w:tcPr/w:gridSpan") or 1)
-            across, down = (
-                find(cell, path) is not None and attribute(cell, path) != "restart"
-                for path in ("w:tcPr/w:hMerge", "w:tcPr/w:vMerge")
-            )
+            text, columns = " ".join(self._texts(cell)), int(cell.first("w:tcPr/w:gridSpan").value() or 1)
+            merges = cell.first("w:tcPr/w:hMerge"), cell.first("w:tcPr/w:vMerge")
+            across, down = (merge and merge.value() != "restart" for merge in merges)
             if across and cells:
                 cells[-1] = cells[-1]._replace(columns=cells[-1].columns + columns)
             else:
                 cells.append(Cell(None if down else text, columns))
         return cells
 
-    def _inserted(self, reference: Element) -> Iterator[_Block]:
+    def _inserted(self, reference: Node) -> Iterator[_Block]:
         """A file that a program has put in whole. Word converts it on opening."""
         part, path = self._package.target(self._part, reference), self._package.path
-        held = self._package.other_part(part)
+        held = self._package.unpacked(part)
         if held.startswith(b"PK") and not self._is_inserted:
-            with zipfile.ZipFile(io.BytesIO(held)) as archive:
-                inner = _Document(Package(archive, path, self._package), is_inserted=True)
-                yield from inner._blocks(inner._body)
+            inner = _Document(Package(io.BytesIO(held), path, self._package), is_inserted=True)
+            yield from inner._blocks(inner._body)
             return
         if held.startswith((b"PK", b"{\\rtf")) or part.endswith(".xml"):
             logger.warning("%s: the inserted file %s is left out; open and save the document in Word.", path, part)
@@ -213,55 +195,55 @@ class _Document:
             text = page.get_content() if page else ""
         else:
             text = html_to_unicode(None, held)[1]
-        texts = text.splitlines() if part.endswith(".txt") else html_files.shown_text(text, path).split("\n\n")
+        texts = text.splitlines() if part.endswith(".txt") else html_files.shown_text(text, Path(path)).split("\n\n")
         yield from (_Block([text]) for text in texts)
 
-    def _blocks(self, parent: Element) -> Iterator[_Block]:
+    def _blocks(self, parent: Node) -> Iterator[_Block]:
         carried = ""  # from a paragraph whose end is deleted or hidden, so that it runs on into the next
         for block in _outermost(parent, "p", "tbl", "altChunk"):
-            if local_name(block) != "p":
+            if block.name != "p":
                 yield _Block([spelled(carried)])
                 carried = ""
-                if local_name(block) == "tbl":
+                if block.name == "tbl":
                     yield _Block(table_lines([self._cells(row) for row in _outermost(block, "tr")]))
                 else:
                     yield from self._inserted(block)
                 continue
             look = self._styles.of_paragraph(block)
-            self._style = value(look, "pStyle")
-            end = self._styles.of_run(find(block, "w:pPr/w:rPr"), self._style)
+            self._style = look["pStyle"].value()
+            end = self._styles.of_run(block.first("w:pPr/w:rPr"), self._style)
             text, carried = carried + self._inside(block), ""
-            if "del" in end or "moveFrom" in end or (is_on(end.get("vanish")) and not text.strip()):
+            if "del" in end or "moveFrom" in end or (end["vanish"].is_on() and not text.strip()):
                 carried = text
             else:
                 label, text = self._numbering.next_label(look), spelled(text).strip()
                 yield _Block([f"{label} {text}".strip() if text else ""], is_heading(look))
         yield _Block([spelled(carried)])
 
-    def _texts(self, parent: Element) -> list[str]:
+    def _texts(self, parent: Node) -> list[str]:
         return [text for block in self._blocks(parent) for text in block.texts if text.strip()]
 
     def _notes(self, kind: str) -> Iterator[str]:
         """Footnotes, endnotes or comments, without those whose reference is deleted or hidden."""
         labels = self._note_labels.get(kind, {})
         # Word may hide a comment's mark, so only its deletion counts. Other notes have a label if theirs was shown.
-        marks = find_all(self._body, f".//w:{kind}Reference" if kind in NOTES else ".//w:del//w:commentReference")
-        gone = {mark.get(qualified("w:id")) for mark in marks} - labels.keys()
+        marks = self._body.all(f".//w:{kind}Reference" if kind in NOTES else ".//w:del//w:commentReference")
+        gone = {mark.value("w:id") for mark in marks} - labels.keys()
         for part in self._package.linked(self._package.main, f"{kind}s"):
             self._part = part
-            for note in find_all(self._package.root(self._part), f"w:{kind}"):
-                name, self._fields = note.get(qualified("w:id")), []
+            for note in self._package.root(self._part).all(f"w:{kind}"):
+                name, self._fields = note.value("w:id"), []
                 if name not in gone and (texts := self._texts(note)):
                     yield f"{labels.get(name, '')} " + "\n".join(texts)
 
     def _margins(self, kind: str) -> Iterator[str]:
         """Headers or footers. Those for a first page, or for even pages, stay in the file when they are turned off."""
         is_used = {
-            "first": any(map(is_on, find_all(self._body, ".//w:sectPr/w:titlePg"))),
-            "even": is_on(find(self._settings, "w:evenAndOddHeaders")),
+            "first": any(one.is_on() for one in self._body.all(".//w:sectPr/w:titlePg")),
+            "even": self._settings.first("w:evenAndOddHeaders").is_on(),
         }
-        references = find_all(self._body, f".//w:sectPr/w:{kind}Reference")
-        used = (one for one in references if is_used.get(one.get(qualified("w:type")), True))
+        references = self._body.all(f".//w:sectPr/w:{kind}Reference")
+        used = (one for one in references if is_used.get(one.value("w:type"), True))
         for part in dict.fromkeys(self._package.target(self._package.main, one) for one in used):
             self._part, self._fields = part, []
             yield from self._texts(self._package.root(self._part))
@@ -284,4 +266,4 @@ class _Document:
 
 
 def read(path: Path, encoding: str) -> Content:
-    return read_package(path, "Word", "document", lambda package: _Document(package).read())
+    return read_package(path, "a Word document", lambda package: _Document(package).read())
