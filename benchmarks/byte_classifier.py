@@ -1,7 +1,8 @@
-"""A classifier from a trained byte model, on HWU64 with and without typing errors, beside character n-grams."""
+"""Building on the book model, with HWU64: a classifier beside character n-grams, and tuning to write the intent."""
 
 import random
 import string
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,14 +10,41 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import arguments, record
+from byte_quality import books
+from common import RUNS, arguments, record
+from datasets import Dataset
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, set_seed
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    DataCollatorForLanguageModeling,
+    Trainer,
+    TrainingArguments,
+    set_seed,
+)
+from trl import SFTConfig, SFTTrainer
 
+from triptych.byte_lm import training
+from triptych.byte_lm.scoring import score
 from triptych.cli.allocator import keep_freed_memory
+from triptych.dpr.extra_precision import has_bfloat16
+from triptych.options import RunOptions
+from triptych.trainer.curves import read_history
 
+BOOK_MODEL = str(RUNS / "byte-books")
+BOOK_STEPS = 3870  # as many as release 0.3.0 took in 30 minutes on one core of Zen 3
+TUNING: dict[str, Any] = {
+    "max_steps": 300,
+    "learning_rate": 1e-3,
+    "save_strategy": "no",
+    "bf16": False,
+    "use_cpu": True,
+}
+MOST_WRITTEN = 64  # bytes; the longest intent has 24
 TYPO_RATE = 0.05  # of the letters
 EPOCHS, BATCH_SIZE, WARMUP = 3, 64, 0.1
 RATES = (1e-3, 3e-3)
@@ -24,6 +52,13 @@ COSTS = (0.3, 1.0, 3.0)
 
 Split = tuple[list[str], list[str]]  # texts and labels
 Predict = Callable[[Sequence[str]], Sequence[str]]
+
+
+def book_model(data: Path) -> dict[str, Any]:
+    (files, test), started = books(data), time.process_time()
+    training.train(files, BOOK_MODEL, run=RunOptions(max_steps=BOOK_STEPS, overwrite=True))
+    minutes = {"minutes": read_history(BOOK_MODEL)[-1]["minutes"], "cpu_minutes": (time.process_time() - started) / 60}
+    return {**minutes, **score(BOOK_MODEL, test)}
 
 
 def read_split(data: Path, name: str) -> Split:
@@ -47,13 +82,13 @@ def ngrams(train: Split, cost: float) -> Predict:
     return make_pipeline(vectoriser, LinearSVC(C=cost)).fit(*train).predict
 
 
-def network(folder: str, is_trained: bool, train: Split, rate: float) -> Predict:
+def network(is_trained: bool, train: Split, rate: float) -> Predict:
     set_seed(0)
     names, auto = sorted(set(train[1])), AutoModelForSequenceClassification
-    config = AutoConfig.from_pretrained(folder, num_labels=len(names), trust_remote_code=True)
+    config = AutoConfig.from_pretrained(BOOK_MODEL, num_labels=len(names), trust_remote_code=True)
     remote = {"config": config, "trust_remote_code": True}
-    model = auto.from_pretrained(folder, **remote) if is_trained else auto.from_config(**remote)
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    model = auto.from_pretrained(BOOK_MODEL, **remote) if is_trained else auto.from_config(**remote)
+    tokenizer = AutoTokenizer.from_pretrained(BOOK_MODEL, trust_remote_code=True)
 
     def encoded(texts: Sequence[str]) -> Any:
         return tokenizer(list(texts), padding=True, pad_to_multiple_of=8, return_tensors="pt")
@@ -68,7 +103,7 @@ def network(folder: str, is_trained: bool, train: Split, rate: float) -> Predict
         progress = (step + 1) / len(batches)
         optimizer.param_groups[0]["lr"] = rate * min(progress / WARMUP, (1 - progress) / (1 - WARMUP))
         labels = torch.tensor([names.index(label) for _, label in batch])
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=has_bfloat16(model.device)):
             loss = model(**encoded([text for text, _ in batch]), labels=labels).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -97,12 +132,40 @@ def measured(fit: Callable[[Split, float], Predict], settings: Sequence[float], 
     return {"valid": on_valid, "clean": accuracy(best, test), "with typing errors": accuracy(best, typed)}
 
 
+def stopping(with_trl: bool, data: Path) -> dict[str, Any]:
+    """Tunes on requests and their intents, as the guide does, and then writes an intent for each test request."""
+    set_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(BOOK_MODEL, trust_remote_code=True)
+    tokenizer = AutoTokenizer.from_pretrained(BOOK_MODEL, trust_remote_code=True)
+    rows = [{"prompt": f"{text} =", "completion": f" {label}"} for text, label in zip(*read_split(data, "train"))]
+    if with_trl:
+        settings = SFTConfig(str(RUNS / "tuned"), trust_remote_code=True, **TUNING)
+        SFTTrainer(model, settings, train_dataset=Dataset.from_list(rows), processing_class=tokenizer).train()
+    else:
+        encoded = [tokenizer(row["prompt"] + row["completion"] + tokenizer.eos_token) for row in rows]
+        collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+        Trainer(model, TrainingArguments(str(RUNS / "tuned"), **TUNING), collator, encoded).train()
+    texts, stopped = read_split(data, "test")[0], 0
+    for start in range(0, len(texts), BATCH_SIZE):
+        prompts = tokenizer(
+            [f"{text} =" for text in texts[start : start + BATCH_SIZE]], padding=True, return_tensors="pt"
+        )
+        written = model.eval().generate(**prompts, max_new_tokens=MOST_WRITTEN, do_sample=False)
+        stopped += int((written == tokenizer.eos_token_id).any(1).sum())
+    return {"prompts": len(texts), "stopped": stopped}
+
+
+PARTS: dict[str, Callable[[Path], dict[str, Any]]] = {
+    "books": book_model,  # all but the n-grams start from it
+    "ngrams": partial(measured, ngrams, COSTS),
+    "trained": partial(measured, partial(network, True), RATES),
+    "untrained": partial(measured, partial(network, False), RATES),
+    "trl": partial(stopping, True),
+    "trainer": partial(stopping, False),
+}
+
 if __name__ == "__main__":
-    given = arguments(__doc__, ["ngrams", "trained", "untrained"], model="the folder of a trained byte model")
+    given = arguments(__doc__, list(PARTS))
     keep_freed_memory()
     for part in given.only:
-        if part == "ngrams":
-            figures = measured(ngrams, COSTS, given.data)
-        else:
-            figures = measured(partial(network, given.model, part == "trained"), RATES, given.data)
-        record(f"byte-classifier-{part}", figures)
+        record(f"byte-classifier-{part}", PARTS[part](given.data))

@@ -15,7 +15,6 @@ from .modeling_byte_mamba import (
     QuietLinear,
     Readouts,
     close_head_loss,
-    entropy_of,
     last_items,
     quantile_of,
     run_blocks,
@@ -94,11 +93,10 @@ class LightDecoder(nn.Module):
             x = x + layer(x)
         return self.norm(x), mixers
 
-    def close_loss(self, logits: Tensor, levels: Sequence[Decisions]) -> Tensor:
+    def close_loss(self, entropy: Tensor, levels: Sequence[Decisions]) -> Tensor:
         """A pool should close where the prediction turns hard, which in English is at a space."""
-        entropy = entropy_of(logits)
         rise = entropy.diff(prepend=entropy[:, :1])
-        loss = logits.new_zeros(())
+        loss = entropy.new_zeros(())
         for number, (level, rate) in enumerate(zip(levels, self.close_rates)):
             valid = valid_items(level.counts, level.bytes.shape[1])
             # A word's second letter is as hard as its first. Only at the first has the entropy just risen.

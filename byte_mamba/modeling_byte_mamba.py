@@ -792,7 +792,8 @@ class Decoder(nn.Module):
         """The first layer's output, from the sum of the five shares."""
         mean, mean_square = (total.moments / (self.shares * self.width)).split(1, dim=-1)
         scale = ((mean_square - mean.square()).clamp(min=0) + self.norm.eps).rsqrt().to(total.output.dtype)
-        centred = torch.addcmul(total.output, mean.to(scale.dtype), constants[:, :1], value=-1)
+        # As a matrix product, this has a backward pass that makes no tensor of the output's size.
+        centred = torch.baddbmm(total.output, -mean.to(scale.dtype), constants[:, :1].to(scale.dtype))
         return torch.addcmul(constants[:, 1:], centred, scale)
 
     def second_layer(self, first_layer: Tensor) -> Tensor:
@@ -923,12 +924,7 @@ class LocalContext(nn.Module):
         """B x (conv_width - 1 + T) x D gives B x T x D."""
         if not is_plain(self.conv, nn.Conv1d):
             return self.conv(inputs.mT).mT
-        if self.training:
-            # Seen as an image one pixel high, the input can keep its channels last. That saves a copy, and a fifth
-            # of the time.
-            image = inputs[:, None].permute(0, 3, 1, 2)
-            return F.conv2d(image, self.conv.weight[:, :, None])[:, :, 0].mT
-        # Written as a linear layer, it is quicker for a single byte.
+        # Written as a linear layer, it is quicker than conv1d, most of all for a single byte.
         length = inputs.shape[1] - self.conv_width + 1
         windows = torch.stack([inputs[:, shift : shift + length] for shift in range(self.conv_width)], dim=-1)
         return F.linear(windows.flatten(2), self.conv.weight.flatten(1))
@@ -995,11 +991,6 @@ def quantile_of(values: Tensor, share: float) -> Tensor:
     return values.kthvalue(max(1, round(share * len(values)))).values
 
 
-def entropy_of(logits: Tensor) -> Tensor:
-    log_probs = logits.detach().log_softmax(-1)
-    return -log_probs.exp().mul_(log_probs).sum(-1)
-
-
 def close_head_loss(close_logits: Tensor, should_close: Tensor, rate: float) -> Tensor:
     # Closes are the rarer class, so they weigh more. Otherwise a head that is unsure would never say more than one
     # half, and every pool would run to its greatest length.
@@ -1008,10 +999,9 @@ def close_head_loss(close_logits: Tensor, should_close: Tensor, rate: float) -> 
 
 
 def pooling_losses(
-    logits: Tensor, action_logits: Tensor, levels: Sequence[Decisions], close_rates: Sequence[float]
+    entropy: Tensor, action_logits: Tensor, levels: Sequence[Decisions], close_rates: Sequence[float]
 ) -> tuple[Tensor, Tensor]:
     """The close loss and the controller loss. `action_logits` is the controller's B x T x levels x actions."""
-    entropy = entropy_of(logits)
     # Both start as an empty sum. That is zero, but gives the layer a gradient, which distributed training requires.
     close_loss = controller_loss = action_logits[:, :0].sum()
     for number, (level, rate) in enumerate(zip(levels, close_rates)):
@@ -1363,14 +1353,16 @@ class ByteMambaPreTrainedModel(PreTrainedModel):
         if labels is None:
             return {"logits": logits}
         targets = labels if are_shifted else next_ids(labels, packing.mask)
-        losses = {"lm_loss": F.cross_entropy(logits.flatten(0, 1), targets.flatten())}
+        log_probs = packed.log_softmax(-1)
+        losses = {"lm_loss": F.nll_loss(packing.unpack(log_probs).flatten(0, 1), targets.flatten())}
         if self.training and self.levels:
+            entropy = -log_probs.detach().exp().mul_(log_probs.detach()).sum(-1)
             levels = [Decisions(own.close_logits, at, own.counts) for own, at in zip(done.scored, done.item_bytes)]
             if self.controller is None:
-                losses["close_loss"] = cast("LightDecoder", self.decoder).close_loss(packed, levels)
+                losses["close_loss"] = cast("LightDecoder", self.decoder).close_loss(entropy, levels)
             else:
                 losses["close_loss"], losses["controller_loss"] = pooling_losses(
-                    packed, action_logits(self.controller, done.hidden), levels, self.config.close_rates
+                    entropy, action_logits(self.controller, done.hidden), levels, self.config.close_rates
                 )
         return losses | {"loss": torch.stack(list(losses.values())).sum(), "logits": logits}
 

@@ -21,6 +21,9 @@ MOMENTUM = 0.95
 NEWTON_SCHULZ = (
     (7.2182, -19.547, 13.7314), (4.0758, -3.5193, 0.7883), (3.6334, -2.9879, 0.6592), (2.2348, -1.6034, 0.3756),
 )  # fmt: skip
+# The other way applies SLOPE x, plus weight x / (x ** 2 + shift) for each fraction. These are fitted to take every
+# singular value from 0.002 to 1 to within 0.16 of 0.9, which Muon's usual five steps do less evenly.
+SLOPE, FRACTIONS = 0.88, ((0.00843, 1.98e-5), (0.165, 0.00915))
 # The usual root mean square of AdamW's update. Muon's is scaled to match, so that both can use one learning rate.
 ADAMW_UPDATE_SIZE = 0.2
 LARGEST_STACKED = 2**20  # matrices of one shape and up to this many numbers are stacked, which is a third quicker
@@ -28,13 +31,28 @@ LARGEST_STACKED = 2**20  # matrices of one shape and up to this many numbers are
 Group = dict[str, Any]  # torch's parameter group: `params`, and any settings
 
 
+def _by_iteration(x: Tensor) -> Tensor:
+    for a, b, c in NEWTON_SCHULZ:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _by_inverses(x: Tensor) -> Tensor:
+    """Two inverses replace ten of the iteration's twelve products. That needs float32, and pays only on a CPU."""
+    gram, identity = x @ x.mT, torch.eye(x.shape[1])
+    factor = SLOPE * identity
+    for weight, shift in FRACTIONS:
+        root, _ = torch.linalg.cholesky_ex(gram + shift * identity, upper=True)  # a NaN passes, and the loss shows it
+        factor = torch.add(factor, torch.cholesky_inverse(root, upper=True).mT, alpha=weight)
+    return factor @ x
+
+
 def orthogonalised(matrices: Tensor) -> Tensor:
     """Evens out the singular values of each matrix in a stack. The entries come out with a root mean square near 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = (matrices.mT if tall else matrices) / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for a, b, c in NEWTON_SCHULZ:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    x = _by_inverses(x) if x.is_cpu and x.dtype == torch.float32 else _by_iteration(x)
     return (x.mT if tall else x) * x.shape[2] ** 0.5
 
 

@@ -1,7 +1,9 @@
 import copy
 
+import pytest
 import torch
 
+from triptych.byte_lm import muon
 from triptych.byte_lm.muon import ADAMW_UPDATE_SIZE, Muon
 
 
@@ -13,6 +15,7 @@ def nearest_orthogonal(matrix):
 def test_several_steps_follow_torchs_muon_and_adamw_and_survive_a_reload(monkeypatch):
     """torch's Muon orthogonalises in bfloat16, which sets the tolerance. A momentum of 0.9 is well outside it."""
     monkeypatch.setattr("triptych.byte_lm.muon.NEWTON_SCHULZ", [(3.4445, -4.7750, 2.0315)] * 5)  # as torch has them
+    monkeypatch.setattr(muon, "_by_inverses", muon._by_iteration)
     torch.manual_seed(0)
     start, rates = [torch.randn(64, 16), torch.randn(16)], {"lr": 0.1, "weight_decay": 0.1}
     gradients = [[torch.randn_like(tensor) for tensor in start] for _ in range(12)]
@@ -48,5 +51,17 @@ def test_each_matrix_and_each_part_gets_its_own_orthogonal_update():
     groups = [{"params": [first, second], "orthogonal": True}, {"params": [joined], "orthogonal": True, "parts": 3}]
     Muon(groups, torch.float32, lr=1 / ADAMW_UPDATE_SIZE / 64**0.5).step()
     for weight, gradient in zip([first, second, *joined.chunk(3, dim=1)], gradients, strict=True):
-        # Four steps of the iteration come only this close.
-        assert torch.linalg.matrix_norm(weight + nearest_orthogonal(gradient), ord=2) < 0.35
+        assert torch.linalg.matrix_norm(weight + nearest_orthogonal(gradient), ord=2) < 0.27
+
+
+@pytest.mark.parametrize(("dtype", "least"), [(torch.float32, 0.002), (torch.float64, 0.004)])
+def test_both_ways_even_out_widely_spread_singular_values_and_pass_on_zero_and_nan(dtype, least):
+    torch.manual_seed(0)
+    values = torch.logspace(0, -3, 48, dtype=dtype)
+    values /= values.norm()
+    left, right = (torch.linalg.qr(torch.randn(rows, 48, dtype=dtype)).Q for rows in (48, 96))
+    matrix = left * values @ right.T
+    even, zero, broken = muon.orthogonalised(torch.stack([matrix, 0 * matrix, torch.nan * matrix])) / 96**0.5
+    after = (left.T @ even @ right).diagonal()
+    assert after[values >= least].min() > 0.73 and after.max() < 1.13
+    assert not zero.any() and broken.isnan().all()

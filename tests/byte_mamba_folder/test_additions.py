@@ -31,11 +31,10 @@ def test_a_pool_is_read_at_the_byte_that_closes_it(light, ids):
 
 
 def test_a_pool_is_taught_to_close_where_prediction_turns_hard():
-    logits = 20 * torch.eye(260)[None, :8]
-    logits[0, [2, 3, 6]] = 0
+    entropy = torch.tensor([[0.0, 0, 5, 5, 0, 0, 5, 0]])
     heads = torch.zeros(1, 8, requires_grad=True)
     loss = LightDecoder.close_loss(
-        SimpleNamespace(close_rates=[0.25]), logits, [Decisions(heads, torch.arange(8)[None], torch.tensor([8]))]
+        SimpleNamespace(close_rates=[0.25]), entropy, [Decisions(heads, torch.arange(8)[None], torch.tensor([8]))]
     )
     assert (torch.autograd.grad(loss, heads)[0][0] < 0).nonzero().flatten().tolist() == [2, 6]
 

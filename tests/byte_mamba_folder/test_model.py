@@ -155,10 +155,9 @@ def test_the_pooling_losses_never_reach_the_content_path(model):
 
 
 def test_a_pool_is_taught_to_close_just_before_a_hard_prediction():
-    logits, at = 20 * torch.eye(260)[None, :9], torch.arange(9)[None]
-    logits[0, [3, 7]] = 0  # at these two the model has no idea
+    entropy, at = torch.tensor([[0.0, 0, 0, 5, 0, 0, 0, 5, 0]]), torch.arange(9)[None]
     heads = torch.zeros(1, 9, requires_grad=True)
-    loss, _ = pooling_losses(logits, torch.zeros(1, 9, 3, 3), [Decisions(heads, at, torch.tensor([9]))], [0.25])
+    loss, _ = pooling_losses(entropy, torch.zeros(1, 9, 3, 3), [Decisions(heads, at, torch.tensor([9]))], [0.25])
     assert (torch.autograd.grad(loss, heads)[0][0] < 0).nonzero().flatten().tolist() == [2, 6]
 
 
