@@ -155,7 +155,7 @@ def small_step(name: str, data: str) -> Callable[[list[int]], object]:
     """Both kinds of model get the decode step. The flat one's time does not depend on its weights, so they are new."""
     model = trained(name, ABLATION_MINUTES, Path(data))[0] if name == "nested" else MODELS[name]().eval()
     state = model(torch.tensor([[BOS]]), use_cache=True).cache.state
-    decode = LightStepper(model.context, model.levels, model.decoder, state)
+    decode = LightStepper(model, state)
     head = product_of(model.lm_head)
     return torch.inference_mode()(lambda text: [head(decode(byte)) for byte in byte_ids(bytes(text)).tolist()])
 

@@ -7,20 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .configuration_byte_mamba import ByteMambaConfig
-from .modeling_byte_mamba import (
-    Block,
-    Decisions,
-    FeedForward,
-    MixerState,
-    QuietLinear,
-    Readouts,
-    close_head_loss,
-    last_items,
-    quantile_of,
-    run_blocks,
-    take,
-    valid_items,
-)
+from .modeling_byte_mamba import Block, FeedForward, QuietLinear, Readouts, State, last_items, run_blocks, take
 
 # ---- N-grams ----
 # Hashed n-gram embeddings: a learned vector for the last two bytes, another for the last three, and so on.
@@ -73,36 +60,22 @@ class LightDecoder(nn.Module):
         self.readers = nn.ModuleList(QuietLinear(size, width, bias=False) for size in config.used_level_sizes)
         self.blocks = cast(Sequence[Block], nn.ModuleList(Block(config, width) for _ in range(config.byte_blocks)))
         self.layers = nn.ModuleList(FeedForward(config, width, hidden) for _ in range(config.decoder_layers))
-        self.norm, self.close_rates = nn.LayerNorm(width, config.norm_eps), config.close_rates
+        self.norm = nn.LayerNorm(width, config.norm_eps)
 
-    def first_mixers(self, like: Tensor) -> tuple[MixerState, ...]:
-        return tuple(block.mixer.empty_state(1, like) for block in self.blocks)
+    def hardness(self, entropy: Tensor, level: int) -> Tensor:
+        """For `pooling_losses`: a pool should close where the prediction turns hard, which in English is at a space."""
+        # A word's second letter is as hard as its first. Only at the first has the entropy just risen.
+        return entropy if level else entropy + entropy.diff(prepend=entropy[:, :1])
 
-    def forward(
-        self, context: Tensor, readouts: Readouts, counts: Tensor, mixers: tuple[MixerState, ...]
-    ) -> tuple[Tensor, tuple[MixerState, ...]]:
-        """Returns B x T x D, and the state of the byte-level blocks."""
+    def forward(self, context: Tensor, readouts: Readouts, counts: Tensor, state: State) -> tuple[Tensor, State]:
+        """Returns B x T x D."""
         if self.training and torch.is_autocast_enabled(context.device.type):
             # So few layers lose nothing that matters by adding up in bfloat16, and each is spared its conversions.
             context = context.to(torch.get_autocast_dtype(context.device.type))
         for reader, latest, new, index in zip(self.readers, readouts.latest, readouts.new, readouts.indices()):
             # A readout is narrowed once, and then copied to the bytes that read it.
             context = context + take(reader(torch.cat([latest[:, None], new], dim=1)), index)
-        x, mixers = run_blocks(self.blocks, context, counts, mixers)
+        x, mixers = run_blocks(self.blocks, context, counts, state.byte_mixers)
         for layer in self.layers:
             x = x + layer(x)
-        return self.norm(x), mixers
-
-    def close_loss(self, entropy: Tensor, levels: Sequence[Decisions]) -> Tensor:
-        """A pool should close where the prediction turns hard, which in English is at a space."""
-        rise = entropy.diff(prepend=entropy[:, :1])
-        loss = entropy.new_zeros(())
-        for number, (level, rate) in enumerate(zip(levels, self.close_rates)):
-            valid = valid_items(level.counts, level.bytes.shape[1])
-            # A word's second letter is as hard as its first. Only at the first has the entropy just risen.
-            merit = (entropy if number else entropy + rise).gather(1, level.bytes)[valid]
-            if len(merit):
-                loss = loss + close_head_loss(level.close_logits[valid], merit > quantile_of(merit, 1 - rate), rate)
-            else:
-                loss = loss + level.close_logits[valid].sum()  # zero, but distributed training requires a gradient
-        return loss / len(levels)
+        return self.norm(x), state._replace(byte_mixers=mixers)

@@ -561,6 +561,7 @@ class Scored(NamedTuple):
 
     items: Tensor  # B x T x D
     counts: Tensor  # B
+    bytes: Tensor  # B x T: the byte at which the level decides about each item
     close_logits: Tensor  # B x T: above 0 where the head would close the pool after the item
     weight_logits: Tensor  # B x T: a softmax within each pool makes these the items' weights
 
@@ -621,14 +622,14 @@ class Level(nn.Module):
         history = zeros.new_zeros(1, self.rule.history_length, dtype=torch.bool)
         return LevelState(pool, mixers, self.readout_norm(x)[:, 0], history)
 
-    def score(self, items: Tensor, counts: Tensor) -> Scored:
+    def score(self, items: Tensor, counts: Tensor, at_bytes: Tensor) -> Scored:
         # The close head reads detached items, so that its loss trains nothing but the head.
         close_logits = wide(self.close_head(items.detach())[..., 0])
-        return Scored(items, counts, close_logits, wide(self.weight_head(items)[..., 0]))
+        return Scored(items, counts, at_bytes, close_logits, wide(self.weight_head(items)[..., 0]))
 
     def decide(self, scored: Scored, control: Tensor, state: LevelState) -> Tensor:
-        """B x T, true after each item that closes a pool. `control` is what the controller adds to each logit."""
-        logits = scored.close_logits.detach() + self.close_offset + control
+        """B x T, true after each item that closes a pool. `control` is what the controller adds at each byte."""
+        logits = scored.close_logits.detach() + self.close_offset + control.gather(1, scored.bytes)
         return self.rule.decide(logits, scored.counts, state.pool.length, state.history)
 
     @staticmethod
@@ -755,12 +756,6 @@ class Memo(NamedTuple):
     constants: Tensor  # B x 2 x 4D: the first layer applied to the norm's weight, and to the norm's bias
 
 
-class Decoded(NamedTuple):
-    hidden: Tensor  # B x T x D
-    used_fine: Tensor  # B x D: the fine readout that each row's last real byte read
-    memo: Memo | None
-
-
 class Decoder(nn.Module):
     def __init__(self, config: ByteMambaConfig) -> None:
         super().__init__()
@@ -829,8 +824,14 @@ class Decoder(nn.Module):
         previous_fine = torch.cat([readouts.used_fine[:, None], fine[:, :-1]], dim=1)
         return self.up(self.norm(torch.cat([context, fine, previous_fine, *upper], dim=-1)))
 
-    def forward(self, context: Share | Tensor, readouts: Readouts, counts: Tensor, memo: Memo | None) -> Decoded:
-        """If `uses_shares`, pass the local contexts' share and a memo. Otherwise pass the contexts themselves."""
+    def hardness(self, entropy: Tensor, level: int) -> Tensor:
+        """For `pooling_losses`. A pool is first read at the byte after it."""
+        return entropy[:, 1:]
+
+    def forward(
+        self, context: Share | Tensor, readouts: Readouts, counts: Tensor, state: "State"
+    ) -> tuple[Tensor, "State"]:
+        """Returns B x T x D. If `uses_shares`, pass the local contexts' share in place of the contexts."""
         # A byte reads the readout of the last pool that closed before it: 0 is the one from before the piece.
         fine_at = marks_before(readouts.closes[0])
         # In this table a byte's readout is one place further on. A row without real bytes keeps its `used_fine`.
@@ -839,10 +840,10 @@ class Decoder(nn.Module):
         last_used = used_after_so_many_bytes.gather(1, counts[:, None])
 
         if isinstance(context, Share):
-            first_layer, memo = self._first_layer_by_shares(context, readouts, cast(Memo, memo), fine_at, last_used)
+            first, memo = self._first_layer_by_shares(context, readouts, cast(Memo, state.memo), fine_at, last_used)
         else:
-            first_layer, memo = self._first_layer_by_byte(context, readouts), None
-        return Decoded(self.second_layer(first_layer), take_one(fine_table, last_used[:, 0]), memo)
+            first, memo = self._first_layer_by_byte(context, readouts), None
+        return self.second_layer(first), state._replace(used_fine=take_one(fine_table, last_used[:, 0]), memo=memo)
 
 
 # ---- The controller ----
@@ -885,15 +886,6 @@ class State(NamedTuple):
     memo: Memo | None  # the decoder's saved work; None if it has to be done again, as after the weights have changed
     ids: Tensor | None = None  # the latest ids, which the next bytes' n-grams begin with; None without n-grams
     byte_mixers: tuple[MixerState, ...] = ()  # one for each of the light decoder's blocks
-
-
-def state_layout(config: ByteMambaConfig) -> State:
-    """A state whose tensors are all empty, to be filled in. Making it needs no model."""
-    empty = torch.empty(0)
-    pool, mixer = OpenPool(empty, empty, empty, empty), MixerState(empty, empty)
-    levels = tuple(LevelState(pool, (mixer,) * blocks, empty, empty) for blocks in config.blocks)
-    ids = empty if config.ngram_lengths else None
-    return State(empty, empty, levels[: config.levels_used], empty, empty, None, ids, (mixer,) * config.byte_blocks)
 
 
 # ---- The local context ----
@@ -970,14 +962,6 @@ IGNORED_LABEL = -100
 COMPRESS_SHARE = 0.25  # the controller is taught to compress at this share of the items, the easiest ones
 
 
-class Decisions(NamedTuple):
-    """What a level's close head made of its N items."""
-
-    close_logits: Tensor  # B x N
-    bytes: Tensor  # B x N: the byte at which the level decides about each item
-    counts: Tensor  # B
-
-
 def next_ids(labels: Tensor, mask: Tensor | None) -> Tensor:
     """Each position's target, which is the label after it. Padding is no target, and nor is a row's first real byte."""
     targets = labels[:, 1:]
@@ -991,35 +975,38 @@ def quantile_of(values: Tensor, share: float) -> Tensor:
     return values.kthvalue(max(1, round(share * len(values)))).values
 
 
-def close_head_loss(close_logits: Tensor, should_close: Tensor, rate: float) -> Tensor:
-    # Closes are the rarer class, so they weigh more. Otherwise a head that is unsure would never say more than one
-    # half, and every pool would run to its greatest length.
-    balance = close_logits.new_tensor((1 - rate) / rate).sqrt()
-    return F.binary_cross_entropy_with_logits(close_logits, should_close.to(close_logits.dtype), pos_weight=balance)
-
-
 def pooling_losses(
-    entropy: Tensor, action_logits: Tensor, levels: Sequence[Decisions], close_rates: Sequence[float]
-) -> tuple[Tensor, Tensor]:
-    """The close loss and the controller loss. `action_logits` is the controller's B x T x levels x actions."""
-    # Both start as an empty sum. That is zero, but gives the layer a gradient, which distributed training requires.
-    close_loss = controller_loss = action_logits[:, :0].sum()
-    for number, (level, rate) in enumerate(zip(levels, close_rates)):
-        has_next_byte = level.bytes + 1 < levels[0].counts[:, None]
-        valid = valid_items(level.counts, level.bytes.shape[1]) & has_next_byte
-        rows, at = valid.nonzero()[:, 0], level.bytes[valid]
+    hardness: Sequence[Tensor], levels: Sequence[Scored], close_rates: Sequence[float], action_logits: Tensor | None
+) -> dict[str, Tensor]:
+    """The close loss and, given the controller's B x T x levels x actions, the controller loss.
+
+    `hardness` has, for each level and byte, how hard the first prediction is that could read a pool closed there. Where
+    the last bytes have no such prediction yet, it is shorter than T.
+    """
+    # Where there is nothing to learn from, a loss is an empty sum. That is zero, but gives the layer a gradient, which
+    # distributed training requires.
+    close_losses, controller_losses = [], [] if action_logits is None else [action_logits[:, :0].sum()]
+    for number, (by_byte, level, rate) in enumerate(zip(hardness, levels, close_rates)):
+        is_known = level.bytes < levels[0].counts[:, None] - (levels[0].bytes.shape[1] - by_byte.shape[1])
+        valid = valid_items(level.counts, level.bytes.shape[1]) & is_known
+        rows, at, logits = valid.nonzero()[:, 0], level.bytes[valid], level.close_logits[valid]
         if not len(at):
-            close_loss = close_loss + level.close_logits[valid].sum()  # an empty sum again
+            close_losses.append(logits.sum())
             continue
-        uncertainty = entropy[rows, at + 1]
-        should_close = uncertainty > quantile_of(uncertainty, 1 - rate)
-        close_loss = close_loss + close_head_loss(level.close_logits[valid], should_close, rate)
-        action = torch.where(uncertainty < quantile_of(uncertainty, COMPRESS_SHARE), COMPRESS, HOLD)
-        action = torch.where(should_close, REFRESH, action)
-        # The decision at a byte is nudged by the scores of the byte before, so a row's first byte teaches nothing.
-        each_action_loss = F.cross_entropy(action_logits[rows, at - 1, number], action, reduction="none")
-        controller_loss = controller_loss + (each_action_loss * (at > 0)).mean()
-    return close_loss / len(levels), controller_loss / len(levels)
+        hard = by_byte[rows, at]
+        should_close = hard > quantile_of(hard, 1 - rate)
+        # Closes are the rarer class, so they weigh more. Otherwise a head that is unsure would never say more than one
+        # half, and every pool would run to its greatest length.
+        balance = logits.new_tensor((1 - rate) / rate).sqrt()
+        close_losses.append(F.binary_cross_entropy_with_logits(logits, should_close.to(logits), pos_weight=balance))
+        if action_logits is not None:
+            action = torch.where(hard < quantile_of(hard, COMPRESS_SHARE), COMPRESS, HOLD)
+            action = torch.where(should_close, REFRESH, action)
+            # The decision at a byte is nudged by the scores of the byte before, so a row's first byte teaches nothing.
+            each_action_loss = F.cross_entropy(action_logits[rows, at - 1, number], action, reduction="none")
+            controller_losses.append((each_action_loss * (at > 0)).mean())
+    losses = {"close_loss": close_losses, "controller_loss": controller_losses}
+    return {name: torch.stack(parts).sum() / len(levels) for name, parts in losses.items() if parts}
 
 
 # ---- The model ----
@@ -1069,7 +1056,6 @@ class Pass(NamedTuple):
 
     hidden: Tensor  # B x T x D: the decoder's output
     scored: list[Scored]  # by level, up to the highest that has items
-    item_bytes: list[Tensor]  # by level, B x items: the byte at which the level decides about each item
     readouts: Readouts
     state: State
 
@@ -1079,8 +1065,8 @@ class Pass(NamedTuple):
     def closes_by_byte(self) -> Tensor:
         """B x T x levels."""
         counts = self.hidden.new_zeros(LEVELS, *self.hidden.shape[:2], dtype=torch.uint8)
-        for number, (at, closes) in enumerate(zip(self.item_bytes, self.readouts.closes)):
-            counts[number].scatter_add_(1, at, closes.to(torch.uint8))  # a padding item adds nothing to its byte
+        for number, (scored, closes) in enumerate(zip(self.scored, self.readouts.closes)):
+            counts[number].scatter_add_(1, scored.bytes, closes.to(torch.uint8))  # a padding item adds nothing
         return counts.permute(1, 2, 0).bool()
 
 
@@ -1211,7 +1197,7 @@ class ByteMambaPreTrainedModel(PreTrainedModel):
     def _first_state(self, batch: int) -> State:
         levels = tuple(level.first_state() for level in self.levels)
         fine = levels[0].readout if levels else self.decoder.norm.bias.new_zeros(1, 0)
-        ngrams = self.context.ngrams
+        ngrams, byte_blocks = self.context.ngrams, getattr(self.decoder, "blocks", ())
         one_row = State(
             position=fine.new_zeros(1, dtype=torch.long),
             embeddings=fine.new_zeros(1, self.config.context_conv_width - 1, self.config.hidden_size),
@@ -1220,7 +1206,7 @@ class ByteMambaPreTrainedModel(PreTrainedModel):
             control=wide(fine.new_zeros(1, LEVELS)),
             memo=None,
             ids=None if ngrams is None else fine.new_zeros(1, ngrams.history, dtype=torch.long),
-            byte_mixers=() if isinstance(self.decoder, Decoder) else self.decoder.first_mixers(fine),
+            byte_mixers=tuple(block.mixer.empty_state(1, fine) for block in byte_blocks),
         )
         return map_tensors(lambda tensor: tensor.expand(batch, *tensor.shape[1:]), one_row)
 
@@ -1243,52 +1229,45 @@ class ByteMambaPreTrainedModel(PreTrainedModel):
 
     def _pass(self, context: Share | Tensor, fine: Scored, state: State, control: Tensor, given: Tensor | None) -> Pass:
         """`control` is the guess at the controller's output, and `given` the caller's own closes, if there are any."""
-        batch, length, _ = fine.items.shape
-        scored, item_bytes = [fine], [torch.arange(length, device=control.device).expand(batch, -1)]
+        scored, states = [fine], list(state.levels)
         closes: list[Tensor] = []
-        new_readouts, states = [], list(state.levels)
-        for number, level in enumerate(self.levels):
+        new_readouts = []
+        for number, (level, before) in enumerate(zip(self.levels, state.levels)):
             if number >= len(scored):  # no pool closed below, so this level has no items
                 closes.append(closes[0][:, :0])
-                new_readouts.append(states[number].readout[:, None][:, :0])
+                new_readouts.append(before.readout[:, None][:, :0])
                 continue
-            at = item_bytes[number]
+            own = scored[number]
             if given is None:
-                closes.append(level.decide(scored[number], control[..., number].gather(1, at), states[number]))
+                closes.append(level.decide(own, control[..., number], before))
             else:
-                closes.append(given[..., number].gather(1, at) & valid_items(scored[number].counts, at.shape[1]))
-            pooled = level(scored[number], closes[number], states[number], given is not None)
-            new_readouts.append(pooled.readouts)
-            states[number] = pooled.state
-            if number + 1 < len(self.levels) and pooled.readouts.shape[1]:
-                scored.append(self.levels[number + 1].score(pooled.readouts, pooled.counts))
-                item_bytes.append(at.gather(1, pooled.ends))
-        latest, is_light = [level.readout for level in state.levels], self.config.light_decoder
-        readouts = Readouts(state.used_fine, latest, new_readouts, closes, are_read_at_close=is_light)
-        if is_light:
-            hidden, mixers = self.decoder(context, readouts, fine.counts, state.byte_mixers)
-            after = state._replace(levels=tuple(states), byte_mixers=mixers)
-        else:
-            hidden, used_fine, memo = self.decoder(context, readouts, fine.counts, state.memo)
-            after = state._replace(levels=tuple(states), used_fine=used_fine, memo=memo)
-        return Pass(hidden, scored, item_bytes, readouts, after)
+                closes.append(given[..., number].gather(1, own.bytes) & valid_items(own.counts, own.bytes.shape[1]))
+            readouts, counts, ends, states[number] = level(own, closes[number], before, given is not None)
+            new_readouts.append(readouts)
+            if number + 1 < len(self.levels) and readouts.shape[1]:
+                scored.append(self.levels[number + 1].score(readouts, counts, own.bytes.gather(1, ends)))
+        latest = [level.readout for level in state.levels]
+        offered = Readouts(state.used_fine, latest, new_readouts, closes, are_read_at_close=self.config.light_decoder)
+        hidden, after = self.decoder(context, offered, fine.counts, state._replace(levels=tuple(states)))
+        return Pass(hidden, scored, offered, after)
 
     def _first_change(self, done: Pass, state: State, control: Tensor, settled: Tensor) -> Tensor:
         """For each row, the first byte after `settled` at which `control` would change a decision of `done`, or T."""
         length = done.hidden.shape[1]
         first = torch.full_like(settled, length)
-        for number, (scored, at) in enumerate(zip(done.scored, done.item_bytes)):
-            again = self.levels[number].decide(scored, control[..., number].gather(1, at), state.levels[number])
-            changed = (again != done.readouts.closes[number]) & (at > settled[:, None])
-            first = torch.minimum(first, torch.where(changed, at, length).amin(1))
+        for number, scored in enumerate(done.scored):
+            again = self.levels[number].decide(scored, control[..., number], state.levels[number])
+            changed = (again != done.readouts.closes[number]) & (scored.bytes > settled[:, None])
+            first = torch.minimum(first, torch.where(changed, scored.bytes, length).amin(1))
         return first
 
     def _advance(self, inputs: Tensor, counts: Tensor, state: State, given: Tensor | None) -> Pass:
         """Reads one piece, in which each row's first `counts` bytes are real."""
         length, gain = inputs.shape[1], self.config.controller_gain
         local, state = self.context(inputs, counts, state)
-        no_scores = local[..., :0]  # a flat model has no heads
-        fine = self.levels[0].score(local, counts) if self.levels else Scored(local, counts, no_scores, no_scores)
+        at = torch.arange(length, device=counts.device).expand(len(counts), -1)
+        none = local[..., :0]  # a flat model has no heads
+        fine = self.levels[0].score(local, counts, at) if self.levels else Scored(local, counts, at, none, none)
         # The control at the first byte is known. The first guess for all the others is zero.
         control = F.pad(state.control[:, None], (0, 0, 0, length))
         if self.controller is None or not isinstance(self.decoder, Decoder):
@@ -1357,31 +1336,23 @@ class ByteMambaPreTrainedModel(PreTrainedModel):
         losses = {"lm_loss": F.nll_loss(packing.unpack(log_probs).flatten(0, 1), targets.flatten())}
         if self.training and self.levels:
             entropy = -log_probs.detach().exp().mul_(log_probs.detach()).sum(-1)
-            levels = [Decisions(own.close_logits, at, own.counts) for own, at in zip(done.scored, done.item_bytes)]
-            if self.controller is None:
-                losses["close_loss"] = cast("LightDecoder", self.decoder).close_loss(entropy, levels)
-            else:
-                losses["close_loss"], losses["controller_loss"] = pooling_losses(
-                    entropy, action_logits(self.controller, done.hidden), levels, self.config.close_rates
-                )
+            hardness = [self.decoder.hardness(entropy, level) for level in range(len(done.scored))]
+            actions = None if self.controller is None else action_logits(self.controller, done.hidden)
+            losses |= pooling_losses(hardness, done.scored, self.config.close_rates, actions)
         return losses | {"loss": torch.stack(list(losses.values())).sum(), "logits": logits}
 
     def _checked_inputs(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
         """Whichever of the two was given."""
-        if input_ids is not None and inputs_embeds is None:
-            if input_ids.dim() != 2 or not input_ids.numel():
-                raise ValueError(f"input_ids must be B x T and not empty, but has shape {tuple(input_ids.shape)}")
-            if input_ids.min() < 0 or input_ids.max() >= self.config.vocab_size:
-                raise ValueError(f"input_ids must be from 0 to {self.config.vocab_size - 1}")
-            return input_ids
-        if inputs_embeds is not None and input_ids is None:
-            if inputs_embeds.shape[2:] != (self.config.hidden_size,) or not inputs_embeds.numel():
-                raise ValueError(
-                    f"inputs_embeds must be B x T x {self.config.hidden_size} and not empty, "
-                    f"but has shape {tuple(inputs_embeds.shape)}"
-                )
-            return inputs_embeds
-        raise ValueError("pass either input_ids or inputs_embeds, and not both")
+        inputs = inputs_embeds if input_ids is None else input_ids
+        if inputs is None or (input_ids is not None and inputs_embeds is not None):
+            raise ValueError("pass either input_ids or inputs_embeds, and not both")
+        name, width = ("inputs_embeds", (self.config.hidden_size,)) if input_ids is None else ("input_ids", ())
+        if inputs.dim() < 2 or inputs.shape[2:] != width or not inputs.numel():
+            shape = " x ".join(["B", "T", *map(str, width)])
+            raise ValueError(f"{name} must be {shape} and not empty, but has shape {tuple(inputs.shape)}")
+        if input_ids is not None and (input_ids.min() < 0 or input_ids.max() >= self.config.vocab_size):
+            raise ValueError(f"input_ids must be from 0 to {self.config.vocab_size - 1}")
+        return inputs
 
     def forward(
         self,

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from triptych.byte_lm.adapting import STEP_BYTES, Learner
 from triptych.byte_lm.line_reading import Line, arriving_blocks, lines_of_items, split_lines
-from triptych.byte_lm.reading import check_finite
+from triptych.byte_lm.reading import STEP_BYTES, Learner, check_finite
 from triptych.byte_lm.scoring import load_model
 from triptych.byte_lm.settings import LINE_DEFAULTS, LineScoring
 from triptych.byte_lm.sources import as_text, check_exists

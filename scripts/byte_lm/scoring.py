@@ -10,10 +10,9 @@ from typing import Self, TypedDict
 import torch
 from torch import Tensor
 
-from triptych.byte_lm.adapting import Learner
 from triptych.byte_lm.corpus import ByteCorpus
 from triptych.byte_lm.kind import BYTE_MAMBA
-from triptych.byte_lm.reading import Block, read_blocks
+from triptych.byte_lm.reading import Block, Learner, read_blocks
 from triptych.byte_lm.settings import CORPUS_DEFAULTS, CorpusOptions
 from triptych.byte_lm.sources import blocks_of, check_exists, name_of, text_column_of
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_IDS, LEVELS

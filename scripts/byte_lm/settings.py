@@ -25,6 +25,11 @@ class CorpusOptions(Options):
     text_column: str | None = option(None, "the column that holds each row's document (default: text)", metavar="NAME")
     raw: bool = option(False, "read the file's own bytes, and not the texts of its rows")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.raw and self.text_column is not None:
+            raise UserError("--raw reads no column, so it does not go with --text-column")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling(Options):

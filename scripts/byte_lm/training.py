@@ -9,7 +9,6 @@ built up over many bytes, or a used-up quota. The kept state does.
 import logging
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -23,8 +22,7 @@ from transformers import set_seed
 
 from triptych.byte_lm.corpus import BOS, ByteCorpus
 from triptych.byte_lm.kind import BYTE_MAMBA
-from triptych.byte_lm.muon import Muon
-from triptych.byte_lm.optimizer import optimizer_for
+from triptych.byte_lm.optimizer import Muon, optimizer_for
 from triptych.byte_lm.presets import build, release_tokenizer
 from triptych.byte_lm.scoring import BLOCK_BYTES, LEVEL_NAMES, Score, check_vocabulary, score_blocks
 from triptych.byte_lm.settings import CORPUS_DEFAULTS, RECIPE_DEFAULTS, CorpusOptions, Recipe
@@ -32,7 +30,7 @@ from triptych.byte_lm.trained_bytes import TrainedBytes
 from triptych.byte_mamba.configuration_byte_mamba import BYTE_IDS, BYTE_OFFSET
 from triptych.byte_mamba.extra_precision import has_bfloat16
 from triptych.byte_mamba.generation_byte_mamba import ByteMambaCache, map_tensors
-from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM, ByteMambaOutput, state_layout
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM, ByteMambaOutput
 from triptych.errors import UserError
 from triptych.files.shards import EVALUATION_SPLITS, TRAINING_SPLITS, as_path
 from triptych.files.text import PathLike
@@ -150,9 +148,11 @@ class ByteTrainer(ClockedTrainer):
 
     def load_own_state(self, folder: Path) -> None:
         # This must not run the model. Under FSDP it is still on the CPU here, since Trainer moves and shards it later.
+        with torch.device("meta"):
+            layout = ByteMambaForCausalLM(self.model.config)._first_state(1)
         stored = load_file(folder / ROWS_FILE.format(rank=rank()))
         tensors = (stored[str(number)].to(self.args.device) for number in range(len(stored)))
-        self.cache.state = map_tensors(lambda _: next(tensors), state_layout(self.model.config))
+        self.cache.state = map_tensors(lambda _: next(tensors), layout)
 
 
 def _new_model(preset: str, workspace: Workspace, **fields: object) -> Checkpoint[ByteMambaForCausalLM]:
@@ -183,13 +183,6 @@ def _test_ids(path: PathLike, trained: TrainedBytes, options: CorpusOptions) -> 
     if left_out:
         logger.warning("The figures leave out %d bytes of %s, which lie in or beside trained text.", left_out, path)
     return unseen, int(left_out)
-
-
-def _check_flags(start: PathLike | None, recipe: Recipe) -> None:
-    if start is not None and recipe.preset is not None:
-        raise UserError("--from continues a model as it is, so it does not go with --preset")
-    if recipe.fsdp and world_size() == 1:
-        raise UserError("--fsdp shards across processes; start two or more with torchrun")
 
 
 def _purpose(data: str) -> Purpose:
@@ -226,10 +219,15 @@ def train(
     `run.max_minutes` if that is set. It returns the score of `eval_data`, less what the model was trained on, or an
     empty dict without any.
     """
-    with Workspace(out, COMMAND, run, start) as workspace, ExitStack() as stack:
-        _check_flags(start, recipe)
-        data = stack.enter_context(as_path(data, TRAINING_SPLITS))
-        eval_data = stack.enter_context(as_path(eval_data, EVALUATION_SPLITS))
+    with (
+        Workspace(out, COMMAND, run, start) as workspace,
+        as_path(data, TRAINING_SPLITS) as data,
+        as_path(eval_data, EVALUATION_SPLITS) as eval_data,
+    ):
+        if start is not None and recipe.preset is not None:
+            raise UserError("--from continues a model as it is, so it does not go with --preset")
+        if recipe.fsdp and world_size() == 1:
+            raise UserError("--fsdp shards across processes; start two or more with torchrun")
         text = ByteCorpus([data] if isinstance(data, str | Path) else data, [workspace.out, workspace.path], corpus)
         set_seed(run.seed)
         make = partial(_saved_model, start) if start else partial(_new_model, recipe.preset or "small", workspace)
@@ -248,8 +246,6 @@ def train(
         trained = checkpoint._replace(model=trainer.model)
         measure = None if test is None else partial(_measure, trained.model, *test)
         name = as_text(text.files[0].path.name) + (f" and {len(text.files) - 1} more" if len(text.files) > 1 else "")
-        description, purpose = (
-            f"Trained on {text.bytes:,} bytes of {name}: {trainer.summary()}.",
-            partial(_purpose, name),
-        )
+        description = f"Trained on {text.bytes:,} bytes of {name}: {trainer.summary()}."
+        purpose = partial(_purpose, name)
         return finish_run(workspace, BYTE_MAMBA, trained, description, measure, digests.save, purpose=purpose) or {}

@@ -18,14 +18,13 @@ SUMMARY = "train the byte model, score lines and files, generate, and see its po
 
 
 def _train(arguments: Namespace) -> None:
-    groups = {"corpus": CorpusOptions, "recipe": Recipe, "config": ConfigOptions, "run": RunOptions}
-    settings = {name: read_options(arguments, options) for name, options in groups.items()}
+    corpus, recipe = read_options(arguments, CorpusOptions), read_options(arguments, Recipe)
+    config, run = read_options(arguments, ConfigOptions), read_options(arguments, RunOptions)
     from triptych.byte_lm.training import train
 
     keep_freed_memory()
-    print_figures(
-        train(arguments.data, arguments.out, start=arguments.start, eval_data=arguments.eval_data, **settings)
-    )
+    data, out, start, test = arguments.data, arguments.out, arguments.start, arguments.eval_data
+    print_figures(train(data, out, start=start, eval_data=test, corpus=corpus, recipe=recipe, config=config, run=run))
 
 
 def _generate(arguments: Namespace) -> None:
@@ -34,9 +33,8 @@ def _generate(arguments: Namespace) -> None:
         from triptych.byte_lm.sampling import as_characters, generate_bytes
         from triptych.byte_lm.scoring import load_model
 
-    pieces = generate_bytes(
-        load_model(arguments.model, Placement(arguments.device, arguments.precision)), prompt, sampling
-    )
+    model = load_model(arguments.model, Placement(arguments.device, arguments.precision))
+    pieces = generate_bytes(model, prompt, sampling)
     if arguments.raw:
         for piece in pieces:
             sys.stdout.buffer.write(piece)

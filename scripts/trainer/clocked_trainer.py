@@ -5,7 +5,7 @@ import gc
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils.data import DataLoader, IterableDataset
 from transformers import (
     PreTrainedModel,
     PrinterCallback,
@@ -72,17 +71,6 @@ def _leave_process_group() -> None:
     if dist.is_initialized() and dist.get_backend() == "gloo":
         gc.collect()
         dist.destroy_process_group()
-
-
-class _Steps(IterableDataset):
-    """An endless data set. Each item is a whole batch, made for the step that the clock is at."""
-
-    def __init__(self, batch: Callable[[], Batch]) -> None:
-        self.batch = batch
-
-    def __iter__(self) -> Iterator[Batch]:
-        while True:
-            yield self.batch()
 
 
 class _Pacer(TrainerCallback):
@@ -245,10 +233,8 @@ class ClockedTrainer(Trainer):
 
     def log(self, logs: Point, *args: object, **kwargs: object) -> None:
         if "loss" in logs:
-            logs, self.unlogged = (
-                logs | {"minutes": self.clock.elapsed / 60} | self.training_figures() | self.unlogged,
-                {},
-            )
+            logs = logs | {"minutes": self.clock.elapsed / 60} | self.training_figures() | self.unlogged
+            self.unlogged = {}
         super().log(logs, *args, **kwargs)
 
     def save_own_state(self, folder: Path) -> None:
@@ -261,9 +247,10 @@ class ClockedTrainer(Trainer):
         device = self.args.device
         return torch.autocast(device.type, torch.bfloat16, enabled=self.run.mixed_precision and has_bfloat16(device))
 
-    def get_train_dataloader(self) -> DataLoader:
-        # With a generator of its own, starting the loader doesn't disturb dropout's random state on resuming.
-        return DataLoader(_Steps(self.next_batch), batch_size=None, collate_fn=dict, generator=torch.Generator())
+    def get_train_dataloader(self) -> Iterator[Batch]:
+        """It is endless. Each batch is made when it is needed, for the step that the clock is at."""
+        while True:
+            yield dict(self.next_batch())
 
     def compute_loss(self, model: nn.Module, inputs: Batch, **_: object) -> torch.Tensor:
         with self.autocast():

@@ -5,10 +5,9 @@ import torch
 from support import close
 
 from triptych.byte_lm import line_reading
-from triptych.byte_lm.adapting import STEP_BYTES, Learner
 from triptych.byte_lm.lines import score_lines
 from triptych.byte_lm.presets import build
-from triptych.byte_lm.reading import read_blocks
+from triptych.byte_lm.reading import STEP_BYTES, Learner, read_blocks
 from triptych.byte_lm.settings import LineScoring
 
 TEXT = b"The tide was out, and the boats lay on their sides.\n" * 40

@@ -80,6 +80,8 @@ def test_a_table_is_a_data_set_only_if_it_has_the_column(tmp_path):
     (table := tmp_path / "a.csv").write_text("id,body\n1,hello\n")
     assert everything(table) == ids_of([table.read_text()])
     assert everything(table, options=CorpusOptions(text_column="body")) == ids_of(["hello"])
+    with pytest.raises(UserError, match="does not go with"):
+        CorpusOptions(text_column="body", raw=True)
 
 
 def test_score_counts_the_bytes_of_the_texts(tiny, tmp_path):

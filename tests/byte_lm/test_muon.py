@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 
-from triptych.byte_lm import muon
-from triptych.byte_lm.muon import ADAMW_UPDATE_SIZE, Muon
+from triptych.byte_lm import optimizer
+from triptych.byte_lm.optimizer import ADAMW_UPDATE_SIZE, Muon
 
 
 def nearest_orthogonal(matrix):
@@ -14,8 +14,8 @@ def nearest_orthogonal(matrix):
 
 def test_several_steps_follow_torchs_muon_and_adamw_and_survive_a_reload(monkeypatch):
     """torch's Muon orthogonalises in bfloat16, which sets the tolerance. A momentum of 0.9 is well outside it."""
-    monkeypatch.setattr("triptych.byte_lm.muon.NEWTON_SCHULZ", [(3.4445, -4.7750, 2.0315)] * 5)  # as torch has them
-    monkeypatch.setattr(muon, "_by_inverses", muon._by_iteration)
+    monkeypatch.setattr(optimizer, "NEWTON_SCHULZ", [(3.4445, -4.7750, 2.0315)] * 5)  # as torch has them
+    monkeypatch.setattr(optimizer, "_by_inverses", optimizer._by_iteration)
     torch.manual_seed(0)
     start, rates = [torch.randn(64, 16), torch.randn(16)], {"lr": 0.1, "weight_decay": 0.1}
     gradients = [[torch.randn_like(tensor) for tensor in start] for _ in range(12)]
@@ -61,7 +61,7 @@ def test_both_ways_even_out_widely_spread_singular_values_and_pass_on_zero_and_n
     values /= values.norm()
     left, right = (torch.linalg.qr(torch.randn(rows, 48, dtype=dtype)).Q for rows in (48, 96))
     matrix = left * values @ right.T
-    even, zero, broken = muon.orthogonalised(torch.stack([matrix, 0 * matrix, torch.nan * matrix])) / 96**0.5
+    even, zero, broken = optimizer.orthogonalised(torch.stack([matrix, 0 * matrix, torch.nan * matrix])) / 96**0.5
     after = (left.T @ even @ right).diagonal()
     assert after[values >= least].min() > 0.73 and after.max() < 1.13
     assert not zero.any() and broken.isnan().all()

@@ -6,7 +6,7 @@ import torch
 from support import close
 from transformers import AutoModel
 
-from triptych.byte_lm import step_layers
+from triptych.byte_lm import stepping
 from triptych.byte_lm.sampling import generate_bytes
 from triptych.byte_lm.settings import Sampling
 from triptych.byte_lm.stepping import stepper
@@ -17,7 +17,7 @@ from triptych.byte_mamba import extra_precision
 @pytest.mark.parametrize("prompt", [1, 2, 13, 30])
 @torch.inference_mode()
 def test_each_step_gives_the_logits_of_forward(each_design, ids, prompt, monkeypatch):
-    monkeypatch.setattr(step_layers, "POSITIONS_AT_ONCE", 16)
+    monkeypatch.setattr(stepping, "POSITIONS_AT_ONCE", 16)
     model, text = each_design, ids.flatten()[None]
     whole, cache = model(text), model(text[:, :prompt]).cache
     assert whole.closes[0, prompt:, : len(model.levels)].any(0).all()
@@ -62,7 +62,7 @@ def test_generate_bytes_runs_a_compiled_model_as_compiled(light):
 @torch.inference_mode()
 def test_the_compiler_leaves_the_closing_rules_to_python(light, ids):
     level, state = light.levels[0], light(ids).cache.state.levels[0]
-    given = (level.score(light.context.bytes(ids), torch.tensor([70, 70])), torch.zeros(2, 70), state)
+    given = (level.score(light.context.bytes(ids), torch.tensor([70, 70]), ids % 70), torch.zeros(2, 70), state)
     assert torch.equal(torch.compile(level.decide, backend="eager")(*given), level.decide(*given))
 
 

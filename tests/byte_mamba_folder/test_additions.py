@@ -1,15 +1,12 @@
 """Our additions to the published design. test_model.py holds them to the same rules for caches and padding."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from support import OptionalModule, close
 from transformers import AutoModel
 
 from triptych.byte_lm.presets import SIZES
-from triptych.byte_mamba.extra_light import LightDecoder
-from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, ByteMambaForCausalLM, Decisions
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, ByteMambaForCausalLM
 
 peft = OptionalModule("peft")
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
@@ -28,15 +25,6 @@ def test_a_pool_is_read_at_the_byte_that_closes_it(light, ids):
     readouts = output.hidden_states[1]
     assert output.closes.sum() > 8 and not output.closes[..., 1:].any()
     assert torch.equal((readouts.diff(dim=1) != 0).any(-1), output.closes[:, 1:, 0])
-
-
-def test_a_pool_is_taught_to_close_where_prediction_turns_hard():
-    entropy = torch.tensor([[0.0, 0, 5, 5, 0, 0, 5, 0]])
-    heads = torch.zeros(1, 8, requires_grad=True)
-    loss = LightDecoder.close_loss(
-        SimpleNamespace(close_rates=[0.25]), entropy, [Decisions(heads, torch.arange(8)[None], torch.tensor([8]))]
-    )
-    assert (torch.autograd.grad(loss, heads)[0][0] < 0).nonzero().flatten().tolist() == [2, 6]
 
 
 def test_every_parameter_gets_a_gradient(each_design, ids):

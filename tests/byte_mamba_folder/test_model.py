@@ -7,7 +7,7 @@ from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
 from triptych.byte_mamba import modeling_byte_mamba
 from triptych.byte_mamba.generation_byte_mamba import ByteMambaCache, map_tensors
-from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, CloseRule, Decisions, chunked, pooling_losses, step
+from triptych.byte_mamba.modeling_byte_mamba import ByteMambaConfig, CloseRule, Scored, chunked, pooling_losses, step
 
 
 def text(rows=2, length=130):
@@ -154,10 +154,13 @@ def test_the_pooling_losses_never_reach_the_content_path(model):
     assert reached(output.lm_loss) == set(names) - heads - controller - shift_free
 
 
-def test_a_pool_is_taught_to_close_just_before_a_hard_prediction():
-    entropy, at = torch.tensor([[0.0, 0, 0, 5, 0, 0, 0, 5, 0]]), torch.arange(9)[None]
-    heads = torch.zeros(1, 9, requires_grad=True)
-    loss, _ = pooling_losses(entropy, torch.zeros(1, 9, 3, 3), [Decisions(heads, at, torch.tensor([9]))], [0.25])
+@pytest.mark.parametrize(("design", "hard"), [("model", [3, 7]), ("light", [2, 3, 6])])
+def test_a_pool_is_taught_to_close_where_its_first_reader_finds_prediction_turning_hard(design, hard, request):
+    entropy, heads = torch.zeros(1, 9), torch.zeros(1, 9, requires_grad=True)
+    entropy[0, hard] = 5
+    scored = Scored(None, torch.tensor([9]), torch.arange(9)[None], heads, None)
+    hardness = request.getfixturevalue(design).decoder.hardness(entropy, 0)
+    loss = pooling_losses([hardness], [scored], [0.25], None)["close_loss"]
     assert (torch.autograd.grad(loss, heads)[0][0] < 0).nonzero().flatten().tolist() == [2, 6]
 
 
