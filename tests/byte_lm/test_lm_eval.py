@@ -9,7 +9,8 @@ TEXT = "The tide was out, and the boats lay on their sides. Zwei Möwen."
 
 
 @pytest.mark.slow
-def test_the_hf_backend_gives_our_bits_per_byte(tiny, tmp_path):
+def test_the_hf_backend_gives_our_bits_per_byte(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)  # `load_dataset` would report its use
     data = write_lines(tmp_path / "texts.jsonl", [{"text": TEXT}])
     task = {
         "task": "local_text",
