@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from triptych.errors import UserError
 from triptych.server.refusals import overloaded
 
 BATCH_ROWS = 64
@@ -63,11 +64,13 @@ class _Lane:
 
 
 def _results(work: Work, rows: Sequence[object]) -> Sequence[object]:
-    """If a batch fails, each row is tried alone, so that only the row at fault gets the error."""
+    """If a batch fails, each half is tried alone, until only the row at fault gets the error."""
     try:
         return work(rows)
     except Exception as error:
-        return [error] if len(rows) == 1 else [_results(work, [row])[0] for row in rows]
+        if len(rows) == 1:  # a refusal needs no traceback, which would keep the batch and the model in memory
+            return [UserError(str(error)) if isinstance(error, UserError) else error]
+    return [*_results(work, rows[: len(rows) // 2]), *_results(work, rows[len(rows) // 2 :])]
 
 
 class Batcher:

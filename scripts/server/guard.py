@@ -21,16 +21,9 @@ HELD_BODIES = 32  # the bodies in memory may together be as large as this many o
 GONE = 499  # stands in the metrics for a client that left before its answer
 
 
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
-
-
 def _names_loopback(url: str) -> bool:
     try:
-        return is_loopback(urlsplit(url).hostname)
+        return (host := urlsplit(url).hostname) == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return False
 

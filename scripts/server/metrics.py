@@ -10,15 +10,18 @@ from triptych.server.served import Served
 from triptych.server.work import Deciding
 
 
-class _OfFolders(Collector):
+class Metrics(Collector):
+    """Counts requests as they end, and reads all else from the served folders when it is asked."""
+
     def __init__(self, served: Sequence[Served]) -> None:
-        self.served = served
+        self.served, self._registry = served, CollectorRegistry()
+        self.routes: Collection[str] = ()
+        self._requests = Counter("triptych_requests", "Requests.", ["route", "status"], registry=self._registry)
+        self._seconds = Histogram("triptych_request_seconds", "Time to answer.", ["route"], registry=self._registry)
+        ProcessCollector(registry=self._registry)
+        self._registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._of_queues()
-        yield from self._of_tasks()
-
-    def _of_queues(self) -> Iterator[Metric]:
         labels = ["model"]
         rows = CounterMetricFamily("triptych_rows", "Rows that a model has worked on.", labels=labels)
         batches = CounterMetricFamily("triptych_batches", "The batches that they came in.", labels=labels)
@@ -30,7 +33,7 @@ class _OfFolders(Collector):
             values = (item.batcher.rows, item.batcher.batches, item.batcher.waiting(), item.loaded_at, item.is_stale)
             for family, value in zip(families, values):
                 family.add_metric([item.name], value)
-        yield from families
+        yield from (*families, *self._of_tasks())
 
     def _of_tasks(self) -> Iterator[Metric]:
         labels, of_share = ["model", "task"], ["model", "task", "outcome", "answer"]
@@ -48,16 +51,6 @@ class _OfFolders(Collector):
                     if share.usual is not None:
                         usual.add_metric([item.name, task, share.kind, share.answer], share.usual)
         yield from (rows, now, usual, drifting)
-
-
-class Metrics:
-    def __init__(self, served: Sequence[Served]) -> None:
-        self.routes: Collection[str] = ()
-        self._registry = registry = CollectorRegistry()
-        self._requests = Counter("triptych_requests", "Requests.", ["route", "status"], registry=registry)
-        self._seconds = Histogram("triptych_request_seconds", "Time to answer.", ["route"], registry=registry)
-        ProcessCollector(registry=registry)
-        registry.register(_OfFolders(served))
 
     def record(self, path: str, status: int, seconds: float) -> None:
         route = path if path in self.routes else "other"

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Body, FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
@@ -35,12 +35,9 @@ from triptych.server.work import (
 
 SIDES: dict[str, Side] = {"question": "question", "query": "question", "passage": "passage", "document": "passage"}
 
+Probe = dict[Literal["status"], Literal["ok", "loading"]]
 OneRequest = str | schemas.DecisionRequest
 router = APIRouter(responses={"4XX": {"model": schemas.Problem, "description": "The request was refused."}})
-
-
-def _served(request: Request) -> Sequence[Served]:
-    return request.app.state.served  # type: ignore[no-any-return]
 
 
 def _or_refuse(result: Any, *where: str | int) -> Any:
@@ -54,7 +51,7 @@ async def system_one(body: schemas.SystemOneRequest, request: Request) -> Respon
     """Answers named questions about one state."""
     if body.assets:
         raise only_text()
-    model = choose(_served(request), DECIDES, body.model)
+    model = choose(request.app.state.served, DECIDES, body.model)
     asked = [Asked(body.state, name, question) for name, question in body.questions.items()]
     rows = [item for item in asked if not item.has_one_answer]
     results = await model.results(rows, request.scope["body_bytes"] * len(rows))  # each question reads the whole state
@@ -68,7 +65,7 @@ async def system_one(body: schemas.SystemOneRequest, request: Request) -> Respon
 async def models(request: Request) -> Response:
     """Lists what is served."""
     cards = []
-    for item in _served(request):
+    for item in request.app.state.served:
         tasks = item.loaded.decider.tasks if isinstance(item.loaded, Deciding) else {}
         day = datetime.fromtimestamp(item.loaded_at, UTC).date().isoformat()
         cards.append(
@@ -93,7 +90,7 @@ async def decide(
     given: list[object] = list(body) if isinstance(body, list) else [body]
     if len(given) > MOST_ROWS:
         raise Refusal(422, f"{len(given):,} requests are more than the limit of {MOST_ROWS:,}", ["body"])
-    chosen = choose(_served(request), DECIDES, model)
+    chosen = choose(request.app.state.served, DECIDES, model)
     size = request.scope["body_bytes"] * max(map(questions_in, given), default=1)
     results = await chosen.results([OwnRequest(item, task, evidence) for item in given], size)
     # Other routes name the model in the body. Here that key may be a table's column, so it cannot be taken for a name.
@@ -111,7 +108,7 @@ async def decide(
 @router.post("/v1/search", response_model=schemas.SearchResponse)
 async def search(body: schemas.SearchRequest, request: Request) -> Response:
     """Finds an index's best passages for a question."""
-    index = choose(_served(request), SEARCHES, body.index)
+    index = choose(request.app.state.served, SEARCHES, body.index)
     row = SearchRow(body.question, body.model_dump(exclude={"index", "question"}))
     (hits,) = await index.results([row], request.scope["body_bytes"])
     return json_response({"index": index.name, "hits": _or_refuse(hits)})
@@ -124,7 +121,7 @@ async def embeddings(body: schemas.EmbeddingRequest, request: Request) -> Respon
     sides = {SIDES[named] for named in (name and ending, body.input_type) if named in SIDES}
     if len(sides) > 1:
         raise Refusal(422, "the model's name and input_type name different sides", ["body", "input_type"])
-    model = choose(_served(request), EMBEDS, name if name and ending in SIDES else body.model)
+    model = choose(request.app.state.served, EMBEDS, name if name and ending in SIDES else body.model)
     side = sides.pop() if sides else "passage"
     results = await model.results(
         [TextRow(text, side, body.truncate) for text in body.input], request.scope["body_bytes"]
@@ -142,17 +139,17 @@ async def embeddings(body: schemas.EmbeddingRequest, request: Request) -> Respon
 
 
 @router.api_route("/healthz", methods=["HEAD"], include_in_schema=False)
-@router.get("/healthz", response_model=schemas.Probe)
+@router.get("/healthz", response_model=Probe)
 async def health() -> Response:
     """Succeeds while the process is alive."""
     return json_response({"status": "ok"})
 
 
 @router.api_route("/readyz", methods=["HEAD"], include_in_schema=False)
-@router.get("/readyz", response_model=schemas.Probe, responses={503: {"model": schemas.Probe}})
+@router.get("/readyz", response_model=Probe, responses={503: {"model": Probe}})
 async def readiness(request: Request) -> Response:
     """Succeeds once every folder is loaded."""
-    is_ready = all(item.loaded for item in _served(request))
+    is_ready = all(item.loaded for item in request.app.state.served)
     return json_response({"status": "ok" if is_ready else "loading"}, 200 if is_ready else 503)
 
 

@@ -1,10 +1,12 @@
 """The bodies of requests and answers. Those of requests check them, and all are described in /openapi.json."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictInt
 
 from triptych.options import MOST_SERVED_OPTIONS
+from triptych.retrieval.documents.passages import Passage
 from triptych.server.refusals import MOST_HITS, MOST_ROWS
 
 
@@ -185,35 +187,26 @@ class DecisionFailure(BaseModel):
 
 # Search.
 
+Glob = Annotated[str, Field(max_length=1024)]
+
 
 class SearchRequest(Closed):
     index: str | None = Field(None, validation_alias=AliasChoices("index", "model"))
     question: str = Field(validation_alias=AliasChoices("question", "query"), max_length=2**16)
     k: StrictInt = Field(10, ge=1, le=MOST_HITS)
     where: Annotated[dict[str, Any], _at_most(64)] | None = None
-    path: (
-        Annotated[str, Field(max_length=1024)]
-        | Annotated[list[Annotated[str, Field(max_length=1024)]], _at_most(64)]
-        | None
-    ) = None
+    path: Glob | Annotated[list[Glob], _at_most(64)] | None = None
     hybrid: StrictBool | None = None
     keyword_weight: float | None = Field(None, gt=0, lt=1)
     probes: StrictInt | None = Field(None, ge=1, le=2**20)
     by_document: StrictBool = False
 
 
-class Hit(BaseModel):
+@dataclass(frozen=True, kw_only=True)
+class Hit(Passage):
     rank: int
     score: float
-    id: str
-    title: str
-    text: str
-    file: str | None
-    line: int | None
-    page: int | None
-    document: str
-    metadata: dict[str, Any]
-    weak: bool = Field(False, description="It has little to do with the question.")
+    weak: Annotated[bool, Field(description="It has little to do with the question.")]
 
 
 class SearchResponse(BaseModel):
@@ -278,7 +271,3 @@ class Cause(BaseModel):
 class Problem(BaseModel):
     detail: list[Cause]
     error: dict[str, str] = Field(description="The same, for OpenAI's clients.")
-
-
-class Probe(BaseModel):
-    status: Literal["ok", "loading"]

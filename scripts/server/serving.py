@@ -9,6 +9,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
+from ipaddress import ip_address
 
 import uvicorn
 
@@ -16,7 +17,7 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import OPEN_PLACEMENT, Placement
 from triptych.server.connections import ACCEPTED_AT_ONCE, KEEP_ALIVE_SECONDS, Connection
-from triptych.server.guard import Guard, is_loopback
+from triptych.server.guard import Guard
 from triptych.server.metrics import Metrics
 from triptych.server.routes import build_app
 from triptych.server.served import served_folders
@@ -32,7 +33,7 @@ def _listen(host: str, port: int, has_keys: bool) -> socket.socket:
     try:
         found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, *_, address = found[0]
-        if not has_keys and not is_loopback(str(address[0])):
+        if not has_keys and not ip_address(address[0]).is_loopback:
             raise UserError(f"other machines can reach {address[0]}, so set {KEYS_VARIABLE} to one or more secret keys")
         listener = socket.create_server(address, family=family)
     except OSError as error:
@@ -52,7 +53,7 @@ def serve(
     served = served_folders(paths, placement, serving.queue)
     listener, metrics = _listen(serving.host, serving.port, bool(keys)), Metrics(served)
     host, port, *_ = listener.getsockname()
-    app = Guard(build_app(served, metrics), is_loopback(host), keys, serving.max_body, metrics.record)
+    app = Guard(build_app(served, metrics), ip_address(host).is_loopback, keys, serving.max_body, metrics.record)
     config = uvicorn.Config(
         app,
         http=Connection,

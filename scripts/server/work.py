@@ -1,9 +1,8 @@
 """What each kind of folder does with a batch of rows. It runs in that folder's own threads, several at once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from triptych.catalog import DPR, MIMIR
 from triptych.errors import UserError
@@ -14,6 +13,7 @@ from triptych.retrieval.index.store import is_index
 
 if TYPE_CHECKING:
     from triptych.decisions.decider import Decider
+    from triptych.server.systemone import Asked
 
 DECIDES, EMBEDS, SEARCHES = "decision model", "retriever", "index"
 Side = Literal["question", "passage"]
@@ -30,17 +30,9 @@ def kind_of(folder: Path) -> str | None:
         return None
 
 
-class DecisionRow(Protocol):
-    """A request in some protocol. It is put into our terms only when its turn comes, by the model of that moment."""
-
-    @property
-    def evidence(self) -> int: ...
-
-    def request(self, decider: "Decider") -> tuple[object, str | None]:
-        """With the name of its default task."""
-
-
 class OwnRequest(NamedTuple):
+    """Like `Asked`, it is put into our terms only when its turn comes, by the model of that moment."""
+
     given: object
     task: str | None
     evidence: int
@@ -80,7 +72,7 @@ class Deciding:
 
         self.decider = Decider(folder or default_model(), placement)
 
-    def __call__(self, rows: Sequence[DecisionRow]) -> list[Decided | UserError]:
+    def __call__(self, rows: Sequence["OwnRequest | Asked"]) -> list[Decided | UserError]:
         outcomes: dict[int, Decided | UserError] = {}
         ready = {}
         for number, row in enumerate(rows):
@@ -97,6 +89,17 @@ class Deciding:
                 fields["evidence"] = fields["evidence"][: rows[number].evidence]
                 outcomes[number] = Decided(fields, item.task, unread, item.record.own_tokens)
         return [outcomes[number] for number in range(len(rows))]
+
+
+def _in_groups(items: Sequence[Any], settings: Sequence[Any], work: Callable[[Any, Any], Iterable[Any]]) -> list[Any]:
+    """Each item's result. Items with the same settings share one call of `work`."""
+    groups: dict[str, list[int]] = {}
+    for number, own in enumerate(settings):
+        groups.setdefault(repr(own), []).append(number)
+    results: dict[int, Any] = {}
+    for numbers in groups.values():
+        results.update(zip(numbers, work([items[number] for number in numbers], settings[numbers[0]])))
+    return [results[number] for number in range(len(items))]
 
 
 class TextRow(NamedTuple):
@@ -116,22 +119,13 @@ class Embedding:
 
         self.embedder = Embedder(folder, placement)
 
-    def __call__(self, rows: Sequence[TextRow]) -> list[Embedded | UserError]:
-        outcomes: dict[int, Embedded | UserError] = {}
-        by_side: dict[Side, dict[int, Sequence[int]]] = {"question": {}, "passage": {}}
-        for number, row in enumerate(rows):
-            try:
-                by_side[row.side][number] = self.embedder.tokenize(*row)
-            except UserError as error:
-                outcomes[number] = UserError(str(error))
-        for side, tokens in by_side.items():
-            vectors = self.embedder.embed(list(tokens.values()), side)
-            outcomes |= {number: Embedded(vector, len(tokens[number])) for number, vector in zip(tokens, vectors)}
-        return [outcomes[number] for number in range(len(rows))]
+    def __call__(self, rows: Sequence[TextRow]) -> list[Embedded]:
+        tokens = [self.embedder.tokenize(*row) for row in rows]
+        vectors = _in_groups(tokens, [row.side for row in rows], self.embedder.embed)
+        return [Embedded(vector, len(own)) for vector, own in zip(vectors, tokens)]
 
 
-@dataclass(frozen=True)
-class SearchRow:
+class SearchRow(NamedTuple):
     question: str
     settings: Fields  # keywords of `Index.search_all`
 
@@ -143,18 +137,11 @@ class Searching:
         self.index = Index.snapshot(folder, **placement._asdict())
         self.index.search("A trial.")  # which reads the vectors
 
-    def __call__(self, rows: Sequence[SearchRow]) -> list[list[Json] | UserError]:
-        """Questions with the same settings are searched together."""
+    def __call__(self, rows: Sequence[SearchRow]) -> list[Json]:
         from triptych.retrieval.index.ranking import listed
 
-        groups: dict[str, list[int]] = {}
-        for number, row in enumerate(rows):
-            groups.setdefault(repr(row.settings), []).append(number)
-        outcomes: dict[int, list[Json] | UserError] = {}
-        for numbers in groups.values():
-            found = self.index.search_all([rows[n].question for n in numbers], **rows[numbers[0]].settings)
-            outcomes |= {number: listed(hits) for number, hits in zip(numbers, found)}
-        return [outcomes[number] for number in range(len(rows))]
+        questions, settings = zip(*rows)
+        return list(map(listed, _in_groups(questions, settings, lambda some, own: self.index.search_all(some, **own))))
 
 
 Loaded = Deciding | Embedding | Searching
