@@ -1,7 +1,7 @@
 import pytest
 
 from triptych.retrieval.documents.file_kinds import LANGUAGES
-from triptych.retrieval.documents.plain.definitions import outline
+from triptych.retrieval.documents.plain.code_files import outline
 from triptych.retrieval.documents.reading import file_document
 
 CODE = {

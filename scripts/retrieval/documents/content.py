@@ -73,3 +73,8 @@ class Content:
         filled = {name: " ".join(value.split()) for name, value in fields.items() if value and value.strip()}
         self.metadata |= filled
         self.title = filled.get("title", self.title)
+
+
+def read(path: Path, encoding: str) -> Content:
+    """Plain text, which has no headings."""
+    return Content(file_lines(path, encoding))

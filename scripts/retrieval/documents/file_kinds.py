@@ -26,9 +26,9 @@ class Kind(NamedTuple):
     max_mebibytes: int
 
 
-TEXT = Kind("text", "plain.text_files", 256)
+TEXT = Kind("text", "content", 256)
 SOURCE_CODE = Kind("source code", "plain.code_files", 4)
-PLAIN_SOURCE = Kind("plain source", "plain.text_files", 4)  # settings, data, and code whose definitions are not sought
+PLAIN_SOURCE = Kind("plain source", "content", 4)  # settings, data, and code whose definitions are not sought
 _SUFFIXES_OF_KIND = {
     TEXT: ".txt .text .rst .adoc .asciidoc .org .tex .bib .textile .wiki .pod .srt .vtt",
     Kind("Markdown", "markdown.markdown_files", 64): ".md .markdown .mdx .mdown .mkd .qmd .rmd",

@@ -24,6 +24,7 @@ SECRET = "keys or passwords; --include can name them"
 LEADS_OUT = "a link out of the folder, or to a file that is left out; --include can name it in full"
 EXCLUDED, NOT_MATCHED = "matches --exclude", "does not match --include"
 UNKNOWN = "unknown kind; --include can name them"
+DEEPEST_FOLDER = 200
 NAMED_SKIPS, NAMED_FAILURES = 2, 5  # how many names the log gives, for each reason and for all failures
 
 logger = logging.getLogger(__name__)
@@ -100,7 +101,7 @@ class Listing:
         self._questions = os.stat(questions) if questions and os.path.exists(questions) else None
         self._matched: set[str] = set()
         self._links: dict[str, str] = {}  # the real path of each link to a file
-        self._walk(IgnoreRules.above(Path(self._root)) if ignore else None)
+        self._walk("", IgnoreRules.above(Path(self._root)) if ignore else None)
         for name, target in self._links.items():
             if not self._may_follow(target) and not self._is_named(name):
                 self._leave_out(name, LEADS_OUT)
@@ -202,35 +203,26 @@ class Listing:
         else:
             self.files[name] = status
 
-    def _entries(self, folder: str, rules: IgnoreRules | None) -> list["_Waiting"]:
-        """The last in sorted order comes first."""
+    def _walk(self, folder: str, rules: IgnoreRules | None) -> None:
         with os.scandir(self._root + folder) as found:
-            entries = sorted(found, key=lambda entry: entry.name, reverse=True)
+            entries = sorted(found, key=lambda entry: entry.name)
         names = [folder + entry.name + "/" * _is_folder(entry) for entry in entries]
-        if rules is None:
-            return [(name, entry, False, None) for name, entry in zip(names, entries)]
         # To git, a link to a folder is a file.
         paths = [self._root + (name.rstrip("/") if e.is_symlink() else name) for name, e in zip(names, entries)]
-        shown = rules.entering(self._root + folder, [entry.name for entry in entries]).shown(paths)
-        return [(name, entry, path not in shown, shown.get(path)) for name, entry, path in zip(names, entries, paths)]
-
-    def _walk(self, rules: IgnoreRules | None) -> None:
-        waiting = self._entries("", rules)
-        while waiting:
-            name, entry, is_ignored, rules = waiting.pop()
-            if reason := self._reason_against(name, entry, is_ignored):
+        shown = rules.entering(self._root + folder, [entry.name for entry in entries]).shown(paths) if rules else {}
+        for name, entry, path in zip(names, entries, paths):
+            if reason := self._reason_against(name, entry, is_ignored=bool(rules) and path not in shown):
                 self._leave_out(name, reason)
             elif not name.endswith("/"):
                 self._add_file(name, entry)
+            elif name.count("/") > DEEPEST_FOLDER:
+                self._leave_out(name, f"lies more than {DEEPEST_FOLDER} folders deep", failed=True)
             else:
                 try:
-                    waiting += self._entries(name, rules)
+                    self._walk(name, shown.get(path))
                 except OSError as error:
                     if not isinstance(error, FileNotFoundError):
                         self._leave_out(name, f"cannot be listed ({error.strerror})", failed=True)
-
-
-_Waiting = tuple[str, os.DirEntry[str], bool, IgnoreRules | None]  # its name, itself, whether it is ignored, its rules
 
 
 def _is_link(entry: os.DirEntry[str]) -> bool:
