@@ -23,7 +23,7 @@ from triptych.retrieval.index.inverted_lists import InvertedLists
 from triptych.retrieval.index.kinds import open_vectors
 from triptych.retrieval.index.models import load_encoder
 from triptych.retrieval.index.store import reading
-from triptych.retrieval.index.vectors import Vectors
+from triptych.retrieval.index.vectors import ExactVectors
 from triptych.retrieval.index.writer import Source, write_index
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.searching import Index
@@ -126,7 +126,7 @@ def indexing(lines: Lines) -> dict[str, object]:
     return {"tenth": tenth, "whole": whole, "times_as_long": whole["seconds"] / tenth["seconds"]}
 
 
-def _search_one_by_one(vectors: Vectors, queries: np.ndarray) -> tuple[list[set[int]], float]:
+def _search_one_by_one(vectors: ExactVectors | InvertedLists, queries: np.ndarray) -> tuple[list[set[int]], float]:
     started = time.perf_counter()
     found = [set(vectors.search(query[None], 10).rows[0].tolist()) for query in queries]
     return found, 1000 * (time.perf_counter() - started) / len(queries)

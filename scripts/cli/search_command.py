@@ -74,7 +74,6 @@ def _search(arguments: Namespace) -> None:
     with importing():
         from triptych.cli.dpr_search import flags_of, report_misses, search_with_flags
         from triptych.retrieval.folder_search import mending, merged, open_folder
-        from triptych.retrieval.index.backlog import SHARE_SECONDS
         from triptych.retrieval.user_cache import index_of
 
     question, folders = arguments.question, arguments.folders or []
@@ -88,14 +87,14 @@ def _search(arguments: Namespace) -> None:
     is_new = not all(index_of(Path(folder)).exists() for folder in folders)
     may_download = is_new or arguments.model or arguments.multilingual or arguments.rerank
     choose_progress_bars() if may_download else no_progress_bars()
-    search, share, embedded = search_with_flags(arguments), SHARE_SECONDS / len(folders), {}
+    search, embedded = search_with_flags(arguments), {}
     loading = flags_of(
         arguments, "multilingual", "precision", "backend", "device", "rerank", "rerank_depth", "embed_all"
     )
     chosen, files = read_options(arguments, FolderFiles), read_options(arguments, FileOptions)
 
     def ask(folder: str) -> list["Hit"]:
-        with open_folder(folder, arguments.model, chosen=chosen, files=files, share_seconds=share, **loading) as index:
+        with open_folder(folder, arguments.model, chosen=chosen, files=files, **loading) as index:
             hits = [] if question is None else next(search(index, [question]))
             done, total = index.embedded()
         if done < total or question is None:

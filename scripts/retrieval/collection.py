@@ -11,12 +11,12 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import FileOptions
 from triptych.retrieval.documents.passages import Document, Passage
-from triptych.retrieval.index.encoders import ALONE, Encoder, Team
-from triptych.retrieval.index.engine import SearchEngine
+from triptych.retrieval.index.encoders import Encoder
 from triptych.retrieval.index.staging import StoreWriter, writing
 from triptych.retrieval.index.store import Store, reading
 from triptych.retrieval.index.writer import embed_and_publish, new_settings
 from triptych.retrieval.questions.datasets import Dataset, corpus_documents
+from triptych.retrieval.searching import Index
 from triptych.retrieval.settings import Indexing, Sources
 
 logger = logging.getLogger(__name__)
@@ -38,14 +38,14 @@ class Collection:
         """Whether it is searched with keywords too, unless a search says otherwise."""
         return self.store.settings.get("hybrid", True)
 
-    def engine(self, encoder: Encoder, keywords: bool = False, team: Team = ALONE) -> SearchEngine:
+    def engine(self, encoder: Encoder, keywords: bool = False) -> Index:
         """Embeds the passages, and lists their `keywords` if asked, unless they are an existing index's."""
         if isinstance(self.store, StoreWriter):
             new = new_settings(encoder, "", Indexing(hybrid=keywords, truncate=self.truncate), {})
             if not keywords:
                 del new["terms"]
-            embed_and_publish(self.store, encoder, new, team)
-        return SearchEngine(self.store.folder, encoder)
+            embed_and_publish(self.store, encoder, new)
+        return Index(self.store.folder, encoder)
 
 
 @contextmanager

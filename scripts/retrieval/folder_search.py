@@ -14,22 +14,14 @@ from triptych.files.locks import Busy, only_writer
 from triptych.files.text import PathLike
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.retrieval.documents.listing.folders import Listing, report_left_out
-from triptych.retrieval.index.backlog import PATIENCE_SECONDS, SHARE_SECONDS, Backlog
+from triptych.retrieval.folder_index import PATIENCE_SECONDS, FolderIndex
 from triptych.retrieval.index.encoders import SIDES, Encoder
 from triptych.retrieval.index.freshness import Naming, Survey
 from triptych.retrieval.index.graph_cache import GRAPHS, open_encoder
-from triptych.retrieval.index.store import (
-    INDEX_VERSION,
-    STORE_FILE,
-    Damaged,
-    IndexSettings,
-    KnownFile,
-    is_index,
-    reading,
-)
+from triptych.retrieval.index.store import INDEX_VERSION, STORE_FILE, Damaged, IndexSettings, is_index, reading
 from triptych.retrieval.index.vector_cache import forget_vectors
 from triptych.retrieval.index.writer import write_index
-from triptych.retrieval.searching import Hit, Index, model_name
+from triptych.retrieval.searching import Hit, model_name
 from triptych.retrieval.settings import FOLDER_DEFAULTS, RERANK_DEPTH, FolderFiles, Indexing
 from triptych.retrieval.user_cache import default_model, default_model_folder, index_of
 
@@ -45,7 +37,7 @@ def forget(folder: PathLike = ".") -> bool:
     """
     index = index_of(Path(folder))
     forget_vectors(index.name)
-    return _remove(index)
+    return in_turn(partial(_remove, index))
 
 
 def _remove(index: Path) -> bool:
@@ -55,15 +47,6 @@ def _remove(index: Path) -> bool:
         (index / STORE_FILE).unlink(missing_ok=True)
     shutil.rmtree(index)
     return True
-
-
-def _stored(index: Path) -> tuple[IndexSettings, Mapping[str, KnownFile]]:
-    """Both are empty until the first build has finished."""
-    if is_index(index):
-        with reading(index, may_be_unfinished=True) as store:
-            if store.settings:
-                return store.settings, store.files()
-    return {}, {}
 
 
 def _model(given: PathLike | None, multilingual: bool | None, stored: IndexSettings) -> str:
@@ -81,20 +64,6 @@ def _model(given: PathLike | None, multilingual: bool | None, stored: IndexSetti
     return str(default_model(bool(multilingual)))
 
 
-def _encoder(model: str, wanted: Placement, index: Path) -> Encoder:
-    """All the folders that are searched with a default model share its graphs."""
-    is_default = Path(model).parent == default_model_folder(False).parent
-    return open_encoder(model, wanted, Path(model + GRAPHS) if is_default else index / GRAPHS, SIDES)
-
-
-def _update(
-    encoder: Encoder, model: str, listing: Listing, index: Path, indexing: Indexing, files: FileOptions
-) -> None:
-    from triptych.retrieval.index.sources import FolderSource  # the readers take long to import
-
-    write_index(encoder, model, FolderSource(listing, files, is_routine=True), index, indexing, defers=True)
-
-
 def _refresh(
     folder: Path,
     model: PathLike | None,
@@ -105,7 +74,10 @@ def _refresh(
 ) -> tuple[Encoder, list[str]]:
     """Returns the index's encoder, and those of its files that a search must not find."""
     index, here, indexing = index_of(folder), folder.resolve().as_posix(), Indexing(**asdict(chosen))
-    stored, known = _stored(index)
+    stored, known = IndexSettings(), {}  # both stay empty until the first build has finished
+    if is_index(index):
+        with reading(index, may_be_unfinished=True) as store:
+            stored, known = store.settings, store.files() if store.settings else {}
     listing = Listing(folder, chosen.include, chosen.exclude, ignore=chosen.ignore)
     if not stored and not listing.files:
         report_left_out(listing.left_out)
@@ -114,15 +86,22 @@ def _refresh(
     make_private(index)
     if not is_index(index):
         (index / STORE_FILE).touch(0o600)  # SQLite's other files take this one's mode
-    encoder = _encoder(name, wanted, index)
+    is_default = Path(name).parent == default_model_folder(False).parent  # all folders then share its graphs
+    encoder = open_encoder(name, wanted, Path(name + GRAPHS) if is_default else index / GRAPHS, SIDES)
+
+    def update(how: Indexing) -> None:
+        from triptych.retrieval.index.sources import FolderSource  # the readers take long to import
+
+        write_index(encoder, name, FolderSource(listing, files, is_routine=True), index, how, defers=True)
+
     survey = Survey(listing, Naming(here, here), known, indexing, files, retry=False)
     if stored.get("fingerprint") != encoder.facts.fingerprint:
         why = " again, with another model" if stored else ""
         logger.info("Indexing %d files in %s%s. Later searches read only what changes.", len(listing.files), here, why)
-        in_turn(partial(_update, encoder, name, listing, index, replace(indexing, overwrite=bool(stored)), files))
+        in_turn(partial(update, replace(indexing, overwrite=bool(stored))))
     elif survey.to_read or survey.gone or (name, INDEX_VERSION) != (stored["model"], stored["version"]):
         try:
-            in_turn(partial(_update, encoder, name, listing, index, indexing, files), PATIENCE_SECONDS)
+            in_turn(partial(update, indexing), PATIENCE_SECONDS)
         except Busy:
             logger.warning("Another command is updating the index, so files that have changed are not searched yet.")
             return encoder, [*survey.passed_over, *survey.gone, *survey.to_read]
@@ -154,26 +133,24 @@ def open_folder(
     chosen: FolderFiles = FOLDER_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
     embed_all: bool = True,
-    share_seconds: float = SHARE_SECONDS,
-) -> Index:
+) -> FolderIndex:
     """An index of what is in the folder now. Only files that have changed since the last call are read.
 
     The index keeps its model, until `model` or `multilingual` names another. At first that is the default one.
     Without `embed_all` it returns once the keywords are listed, and each search embeds the passages that it needs,
-    and others for `share_seconds`.
+    and some others.
     """
     folder, wanted = Path(folder), Placement(device, precision, backend)
     if not folder.is_dir():
         cause = " is a file; name its folder, and the file with --path" if folder.exists() else ": no such folder"
         raise UserError(f"{folder}{cause}")
 
-    def opened() -> Index:
+    def opened() -> FolderIndex:
         encoder, hidden = _refresh(folder, model, multilingual, wanted, chosen, files)
-        index = Index(index_of(folder), encoder, device=device, rerank=rerank, rerank_depth=rerank_depth)
+        index = FolderIndex(index_of(folder), encoder, device=device, rerank=rerank, rerank_depth=rerank_depth)
         index.hidden_files = tuple(hidden)
-        index.backlog = backlog = Backlog(index_of(folder), encoder, share_seconds)
         if embed_all:
-            backlog.embed_all()
+            index.embed_all()
         return index
 
     return mending(folder, opened)

@@ -6,10 +6,9 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.retrieval.documents.corpus import Corpus
-from triptych.retrieval.index.encoders import Team
 from triptych.retrieval.index.graph_cache import GRAPHS, read_graphs, save_graphs
 from triptych.retrieval.index.models import load_encoder
-from triptych.retrieval.index.sharing import run_shared
+from triptych.retrieval.index.sharing import Sharing, run_shared
 from triptych.retrieval.index.sources import FileSource, FolderSource
 from triptych.retrieval.index.store import is_index, reading
 from triptych.retrieval.index.writer import IndexChange, Source, check_index_output, write_index
@@ -37,7 +36,7 @@ def build_index(
     and they share the embedding.
     """
 
-    def work(team: Team) -> IndexChange:
+    def work(shared: Sharing) -> IndexChange:
         if corpus is None:
             if indexing.sync or indexing.overwrite or indexing.truncate is not None or not is_index(out):
                 raise UserError(
@@ -51,7 +50,7 @@ def build_index(
             documents = Corpus(corpus, files, indexing)
             source = FolderSource(documents.listing, files) if documents.listing else FileSource(documents)
         encoder = load_encoder(model, Placement(device, precision, backend), None if indexing.overwrite else out)
-        change = write_index(encoder, model_name(model), source, out, indexing, team)
+        change = write_index(shared(encoder), model_name(model), source, out, indexing)
         kept = read_graphs(Path(out, GRAPHS), model, ["question"])
         if kept is None or (kept.facts, kept.placement) != (encoder.facts, encoder.placement):
             save_graphs(encoder, model, Path(out, GRAPHS), ["question"])

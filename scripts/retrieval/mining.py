@@ -15,10 +15,10 @@ from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.retrieval.collection import Collection, open_collection
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.documents.words import holds_answer
-from triptych.retrieval.index.encoders import Encoder, Team
+from triptych.retrieval.index.encoders import Encoder
 from triptych.retrieval.index.models import load_encoder
 from triptych.retrieval.index.ranking import Request
-from triptych.retrieval.index.sharing import run_shared
+from triptych.retrieval.index.sharing import Sharing, run_shared
 from triptych.retrieval.index.vectors import score_matrix
 from triptych.retrieval.questions.datasets import Dataset, read_training_set
 from triptych.retrieval.questions.locating import locate_positives
@@ -27,9 +27,9 @@ from triptych.retrieval.settings import MINING_DEFAULTS, SOURCE_DEFAULTS, Mining
 logger = logging.getLogger(__name__)
 
 
-def _best_positive_scores(encoder: Encoder, dataset: Dataset, team: Team) -> list[float]:
+def _best_positive_scores(encoder: Encoder, dataset: Dataset) -> list[float]:
     def encode(texts: Texts, side: Side) -> np.ndarray:
-        return team.encode(encoder, encoder.tokenize(texts, side).rows, side)
+        return encoder.encode(encoder.tokenize(texts, side).rows, side)
 
     names = sorted({name for question in dataset.questions for name in question.targets})
     passages = encode([dataset.passages[name].for_model() for name in names], "passage")
@@ -46,17 +46,17 @@ def _written(passages: Iterable[Passage]) -> list[Text]:
 
 
 def _training_rows(
-    dataset: Dataset, collection: Collection, encoder: Encoder, mining: Mining, team: Team
+    dataset: Dataset, collection: Collection, encoder: Encoder, mining: Mining
 ) -> Iterator[dict[str, Sized]]:
     questions, places = dataset.questions, locate_positives(dataset, collection.passages)
     relevant = [{place for name in question.positives for place in places.get(name, [name])} for question in questions]
     ceilings = [math.inf] * len(questions)
     if mining.margin is not None:
-        ceilings = [score - mining.margin for score in _best_positive_scores(encoder, dataset, team)]
+        ceilings = [score - mining.margin for score in _best_positive_scores(encoder, dataset)]
     # By vectors alone, whatever the index's default: those are what is trained, and what --margin compares.
     request = Request(mining.max_rank + max(map(len, relevant)), hybrid=False, by_document=True)
-    with closing(collection.engine(encoder, team=team)) as engine:
-        results = engine.results([question.text for question in questions], request, team=team)
+    with closing(collection.engine(encoder)) as engine:
+        results = engine.results([question.text for question in questions], request)
         for question, hits, ids, ceiling in zip(questions, results, relevant, ceilings):
             texts = {dataset.passages[name].text for name in question.positives}  # a copy may have another id
             others = [hit for hit in hits if hit.passage.ranked_id not in ids and hit.passage.text not in texts]
@@ -87,7 +87,7 @@ def mine(
     With `distributed`, all the processes that torchrun started must make this same call, and they share the embedding.
     """
 
-    def work(team: Team) -> dict[str, int]:
+    def work(shared: Sharing) -> dict[str, int]:
         check_output_file(out, overwrite)
         dataset = read_training_set(data, sources, files)
         encoder = load_encoder(model, Placement(device, precision, backend), index)
@@ -99,7 +99,7 @@ def mine(
             replacing_file(out) as draft,
             draft.open("w", encoding="utf-8") as file,
         ):
-            for row in _training_rows(dataset, collection, encoder, mining, team):
+            for row in _training_rows(dataset, collection, shared(encoder), mining):
                 print(json.dumps(row), file=file)
                 counts.append(len(row["neg"]))
         if short := sum(count < mining.negatives for count in counts):

@@ -1,27 +1,30 @@
 """Searches an index with the model that made it, and changes it from Python."""
 
+import logging
 import shutil
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from triptych.dpr.processing_dpr import Texts
-from triptych.errors import UserError
+from triptych.dpr.processing_dpr import DPRError, Texts, each_text, titled_text
+from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
 from triptych.options import Placement
 from triptych.retrieval.documents.passages import Passage, checked_text
-from triptych.retrieval.index.backlog import Backlog
 from triptych.retrieval.index.encoders import Encoder
-from triptych.retrieval.index.engine import SearchEngine
 from triptych.retrieval.index.filters import Filter, Where
+from triptych.retrieval.index.fingerprint import require_same_model
 from triptych.retrieval.index.graph_cache import GRAPHS, open_encoder
-from triptych.retrieval.index.ranking import Hit, Request
-from triptych.retrieval.index.snapshots import copy_index
-from triptych.retrieval.index.store import is_index, reading
+from triptych.retrieval.index.keywords import TERMS
+from triptych.retrieval.index.kinds import copy_index
+from triptych.retrieval.index.ranking import Hit, Ranker, Request, best_of_each_document
+from triptych.retrieval.index.staging import try_to_relist
+from triptych.retrieval.index.store import Store, is_index, reading
+from triptych.retrieval.index.windows import LONGEST_WINDOW
 from triptych.retrieval.index.writer import IndexChange, Source, check_index_output, write_index
 from triptych.retrieval.settings import INDEXING_DEFAULTS, RERANK_DEPTH, Indexing
 from triptych.retrieval.user_cache import default_model
@@ -29,20 +32,16 @@ from triptych.retrieval.user_cache import default_model
 if TYPE_CHECKING:
     from triptych.retrieval.index.reranking import Reranker
 
+QUESTIONS_AT_ONCE = 256  # by each process
+
 Row = str | Mapping[str, object]
+
+logger = logging.getLogger(__name__)
 
 
 def model_name(model: PathLike) -> str:
     """How an index records its model: as a repo id, or as a path that works from any directory."""
     return str(Path(model).resolve() if Path(model).is_dir() else model)
-
-
-def _reranker(name: PathLike | None, depth: int, device: str | None) -> "Reranker | None":
-    if name is None:
-        return None
-    from triptych.retrieval.index.reranking import Reranker  # it needs torch, which a plain search does without
-
-    return Reranker(name, depth, device)
 
 
 class Index:
@@ -65,16 +64,25 @@ class Index:
         rerank_depth: int = RERANK_DEPTH,
     ) -> None:
         with reading(folder) as store:
-            recorded = store.settings["model"]
+            settings, recorded = store.settings, store.settings["model"]
         if model is None and Path(recorded).is_absolute() and not Path(recorded).is_dir():
             raise UserError(f"the model that made {folder} is no longer at {recorded}; name it with --model")
         if not isinstance(model, Encoder):
             wanted = Placement(device, precision, backend)
             model = open_encoder(model or recorded, wanted, Path(folder, GRAPHS), ["question"], Path(folder))
-        self._engine, self._reranker = SearchEngine(folder, model), _reranker(rerank, rerank_depth, device)
+        require_same_model(folder, settings, model.facts.fingerprint)
+        self.folder, self.encoder = Path(folder).absolute(), model
         self.hidden_files: tuple[str, ...] = ()  # the index holds these, but no search finds them
-        self.backlog: Backlog | None = None  # with one, a search first embeds the passages that it needs
-        self._writer_lock, self._on_close = threading.Lock(), ExitStack()
+        self._ranker: Ranker | None = None
+        self._reranker: Reranker | None = None
+        self._reader_lock, self._writer_lock = threading.Lock(), threading.Lock()
+        self._is_closed, self._on_close = False, ExitStack()
+        if rerank is not None:
+            from triptych.retrieval.index import reranking  # it needs torch, which a plain search does without
+
+            self._reranker = reranking.Reranker(rerank, rerank_depth, device)
+        if settings["hybrid"] and settings.get("terms") != TERMS:
+            try_to_relist(self.folder)  # where that fails, the ranker lists the words for itself
 
     @classmethod
     def create(
@@ -102,10 +110,9 @@ class Index:
             check_index_output(folder, overwrite=False)
             model = model or default_model()
             encoder = load_encoder(model, Placement(device, precision, backend))
-            reranker = _reranker(rerank, rerank_depth, device)
             write_index(encoder, model_name(model), Source(), folder, Indexing(hybrid=hybrid))
-            index = cls(folder, encoder)
-            index._reranker, index._on_close = reranker, stack.pop_all()
+            index = cls(folder, encoder, device=device, rerank=rerank, rerank_depth=rerank_depth)
+            index._on_close = stack.pop_all()
         return index
 
     @classmethod
@@ -123,11 +130,58 @@ class Index:
                 raise UserError(str(error).replace(str(copy), str(folder))) from None
             raise
         index._on_close.callback(weakref.finalize(index, shutil.rmtree, copy, ignore_errors=True))
-        if checkpoint := index._engine.encoder.checkpoint:
+        if checkpoint := index.encoder.checkpoint:
             from triptych.hub.checkpoints import detach_from_files
 
             detach_from_files(checkpoint.model)
         return index
+
+    @contextmanager
+    def reading(self) -> Iterator[Store]:
+        # The file is opened anew each time, because a connection that stayed open would go on reading a deleted one.
+        # Threads take turns, because readers that always overlapped would keep a writer waiting for ever.
+        with self._reader_lock:
+            if self._is_closed:
+                raise UserError(f"this Index of {self.folder} is closed")
+            with reading(self.folder) as store:
+                require_same_model(self.folder, store.settings, self.encoder.facts.fingerprint)
+                yield store
+
+    def _ranker_of(self, store: Store) -> Ranker:
+        if self._ranker is None or self._ranker.revision != store.settings["revision"]:
+            self._ranker = Ranker(store, self.encoder)
+        return self._ranker
+
+    def _prepare_for(self, questions: list[str], request: Request) -> None:
+        """A folder's index embeds here what the questions need. Any other has all its vectors."""
+
+    def results(self, questions: Texts, request: Request, reranker: "Reranker | None" = None) -> Iterator[list[Hit]]:
+        """What `search_all` does with its arguments. `eval` and `mine` make requests of their own."""
+        if request.k < 1 or (request.probes is not None and request.probes < 1):
+            raise UserError("-k and --probes must be 1 or more")
+        encoder = self.encoder
+        with checking(refusal=DPRError):
+            items = list(each_text(questions, "question"))
+        limit = min(encoder.facts.limits["question"], LONGEST_WINDOW)
+        if not request.may_cut and encoder.tokenize(items, "question", LONGEST_WINDOW).cut:
+            raise UserError(f"a question may have {LONGEST_WINDOW} tokens, or about 350 words; shorten this one")
+        rows, cut = encoder.tokenize(items, "question", limit)
+        texts = [" ".join(titled_text(item, "question", 0)).strip() for item in items]
+        (empty_question,) = encoder.tokenize("", "question").rows
+        if cut:
+            logger.warning("%d of %d questions were cut to %d tokens.", cut, len(rows), limit)
+        step = QUESTIONS_AT_ONCE * encoder.processes
+        first_stage = request._replace(k=max(request.k, reranker.depth)) if reranker else request
+        for start in range(0, len(rows), step):
+            some, asked = rows[start : start + step], texts[start : start + step]
+            queries = encoder.encode(some, "question")
+            self._prepare_for(asked, request)
+            with self.reading() as store:
+                found = self._ranker_of(store).rank(store, asked, queries, first_stage)
+            for row, question, hits in zip(some, asked, found):
+                hits = [] if row == empty_question else hits
+                hits = reranker.rerank(question, hits) if reranker else hits
+                yield (best_of_each_document(hits) if request.by_document else hits)[: request.k]
 
     def search_all(
         self,
@@ -154,7 +208,7 @@ class Index:
         """
         wanted = Filter.of(where, path, self.hidden_files)
         request = Request(k, probes, hybrid, wanted, by_document, keyword_weight, may_cut=truncate)
-        return self._engine.results(questions, request, self._reranker, backlog=self.backlog)
+        return self.results(questions, request, self._reranker)
 
     def search(
         self,
@@ -176,18 +230,15 @@ class Index:
 
         A document replaces the one with its id. Each call is one update of the index, so add many at a time.
         """
-        from triptych.retrieval.documents.tables.rows import (
-            given_documents,  # the readers of tables take long to import
-        )
+        from triptych.retrieval.documents.tables.rows import given_documents  # this takes long to import
 
         if hasattr(documents, "columns") and hasattr(documents, "to_dict"):  # a loop would give the columns' names
             documents = documents.to_dict("records")
         given = given_documents([documents] if isinstance(documents, str | Mapping) else documents, indexing)
-        engine = self._engine
         with self._writer_lock:
-            with engine.reading() as store:
+            with self.reading() as store:
                 name = store.settings["model"]
-            return write_index(engine.encoder, name, Source(given), engine.folder, indexing)
+            return write_index(self.encoder, name, Source(given), self.folder, indexing)
 
     def remove(self, ids: str | int | Iterable[str | int]) -> IndexChange:
         """Removes documents by their ids, or files by their paths. If the index lacks one, nothing is removed."""
@@ -195,17 +246,17 @@ class Index:
 
     def passages(self) -> list[Passage]:
         """All of them, in the order in which they were added."""
-        with self._engine.reading() as store:
+        with self.reading() as store:
             return list(store.passages())
 
     def embedded(self) -> tuple[int, int]:
         """How many passages have their vectors, and how many there are."""
-        with self._engine.reading() as store:
+        with self.reading() as store:
             return store.count() - store.count_waiting(), store.count()
 
     def around(self, place: str, count: int = 1) -> list[Passage]:
         """A passage, with up to `count` of its document's on each side. `place` is its id, or FILE:LINE."""
-        with self._engine.reading() as store:
+        with self.reading() as store:
             found = store.passage_at(checked_text(place, "a place", "around"))
             if found is None or found.file in self.hidden_files:
                 raise UserError(f"the index has no passage or file {place[:200]!r}")
@@ -215,8 +266,8 @@ class Index:
 
     def close(self) -> None:
         """Frees the vectors' memory."""
-        with self._writer_lock:
-            self._engine.close()
+        with self._writer_lock, self._reader_lock:
+            self._is_closed, self._ranker = True, None
             self._on_close.close()
 
     def __enter__(self) -> Self:

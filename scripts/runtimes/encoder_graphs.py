@@ -1,4 +1,4 @@
-"""An encoder's layers as an ONNX graph on packed tokens. packing.py explains the terms and the letters.
+"""Converts an encoder to tables of embeddings, and an ONNX graph on packed tokens. packing.py explains the terms.
 
 The graph is written node by node, and not traced. That is quick, a second for a small encoder, so there is no converted
 file to keep up to date. transformers' own layers are its reference, and a test holds it to them.
@@ -18,7 +18,8 @@ from transformers import PreTrainedModel
 from triptych.errors import UserError
 from triptych.mimir import extra_precision
 from triptych.runtimes.nodes import ORT_DOMAIN, PORTABLE_LEVEL, Nodes
-from triptych.runtimes.packing import FULL
+from triptych.runtimes.packed_encoder import Layout, PackedEncoder, Parts
+from triptych.runtimes.packing import FULL, SLIDING
 
 OPSET, IR_VERSION = 23, 11  # the first with RotaryEmbedding
 LARGEST_GRAPH = 2**31 - 2**26  # in bytes; protobuf's limit, less room for all but the linear layers' weights
@@ -232,3 +233,33 @@ def encoder_graph(encoder: PreTrainedModel, rounding: Rounding, injection_layer:
     graph = helper.make_graph(writer.nodes, design, list(writer.inputs.values()), [output], writer.constants)
     opsets = [helper.make_opsetid("", OPSET), *[helper.make_opsetid(ORT_DOMAIN, 1)] * rounding.one_scale]
     return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION).SerializeToString()
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().float().cpu().numpy()
+
+
+def layout_and_tables(encoder: PreTrainedModel) -> tuple[Layout, dict[str, np.ndarray]]:
+    design, tables = design_of(encoder), {"words": as_array(encoder.get_input_embeddings().weight)}
+    if design == MODERNBERT:
+        window = encoder.config.local_attention // 2
+        return Layout({kind: window if kind == SLIDING else None for kind in encoder.config.layer_types}), tables
+    positions = encoder.embeddings.position_embeddings
+    tables["positions"] = as_array(positions.weight)
+    if hasattr(encoder.embeddings, "token_type_embeddings"):  # every token is of the first type
+        tables["positions"] = tables["positions"] + as_array(encoder.embeddings.token_type_embeddings.weight)[0]
+    if design == "mpnet":  # a negative distance indexes the table from its end
+        longest_text = torch.empty(1, len(positions.weight), 0, device=encoder.device)
+        bias = as_array(encoder.encoder.compute_position_bias(longest_text))[0]
+        tables["distances"] = np.concatenate([bias[:, 0], bias[:, -1, :-1]], axis=1)
+    return Layout({FULL: None}, positions.padding_idx), tables
+
+
+def converted(
+    encoder: PreTrainedModel, backend: str, precision: str, injection_layer: int | None = None
+) -> PackedEncoder:
+    """It computes with the weights that `encoder` has now."""
+    layout, tables = layout_and_tables(encoder)
+    graph = encoder_graph(encoder, Rounding(precision == "int8"), injection_layer)
+    parts = Parts(graph, layout._replace(has_injection=injection_layer is not None), tables)
+    return PackedEncoder(parts, backend, precision, torch.get_num_threads())

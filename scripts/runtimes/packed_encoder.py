@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from triptych.dpr.processing_dpr import batches_by_length
 from triptych.runtimes.packing import FULL, attention_groups, positions_in_rows, starts_of
-from triptych.runtimes.sessions import Session
+from triptych.runtimes.sessions import SESSIONS, GraphSource, Session
 
 BATCH_TOKENS = 512  # larger batches fall out of a core's cache
 
@@ -29,17 +30,23 @@ class Layout(NamedTuple):
     has_injection: bool = False
 
 
-class PackedEncoder:
-    """Several threads may share one. `open_session` loads the graph for some number of streams.
-
-    `tables` has the embeddings of the `words`. It has those of the `positions` too, unless the graph rotates by
+class Parts(NamedTuple):
+    """`tables` has the embeddings of the `words`. It has those of the `positions` too, unless the graph rotates by
     position itself. For MPNet it has `distances`: each head's bias, by a key's position minus its query's.
     """
 
-    def __init__(
-        self, layout: Layout, tables: Mapping[str, np.ndarray], open_session: Callable[[int], Session], threads: int
-    ) -> None:
-        self.layout, self.tables, self._open, self._threads = layout, tables, open_session, threads
+    graph: GraphSource
+    layout: Layout
+    tables: Mapping[str, np.ndarray]
+    singly: bool = False  # whether the graph takes one row at a time
+
+
+class PackedEncoder:
+    """Several threads may share one."""
+
+    def __init__(self, parts: Parts, backend: str, precision: str, threads: int) -> None:
+        graph, self.layout, self.tables, self._singly = parts
+        self._open, self._threads = partial(SESSIONS[backend], graph, precision, threads=threads), threads
         self._lock, self._workers = threading.Lock(), ThreadPoolExecutor(threads, "triptych-runtime")
         self._sessions: dict[int, Session] = {}
 
@@ -80,15 +87,15 @@ class PackedEncoder:
         return inputs | {"wanted": np.concatenate(wanted)}, [len(own) for own in wanted]
 
     def __call__(
-        self, rows: Sequence[Row], reduce: Callable[[np.ndarray], np.ndarray] = np.asarray, singly: bool = False
+        self, rows: Sequence[Row], reduce: Callable[[np.ndarray], np.ndarray] = np.asarray
     ) -> list[np.ndarray]:
-        """Each row's wanted states, tokens x width, after `reduce`. With `singly`, no two rows share a batch.
+        """Each row's wanted states, tokens x width, after `reduce`.
 
         Threads that share a batch have to wait for each other at every operator. So where there are batches enough,
         each thread takes whole ones.
         """
         filled = [row for row in rows if len(row.ids)]
-        plan = batches_by_length([len(row.ids) for row in filled], 0 if singly else BATCH_TOKENS)
+        plan = batches_by_length([len(row.ids) for row in filled], 0 if self._singly else BATCH_TOKENS)
         streams = self._threads if len(plan) >= 2 * self._threads else 1
         session = self.session(streams)
 

@@ -22,8 +22,8 @@ from triptych.errors import UserError
 from triptych.files.progress import WATCHER
 from triptych.files.text import PathLike
 from triptych.options import OPEN_PLACEMENT, Placement
+from triptych.retrieval.folder_index import FolderIndex
 from triptych.retrieval.folder_search import mending, merged, open_folder
-from triptych.retrieval.index.backlog import Backlog
 from triptych.retrieval.searching import Index
 from triptych.server.schemas import DecisionType, Options
 from triptych.server.served import DEFAULT_NAME, folders_by_name
@@ -107,7 +107,7 @@ class Tools:
         self._is_closed = True
         self._background.shutdown(cancel_futures=True)
 
-    def _embed_between_calls(self, backlog: Backlog) -> None:
+    def _embed_between_calls(self, index: FolderIndex) -> None:
         """A failure ends it quietly. The next search meets the same fault, and reports it."""
 
         def give_way(*_: object) -> None:
@@ -117,7 +117,7 @@ class Tools:
 
         WATCHER.set(give_way)
         give_way()
-        backlog.embed_all(in_background=True)
+        index.embed_all(in_background=True)
 
     def _using(self, name: str, work: Callable[[Index], ResultT], is_fresh: bool) -> ResultT:
         folder, placement = self.sources[name], self.placement._asdict()
@@ -129,8 +129,8 @@ class Tools:
                 self._indexes[name] = Index(folder, **placement)
             elif not is_index and (is_fresh or name not in self._indexes):
                 self._indexes[name] = opened = open_folder(folder, self.retriever, embed_all=False, **placement)
-                if opened.backlog and (name not in self._embedding or self._embedding[name].done()):
-                    self._embedding[name] = self._background.submit(self._embed_between_calls, opened.backlog)
+                if name not in self._embedding or self._embedding[name].done():
+                    self._embedding[name] = self._background.submit(self._embed_between_calls, opened)
             try:
                 return work(self._indexes[name])
             except UserError:

@@ -17,7 +17,7 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.files.writing import stamp
 from triptych.options import Placement
-from triptych.retrieval.index.snapshots import revision_of
+from triptych.retrieval.index.store import revision_of
 from triptych.server.batching import Batcher
 from triptych.server.refusals import Refusal
 from triptych.server.work import DECIDES, LOADERS, SEARCHES, Loaded, kind_of

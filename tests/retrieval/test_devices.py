@@ -33,7 +33,7 @@ def device(each_device, monkeypatch):
 def test_the_default_device_gives_the_cpus_results_and_learns(device, tiny, beir, cli, tmp_path):
     build_index(tiny["dpr"], beir, tmp_path / "index")
     by_default, on_cpu = Index(tmp_path / "index"), Index(tmp_path / "index", device="cpu")
-    assert by_default._engine.encoder.placement.device.partition(":")[0] == device
+    assert by_default.encoder.placement.device.partition(":")[0] == device
     scores = [{hit.passage.id: hit.score for hit in index.search("apple", 12)} for index in (by_default, on_cpu)]
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
     mined, out = tmp_path / "mined.jsonl", tmp_path / "out"
@@ -48,6 +48,6 @@ def test_the_default_device_gives_the_cpus_results_and_learns(device, tiny, beir
 def test_an_int8_index_is_made_and_searched_on_the_cpu(device, tiny, beir, tmp_path):
     build_index(tiny["dpr"], beir, tmp_path / "index", precision="int8")
     index = Index(tmp_path / "index")
-    assert index._engine.encoder.placement.device == "cpu" and index.search("apple")[0].passage.text == "apple"
+    assert index.encoder.placement.device == "cpu" and index.search("apple")[0].passage.text == "apple"
     if device != "cpu":
         assert Index(tmp_path / "index", device=device).search("apple")[0].passage.text == "apple"

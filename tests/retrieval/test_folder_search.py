@@ -8,15 +8,17 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from triptych.hub.encoders import MULTILINGUAL_ENCODER
-from triptych.retrieval import presets
+from triptych.retrieval import folder_index, presets
 from triptych.retrieval.documents.corpus import FolderReader
 from triptych.retrieval.folder_search import open_folder
-from triptych.retrieval.index import backlog, freshness, vector_cache
+from triptych.retrieval.index import freshness, vector_cache
 from triptych.retrieval.index.encoders import Encoder, Scale
 from triptych.retrieval.index.staging import writing
 from triptych.retrieval.searching import Index
@@ -141,15 +143,15 @@ def test_only_its_owner_can_read_the_index_and_forget_removes_it(docs, found, cl
 @pytest.fixture
 def embedded(monkeypatch):
     """The texts that were embedded. A search embeds two candidates, and two other passages."""
-    texts, compute = [], backlog.embedded
+    texts, compute = [], folder_index.embedded
 
     def counting(passages, encoder):
         texts.extend(passage.text for passage in passages)
         return compute(passages, encoder)
 
-    monkeypatch.setattr(backlog, "embedded", counting)
-    monkeypatch.setattr(backlog, "SHARE_STEP", 2)
-    monkeypatch.setattr(backlog, "SHARE_SECONDS", 0)
+    monkeypatch.setattr(folder_index, "embedded", counting)
+    monkeypatch.setattr(folder_index, "SHARE_STEP", 2)
+    monkeypatch.setattr(folder_index, "time", SimpleNamespace(monotonic=count(0, 0.6).__next__))
     monkeypatch.setattr("triptych.retrieval.index.ranking.CANDIDATES", 2)
     return texts
 

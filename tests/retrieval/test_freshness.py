@@ -11,7 +11,7 @@ from release.examples import DPR, unpack
 from support import write_lines
 
 from triptych.retrieval.documents.corpus import FolderReader
-from triptych.retrieval.index import engine, freshness, keywords
+from triptych.retrieval.index import freshness, keywords
 from triptych.retrieval.index.staging import StoreWriter
 from triptych.retrieval.index.store import reading
 from triptych.retrieval.indexing import build_index
@@ -149,7 +149,7 @@ def test_words_are_listed_again_for_another_stemmer(is_writable, update, tmp_pat
         patch.setattr(keywords, "passage_terms", lambda title, text: [text[:3]])
         update(write_lines(tmp_path / "rows.jsonl", rows))
     if not is_writable:
-        monkeypatch.setattr(engine, "try_to_relist", lambda folder: None)
+        monkeypatch.setattr("triptych.retrieval.searching.try_to_relist", lambda folder: None)
     (hit,) = Index(tmp_path / "index").search("internally", 1, keyword_weight=0.9)
     assert hit.passage.id == "wanted" and hit.score >= 0.9
     with reading(tmp_path / "index") as store:

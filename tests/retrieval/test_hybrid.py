@@ -92,7 +92,7 @@ def keyword_scores(folder, question, k=1000):
     ],
 )
 def test_keywords_match_in_any_script_and_form(index, question, best):
-    scores = keyword_scores(index._engine.folder, question)
+    scores = keyword_scores(index.folder, question)
     assert max(scores, key=scores.get) == best
 
 
@@ -101,7 +101,7 @@ def test_keywords_match_in_any_script_and_form(index, question, best):
     ['tyres"', "NOT tyres", "tyres AND zebra", "NEAR(tyres zebra)", "terms: tyres", "^tyres*", "'; tyres --"],
 )
 def test_a_question_is_never_fts_syntax(index, question):
-    assert "stem" in keyword_scores(index._engine.folder, question)
+    assert "stem" in keyword_scores(index.folder, question)
     assert len(index.search(question)) == 10
 
 

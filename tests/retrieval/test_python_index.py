@@ -33,7 +33,7 @@ def test_documents_in_memory_are_added_replaced_and_removed(tiny):
                 change()
         index.add([])
         assert list(texts(index)) == ["1", "2", "ab"]
-        folder = index._engine.folder
+        folder = index.folder
     assert not folder.exists()
     with pytest.raises(ValueError, match="is closed"):
         index.add("late")

@@ -25,10 +25,11 @@ import json, os, sys
 from pathlib import Path
 from triptych.cli import main
 from triptych.retrieval.index import writer
-from triptych.retrieval.index.encoders import Encoder
+from triptych.retrieval.index.encoders import Encoder, Scale
 
 writer.PASSAGES_AT_ONCE, encode, notes = 4, Encoder.encode, []
-Encoder.encode = lambda model, rows, side: encoded.extend(rows) or encode(model, rows, side)
+Encoder.encode = lambda model, rows, side: encoded.extend(rows * (model.processes == 1)) or encode(model, rows, side)
+Encoder.scale = Scale(0, 1)  # measuring it would encode texts too
 for command in json.loads(sys.argv[1]):
     encoded = []
     notes.append([main(["dpr", *command]), len(encoded)])

@@ -105,7 +105,7 @@ def test_an_index_keeps_its_backend_and_accepts_any_other(tiny, cli, corpus, tmp
     index, flags = tmp_path / "index", ("--backend", "openvino", "--precision", "auto")
     assert cli("dpr", "index", tiny["dpr"], corpus, "--out", index, *flags)[0] == 0
     with Index(index) as opened:
-        assert opened._engine.encoder.placement[1:] == ("int8", "openvino")
+        assert opened.encoder.placement[1:] == ("int8", "openvino")
         assert opened.search(TEXTS[0], hybrid=False)[0].score == pytest.approx(1, abs=1e-2)
     for flags in ((), ("--backend", "torch"), ("--precision", "float32")):
         assert json.loads(cli("dpr", "search", index, TEXTS[0], "--json", *flags)[1])[0]["text"] == TEXTS[0]
@@ -122,7 +122,7 @@ def test_any_backend_searches_a_float32_index(backend, tiny, cli, corpus, tmp_pa
     index = tmp_path / "index"
     assert cli("dpr", "index", tiny["dpr"], corpus, "--out", index, "--precision", "float32")[0] == 0
     with Index(index) as same, Index(index, backend="torch") as other:
-        assert same._engine.encoder.placement.backend == backend
+        assert same.encoder.placement.backend == backend
         close(*(torch.tensor([hit.score for hit in one.search("honey")]) for one in (same, other)))
         assert other.add("Wasps make none.")["embedded"] == 1
     pairs = write_lines(tmp_path / "pairs.jsonl", ({"query": text[:9], "pos": [text]} for text in TEXTS if text))

@@ -9,9 +9,9 @@ from support import close, randomise
 from transformers import AutoConfig, AutoModel
 
 from triptych import UserError
-from triptych.runtimes import encoder as running
-from triptych.runtimes import encoder_graphs, packing
-from triptych.runtimes.encoder import Row, RuntimeEncoder
+from triptych.runtimes import encoder_graphs, packed_encoder, packing
+from triptych.runtimes.encoder_graphs import converted
+from triptych.runtimes.packed_encoder import Row
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 1}
 OWN_SIZES = {"distilbert": {"hidden_dim": 48}, "modernbert": {"local_attention": 8}}
@@ -37,7 +37,7 @@ def rows_and_states(encoder):
 def test_float32_is_exact(design, backend):
     encoder = encoder_of(design)
     rows, expected = rows_and_states(encoder)
-    run = RuntimeEncoder(encoder, backend, "float32")
+    run = converted(encoder, backend, "float32")
     close(list(map(torch.from_numpy, run(list(map(Row, rows))))), expected)
     first, empty, middle = run([Row(rows[-1], slice(1)), Row([]), Row(rows[4], slice(3, 6))])
     close([torch.from_numpy(first), torch.from_numpy(middle)], [expected[-1][:1], expected[4][3:6]])
@@ -48,7 +48,7 @@ def test_float32_is_exact(design, backend):
 def test_each_activation_is_exact_and_stays_above_its_floor(activation):
     encoder = encoder_of("bert", hidden_act=activation)
     rows, expected = rows_and_states(encoder)
-    close(torch.from_numpy(RuntimeEncoder(encoder, "onnx", "float32")([Row(rows[-1])])[0]), expected[-1], 2e-5)
+    close(torch.from_numpy(converted(encoder, "onnx", "float32")([Row(rows[-1])])[0]), expected[-1], 2e-5)
     function = encoder.encoder.layer[0].intermediate.intermediate_act_fn
     assert function(torch.linspace(-9, 1, 9999)).min() > encoder_graphs.ACTIVATIONS[activation].floor
 
@@ -56,12 +56,12 @@ def test_each_activation_is_exact_and_stays_above_its_floor(activation):
 @pytest.mark.parametrize("backend", ["onnx", "openvino"])
 @pytest.mark.parametrize("design", ["bert", "modernbert"])
 def test_int8_is_near_and_a_row_does_not_depend_on_its_batch(design, backend, monkeypatch):
-    monkeypatch.setattr(encoder_graphs.precision, "SMALLEST_WEIGHT", 1024)
-    monkeypatch.setattr(running, "BATCH_TOKENS", 64)
+    monkeypatch.setattr(encoder_graphs.extra_precision, "SMALLEST_WEIGHT", 1024)
+    monkeypatch.setattr(packed_encoder, "BATCH_TOKENS", 64)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # so that the batches run side by side
     encoder = encoder_of(design)
     rows, expected = rows_and_states(encoder)
-    run = RuntimeEncoder(encoder, backend, "int8")
+    run = converted(encoder, backend, "int8")
     together = run(list(map(Row, rows)))
     error = np.linalg.norm(np.concatenate(together) - torch.cat(expected).numpy()) / torch.cat(expected).norm()
     assert 1e-4 < error < 0.04
@@ -71,12 +71,12 @@ def test_int8_is_near_and_a_row_does_not_depend_on_its_batch(design, backend, mo
 
 def test_refusals(monkeypatch):
     with pytest.raises(UserError, match=r"of the types bert, .* not albert"):
-        RuntimeEncoder(encoder_of("albert"), "onnx", "float32")
+        converted(encoder_of("albert"), "onnx", "float32")
     with pytest.raises(UserError, match="this encoder has mish"):
-        RuntimeEncoder(encoder_of("bert", hidden_act="mish"), "onnx", "float32")
+        converted(encoder_of("bert", hidden_act="mish"), "onnx", "float32")
     monkeypatch.setattr(encoder_graphs, "LARGEST_GRAPH", 1000)
     with pytest.raises(UserError, match="under 2 GB"):
-        RuntimeEncoder(encoder_of("bert"), "onnx", "float32")
+        converted(encoder_of("bert"), "onnx", "float32")
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.none() | st.integers(1, 9))

@@ -4,7 +4,6 @@ import asyncio
 import os
 import sys
 from contextlib import closing
-from functools import partial
 
 import anyio
 import pytest
@@ -16,7 +15,6 @@ from running_server import PROGRAM
 from triptych.decisions.serving import load_pipeline
 from triptych.options import OPEN_PLACEMENT
 from triptych.retrieval.documents.corpus import FolderReader
-from triptych.retrieval.folder_search import open_folder
 from triptych.retrieval.searching import Index
 from triptych.server.mcp_tools import Tools
 
@@ -116,8 +114,8 @@ def test_a_folder_is_embedded_between_calls(tiny, tmp_path, monkeypatch):
     (tmp_path / "docs").mkdir()
     (tmp_path / "docs/a.md").write_text("".join(f"# {number}\n" for number in range(40)))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr("triptych.server.mcp_tools.open_folder", partial(open_folder, share_seconds=0))
+    monkeypatch.setattr("triptych.retrieval.folder_index.SHARE_SECONDS", 0)
     with closing(Tools([tmp_path / "docs", tiny["dpr"]], OPEN_PLACEMENT)) as tools:
-        assert anyio.run(anyio.to_thread.run_sync, tools.search, Call(), "7")["embedded"] == 17 / 40
+        assert anyio.run(anyio.to_thread.run_sync, tools.search, Call(), "7")["embedded"] == 1 / 40
         tools._embedding["docs"].result(timeout=60)
         assert tools._indexes["docs"].embedded() == (40, 40)

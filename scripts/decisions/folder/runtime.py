@@ -4,24 +4,28 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from triptych.mimir.modeling_mimir import Encoded, Inputs, MimirModel, pooled_tokens
-from triptych.runtimes.backends import Runtime
-from triptych.runtimes.encoder import BATCH_TOKENS, Row, RuntimeEncoder
+from triptych.runtimes.encoder_graphs import converted
+from triptych.runtimes.packed_encoder import BATCH_TOKENS, Row
 from triptych.runtimes.packing import starts_of
 
 BATCHES_A_THREAD = 8  # in a batch of the pipeline's. With fewer, the threads would often wait for the slowest one
 
 
-class EncoderRuntime(Runtime):
+class EncoderRuntime(nn.Module):
     """It takes inputs as the processor lays them out: each row's real tokens come first."""
 
     def __init__(self, model: MimirModel, backend: str) -> None:
-        super().__init__(backend, model.precision)
-        self.encode = RuntimeEncoder(model.encoder, backend, model.precision, model.config.injection_layer)
+        super().__init__()
+        self.backend, self.precision = backend, model.precision
+        self.encode = converted(model.encoder, backend, model.precision, model.config.injection_layer)
         self.pooled_tokens, self.dtype = partial(pooled_tokens, model.encoder), model.dtype
         self.batch_tokens = BATCHES_A_THREAD * BATCH_TOKENS * torch.get_num_threads()
+
+    def extra_repr(self) -> str:
+        return f"backend={self.backend}, precision={self.precision}"
 
     @staticmethod
     def _chunks(inputs: Inputs, typed_vectors: Tensor) -> list[Row]:

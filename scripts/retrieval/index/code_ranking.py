@@ -14,7 +14,8 @@ from typing import Self
 import numpy as np
 
 from triptych.retrieval.index.file_roles import CODE, TESTS, Role, asked_roles, is_program, role_of
-from triptych.retrieval.index.keywords import Term, numbers_in, occurrences
+from triptych.retrieval.index.keywords import Term, occurrences
+from triptych.retrieval.index.store import IS_LISTED, numbers_in
 from triptych.retrieval.index.terms import passage_terms, question_words
 
 LEAST_CODE = 0.15  # the share of an index's passages that must lie in programs
@@ -32,7 +33,6 @@ _ASKED_NAME = re.compile(
     re.IGNORECASE,
 )
 _WORD, _QUOTED = re.compile(r"[^\W\d_]+"), re.compile(r"(?<!\w)(['\"`]).*?\1(?!\w)")
-_IS_LISTED = "IN (SELECT value FROM json_each(?))"
 
 
 def _names(question: str) -> list[tuple[str, float]]:
@@ -65,14 +65,6 @@ def _message_share(words: set[str], text: str) -> float:
     lines = (line for line in text.lower().split("\n") if '"' in line or "'" in line or "`" in line)
     most = max((len(words.intersection(_WORD.findall(line))) for line in lines), default=0)
     return most / len(words) if most >= SHORTEST_MESSAGE or most == len(words) > 1 else 0.0
-
-
-def _term_shares(question: str, terms: Sequence[Term]) -> dict[str, float]:
-    """By their rarity. A term that no passage has may still be in a path, and weighs as the rarest one does."""
-    known = {term.text: term.weight for term in terms}
-    rarest = max(known.values(), default=1)
-    weights = {term: known.get(term, rarest) for word in question_words(question) for term in word.terms}
-    return {term: weight / sum(weights.values()) for term, weight in weights.items()}
 
 
 class Repository:
@@ -120,14 +112,14 @@ class CodeRanking:
         self._asked = asked_roles(question)
         self.weights = repository.weights(self._asked)
         self._path_shares = np.zeros(len(repository.roles), np.float32)  # by file
-        for term, share in _term_shares(question, terms).items():
-            self._path_shares[repository.files_with(term)] += share
+        for term in terms:
+            self._path_shares[repository.files_with(term.text)] += term.share
 
     def proposals(self, connection: sqlite3.Connection, words: sqlite3.Connection) -> np.ndarray:
         """A path is in no passage, and a name's definition may be lost among its many uses."""
         files = np.argsort(-self._path_shares, kind="stable")[:PROPOSED]
         rows = [self._repository.rows[file].min() for file in files if self._path_shares[file]]
-        query = f"SELECT min(row) FROM passages WHERE row {_IS_LISTED} AND '.' || title GLOB ? GROUP BY file, title"
+        query = f"SELECT min(row) FROM passages WHERE row {IS_LISTED} AND '.' || title GLOB ? GROUP BY file, title"
         for name in (name.rpartition(".")[2] for name, _ in self._names):
             uses = str(occurrences(words, "".join(passage_terms("", name)[:1])).tolist())
             found = [row for (row,) in connection.execute(query, (uses, f"*.{name}"))]
@@ -140,7 +132,7 @@ class CodeRanking:
         scores = scores + PATH * self._path_shares[files]
         best = np.argsort(-scores * weights)[: None if self._names else READ].tolist()
         places = {int(rows[place]): place for place in best if files[place] in repository.programs}
-        query = f"SELECT row, file, title, text FROM passages WHERE row {_IS_LISTED} ORDER BY row"
+        query = f"SELECT row, file, title, text FROM passages WHERE row {IS_LISTED} ORDER BY row"
         defined = set()  # of a long definition's passages, only the first gains
         for row, file, title, text in connection.execute(query, (str(list(places)),)):
             place = places[row]

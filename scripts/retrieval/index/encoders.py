@@ -60,6 +60,7 @@ class Encoder:
     checkpoint: "Checkpoint[DPRModel] | None" = None
     load: "Callable[[], Encoder] | None" = None
     known_scale: Scale | None = None
+    processes: int = 1  # that its towers share their work among
 
     @cached_property
     def scale(self) -> Scale:
@@ -92,15 +93,3 @@ class Encoder:
                 f"the model's vector for a {side} is not finite or is zero; its weights are damaged, or they diverged"
             )
         return vectors
-
-
-class Team:
-    """The processes that embed. This class is a team of one, and `sharing.py` has the other kind."""
-
-    size = 1
-
-    def encode(self, encoder: Encoder, rows: Rows, side: Side) -> np.ndarray:
-        return encoder.encode(rows, side)
-
-
-ALONE = Team()

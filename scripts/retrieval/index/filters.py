@@ -11,7 +11,7 @@ from triptych.errors import UserError
 from triptych.files.text import Json
 from triptych.retrieval.documents.listing.globs import Globs
 from triptych.retrieval.documents.passages import checked_text
-from triptych.retrieval.index.keywords import numbers_in
+from triptych.retrieval.index.store import IS_LISTED, listed, rows_of
 
 # `details` has what a passage carries besides the fields that its digest covers, so a change there embeds nothing.
 # `fields` has the same metadata, in the form in which a filter looks it up.
@@ -87,27 +87,13 @@ class Filter(NamedTuple):
         return cls(tuple(wanted), None if path is None else (path,) if isinstance(path, str) else tuple(path), without)
 
 
-class Allowed:
-    """The rows that pass a filter, in each form that a search needs."""
-
-    def __init__(self, mask: np.ndarray) -> None:
-        self.mask, self.count = mask, int(np.count_nonzero(mask))  # the mask is by row
-        self.bitmap = np.packbits(mask, bitorder="little")
-
-
-def _rows_with(connection: sqlite3.Connection, query: str, values: Iterable[str], *first: str) -> np.ndarray:
-    listed = json.dumps(list(values), ensure_ascii=False)
-    query = f"SELECT group_concat(row) FROM {query} IN (SELECT value FROM json_each(?))"
-    return numbers_in(connection.execute(query, (*first, listed)).fetchone()[0])
-
-
 def _rows_where(connection: sqlite3.Connection, key: str, values: Iterable[str]) -> np.ndarray:
     if connection.execute("SELECT 1 FROM fields WHERE key = ?", (key,)).fetchone():
-        return _rows_with(connection, "fields WHERE key = ? AND value", values, key)
+        return rows_of(connection, f"fields WHERE key = ? AND value {IS_LISTED}", key, listed(values))
     if key in OWN_KEYS:
-        return _rows_with(connection, f"passages WHERE live AND {key}", values)
+        return rows_of(connection, f"passages WHERE live AND {key} {IS_LISTED}", listed(values))
     if key == "page":
-        return _rows_with(connection, "details WHERE CAST(page AS TEXT)", values)
+        return rows_of(connection, f"details WHERE CAST(page AS TEXT) {IS_LISTED}", listed(values))
     known = [name for (name,) in connection.execute("SELECT DISTINCT key FROM fields LIMIT ?", (NAMED_KEYS,))]
     raise UserError(f"no passage has the key {key!r}; the keys include {', '.join([*known, *OWN_KEYS, 'page'])}")
 
@@ -116,24 +102,22 @@ def _rows_under(connection: sqlite3.Connection, patterns: tuple[str, ...]) -> np
     files = [file for (file,) in connection.execute("SELECT DISTINCT file FROM passages WHERE file NOT NULL AND live")]
     if not files:
         raise UserError("--path chooses among a folder's files, but this index holds only rows; use --where")
-    return _rows_with(connection, "passages WHERE live AND file", filter(Globs(patterns).matches, files))
+    matching = listed(filter(Globs(patterns).matches, files))
+    return rows_of(connection, f"passages WHERE live AND file {IS_LISTED}", matching)
 
 
-def allowed_rows(connection: sqlite3.Connection, wanted: Filter) -> Allowed:
+def allowed_rows(connection: sqlite3.Connection, wanted: Filter) -> np.ndarray:
+    """By row: whether it passes."""
     last = connection.execute("SELECT row FROM passages WHERE live ORDER BY row DESC LIMIT 1").fetchone()
     if last is None:  # an empty index has no keys, so it cannot tell a wrong one
-        return Allowed(np.zeros(1, bool))
+        return np.zeros(1, bool)
     conditions = [_rows_where(connection, key, values) for key, values in wanted.where]
     if wanted.without:
-        conditions.append(
-            numbers_in(connection.execute("SELECT group_concat(row) FROM passages WHERE live").fetchone()[0])
-        )
+        others = f"passages WHERE live AND ifnull(file, '') NOT {IS_LISTED}"
+        conditions.append(rows_of(connection, others, listed(wanted.without)))
     if wanted.globs is not None:
         conditions.append(_rows_under(connection, wanted.globs))
     masks = np.zeros((len(conditions), last[0] + 1), bool)
     for mask, rows in zip(masks, conditions):
         mask[rows] = True
-    passing = np.logical_and.reduce(masks)
-    if wanted.without:
-        passing[_rows_with(connection, "passages WHERE live AND file", wanted.without)] = False
-    return Allowed(passing)
+    return masks.all(0)

@@ -3,6 +3,7 @@
 Those of one model can, in whichever precision and with whichever backend they were computed.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from triptych.errors import UserError
@@ -23,7 +24,8 @@ def field_of(fingerprint: Fingerprint, name: str) -> Any:
     return fingerprint[name] if name in fingerprint else OPTIONAL_FIELDS[name]
 
 
-def require_same_model(folder: PathLike, model: str, stored: Fingerprint, given: Fingerprint) -> None:
+def require_same_model(folder: PathLike, settings: Mapping[str, Any], given: Fingerprint) -> None:
+    model, stored = settings["model"], settings["fingerprint"]
     if changed := [name for name in stored | given if stored.get(name) != given.get(name)]:
         raise UserError(
             f"{folder} was made by another model ({model}, as it was then; it differs in "

@@ -21,9 +21,9 @@ from triptych.files.cache import SEAL, is_intact, seal
 from triptych.files.text import Json, PathLike
 from triptych.files.writing import replacing_folder, stamp
 from triptych.options import Placement
-from triptych.retrieval.index.encoders import Encoder, Facts, Scale, Tower
-from triptych.retrieval.index.graph_towers import GraphTower, TowerParts
-from triptych.runtimes.packed_encoder import Layout
+from triptych.retrieval.index.encoders import Encoder, Facts, Scale
+from triptych.retrieval.index.graph_towers import GraphTower
+from triptych.runtimes.packed_encoder import Layout, Parts
 
 GRAPHS = ".graphs"  # hidden, so that an index which lies in its own corpus does not read these files
 CACHE_VERSION = 2
@@ -52,7 +52,7 @@ def _threads() -> int:
     return (int(named) if named.isdecimal() else 0) or min(cores or 1, 16)
 
 
-def _write_tower(parts: TowerParts, name: str, owner: str, is_int8: bool, folder: Path) -> Json:
+def _write_tower(parts: Parts, name: str, owner: str, is_int8: bool, folder: Path) -> Json:
     """Where one tower serves both sides, they have the same `owner`, and share its tables."""
     assert isinstance(parts.graph, bytes)
     (folder / f"{name}.onnx").write_bytes(parts.graph)
@@ -95,25 +95,22 @@ def save_graphs(encoder: Encoder, model: PathLike, folder: Path, sides: Sequence
         logger.debug("The graphs were not kept: %s", error)
 
 
-def _read(folder: Path, model: PathLike, sides: Sequence[Side]) -> Encoder | None:
-    contents = json.loads((folder / CONTENTS).read_text(encoding="utf-8"))
-    is_current = (contents["version"], contents["source"]) == (CACHE_VERSION, _source(model))
-    if not (is_current and contents["towers"].keys() >= set(sides) and is_intact(folder)):
-        return None
-    facts, towers = Facts(*contents["facts"]), dict[Side, Tower]()
-    for side, own in contents["towers"].items():
-        tables = {table: np.load(folder / name, mmap_mode="r") for table, name in own["tables"].items()}
-        parts = TowerParts(str(folder / own["graph"]), Layout(*own["layout"]), tables, own["singly"])
-        towers[side] = tower = GraphTower(parts, facts.fingerprint, "onnx", contents["precision"], _threads())
-        if side == "question":
-            tower.encoder.session()
-    tokenizer = _Tokenizer(Tokenizer.from_file(str(folder / TOKENIZER)), contents["truncation_side"])
-    return Encoder(facts, tokenizer, towers, Placement(*contents["placement"]), known_scale=Scale(*contents["scale"]))
-
-
 def read_graphs(folder: Path, model: PathLike, sides: Sequence[Side]) -> Encoder | None:
-    with suppress(Exception):  # each library has an error of its own for a damaged file
-        return _read(folder.absolute(), model, sides)
+    """None if they are missing, damaged or out of date."""
+    if not is_intact(folder := folder.absolute()):
+        return None
+    with suppress(Exception):  # another command may just be replacing them, and each library has its own error
+        saved = json.loads((folder / CONTENTS).read_text(encoding="utf-8"))
+        if (saved["version"], saved["source"]) != (CACHE_VERSION, _source(model)) or set(sides) - set(saved["towers"]):
+            return None
+        facts, towers = Facts(*saved["facts"]), dict[Side, GraphTower]()
+        for side, own in saved["towers"].items():
+            tables = {table: np.load(folder / name, mmap_mode="r") for table, name in own["tables"].items()}
+            parts = Parts(str(folder / own["graph"]), Layout(*own["layout"]), tables, own["singly"])
+            towers[side] = GraphTower(parts, facts.fingerprint, "onnx", saved["precision"], _threads())
+        towers["question"].encoder.session()
+        tokenizer = _Tokenizer(Tokenizer.from_file(str(folder / TOKENIZER)), saved["truncation_side"])
+        return Encoder(facts, tokenizer, towers, Placement(*saved["placement"]), known_scale=Scale(*saved["scale"]))
     return None
 
 

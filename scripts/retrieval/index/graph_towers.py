@@ -1,29 +1,20 @@
 """A tower in ONNX Runtime or OpenVINO. numpy computes the little that follows the encoder, as dpr/towers.py does."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from triptych.retrieval.index.encoders import Rows
 from triptych.retrieval.index.fingerprint import Fingerprint, field_of
-from triptych.runtimes.packed_encoder import Layout, PackedEncoder, Row
-from triptych.runtimes.sessions import SESSIONS, GraphSource
+from triptych.runtimes.packed_encoder import PackedEncoder, Parts, Row
 
 POOLER_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": np.tanh,
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
     "relu": lambda x: x.clip(min=0),
 }
-
-
-class TowerParts(NamedTuple):
-    graph: GraphSource
-    layout: Layout
-    tables: Mapping[str, np.ndarray]  # the encoder's, and the tensors of what follows it, under their own names
-    singly: bool  # whether the graph takes one text at a time
 
 
 def _mean(states: np.ndarray) -> np.ndarray:
@@ -35,10 +26,11 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 
 
 class GraphTower:
-    def __init__(self, parts: TowerParts, fingerprint: Fingerprint, backend: str, precision: str, threads: int) -> None:
-        self.tables, self.singly, self.field = parts.tables, parts.singly, partial(field_of, fingerprint)
-        open_session = partial(SESSIONS[backend], parts.graph, precision, threads=threads)
-        self.encoder = PackedEncoder(parts.layout, parts.tables, open_session, threads)
+    """Beside the encoder's tables, its `parts` have the tensors of what follows it, under their own names."""
+
+    def __init__(self, parts: Parts, fingerprint: Fingerprint, backend: str, precision: str, threads: int) -> None:
+        self.tables, self.field = parts.tables, partial(field_of, fingerprint)
+        self.encoder = PackedEncoder(parts, backend, precision, threads)
 
     def _linear(self, name: str, x: np.ndarray) -> np.ndarray:
         return x @ self.tables[f"{name}.weight"].T + self.tables[f"{name}.bias"]
@@ -50,7 +42,7 @@ class GraphTower:
     def __call__(self, rows: Rows) -> np.ndarray:
         pooler, is_cosine = self.field("pooler_type"), self.field("similarity") == "cosine"
         wanted = slice(None) if pooler == "mean" else slice(1)
-        vectors = np.stack(self.encoder([Row(ids, wanted) for ids in rows], _mean, self.singly))
+        vectors = np.stack(self.encoder([Row(ids, wanted) for ids in rows], _mean))
         if pooler == "ffn_pooler":
             vectors = POOLER_ACTIVATIONS[self.field("pooler_activation")](self._linear("pooler.dense", vectors))
         if "encode_proj.weight" in self.tables:

@@ -14,8 +14,7 @@ import numpy as np
 
 from triptych.errors import UserError
 from triptych.files.writing import replacing_file
-from triptych.retrieval.index.filters import Allowed
-from triptych.retrieval.index.vectors import Nearest, require_finite
+from triptych.retrieval.index.vectors import Allowed, Nearest, require_finite
 
 VECTORS_A_LIST = 40  # the fewest that FAISS wants in order to place a list's centre
 VECTORS_FOR_RANGES = 256  # with fewer than these, a sample does not show the range of each dimension
@@ -76,18 +75,11 @@ class InvertedLists:
                 self.index.add_with_ids(further, owners)
                 self.windows += len(owners)
 
-    def remove(self, rows: np.ndarray) -> None:
-        self.index.remove_ids(rows)
-
-    def _probe(
-        self, queries: np.ndarray, k: int, probes: int, allowed: Allowed | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        selector = None if allowed is None else faiss.IDSelectorBitmap(allowed.bitmap)
+    def _probe(self, queries: np.ndarray, k: int, probes: int, allowed: Allowed) -> tuple[np.ndarray, np.ndarray]:
+        selector = None if allowed is None else faiss.IDSelectorBitmap(np.packbits(allowed, bitorder="little"))
         return self.index.search(queries, k, params=faiss.SearchParametersIVF(nprobe=probes, sel=selector))
 
-    def _distinct(
-        self, query: np.ndarray, k: int, probes: int, allowed: Allowed | None
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _distinct(self, query: np.ndarray, k: int, probes: int, allowed: Allowed) -> tuple[np.ndarray, np.ndarray]:
         """Looks ever deeper, until the windows that it finds belong to k passages."""
         depth = k
         while True:
@@ -98,9 +90,9 @@ class InvertedLists:
             if len(firsts) == k or is_all:
                 return scores[firsts], rows[firsts]
 
-    def search(self, queries: np.ndarray, k: int, probes: int | None = None, allowed: Allowed | None = None) -> Nearest:
+    def search(self, queries: np.ndarray, k: int, probes: int | None = None, allowed: Allowed = None) -> Nearest:
         passages = self.index.ntotal - self.windows
-        count = passages if allowed is None else allowed.count
+        count = passages if allowed is None else int(np.count_nonzero(allowed))
         if not (k := min(k, count)):
             return Nearest(np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64))
         # Under a filter, more lists are read, so that about as many vectors are scored as without one.

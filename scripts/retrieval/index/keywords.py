@@ -5,11 +5,10 @@ every passage that has any of the terms, cannot take a filter from memory, and g
 small index has. A term is only ever compared as a value, so nothing in a question is FTS syntax.
 """
 
-import json
+import math
 import sqlite3
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ import numpy as np
 import Stemmer
 
 from triptych.files.progress import progress
+from triptych.retrieval.index.store import IS_LISTED, listed, numbers_in
 from triptych.retrieval.index.terms import JOINERS, TERMS_VERSION, passage_terms, question_words
 
 # All that decides a text's terms. An index that records anything else has its words listed again.
@@ -37,12 +37,8 @@ OCCURRENCES_READ = 10_000
 OCCURRENCES_READ_A_PASSAGE = 0.1
 
 
-def _batches(cursor: sqlite3.Cursor) -> Iterator[list[tuple[int, str]]]:
-    return iter(lambda: cursor.fetchmany(PASSAGES_AT_ONCE), [])
-
-
-def _count(connection: sqlite3.Connection, listed: list[list[str]], sign: int) -> None:
-    passages, occurrences = Counter(chain.from_iterable(map(set, listed))), Counter(chain.from_iterable(listed))
+def _count(connection: sqlite3.Connection, texts: list[list[str]], sign: int) -> None:
+    passages, occurrences = Counter(chain.from_iterable(map(set, texts))), Counter(chain.from_iterable(texts))
     connection.executemany(
         "INSERT INTO term_counts VALUES (?1, ?2, ?3) "
         "ON CONFLICT (term) DO UPDATE SET passages = passages + ?2, occurrences = occurrences + ?3",
@@ -59,7 +55,8 @@ def update(connection: sqlite3.Connection, anew: bool) -> None:
         execute("INSERT INTO keywords (keywords) VALUES ('delete-all')")
         execute("DELETE FROM passage_terms")
         execute("DELETE FROM term_counts")
-    for gone in _batches(execute("SELECT row, terms FROM passage_terms WHERE row IN dropped")):
+    dropped = execute("SELECT row, terms FROM passage_terms WHERE row IN dropped")
+    while gone := dropped.fetchmany(PASSAGES_AT_ONCE):
         connection.executemany("INSERT INTO keywords (keywords, rowid, terms) VALUES ('delete', ?, ?)", gone)
         _count(connection, [terms.split() for _, terms in gone], -1)
     execute("DELETE FROM passage_terms WHERE row IN dropped")
@@ -83,17 +80,12 @@ def _add(connection: sqlite3.Connection, source: sqlite3.Connection, last: int) 
     unlisted = source.execute("SELECT row, title, text FROM passages WHERE row > ? AND live ORDER BY row", (last,))
     with progress("Listing words", count, "passages") as advance:
         while batch := unlisted.fetchmany(PASSAGES_AT_ONCE):
-            listed = [passage_terms(title, text) for _, title, text in batch]
-            rows = [(row, len(terms), " ".join(terms)) for (row, _, _), terms in zip(batch, listed)]
+            texts = [passage_terms(title, text) for _, title, text in batch]
+            rows = [(row, len(terms), " ".join(terms)) for (row, _, _), terms in zip(batch, texts)]
             connection.executemany("INSERT INTO passage_terms VALUES (?, ?, ?)", rows)
             connection.executemany("INSERT INTO keywords (rowid, terms) VALUES (?1, ?3)", rows)
-            _count(connection, listed, 1)
+            _count(connection, texts, 1)
             advance(len(batch))
-
-
-def numbers_in(joined: str | None) -> np.ndarray:
-    """Reads what `group_concat` made of whole numbers. That spares Python a tuple for each of them."""
-    return np.fromstring(joined or "", np.int64, sep=",")
 
 
 def occurrences(connection: sqlite3.Connection, term: str) -> np.ndarray:
@@ -115,7 +107,7 @@ class Term(NamedTuple):
     occurrences: int
     text: str
     weight: float  # its inverse document frequency
-    identifier_share: float
+    identifier_share: float  # these two are what it adds to `Matches.identifiers` and `Matches.coverage`
     share: float
 
 
@@ -130,25 +122,17 @@ class Keywords:
         self.damping[rows] = K1 * (1 - B + B * lengths * len(rows) / max(1, lengths.sum()))
 
     def terms(self, connection: sqlite3.Connection, question: str) -> list[Term]:
-        """The question's terms that the index has, rarest first."""
+        """The question's terms, rarest first."""
         words = question_words(question)
-        asked = json.dumps(list({term for word in words for term in word.terms}), ensure_ascii=False)
-        query = "SELECT * FROM term_counts WHERE term IN (SELECT value FROM json_each(?))"
-        counts = connection.execute(query, (asked,)).fetchall()
-        weights = {term: float(np.log((self.passages + 1) / (passages + 0.5))) for term, passages, _ in counts}
-        whole = {word.terms[0]: word.is_identifier for word in words if word.terms[0] in weights}
-        total = sum(weights[term] for term in whole)
-        unknown = len({word.terms[0] for word in words} - weights.keys())  # each weighs as the rarest word would
-        with_unknown = sum(weights.values()) + unknown * float(np.log((self.passages + 1) / 0.5))
+        counts = {term: (0, 0) for word in words for term in word.terms}
+        known = connection.execute(f"SELECT * FROM term_counts WHERE term {IS_LISTED}", (listed(counts),))
+        counts |= {term: (passages, occurrences) for term, passages, occurrences in known}
+        weights = {term: math.log((self.passages + 1) / (passages + 0.5)) for term, (passages, _) in counts.items()}
+        whole = {word.terms[0]: word.is_identifier for word in words if counts[word.terms[0]][0]}
+        total, of_whole = sum(weights.values()), sum(weights[term] for term in whole)
         return sorted(
-            Term(
-                occurrences,
-                term,
-                weights[term],
-                weights[term] / total if whole.get(term) else 0.0,
-                weights[term] / with_unknown,
-            )
-            for term, _, occurrences in counts
+            Term(counts[term][1], term, weight, weight / of_whole if whole.get(term) else 0.0, weight / total)
+            for term, weight in weights.items()
         )
 
     def _add(self, by_row: np.ndarray, term: Term, rows: np.ndarray, repeats: np.ndarray) -> None:
@@ -177,9 +161,9 @@ class Keywords:
             found = found[np.argpartition(merit if weights is None else merit * weights[found], -k)[-k:]]
         rows = np.array(sorted({*found.tolist(), *others.tolist()}), np.int64)  # np.union1d would import numpy.ma
         if common := terms[rare:]:
-            query = "SELECT terms FROM passage_terms WHERE row IN (SELECT value FROM json_each(?)) ORDER BY row"
+            query = f"SELECT terms FROM passage_terms WHERE row {IS_LISTED} ORDER BY row"
             # With two spaces between terms, neighbours do not share one, and `count` sees each of them.
-            texts = [f" {text.replace(' ', '  ')} " for (text,) in connection.execute(query, (str(rows.tolist()),))]
+            texts = [f" {text.replace(' ', '  ')} " for (text,) in connection.execute(query, (listed(rows.tolist()),))]
             for term in common:
                 self._add(by_row, term, rows, np.array([text.count(f" {term.text} ") for text in texts]))
         return Matches(rows, *by_row[:, rows])

@@ -1,18 +1,24 @@
-"""Opens and writes the vectors of each kind of index.
+"""Opens, writes and copies the vectors of each kind of index.
 
 FAISS is imported only for the approximate and the compressed kind. On macOS its wheel and torch's each bring an OpenMP
 runtime, and the two can crash a process that loads both.
 """
 
 import shutil
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from triptych.errors import UserError
+from triptych.retrieval.index.graph_cache import GRAPHS
 from triptych.retrieval.index.staging import StoreWriter
-from triptych.retrieval.index.store import IndexSettings, Store
-from triptych.retrieval.index.vectors import ExactVectors, Vectors
+from triptych.retrieval.index.store import STORE_FILE, Damaged, IndexSettings, Store, reading
+from triptych.retrieval.index.vectors import ExactVectors
+
+if TYPE_CHECKING:
+    from triptych.retrieval.index.inverted_lists import InvertedLists
 
 REFIT_FACTOR = 2  # inverted lists are fitted again once the index has grown or shrunk by this factor
 
@@ -29,7 +35,7 @@ def require_possible(kind: str, metric: str) -> None:
         raise UserError(f"an index of kind {kind} needs the package faiss-cpu; install it, or index with --kind exact")
 
 
-def open_vectors(store: Store, metric: str) -> Vectors:
+def open_vectors(store: Store, metric: str) -> "ExactVectors | InvertedLists":
     """Reads the live passages' vectors into memory."""
     if store.settings["kind"] == "exact" or not store.settings["fitted_rows"]:  # an empty index has no lists
         return ExactVectors(*store.live_vectors(), store.live_windows(), metric)
@@ -50,7 +56,7 @@ def write_lists(store: StoreWriter, new: IndexSettings, metric: str) -> int:
         with suppress(UserError):  # lists that are missing or damaged are fitted again
             lists = InvertedLists.read(old_file)
     if lists is not None:
-        lists.remove(store.removed())
+        lists.index.remove_ids(store.removed())
         lists.add(store.added(), store.vectors, store.windows)
     else:
         lists, fitted = InvertedLists.fitted(new["kind"], metric, rows, store.vectors), len(rows)
@@ -71,3 +77,15 @@ def remove_unused_lists(folder: Path, settings: IndexSettings) -> None:
         number = path.stem.removeprefix("vectors-")
         if number.isdecimal() and 0 < int(number) <= last_unused:
             path.unlink()
+
+
+def copy_index(folder: Path, target: Path) -> None:
+    """As it is at one moment, while others may be writing to it."""
+    with reading(folder) as store, closing(sqlite3.connect(target / STORE_FILE)) as copy:
+        store.connection.backup(copy)
+        if (finding := copy.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise Damaged(store.path, finding)
+        if (lists := lists_file(folder, store.settings["generation"])).exists():
+            shutil.copy(lists, target)
+    with suppress(OSError):  # graphs that are missing are made again
+        shutil.copytree(folder / GRAPHS, target / GRAPHS)

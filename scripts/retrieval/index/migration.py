@@ -13,38 +13,32 @@ from triptych.options import TORCH
 from triptych.retrieval.documents.passages import Document, Passage
 
 VERSION_1_IDS = ("_id", "id", "docid", "qid", "query_id")  # the only columns that it took a row's id from
+# The tables that were added since. A connection gets an empty temporary one for each that its file lacks.
+_LATER_TABLES = {
+    "details": "row INTEGER PRIMARY KEY, page INTEGER, metadata TEXT",
+    "fields": "key TEXT, value TEXT, row INTEGER",
+    "windows": "row INTEGER, vector BLOB",
+    "waiting": "row INTEGER PRIMARY KEY, key INTEGER, is_late INTEGER",
+}
 
 
-def from_version_1(connection: sqlite3.Connection, settings: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Gives the connection the tables that version 1 lacks, and returns the settings with those that it lacks.
-
-    It has no keywords either. Any index may be without them, and says so by having no `terms`.
-    """
-    if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'details'").fetchone():  # a writer adds them
-        connection.execute("CREATE TEMP TABLE details (row INTEGER PRIMARY KEY, page INTEGER, metadata TEXT)")
-        connection.execute("CREATE TEMP TABLE fields (key TEXT, value TEXT, row INTEGER)")
-    revision = f"{settings['generation']} {path.stat().st_mtime_ns}"
-    return settings | {"hybrid": False, "backend": TORCH, "revision": revision}
-
-
-def from_version_2(connection: sqlite3.Connection, settings: dict[str, Any]) -> dict[str, Any]:
-    """Its fingerprint held the precision too, and its passages were truncated. It has no record of its folders."""
-    if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'windows'").fetchone():
-        connection.execute("CREATE TEMP TABLE windows (row INTEGER, vector BLOB)")
-    whole = settings["fingerprint"]
-    return settings | {
-        "fingerprint": {name: value for name, value in whole.items() if name not in ("precision", "backend")},
-        "salt": hashlib.blake2b(json.dumps(whole).encode(), digest_size=16).hexdigest(),
-        "precision": whole["precision"],
-        "keyword_weight": 0.5,
-        "truncate": True,
-    }
-
-
-def from_version_3(connection: sqlite3.Connection) -> None:
-    """All its passages have vectors."""
-    if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'waiting'").fetchone():
-        connection.execute("CREATE TEMP TABLE waiting (row INTEGER PRIMARY KEY, key INTEGER, is_late INTEGER)")
+def as_of_today(connection: sqlite3.Connection, settings: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Returns the settings with those that their version lacks."""
+    for name in _LATER_TABLES.keys() - {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}:
+        connection.execute(f"CREATE TEMP TABLE {name} ({_LATER_TABLES[name]})")
+    if settings["version"] == 1:  # it has no keywords. Any index may be without them, and then has no `terms`
+        revision = f"{settings['generation']} {path.stat().st_mtime_ns}"
+        settings = settings | {"hybrid": False, "backend": TORCH, "revision": revision}
+    if settings["version"] <= 2:  # its fingerprint held the precision too, and its passages were truncated
+        whole = settings["fingerprint"]
+        settings = settings | {
+            "fingerprint": {name: value for name, value in whole.items() if name not in ("precision", "backend")},
+            "salt": hashlib.blake2b(json.dumps(whole).encode(), digest_size=16).hexdigest(),
+            "precision": whole["precision"],
+            "keyword_weight": 0.5,
+            "truncate": True,
+        }
+    return settings
 
 
 def version_1_id(document: Document) -> str | None:

@@ -2,11 +2,9 @@
 
 import hashlib
 import json
-import threading
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 
-import numpy as np
 import torch
 
 from triptych.dpr.extra_precision import has_bfloat16
@@ -19,13 +17,20 @@ from triptych.hub.devices import BACKEND_PRECISIONS, find_device, place_model
 from triptych.hub.kinds import Checkpoint
 from triptych.mimir.pipeline_tasks import weights_digest
 from triptych.options import OPEN_PLACEMENT, TORCH, Placement
-from triptych.retrieval.index.encoders import SIDES, Encoder, Facts, Rows, Tower
+from triptych.retrieval.index.encoders import SIDES, Encoder, Facts, Tower
 from triptych.retrieval.index.fingerprint import OPTIONAL_FIELDS, VECTOR_FIELDS, Fingerprint
-from triptych.retrieval.index.graph_towers import POOLER_ACTIVATIONS, GraphTower, TowerParts
+from triptych.retrieval.index.graph_towers import POOLER_ACTIVATIONS, GraphTower
 from triptych.retrieval.index.store import placement_of
 from triptych.retrieval.kind import DPR
-from triptych.runtimes.encoder import as_array, layout_and_tables
-from triptych.runtimes.encoder_graphs import Rounding, design_of, encoder_graph, fits_a_graph
+from triptych.runtimes.encoder_graphs import (
+    Rounding,
+    as_array,
+    design_of,
+    encoder_graph,
+    fits_a_graph,
+    layout_and_tables,
+)
+from triptych.runtimes.packed_encoder import Parts
 
 AFTER_THE_ENCODER = ("pooler.dense.", "encode_proj.", "token_vectors.")
 
@@ -57,40 +62,29 @@ def is_convertible(model: DPRModel, precision: str | None) -> bool:
     return all(fits_a_graph(model.tower(side), precision == "int8") for side in SIDES)
 
 
-def tower_parts(model: DPRModel, side: Side, backend: str, precision: str) -> TowerParts:
+def tower_parts(model: DPRModel, side: Side, backend: str, precision: str) -> Parts:
     """Questions come one at a time, so in ONNX Runtime theirs is the graph that is quicker for a single text."""
     tower, is_int8 = model.tower(side), precision == "int8"
     singly = is_int8 and side == "question" and backend == "onnx"
     layout, tables = layout_and_tables(tower)
     tables |= {name: as_array(own) for name, own in tower.named_parameters() if name.startswith(AFTER_THE_ENCODER)}
     graph = encoder_graph(tower, Rounding(is_int8, is_portable=backend == "onnx", one_scale=singly))
-    return TowerParts(graph, layout, tables, singly)
+    return Parts(graph, layout, tables, singly)
 
 
-class _ConvertedOnFirstUse:
-    def __init__(self, model: DPRModel, side: Side, made_by: Fingerprint, backend: str) -> None:
-        self._parts = partial(tower_parts, model, side, backend, model.precision)
-        self._settings = (made_by, backend, model.precision, torch.get_num_threads())
-        self._lock = threading.Lock()
-        self._tower: Tower | None = None
-
-    def __call__(self, rows: Rows) -> np.ndarray:
-        with self._lock:
-            self._tower = self._tower or GraphTower(self._parts(), *self._settings)
-        return self._tower(rows)
-
-
-def _in_torch(model: DPRModel, side: Side, rows: Rows) -> np.ndarray:
-    return model.encode_tokens(rows, side).numpy()
+def _tower(model: DPRModel, side: Side, made_by: Fingerprint, backend: str) -> Tower:
+    """Another backend's is converted on its first use."""
+    if backend == TORCH:
+        return lambda rows: model.encode_tokens(rows, side).numpy()
+    parts = partial(tower_parts, model, side, backend, precision := model.precision)
+    tower = cache(lambda: GraphTower(parts(), made_by, backend, precision, torch.get_num_threads()))
+    return lambda rows: tower()(rows)
 
 
 def as_encoder(checkpoint: Checkpoint[DPRModel], backend: str = TORCH, for_questions: str | None = None) -> Encoder:
     """The model stays on its device, in its precision. `for_questions` is their backend, if they have their own."""
     model, made_by = checkpoint.model, fingerprint(checkpoint)
-    towers: dict[Side, Tower] = {
-        side: partial(_in_torch, model, side) if own == TORCH else _ConvertedOnFirstUse(model, side, made_by, own)
-        for side, own in zip(SIDES, (for_questions or backend, backend))
-    }
+    towers = {side: _tower(model, side, made_by, own) for side, own in zip(SIDES, (for_questions or backend, backend))}
     facts = Facts(made_by, {side: model.length_limit(side) for side in SIDES}, model.config.embedding_size)
     placement = Placement(str(model.device), model.precision, backend)
     return Encoder(facts, checkpoint.tokenizer, towers, placement, checkpoint)

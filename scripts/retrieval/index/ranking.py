@@ -1,9 +1,8 @@
 """Ranks the passages of one revision of an index: by their vectors, or by vectors and keywords together."""
 
 import sqlite3
-from collections import OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
@@ -12,13 +11,16 @@ from triptych.files.text import Json
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.index.code_ranking import CodeRanking, Repository
 from triptych.retrieval.index.encoders import Encoder
-from triptych.retrieval.index.filters import Allowed, Filter, allowed_rows
+from triptych.retrieval.index.filters import Filter, allowed_rows
 from triptych.retrieval.index.fingerprint import field_of
 from triptych.retrieval.index.fusion import FUSION_DEPTH, WEAK, by_keywords, fuse, fuse_by_evidence, strengths
 from triptych.retrieval.index.keywords import TERMS, Keywords, private_copy
 from triptych.retrieval.index.kinds import open_vectors
 from triptych.retrieval.index.store import IndexSettings, Store
-from triptych.retrieval.index.vectors import Nearest, Vectors
+from triptych.retrieval.index.vectors import Allowed, ExactVectors, Nearest
+
+if TYPE_CHECKING:
+    from triptych.retrieval.index.inverted_lists import InvertedLists
 
 MEAN_SAMPLE = 1024  # the index's mean vector is taken from at most this many passages
 FILTERS_KEPT = 32
@@ -86,21 +88,20 @@ class Ranker:
     def __init__(self, store: Store, encoder: Encoder) -> None:
         self.revision, self.is_whole = store.settings["revision"], not store.count_waiting()
         self._encoder = encoder
-        self._vectors: Vectors | None = None
+        self._vectors: ExactVectors | InvertedLists | None = None
         self._keywords: Keywords | None = None
         self._repository: Repository | None = None
         self._own_words: sqlite3.Connection | None = None  # if the index's were listed by other rules
         self._mean: np.ndarray | None = None
-        self._filters: OrderedDict[Filter, Allowed] = OrderedDict()
+        self._filters: dict[Filter, np.ndarray] = {}
 
-    def _allowed(self, store: Store, wanted: Filter | None) -> Allowed | None:
+    def _allowed(self, store: Store, wanted: Filter | None) -> Allowed:
         if wanted is None:
             return None
         if wanted not in self._filters:
+            if len(self._filters) == FILTERS_KEPT:
+                del self._filters[next(iter(self._filters))]
             self._filters[wanted] = allowed_rows(store.connection, wanted)
-        self._filters.move_to_end(wanted)
-        if len(self._filters) > FILTERS_KEPT:
-            self._filters.popitem(last=False)
         return self._filters[wanted]
 
     def _typicality(self, store: Store, everyone: np.ndarray, rows: np.ndarray) -> np.ndarray | float:
@@ -121,7 +122,7 @@ class Ranker:
             self._keywords = Keywords(self._own_words or store.connection)
             self._repository = Repository.of(store.connection, self._keywords.rows)
         words, allowed = self._own_words or store.connection, self._allowed(store, request.filter)
-        terms, weights = self._keywords.terms(words, question), None if allowed is None else allowed.mask
+        terms, weights = self._keywords.terms(words, question), allowed
         others, rules = nearest.rows, self._repository and CodeRanking(self._repository, question, terms)
         if rules:
             weights = rules.weights if weights is None else rules.weights * weights
@@ -143,7 +144,7 @@ class Ranker:
         """The rows that are most worth embedding for this question, as far as keywords can tell."""
         rows = self._fused(store, question, _NO_VECTORS, request._replace(k=CANDIDATES))[0].rows
         allowed = self._allowed(store, request.filter)
-        return [*rows.tolist(), *([] if allowed is None else np.flatnonzero(allowed.mask).tolist())][:CANDIDATES]
+        return [*rows.tolist(), *([] if allowed is None else np.flatnonzero(allowed).tolist())][:CANDIDATES]
 
     def _hits(self, store: Store, questions: list[str], queries: np.ndarray, request: Request) -> list[list[Hit]]:
         is_hybrid = request.is_hybrid(store.settings)

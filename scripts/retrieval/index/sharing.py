@@ -7,7 +7,9 @@ So the others need only the model, and may be on machines that cannot see the co
 import atexit
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,7 +20,7 @@ from triptych.dpr.processing_dpr import Side
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import Placement
-from triptych.retrieval.index.encoders import ALONE, Encoder, Rows, Team
+from triptych.retrieval.index.encoders import SIDES, Encoder, Rows, Tower
 from triptych.retrieval.index.fingerprint import Fingerprint
 from triptych.retrieval.index.models import load_encoder
 from triptych.trainer.batch_order import rank, world_size
@@ -26,6 +28,7 @@ from triptych.trainer.batch_order import rank, world_size
 PATIENCE = timedelta(days=7)  # the others wait while the first reads a corpus. If it dies, torchrun ends them
 
 ResultT = TypeVar("ResultT")
+Sharing = Callable[[Encoder], Encoder]  # gives the same encoder, with all the processes working for it
 
 
 class _Share(NamedTuple):
@@ -33,10 +36,6 @@ class _Share(NamedTuple):
     placement: Placement  # without a device: each process has its own
     rows: Rows
     side: Side
-
-
-class _End(NamedTuple):
-    outcome: Any  # the result of the work, or the UserError that stopped it
 
 
 def _or_refusal(work: Callable[..., ResultT], *arguments: object) -> ResultT | UserError:
@@ -47,7 +46,7 @@ def _or_refusal(work: Callable[..., ResultT], *arguments: object) -> ResultT | U
         return error
 
 
-class _Processes(Team):
+class _Processes:
     def __init__(self, model: PathLike, device: str | None) -> None:
         if not distributed.is_initialized():
             distributed.init_process_group()
@@ -56,13 +55,17 @@ class _Processes(Team):
         self.size, self.model, self.device = world_size(), model, device
         self.encoder: Encoder | None = None
 
-    def deal(self, messages: Sequence[_Share | _End] | None) -> _Share | _End:
+    def deal(self, messages: Sequence[object] | None) -> Any:
         """The first process gives one message for each process, and each gets its own."""
         received: list[Any] = [None]
         distributed.scatter_object_list(received, None if messages is None else list(messages), 0, self.group)
         return received[0]
 
-    def encode(self, encoder: Encoder, rows: Rows, side: Side) -> np.ndarray:
+    def share(self, encoder: Encoder) -> Encoder:
+        towers: dict[Side, Tower] = {side: partial(self._encode, encoder, side) for side in SIDES}
+        return replace(encoder, towers=towers, processes=self.size)
+
+    def _encode(self, encoder: Encoder, side: Side, rows: Rows) -> np.ndarray:
         made_by, placement = encoder.facts.fingerprint, encoder.placement._replace(device=None)
         shares = [_Share(made_by, placement, rows[number :: self.size], side) for number in range(self.size)]
         self.deal(shares)
@@ -82,24 +85,21 @@ class _Processes(Team):
                 raise UserError(f"process {rank()} finds another model at {self.model} than the first process does")
         return self.encoder.encode(share.rows, share.side)
 
-    def serve(self) -> _End:
+    def serve(self) -> Any:
+        """The last message is the result of the work, or the UserError that stopped it."""
         while isinstance(message := self.deal(None), _Share):
             distributed.gather_object(_or_refusal(self._encode_share, message), None, 0, self.group)
         return message
 
 
-def run_shared(work: Callable[[Team], ResultT], model: PathLike, device: str | None, share: bool) -> ResultT:
+def run_shared(work: Callable[[Sharing], ResultT], model: PathLike, device: str | None, share: bool) -> ResultT:
     """Runs `work` in the first process, while the others embed for it. All of them return its result."""
     if not share or world_size() == 1:
-        return work(ALONE)
+        return work(lambda encoder: encoder)
     if (accelerators := torch.accelerator.device_count()) > 1 and device != "cpu":
         torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)) % accelerators)
     team = _Processes(model, device)
-    if rank() == 0:
-        end = _End(_or_refusal(work, team))
-        team.deal([end] * team.size)
-    else:
-        end = team.serve()
-    if isinstance(end.outcome, UserError):
-        raise end.outcome
-    return end.outcome
+    outcome = team.deal([_or_refusal(work, team.share)] * team.size) if rank() == 0 else team.serve()
+    if isinstance(outcome, UserError):
+        raise outcome
+    return outcome

@@ -30,12 +30,14 @@ from triptych.retrieval.index.file_roles import CODE, role_of
 from triptych.retrieval.index.migration import version_1_id
 from triptych.retrieval.index.store import (
     INDEX_VERSION,
+    IS_LISTED,
     STORE_FILE,
     Damaged,
     IndexSettings,
     KnownFile,
     Store,
     is_index,
+    listed,
     naming_damage,
 )
 from triptych.retrieval.index.vector_cache import key_of
@@ -55,7 +57,7 @@ _SCHEMA = """
     -- The vectors of a long passage's windows, after the first.
     CREATE TABLE IF NOT EXISTS windows (row INTEGER, vector BLOB);
     CREATE INDEX IF NOT EXISTS by_passage ON windows (row);
-    -- The live passages that have no vectors yet, each with a digest of its content. `backlog` embeds them.
+    -- The live passages that have no vectors yet, each with a digest of its content. `FolderIndex` embeds them.
     CREATE TABLE IF NOT EXISTS waiting (row INTEGER PRIMARY KEY, key INTEGER, is_late INTEGER);
     CREATE INDEX IF NOT EXISTS by_key ON waiting (key);
     CREATE INDEX IF NOT EXISTS by_turn ON waiting (is_late);
@@ -72,17 +74,12 @@ _SCHEMA = """
     CREATE TEMP TABLE read_files (name TEXT PRIMARY KEY, stamp TEXT, reason TEXT, failed INTEGER);
     CREATE TEMP TABLE forgotten (name TEXT PRIMARY KEY);
 """
-_IS_LISTED = "IN (SELECT value FROM json_each(?))"
 _STAYING = "row NOT IN dropped"
 # This order decides which passages share a batch, and which ones the inverted lists are fitted to. With another, the
 # same corpus would give an approximate or int8 index that ranks a little differently.
 _BY_DOCUMENT = "document, digest"
 
 logger = logging.getLogger(__name__)
-
-
-def _listed(values: Iterable[object]) -> str:
-    return json.dumps(list(values), ensure_ascii=False)
 
 
 def digest_of(value: object) -> bytes:
@@ -208,9 +205,9 @@ class StoreWriter(Store):
 
     def drop_files(self, names: Iterable[str]) -> None:
         """The change will delete the passages of these files, but for those that it has staged."""
-        query = f"REPLACE INTO dropped SELECT row FROM passages WHERE file {_IS_LISTED}"
+        query = f"REPLACE INTO dropped SELECT row FROM passages WHERE file {IS_LISTED}"
         with self.connection:
-            self.execute(f"{query} AND row NOT IN (SELECT row FROM kept)", (_listed(names),))
+            self.execute(f"{query} AND row NOT IN (SELECT row FROM kept)", (listed(names),))
 
     def forget_files(self, names: Iterable[str]) -> None:
         with self.connection:
@@ -218,13 +215,13 @@ class StoreWriter(Store):
 
     def spare(self, names: Iterable[str]) -> int:
         """Keeps what the index has of these files, unless the change names it. Returns how many passages those are."""
-        if (listed := _listed(names)) == "[]":
+        if (spared := listed(names)) == "[]":
             return 0
-        theirs = f"FROM passages WHERE file {_IS_LISTED} AND live AND document NOT IN (SELECT document FROM named)"
+        theirs = f"FROM passages WHERE file {IS_LISTED} AND live AND document NOT IN (SELECT document FROM named)"
         with self.connection:
-            self.execute(f"DELETE FROM forgotten WHERE name {_IS_LISTED}", (listed,))
-            self.execute(f"DELETE FROM dropped WHERE row IN (SELECT row {theirs})", (listed,))
-        return self.execute(f"SELECT count(*) {theirs}", (listed,)).fetchone()[0]
+            self.execute(f"DELETE FROM forgotten WHERE name {IS_LISTED}", (spared,))
+            self.execute(f"DELETE FROM dropped WHERE row IN (SELECT row {theirs})", (spared,))
+        return self.execute(f"SELECT count(*) {theirs}", (spared,)).fetchone()[0]
 
     def passages(self) -> Iterator[Passage]:
         """Those that will be live once the change is published. The new ones lack their details until then."""
@@ -252,17 +249,17 @@ class StoreWriter(Store):
                 for number, vector in enumerate(own.astype("<f4")):
                     table = "windows" if number else "vectors"
                     self.execute(f"INSERT INTO {table} VALUES (?, ?)", (row, vector.tobytes()))
-            self.execute(f"DELETE FROM waiting WHERE row {_IS_LISTED}", (_listed(rows),))
+            self.execute(f"DELETE FROM waiting WHERE row {IS_LISTED}", (listed(rows),))
 
     def put_awaited(self, vectors: Mapping[int, bytes], size: int) -> int:
         """Gives each waiting passage the vectors under its key. Returns how many passages those were."""
-        found = dict(self.execute(f"SELECT row, key FROM waiting WHERE key {_IS_LISTED}", (_listed(vectors),)))
+        found = dict(self.execute(f"SELECT row, key FROM waiting WHERE key {IS_LISTED}", (listed(vectors),)))
         self.put_settings({})  # a new revision, in the same transaction
         self.put_vectors(list(found), (np.frombuffer(vectors[key], "<f4").reshape(-1, size) for key in found.values()))
         return len(found)
 
     def windows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._vectors("windows", f"row {_IS_LISTED}", _listed(rows.tolist()))
+        return self._vectors("windows", f"row {IS_LISTED}", listed(rows.tolist()))
 
     def put_settings(self, settings: Mapping[str, object]) -> None:
         rows = [(name, json.dumps(value)) for name, value in {**settings, "revision": os.urandom(16).hex()}.items()]

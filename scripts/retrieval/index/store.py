@@ -8,7 +8,7 @@ import os
 import re
 import sqlite3
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -22,7 +22,7 @@ from triptych.files.text import PathLike
 from triptych.options import OPEN_PLACEMENT, Placement
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.index.fingerprint import Fingerprint
-from triptych.retrieval.index.migration import from_version_1, from_version_2, from_version_3
+from triptych.retrieval.index.migration import as_of_today
 
 STORE_FILE = "passages.sqlite"
 INDEX_VERSION = 4
@@ -30,7 +30,22 @@ BUSY_SECONDS = 600
 # Rows are never reused, so all that a writer has staged comes after the last live one. This spares reading the texts.
 LAST_LIVE = "ifnull((SELECT row FROM passages WHERE live ORDER BY row DESC LIMIT 1), 0)"
 IS_LIVE = f"row <= {LAST_LIVE}"
+IS_LISTED = "IN (SELECT value FROM json_each(?))"  # its parameter comes from `listed`
 DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def listed(values: Iterable[object]) -> str:
+    return json.dumps(list(values), ensure_ascii=False)
+
+
+def numbers_in(joined: str | None) -> np.ndarray:
+    """Reads what `group_concat` made of whole numbers. That spares Python a tuple for each of them."""
+    return np.fromstring(joined or "", np.int64, sep=",")
+
+
+def rows_of(connection: sqlite3.Connection, source: str, *values: object) -> np.ndarray:
+    """`source` is what follows FROM in the query."""
+    return numbers_in(connection.execute(f"SELECT group_concat(row) FROM {source}", values).fetchone()[0])
 
 
 class Damaged(UserError):
@@ -88,12 +103,8 @@ class Store:
         settings = {name: json.loads(value) for name, value in self.execute("SELECT name, value FROM settings")}
         if (version := settings.get("version", INDEX_VERSION)) > INDEX_VERSION:
             raise UserError(f"{self.path} is of a newer version than this code reads; upgrade it")
-        if version == 1:
-            settings = from_version_1(self.connection, settings, self.path)
-        if version <= 2:
-            settings = from_version_2(self.connection, settings)
-        if version <= 3:
-            from_version_3(self.connection)
+        if version < INDEX_VERSION:
+            settings = as_of_today(self.connection, settings, self.path)
         self.settings = cast(IndexSettings, settings)
 
     def _passages(self, condition: str, *values: object) -> Iterator[Passage]:
@@ -204,3 +215,9 @@ def placement_of(folder: PathLike | None) -> Placement:
         with suppress(UserError), reading(folder) as store:
             return Placement(None, store.settings["precision"], store.settings["backend"])
     return OPEN_PLACEMENT
+
+
+def revision_of(folder: PathLike) -> str:
+    """It changes whenever a writer finishes."""
+    with reading(folder) as store:
+        return store.settings["revision"]

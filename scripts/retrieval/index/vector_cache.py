@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 
 from triptych.files.cache import cache_part, make_private
-from triptych.retrieval.index.store import DAMAGE
+from triptych.retrieval.index.store import DAMAGE, IS_LISTED, listed
 
 MOST_BYTES = 2**29  # about 250,000 passages of the default model. Past it, those that were last used longest ago go
 
@@ -60,9 +60,9 @@ class VectorCache:
         connection.executemany("REPLACE INTO uses VALUES (?, ?, ?)", uses)
 
     def get(self, keys: Iterable[int]) -> dict[int, bytes]:
-        found, listed = {}, str([key ^ self._model for key in keys])
+        found, wanted = {}, listed(key ^ self._model for key in keys)
         with _transaction() as connection:
-            rows = connection.execute("SELECT * FROM vectors WHERE key IN (SELECT value FROM json_each(?))", (listed,))
+            rows = connection.execute(f"SELECT * FROM vectors WHERE key {IS_LISTED}", (wanted,))
             found = {key ^ self._model: numbers for key, checksum, numbers in rows if zlib.crc32(numbers) == checksum}
             self._note_uses(connection, found)
         return found

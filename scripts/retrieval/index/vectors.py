@@ -1,14 +1,15 @@
 """What a search by vectors returns, and the exact way of making one."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from triptych.errors import UserError
-from triptych.retrieval.index.filters import Allowed
 
 SCORES_AT_ONCE = 2**25
 DISTANCES_AT_ONCE = 2**14  # for each query. SciPy copies the vectors to float64
+
+Allowed = np.ndarray | None  # by row: whether a search may return it
 
 
 class Nearest(NamedTuple):
@@ -16,12 +17,6 @@ class Nearest(NamedTuple):
 
     scores: np.ndarray
     rows: np.ndarray  # the passages' rows in the store
-
-
-class Vectors(Protocol):
-    def search(
-        self, queries: np.ndarray, k: int, probes: int | None = None, allowed: Allowed | None = None
-    ) -> Nearest: ...
 
 
 def require_finite(scores: np.ndarray) -> None:
@@ -57,8 +52,8 @@ class ExactVectors:
             scores[:, self.long] = np.maximum(scores[:, self.long], further)
         return scores
 
-    def search(self, queries: np.ndarray, k: int, probes: int | None = None, allowed: Allowed | None = None) -> Nearest:
-        places = slice(None) if allowed is None else np.flatnonzero(allowed.mask[self.rows])
+    def search(self, queries: np.ndarray, k: int, probes: int | None = None, allowed: Allowed = None) -> Nearest:
+        places = slice(None) if allowed is None else np.flatnonzero(allowed[self.rows])
         rows = self.rows[places]
         k = min(k, len(rows))
         found = Nearest(np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64))

@@ -9,11 +9,12 @@ from typing import TypedDict
 
 import numpy as np
 
+from triptych.errors import UserError
 from triptych.files.progress import progress
 from triptych.files.text import PathLike
 from triptych.files.writing import check_output
 from triptych.retrieval.documents.passages import Document, Passage
-from triptych.retrieval.index.encoders import ALONE, Encoder, Team
+from triptych.retrieval.index.encoders import Encoder
 from triptych.retrieval.index.fingerprint import require_same_model
 from triptych.retrieval.index.keywords import TERMS
 from triptych.retrieval.index.kinds import remove_unused_lists, require_possible, write_lists
@@ -61,44 +62,43 @@ def check_index_output(folder: PathLike, overwrite: bool) -> None:
         check_output(folder, overwrite)
 
 
-def for_passages(encoder: Encoder, count: int, index: Path) -> Encoder:
+def for_passages(encoder: Encoder, count: int) -> Encoder:
     """Cached graphs give way to the model if they lack its passage tower, or if it is faster at a large job."""
     is_slower = count > FEW_PASSAGES and encoder.placement.backend != "onnx"
     if not count or encoder.load is None or ("passage" in encoder.towers and not is_slower):
         return encoder
     loaded = encoder.load()
-    require_same_model(index, "its own", encoder.facts.fingerprint, loaded.facts.fingerprint)
+    if loaded.facts.fingerprint != encoder.facts.fingerprint:
+        raise UserError("the index was made by another model than is now in its model's place; index it again")
     return loaded
 
 
 def batch_size(encoder: Encoder) -> int:
-    return PASSAGES_AT_ONCE if encoder.placement.device == "cpu" else GPU_PASSAGES_AT_ONCE
+    return encoder.processes * (PASSAGES_AT_ONCE if encoder.placement.device == "cpu" else GPU_PASSAGES_AT_ONCE)
 
 
-def embedded(
-    passages: Iterable[Passage], encoder: Encoder, truncate: bool = False, team: Team = ALONE
-) -> tuple[list[np.ndarray], int]:
+def embedded(passages: Iterable[Passage], encoder: Encoder, truncate: bool = False) -> tuple[list[np.ndarray], int]:
     """For each passage, the vectors of its windows. Also returns how many passages were truncated."""
     if truncate:
         rows, cut = encoder.tokenize((passage.for_model() for passage in passages), "passage")
-        return list(team.encode(encoder, rows, "passage")[:, None]), cut
+        return list(encoder.encode(rows, "passage")[:, None]), cut
     windows = ((number, ids) for number, own in enumerate(window_rows(passages, encoder)) for ids in own)
     vectors = defaultdict(list)
-    while some := list(islice(windows, 2 * team.size * batch_size(encoder))):
-        for (number, _), vector in zip(some, team.encode(encoder, [ids for _, ids in some], "passage")):
+    while some := list(islice(windows, 2 * batch_size(encoder))):
+        for (number, _), vector in zip(some, encoder.encode([ids for _, ids in some], "passage")):
             vectors[number].append(vector)
     return list(map(np.stack, vectors.values())), 0
 
 
-def _embed(store: StoreWriter, encoder: Encoder, truncate: bool, team: Team) -> tuple[int, int]:
+def _embed(store: StoreWriter, encoder: Encoder, truncate: bool) -> tuple[int, int]:
     """Gives vectors to each passage that has none. Returns how many those were, and how many were truncated."""
     waiting, cut = store.unembedded(), 0
-    encoder = for_passages(encoder, len(waiting), store.folder)
-    step = team.size * batch_size(encoder)
+    encoder = for_passages(encoder, len(waiting))
+    step = batch_size(encoder)
     with progress("Embedding", len(waiting), "passages") as advance:
         for start in range(0, len(waiting), step):
             rows = waiting[start : start + step].tolist()
-            vectors, newly_cut = embedded(map(store.passage, rows), encoder, truncate, team)
+            vectors, newly_cut = embedded(map(store.passage, rows), encoder, truncate)
             store.put_vectors(rows, vectors)
             cut += newly_cut
             advance(len(rows))
@@ -107,14 +107,12 @@ def _embed(store: StoreWriter, encoder: Encoder, truncate: bool, team: Team) -> 
     return len(waiting), cut
 
 
-def embed_and_publish(
-    store: StoreWriter, encoder: Encoder, new: IndexSettings, team: Team, defers: bool = False
-) -> IndexChange:
+def embed_and_publish(store: StoreWriter, encoder: Encoder, new: IndexSettings, defers: bool = False) -> IndexChange:
     """Completes the change that is staged in `store`. `new` has the settings that the caller chooses.
 
-    With `defers`, the new passages are left for a `Backlog` to embed.
+    With `defers`, the new passages are left for a `FolderIndex` to embed.
     """
-    count, cut = (0, 0) if defers else _embed(store, encoder, new["truncate"], team)
+    count, cut = (0, 0) if defers else _embed(store, encoder, new["truncate"])
     change = IndexChange(
         kind=new["kind"],
         hybrid=new["hybrid"],
@@ -154,21 +152,15 @@ def new_settings(encoder: Encoder, name: str, indexing: Indexing, old: IndexSett
 
 
 def write_index(
-    encoder: Encoder,
-    name: str,
-    source: Source,
-    out: PathLike,
-    indexing: Indexing,
-    team: Team = ALONE,
-    defers: bool = False,
+    encoder: Encoder, name: str, source: Source, out: PathLike, indexing: Indexing, defers: bool = False
 ) -> IndexChange:
     """`name` is where a search will find the model."""
     folder = Path(out)
     with writing(folder, replace_damaged=indexing.overwrite) as store:
         if (old := store.settings) and not indexing.overwrite:
-            require_same_model(folder, old["model"], old["fingerprint"], encoder.facts.fingerprint)
+            require_same_model(folder, old, encoder.facts.fingerprint)
         new = new_settings(encoder, name, indexing, old)
         require_possible(new["kind"], encoder.metric)
         store.salt = new["salt"]
-        change = embed_and_publish(store, encoder, {**new, **source.stage(store, indexing)}, team, defers)
+        change = embed_and_publish(store, encoder, {**new, **source.stage(store, indexing)}, defers)
     return {**change, "left_out": source.left_out}
