@@ -127,11 +127,11 @@ def push(
     assert head is not None
     if revision:
         api.create_branch(repo_id, branch=revision, revision=head.sha, exist_ok=True)
-    operations = [*starmap(CommitOperationAdd, uploads.items()), *map(CommitOperationDelete, report.removed)]
+    additions, deletions = starmap(CommitOperationAdd, uploads.items()), map(CommitOperationDelete, report.removed)
     message = message or (f"Refresh the {kind.name} code" if code_only else f"Upload a {kind.name} model")
     with asking_the_hub(repo_id, "you may not write to it; sign in with `hf auth login`"):
         commit = api.create_commit(  # the Hub refuses it if someone else has pushed since `head`
-            repo_id, operations, commit_message=message, revision=revision, parent_commit=head.sha
+            repo_id, [*additions, *deletions], commit_message=message, revision=revision, parent_commit=head.sha
         ).oid
     try:
         logger.info("%s", check(repo_id, revision=commit, trust_remote_code=True))

@@ -99,7 +99,8 @@ def examine(
         kinds += (*new_findings(tally, judge or Judge(tally)), *value_findings(tally), *count_findings(tally))
     if usual and save is not None:
         stored.save(save, usual, overwrite)
-    return Report(sorted(kinds, key=lambda kind: (-kind.oddness, kind.first_line or 0)), lines, usual and usual.lines)
+    kinds.sort(key=lambda kind: (-kind.oddness, kind.first_line or 0))
+    return Report(kinds, lines, usual.lines if usual else None)
 
 
 def _counting(log: PathLike, tally: Tally) -> Iterator[None]:

@@ -18,14 +18,9 @@ if TYPE_CHECKING:
 class ByteMambaKind(ModelKind["ByteMambaForCausalLM"]):
     name = "byte-mamba"
     model_type = "byte_mamba"
+    class_name = "ByteMambaForCausalLM"
     package = byte_mamba
     presets = BYTE_PRESETS
-
-    @property
-    def model_class(self) -> type[ByteMambaForCausalLM]:
-        from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
-
-        return ByteMambaForCausalLM
 
     def sample_outputs(self, checkpoint: Checkpoint[ByteMambaForCausalLM]) -> list[Tensor]:
         model, tokenizer, _ = checkpoint

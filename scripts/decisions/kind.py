@@ -18,15 +18,10 @@ if TYPE_CHECKING:
 class MimirKind(ModelKind["MimirModel"]):
     name = "mimir"
     model_type = "mimir"
+    class_name = "MimirModel"
     package = mimir
     only_for_new_weights = ("crossing_options",)
     learned_fields = ("tasks", "match", "reader")
-
-    @property
-    def model_class(self) -> type[MimirModel]:
-        from triptych.mimir.modeling_mimir import MimirModel
-
-        return MimirModel
 
     def build(
         self, preset: str, encoder: str | None, /, reader: str | None = None, **fields: Any

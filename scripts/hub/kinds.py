@@ -37,6 +37,7 @@ class ModelKind(ABC, Generic[ModelT]):
 
     name: str  # on the command line
     model_type: str  # in config.json
+    class_name: str  # in the modelling file
     package: ModuleType  # the model folder, as it is installed
     presets: tuple[str, ...] = PRESETS
     only_for_new_weights: tuple[str, ...] = ()  # config fields that `init --weights` leaves unset
@@ -57,8 +58,8 @@ class ModelKind(ABC, Generic[ModelT]):
         return f"modeling_{self.folder}.py"
 
     @property
-    @abstractmethod
-    def model_class(self) -> type[ModelT]: ...
+    def model_class(self) -> type[ModelT]:
+        return getattr(import_module(f".modeling_{self.folder}", self.package.__name__), self.class_name)
 
     def build(self, preset: str, encoder: str | None, /, **fields: Any) -> Checkpoint[ModelT]:
         """A new model at a preset's sizes, from the `presets.py` beside `kind.py`. `fields` go into its config."""

@@ -11,7 +11,7 @@ from itertools import accumulate, chain, pairwise
 from triptych.logs.alarms import alarm, is_telling, serious_words
 from triptych.logs.counts import Seen
 from triptych.logs.folding import WORD, place_of_words
-from triptych.logs.incidents import Finding, finding_of, most_telling
+from triptych.logs.incidents import Finding, Reason, finding_of, most_telling
 from triptych.logs.records import TRACEBACK, records_of
 from triptych.logs.slots import SLOT
 from triptych.logs.tally import Tally
@@ -102,7 +102,8 @@ def _among_neighbours(records: list[Finding]) -> Iterator[Finding]:
 
 def new_findings(log: Tally, judge: Judge) -> Iterator[Finding]:
     """One for each record in which new kinds first occur. It is as odd as the oddest of them."""
-    firsts, bar, reason, most = {}, 0.0, "new" if log.normal else "rare", max(1, log.lines * RARE_SHARE)
+    firsts, bar, most = {}, 0.0, max(1, log.lines * RARE_SHARE)
+    reason: Reason = "new" if log.normal else "rare"
     for name in filter(log.is_new, log.kinds):
         if (seen := log.kinds[name].seen).count <= most or log.normal or serious_words(seen.text):
             firsts[seen.first, seen.text] = *judge(name, seen, bar := bar or judge.bar(log)), name

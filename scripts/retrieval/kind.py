@@ -18,13 +18,8 @@ if TYPE_CHECKING:
 class DPRKind(ModelKind["DPRModel"]):
     name = "dpr"
     model_type = "dpr_dual"
+    class_name = "DPRModel"
     package = dpr
-
-    @property
-    def model_class(self) -> type[DPRModel]:
-        from triptych.dpr.modeling_dpr import DPRModel
-
-        return DPRModel
 
     def sample_outputs(self, checkpoint: Checkpoint[DPRModel]) -> list[Tensor]:
         from triptych.dpr.modeling_dpr import pad
