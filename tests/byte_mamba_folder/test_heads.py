@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import close
 from transformers import (
     AutoModelForCausalLM,
@@ -63,6 +64,20 @@ def test_a_classifier_starts_from_a_language_model_learns_and_ignores_padding(au
     assert auto.from_pretrained(tmp_path, num_labels=5, ignore_mismatched_sizes=True, **REMOTE).score.out_features == 5
     with pytest.raises(ValueError, match="saved from a ByteMambaFor"):
         AutoModelForCausalLM.from_pretrained(tmp_path, **REMOTE)
+
+
+@pytest.mark.parametrize(
+    ("labels", "loss_of"),
+    [
+        (torch.tensor([0.5, 2.0]), lambda logits, labels: F.mse_loss(logits[:, 0], labels)),
+        (torch.tensor([[1.0, 0.0], [1.0, 1.0]]), F.binary_cross_entropy_with_logits),
+    ],
+    ids=["regression", "several labels"],
+)
+def test_a_classifier_takes_the_other_problem_types(folder, tokenizer, labels, loss_of):
+    model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=labels[0].numel(), **REMOTE)
+    output = model(**tokenizer(["xx", "a text"], padding=True, return_tensors="pt"), labels=labels)
+    close(output.loss, loss_of(output.logits, labels))
 
 
 def assert_stops_after_each_completion(model, tokenizer):
