@@ -117,5 +117,5 @@ def score(
 
     A packed file is unpacked, and `-` is standard input. With `adapt`, a copy of the model learns as it reads.
     """
-    check_exists(path)
+    check_exists(path, corpus)
     return score_file(load_model(model, Placement(device, precision)), path, adapt, corpus)

@@ -25,10 +25,12 @@ def name_of(path: PathLike) -> str:
     return "standard input" if path == STANDARD_INPUT else str(path)
 
 
-def check_exists(path: PathLike) -> None:
-    """A mistyped name should fail before a large model is loaded."""
+def check_exists(path: PathLike, options: CorpusOptions | None = None) -> None:
+    """A mistyped name should fail before a large model is loaded. Without `options`, the caller reads no rows."""
     if path != STANDARD_INPUT:
         os.stat(path)
+    if options is None and format_suffix(Path(path)) in (".parquet", ".arrow"):
+        raise UserError(f"{path} is a data set, whose stored bytes are no text; a plain `score` reads its rows")
 
 
 def blocks_of(path: PathLike, size: int) -> Generator[bytes, None, None]:

@@ -79,11 +79,12 @@ def _score(arguments: Namespace) -> None:
 def _pools(arguments: Namespace) -> None:
     from triptych.byte_lm.pools import MOST_BYTES, check_length, find_pools
     from triptych.byte_lm.scoring import load_model
-    from triptych.byte_lm.sources import blocks_of
+    from triptych.byte_lm.sources import blocks_of, check_exists
     from triptych.cli.byte_pools import as_page, for_terminal
 
     data = os.fsencode(arguments.text)
     if os.path.isfile(arguments.text):
+        check_exists(arguments.text)
         data = next(blocks_of(Path(arguments.text), MOST_BYTES + 1), b"")
     check_length(data)
     if arguments.html:

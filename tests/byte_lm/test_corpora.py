@@ -92,6 +92,13 @@ def test_score_counts_the_bytes_of_the_texts(tiny, tmp_path):
     assert score(tiny["byte-mamba"], write_lines(tmp_path / "b.jsonl", ROWS))["bytes"] == len("".join(TEXTS).encode())
 
 
+@pytest.mark.parametrize("command", [("pools",), ("score", "--lines")])
+def test_a_command_that_reads_no_rows_refuses_a_binary_data_set(tiny, cli, tmp_path, command):
+    pq.write_table(pa.Table.from_pylist(ROWS), path := tmp_path / "a.parquet")
+    status, out, errors = cli("byte-mamba", *command, tiny["byte-mamba"], path)
+    assert (status, out) == (1, "") and "is a data set" in errors
+
+
 def test_a_short_row_that_was_trained_on_is_left_out_of_the_test(tmp_path):
     trained = TrainedBytes(ByteCorpus([write_lines(tmp_path / "a.jsonl", ROWS[1:])]))
     test = ByteCorpus([write_lines(tmp_path / "b.jsonl", [ROWS[2], ROWS[0], ROWS[1], {"text": "new"}])])
