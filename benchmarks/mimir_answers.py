@@ -6,10 +6,12 @@ import random
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -20,7 +22,14 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
 
 from triptych.decisions.asking import ask
+from triptych.decisions.data.rows import Row
+from triptych.decisions.fitting.encoded_rows import Observed, observe
 from triptych.decisions.presets import ASKING_ENCODER
+from triptych.mimir.extra_precision import has_bfloat16
+from triptych.mimir.modeling_mimir import MimirModel
+from triptych.mimir.pipeline_answers import Scores
+from triptych.mimir.pipeline_mimir import DecisionPipeline
+from triptych.mimir.processing_mimir import MimirProcessor, Record
 
 ANSWERS = 32  # the first rows of a task's dev part
 INVERSE_PENALTY = 10  # with balanced classes, the best of 1, 10, 100 and 1,000 on the dev parts
@@ -41,15 +50,8 @@ def _texts(rows: Sequence[Request]) -> list[str]:
     return [f"{row['decision']['question']} {row['context']}" for row in rows]
 
 
-@cache
-def _vectors(texts: tuple[str, ...]) -> np.ndarray:
-    with torch.autocast("cpu", torch.bfloat16):
-        return (
-            _encoder(ASKING_ENCODER)
-            .encode(list(texts), normalize_embeddings=True, convert_to_tensor=True)
-            .float()
-            .numpy()
-        )
+def _fastest_arithmetic() -> torch.autocast:
+    return torch.autocast("cpu", torch.bfloat16, enabled=has_bfloat16(torch.device("cpu")))
 
 
 def mimir(examples: Sequence[Request], test: Sequence[Request]) -> list[object]:
@@ -59,7 +61,9 @@ def mimir(examples: Sequence[Request], test: Sequence[Request]) -> list[object]:
 
 
 def linear(examples: Sequence[Request], test: Sequence[Request]) -> list[object]:
-    known, new = np.split(_vectors(tuple(_texts([*examples, *test]))), [len(examples)])
+    with _fastest_arithmetic():
+        vectors = _encoder(ASKING_ENCODER).encode(_texts([*examples, *test]), normalize_embeddings=True)
+    known, new = np.split(vectors, [len(examples)])
     model = LogisticRegression(C=INVERSE_PENALTY, class_weight="balanced", max_iter=300)
     return list(model.fit(known, [str(row["label"]) for row in examples]).predict(new))
 
@@ -80,7 +84,7 @@ def setfit(examples: Sequence[Request], test: Sequence[Request]) -> list[object]
     )
     known = Dataset.from_dict({"text": _texts(examples), "label": [str(row["label"]) for row in examples]})
     trainer = Trainer(model, settings, known)
-    trainer.st_trainer.compute_loss_context_manager = lambda: torch.autocast("cpu", torch.bfloat16)
+    trainer.st_trainer.compute_loss_context_manager = _fastest_arithmetic
     trainer.train()
     return list(model.predict(_texts(test), as_numpy=True, use_labels=False))
 
@@ -96,8 +100,31 @@ def few(data: Path, learner: Learner) -> Figures:
     return scores | {"mean": np.mean(list(scores.values()))}
 
 
+@contextmanager
+def _vectors_made() -> Iterator[dict[str, Any]]:
+    """By their texts, those that the block makes to choose rows or to answer them."""
+    by_text: dict[str, Any] = {}
+    score = DecisionPipeline.score
+
+    def observed(model: MimirModel, processor: MimirProcessor, rows: Sequence[Row]) -> Observed:
+        seen = observe(model, processor, rows)
+        by_text.update(zip((row.text.strip() for row in rows), seen.vectors))
+        return seen
+
+    def scored(pipeline: DecisionPipeline, records: Sequence[Record]) -> list[Scores]:
+        scores = score(pipeline, records)
+        by_text.update((record.segments[0].text.strip(), own.vector) for record, own in zip(records, scores))
+        return scores
+
+    with (
+        patch("triptych.decisions.fitting.teaching.observe", observed),
+        patch.object(DecisionPipeline, "score", scored),
+    ):
+        yield by_text
+
+
 def teacher(data: Path) -> Figures:
-    """A server that knows the labels of Banking77's train rows."""
+    """A server that knows the labels of Banking77's train rows. The baseline gets the vectors that `ask` made."""
     texts, labels = zip(*rows_of(data, "banking77", "train"))
     known, calls = {text.strip(): label for text, label in zip(texts, labels)}, []
 
@@ -117,14 +144,16 @@ def teacher(data: Path) -> Figures:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url, began = f"http://127.0.0.1:{server.server_port}", time.process_time()
         options, name = sorted(set(labels)), os.path.basename(folder)  # a new name, so that no earlier answer is used
-        results = ask("What does the customer ask about?", texts, options=options, teacher=url, teacher_model=name)
+        with _vectors_made() as by_text:
+            results = ask("What does the customer ask about?", texts, options=options, teacher=url, teacher_model=name)
     figures = {
         "asked": len(calls) / len(texts),
         "as_the_teacher": np.mean([result["answer"] == label for result, label in zip(results, labels)]),
         "cpu_minutes": (time.process_time() - began) / 60,
     }
     print(figures, flush=True)
-    asked, vectors = random.Random(0).sample(range(len(texts)), len(calls)), _vectors(texts)
+    asked = random.Random(0).sample(range(len(texts)), len(calls))
+    vectors = np.stack([by_text[text.strip()] for text in texts])
     model = LogisticRegression(C=MANY_ROWS_INVERSE_PENALTY, max_iter=300).fit(vectors[asked], np.array(labels)[asked])
     is_right = model.predict(vectors) == np.array(labels)
     is_right[asked] = True
