@@ -10,8 +10,8 @@ from common import arguments, record
 from mimir_labels import Figures, Rows, as_table, labels_of, rows_of, trained
 
 from triptych.decisions.data.reading import Roles, read_labelled
-from triptych.decisions.measuring.breakdown import breakdown
 from triptych.decisions.measuring.judging import judge
+from triptych.decisions.measuring.metrics import breakdown
 from triptych.decisions.measuring.task_calibration import calibrate_tasks
 from triptych.decisions.serving import load_pipeline
 from triptych.decisions.settings import Guarantee, Recipe

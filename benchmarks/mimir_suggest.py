@@ -92,8 +92,7 @@ def probabilities(match: MatchPath, rows: Observed) -> torch.Tensor:
 
 
 def suggested(vectors: np.ndarray, uncertainties: np.ndarray, _: np.random.Generator) -> np.ndarray:
-    unsure = varied_rows.shortlist(uncertainties, BATCH_ROWS)
-    return unsure[varied_rows.choose(vectors[unsure], uncertainties[unsure], BATCH_ROWS)]
+    return np.array(varied_rows.choose(vectors, uncertainties, BATCH_ROWS))
 
 
 METHODS: dict[str, Method] = {

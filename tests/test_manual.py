@@ -78,7 +78,7 @@ def desk(tiny, tiny_match, tmp_path_factory):
 def test_the_python_examples_run(page, desk, tiny, tiny_reading, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(desk, tmp_path / "desk"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr("triptych.decisions.asking.default_model", lambda: tiny_reading)
+    monkeypatch.setattr("triptych.decisions.serving.default_model", lambda: tiny_reading)
     monkeypatch.setattr("triptych.retrieval.folder_search.default_model", lambda *_: tiny["dpr"])
     code = "\n".join(python_examples(text_of(page)))
     with ExitStack() as stack:

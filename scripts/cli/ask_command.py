@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
 from triptych.cli.start_up import importing
 from triptych.cli.terminal import one_line, print_json, stop_printing
-from triptych.decisions.ask_settings import Asking, Teaching
-from triptych.decisions.settings import Answers, Question
+from triptych.decisions.settings import Answers, Asking, Question, Teaching
 from triptych.options import FileOptions, Placement
 
 if TYPE_CHECKING:
@@ -25,18 +24,22 @@ SHORTEST_TEXT = 30
 logger = logging.getLogger(__name__)
 
 
-def _shown(reply: "Reply") -> str:
-    answer, kind = reply.result.get("answer", "error"), getattr(reply.row, "decision", {}).get("type")
+def shown(answer: object, separator: str = ", ") -> str:
     if isinstance(answer, bool):
         return "yes" if answer else "no"
     if isinstance(answer, list):
-        return (" > " if kind == "rank" else ", ").join(answer[:10]) or "(none)"
+        return separator.join(answer[:10]) or "(none)"
     return "(none)" if answer is None else str(answer)
 
 
+def _shown(reply: "Reply") -> str:
+    is_ranking = getattr(reply.row, "decision", {}).get("type") == "rank"
+    return shown(reply.result.get("answer", "error"), " > " if is_ranking else ", ")
+
+
 def _cut(text: object, width: int) -> str:
-    shown = one_line(text)
-    return shown if len(shown) <= width else shown[: width - 1] + "…"
+    line = one_line(text)
+    return line if len(line) <= width else line[: width - 1] + "…"
 
 
 def _print_line(reply: "Reply", width: int, names: int) -> None:
@@ -52,7 +55,7 @@ def _printed(rows: Iterable[list["Reply"]]) -> Iterator[list["Reply"]]:
     width = names = 0
     for row in rows:
         if not width:
-            ids = [name for reply in row if hasattr(reply.row, "record") for name in reply.row.record.decision.ids]
+            ids = [name for reply in row for name in reply.result.get("probabilities", ())]
             is_one_word = ids and not any(isinstance(reply.result.get("answer"), list) for reply in row)
             width = min(ANSWER_WIDTH, max(6, *map(len, ids))) if is_one_word else ANSWER_WIDTH
             names = max(len(reply.name or "") for reply in row) + 2 if row[0].name else 0
@@ -113,9 +116,10 @@ def run_decide(arguments: Namespace) -> int:
         return _report(rows, arguments.out, not arguments.out, lambda reply: str(reply.result.get("status", "error")))
 
 
-def add_out(parser: ArgumentParser) -> None:
+def add_output(parser: ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", help="write the rows and their answers as .csv, .tsv, .xlsx or .jsonl")
     parser.add_argument("--overwrite", action="store_true", help="replace an output that is there already")
+    parser.add_argument("--evidence", type=int, default=5, metavar="N", help="parts of a context in JSON (default: 5)")
 
 
 def add_commands(commands: Commands) -> None:
@@ -127,7 +131,6 @@ def add_commands(commands: Commands) -> None:
     ask.add_argument("--review", action="store_true", help="first answer the rows that teach most, in the terminal")
     ask.add_argument("--model", metavar="DIR", help="a MIMIR model (default: one that is built on first use)")
     ask.add_argument("--json", action="store_true", help="print a result a line, as `mimir decide` does")
-    ask.add_argument("--evidence", type=int, default=5, metavar="N", help="parts of the context in --json (default: 5)")
-    add_out(ask)
+    add_output(ask)
     add_device_and_precision(ask, "bfloat16 where the hardware has it, else float32")
     add_backend(ask, "torch")

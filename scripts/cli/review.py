@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import click
 
+from triptych.cli.ask_command import shown
 from triptych.cli.terminal import one_line, printable
 from triptych.decisions.data.labels import NONE_APPLIES, read_label
-from triptych.decisions.data.review_files import spelled
 from triptych.decisions.data.rows import NO_LABEL, Row
 from triptych.decisions.fitting.teaching import Lesson
 from triptych.files.journals import Journal
@@ -44,11 +44,8 @@ def _answer(row: Row) -> object:
         words = typed.replace(",", " ").split() if decision.type == "multi_choice" else [typed]
         named = [keys.get(word.lower(), word) for word in words]
         with suppress(RequestError):
-            if (
-                typed
-                and (label := read_label(decision, named if decision.type == "multi_choice" else named[0]))
-                is not NO_LABEL
-            ):
+            label = read_label(decision, named if decision.type == "multi_choice" else named[0]) if typed else NO_LABEL
+            if label is not NO_LABEL:
                 return label
 
 
@@ -67,5 +64,5 @@ def review(lesson: Lesson, journal: Journal, done: list[Row]) -> bool:
         journal.add({row.teacher_key: {} if label is NO_LABEL else {"label": label}})
         row.teach(label, "person")
         if label is not NO_LABEL:
-            print(f"Saved: {one_line(spelled(NONE_APPLIES if label in (None, []) else label))}.", file=sys.stderr)
+            print(f"Saved: {one_line(shown(label))}.", file=sys.stderr)
     return True

@@ -1,14 +1,16 @@
 """Calibrates a saved model on labelled rows, and stores the result in its config.json."""
 
+import json
 import logging
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
 
 from triptych.decisions.data import reading
+from triptych.decisions.data.held_data import Data, as_file
 from triptych.decisions.data.new_tasks import assign_tasks
 from triptych.decisions.data.rows import Row, by_task
 from triptych.decisions.folder.task_card import refresh_card
-from triptych.decisions.folder.updates import has_other_code, replace_code, store_calibrations
+from triptych.decisions.kind import MIMIR
 from triptych.decisions.measuring import guarantees
 from triptych.decisions.measuring.class_bounds import check_recalls
 from triptych.decisions.measuring.task_calibration import calibrate_tasks
@@ -16,8 +18,11 @@ from triptych.decisions.serving import load_pipeline
 from triptych.decisions.settings import GUARANTEE_DEFAULTS, Guarantee
 from triptych.errors import UserError
 from triptych.files.locks import only_writer
-from triptych.files.text import PathLike
+from triptych.files.text import PathLike, read_json
+from triptych.files.writing import write_json, write_text
 from triptych.hub.downloads import local_folder
+from triptych.hub.repository import code_files
+from triptych.mimir.configuration_mimir import MimirConfig
 from triptych.mimir.pipeline_tasks import Calibration, Tasks
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.trainer.trained_rows import read_trained_rows
@@ -58,9 +63,37 @@ def _check_overlap(rows: Sequence[Row], trained: Set[str], data: PathLike, guara
         )  # fmt: skip
 
 
+def store_calibrations(folder: Path, tasks: Tasks, names: Iterable[str]) -> None:
+    """Edits config.json and changes nothing else in it, so that the folder's own code can still read it."""
+    config = read_json(folder / "config.json")
+    stored = config.get("tasks") or {}
+    for name in names:
+        stored.setdefault(name, tasks[name])["calibration"] = tasks[name]["calibration"]
+    write_json(folder / "config.json", config | {"tasks": stored})
+
+
+def _code(folder: Path) -> dict[str, str]:
+    return {path.name: path.read_text("utf-8") for path in code_files(folder, MIMIR.modeling_file)}
+
+
+def has_other_code(folder: Path) -> bool:
+    """Whether the folder's code is not today's. It may be an earlier release's, or the user may have edited it."""
+    return any(folder.glob("modeling_*.py")) and _code(folder) != _code(MIMIR.source)
+
+
+def _replace_code(folder: Path) -> None:
+    old, new = _code(folder), _code(MIMIR.source)
+    for name in sorted(new, key=old.__contains__):  # new files first, since the others import them
+        write_text(folder / name, new[name])
+    pipelines = json.loads(MimirConfig().to_json_string())["custom_pipelines"]
+    write_json(folder / "config.json", read_json(folder / "config.json") | {"custom_pipelines": pipelines})
+    for name in old.keys() - new.keys():
+        (folder / name).unlink()
+
+
 def calibrate(
     folder: PathLike,
-    data: PathLike,
+    data: Data,
     *,
     task: str | None = None,
     label: str | None = None,
@@ -77,14 +110,13 @@ def calibrate(
     Rows with the same value in the column or key `group` count as one. By default it is the one that training used.
     With `overwrite`, the folder's code is replaced by today's.
     """
-    folder = local_folder(Path(folder))
+    folder, data = local_folder(Path(folder)), as_file(data)
     with only_writer(folder):
         pipeline = load_pipeline(folder, Placement(device, precision, backend), to_calibrate=True)
         groups = [group] if group else [saved["group"] for saved in pipeline.tasks.values() if "group" in saved]
         roles = reading.Roles(task, label=label, others=groups)
-        rows = reading.labelled(
-            reading.read_rows(data, pipeline.layout, roles, files, labelled=True), data, to_measure=True
-        )
+        read = reading.read_rows(data, pipeline.layout, roles, files, labelled=True)
+        rows = reading.labelled(read, data, to_measure=True)
         tasks = pipeline.model.config.tasks = assign_tasks(rows, pipeline.tasks, task)
         rows = reading.answerable(rows, tasks, data)
         check_recalls(guarantee, rows)
@@ -104,7 +136,7 @@ def calibrate(
         store_calibrations(folder, tasks, fitted)
         refresh_card(folder, tasks, pipeline.conditions())
         if (is_outdated := has_other_code(folder)) and overwrite:
-            replace_code(folder)
+            _replace_code(folder)
         elif is_outdated:
             logger.warning(
                 "The code in %s is not today's. It is left as it is, since you may have edited it, and transformers' "

@@ -80,12 +80,8 @@ def import_release(release: PathLike, out: PathLike, *, variant: str | None = No
         fields |= {f"max_{name}": stated["limits"][name] for name in ("options", "levels", "context_tokens")}
     except KeyError as error:
         raise UserError(f"{release} is not a mimir-decisions release: it lacks {error}") from None
-    encoder = read_json(release / "encoder_config.json")
-    encoder = {
-        name: value
-        for name, value in encoder.items()
-        if name not in ("model_type", "architectures", "dtype", "torch_dtype")
-    }
+    dropped = ("model_type", "architectures", "dtype", "torch_dtype")
+    encoder = {name: value for name, value in read_json(release / "encoder_config.json").items() if name not in dropped}
     fields |= UNSTORED_SIZES
     fields["trained_layers"] = min(fields["trained_layers"], encoder.get("num_hidden_layers", fields["trained_layers"]))
     with checking(release):
@@ -94,15 +90,11 @@ def import_release(release: PathLike, out: PathLike, *, variant: str | None = No
     model = MimirModel(config)
     checkpoints.load_strictly(model, tensors, weights)
 
-    description = (
-        f"Imported from the mimir-decisions release {as_text(release.resolve().name)}, without its calibration."
-    )
+    description = f"Imported from the mimir-decisions release {as_text(release.resolve().name)}, with no calibration."
     provenance = replace(read_provenance(release, release), description=description)
     if provenance.licence["license"] == "unknown" and provenance.licence_files:
         provenance = replace(provenance, licence={"license": "other"})
     with replacing_folder(out, COMMAND, overwrite) as draft:
         checkpoints.save(MIMIR, checkpoints.Checkpoint(model, tokenizer, provenance), draft, Path(out).resolve().name)
-    logger.info(
-        "The release's licence still governs these weights. Calibrate them on your own rows before relying on them."
-    )
+    logger.info("The release's licence still governs these weights. Calibrate them before you rely on them.")
     return Path(out)

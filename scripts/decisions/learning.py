@@ -7,26 +7,23 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from triptych.decisions.ask_settings import Teaching
 from triptych.decisions.data.examples import take_examples
 from triptych.decisions.data.new_tasks import assign_tasks
 from triptych.decisions.data.rows import NO_LABEL, Row
 from triptych.decisions.data.training_rows import add_tasks
-from triptych.decisions.fitting.other_tasks import keeping_unchanged_calibrations
-from triptych.decisions.fitting.stages import fit_quickly
+from triptych.decisions.fitting.stages import Stages
 from triptych.decisions.fitting.teaching import Lesson, labelled_by_model, lessons
-from triptych.decisions.folder.readers import credit
 from triptych.decisions.folder.task_card import purpose_of
 from triptych.decisions.kind import MIMIR
 from triptych.decisions.measuring.guarantees import rows_wanted
 from triptych.decisions.measuring.task_calibration import calibrate_tasks, describe
-from triptych.decisions.progress import progress
 from triptych.decisions.serving import Asked
-from triptych.decisions.settings import Guarantee
+from triptych.decisions.settings import Guarantee, Recipe, Teaching
 from triptych.errors import UserError
 from triptych.files.cache import cache_part, make_private
 from triptych.files.journals import Journal, key_of
 from triptych.files.locks import only_writer
+from triptych.files.progress import progress
 from triptych.files.text import PathLike
 from triptych.files.writing import replacing_folder
 from triptych.hub import checkpoints
@@ -74,19 +71,19 @@ def _ask_language_model(
     """Returns a fair sample for calibration. With too few rows or calls for one, the teacher gets all that it may."""
     from triptych.decisions.language_model import LanguageModel  # slow to import
 
-    journal = _journal(stack, teaching.teacher, teaching.teacher_model, [row.decision for row in rows[:1]])
-    teacher = LanguageModel(str(teaching.teacher), str(teaching.teacher_model), journal, most)
+    journal = _journal(stack, teaching.base_url, teaching.teacher_model, [row.decision for row in rows[:1]])
+    teacher = LanguageModel(teaching.base_url, str(teaching.teacher_model), journal, most)
     asked.ask_teacher = teacher.label
     stack.push(lambda failure, *_: None if failure else teacher.report())
     waiting, fewest = [row for row in rows if not row.answered_by], rows_wanted(teaching.risk, Guarantee.coverage)
     size = min(max(fewest, min(LARGEST_SAMPLE, round(SAMPLE_SHARE * len(waiting)))), min(most, len(waiting)) // 2)
     sample = random.Random(0).sample(waiting, size) if size >= fewest else []
-    with progress("Asking the teacher", None if sample else min(most, len(waiting))) as teacher.bar:
-        teacher.label(sample if sample or most < len(waiting) else waiting)
+    with progress("Asking the teacher, at most", min(most, len(waiting)), "rows") as advance:
+        teacher.label(sample if sample or most < len(waiting) else waiting, advance)
         kept_back = {row.digest for row in sample}
         others = [row for row in rows if row.digest not in kept_back]
         for lesson in lessons(pipeline, others, most - len(teacher.replies), teaching.risk if sample else None):
-            teacher.label(lesson.rows)
+            teacher.label(lesson.rows, advance)
     return sample
 
 
@@ -101,7 +98,7 @@ def _own_rows(pipeline: DecisionPipeline, asked: Asked, rows: Sequence[Row]) -> 
 
 
 def _save(pipeline: DecisionPipeline, start: Path, folder: PathLike, description: str, trained: set[str]) -> None:
-    provenance = read_provenance(start, start).after_training(description + credit(pipeline.model))
+    provenance = read_provenance(start, start).after_training(description)
     provenance = replace(provenance, purpose=purpose_of(pipeline.model.config))
     with replacing_folder(folder, "ask", overwrite=True) as draft:
         checkpoint = checkpoints.Checkpoint(pipeline.model, pipeline.tokenizer, provenance)
@@ -112,7 +109,7 @@ def _save(pipeline: DecisionPipeline, start: Path, folder: PathLike, description
 
 @contextmanager
 def learning(
-    model: PathLike, teaching: Teaching, person: Person | None, pipeline: DecisionPipeline, questions: Sequence[Asked]
+    teaching: Teaching, person: Person | None, model: PathLike, pipeline: DecisionPipeline, questions: Sequence[Asked]
 ) -> Iterator[None]:
     """Teaches the pipeline's model, and saves it once the block has answered the rows."""
     start, examples, sample, needs_model = local_folder(model), list[Row](), list[Row](), bool(teaching.save)
@@ -141,11 +138,10 @@ def learning(
         if examples and needs_model:
             if not (person or teaching.teacher or any(asked.label for asked in questions)):
                 pipeline.model.set_reader(None)  # it was the teacher, and would only be found to agree with itself
-            with keeping_unchanged_calibrations(pipeline, examples):
-                summary = fit_quickly(pipeline, examples)
+            summary = Stages(pipeline, examples, Recipe(quick=True)).learn(None, tries_reader=True)
             pipeline.score([])  # which makes it notice the new weights, before they name the journal's answers
         for task, fitted in calibrate_tasks(pipeline, sample, Guarantee(risk=teaching.risk), trained)[0].items():
-            logger.info("%s", describe(task, fitted))
+            logger.info("%s: %s", task, describe(fitted))
         yield
     if teaching.save:
         source = f"{len(examples):,} rows of {as_text(data_name(examples[0].path))}"

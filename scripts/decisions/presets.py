@@ -1,10 +1,11 @@
 """A new MIMIR model at a preset's sizes, on a pretrained encoder or a random one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tokenizers.normalizers import Lowercase
 from transformers import PreTrainedTokenizerBase
 
 from triptych import mimir
@@ -42,6 +43,8 @@ HEADS: dict[str, dict[str, int]] = {
     "release": {name: RELEASE[name] for name in (*LAYOUT_FIELDS, "crossing_options")},  # the rest are the defaults
 }  # fmt: skip
 TINY_ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+STAND_IN_ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
+MATCH_TABLES = ("tasks", "options", "columns")
 UNTRAINED = "**These weights are untrained**: {}, so its answers mean nothing until `triptych mimir train` has run."
 BY_NAMES = "This model has learned no task. It answers `choice` and `rank` by the context's similarity to each option."
 BY_READING = "This model has learned no task. It reads the question, and answers every type but `estimate`."
@@ -51,11 +54,10 @@ def release_tokenizer() -> PreTrainedTokenizerBase:
     return published_tokenizer(RELEASE_TOKENIZER)
 
 
-def _new_model(fields: Mapping[str, object], tokenizer: PreTrainedTokenizerBase, match_path: bool) -> MimirModel:
-    match = None
-    if match_path:
-        line_feed = tokenizer.encode("\n", add_special_tokens=False) or [0]  # the processor refuses a lack of one
-        match = {"tasks": 1, "options": 1, "columns": 1, "line_feed": line_feed[0]}
+def _new_model(fields: Mapping[str, object], tokenizer: PreTrainedTokenizerBase, tables: Sequence[str]) -> MimirModel:
+    """`tables` are those of its match path, if it has one."""
+    line_feed = tokenizer.encode("\n", add_special_tokens=False) or [0]  # the processor refuses a lack of one
+    match = dict.fromkeys(tables, 1) | {"line_feed": line_feed[0]} if tables else None
     with checking():
         config = MimirConfig(**fields, match=match)
     return MimirModel(config)
@@ -74,12 +76,11 @@ def build(
         raise UserError(f"MIMIR's encoder must be a ModernBERT, but {encoder} is a {model_type}")
     layers = fields["num_hidden_layers"]
     fields["trained_layers"] = max(min(layers, FEWEST_TRAINED_LAYERS), layers // 2)
-    model = _new_model(fields | HEADS[preset] | overrides, tokenizer, match_path)
+    model = _new_model(fields | HEADS[preset] | overrides, tokenizer, MATCH_TABLES * match_path)
     model.encoder.load_state_dict(source.state_dict())
-    if match_path:
-        return Checkpoint(model.eval(), tokenizer, replace(provenance, description=BY_NAMES, untrained=False))
     description = UNTRAINED.format("the encoder is pretrained, but the decision head is new")
-    return Checkpoint(model.eval(), tokenizer, replace(provenance, description=description, untrained=True))
+    provenance = replace(provenance, description=BY_NAMES if match_path else description, untrained=not match_path)
+    return Checkpoint(model.eval(), tokenizer, provenance)
 
 
 def build_for_asking(preset: str, encoder: str | None, reader: str | None, **fields: Any) -> Checkpoint[MimirModel]:
@@ -95,16 +96,25 @@ def build_for_asking(preset: str, encoder: str | None, reader: str | None, **fie
     return checkpoint._replace(provenance=replace(checkpoint.provenance, description=BY_READING))
 
 
+def _token_fields(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
+    cls, sep = tokenizer.cls_token_id, tokenizer.sep_token_id
+    special = {"cls_token_id": cls, "bos_token_id": cls, "sep_token_id": sep, "eos_token_id": sep}
+    return special | {"pad_token_id": tokenizer.pad_token_id, "vocab_size": len(tokenizer)}
+
+
 def _on_random_encoder(preset: str, match_path: bool, overrides: Mapping[str, int | None]) -> Checkpoint[MimirModel]:
     tokenizer = offline_tokenizer() if preset == "tiny" else release_tokenizer()
-    fields: dict[str, int | None] = dict(HEADS[preset])
-    if preset == "tiny":
-        cls, sep = tokenizer.cls_token_id, tokenizer.sep_token_id
-        fields |= TINY_ENCODER | {
-            "trained_layers": 2,
-            "vocab_size": len(tokenizer),
-            "pad_token_id": tokenizer.pad_token_id,
-        }
-        fields |= {"cls_token_id": cls, "bos_token_id": cls, "sep_token_id": sep, "eos_token_id": sep}
+    encoder = TINY_ENCODER | _token_fields(tokenizer) | {"trained_layers": 2} if preset == "tiny" else {}
+    model = _new_model({**HEADS[preset], **encoder, **overrides}, tokenizer, MATCH_TABLES * match_path)
     provenance = Provenance(UNTRAINED.format("the encoder and the decision head are random"), untrained=True)
-    return Checkpoint(_new_model({**fields, **overrides}, tokenizer, match_path).eval(), tokenizer, provenance)
+    return Checkpoint(model.eval(), tokenizer, provenance)
+
+
+def build_for_table(columns: Iterable[str]) -> Checkpoint[MimirModel]:
+    """For rows with no running text. Its match path has trees, and nothing reads its encoder."""
+    tokenizer = offline_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = Lowercase()
+    tokenizer.add_tokens([f"{name}: " for name in columns])  # the rest of a line takes a token for each byte
+    fields = HEADS["tiny"] | STAND_IN_ENCODER | _token_fields(tokenizer) | {"trained_layers": 1, "histogram_bins": 64}
+    model = _new_model(fields, tokenizer, (*MATCH_TABLES, "trees", "nodes"))
+    return Checkpoint(model.eval(), tokenizer, Provenance(""))

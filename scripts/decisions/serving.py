@@ -1,33 +1,32 @@
 """Loads a model as a pipeline, and answers the requests in a file."""
 
-import json
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from itertools import count, islice
 from statistics import mode
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from triptych.decisions.ask_settings import Asking
 from triptych.decisions.data.answer_columns import ANSWER
 from triptych.decisions.data.answer_files import AnswerFile, answer_file
 from triptych.decisions.data.held_data import Data, as_file
 from triptych.decisions.data.new_tasks import task_of_question
 from triptych.decisions.data.reading import Objects, Roles, open_for_task, rows_of
+from triptych.decisions.data.review_files import without_nan
 from triptych.decisions.data.rows import BadRow, Row
 from triptych.decisions.data.table_columns import TableColumns
-from triptych.decisions.folder.cache import kept_on_disk
+from triptych.decisions.folder.cache import default_model, kept_on_disk
 from triptych.decisions.folder.readers import read_quickly
 from triptych.decisions.kind import MIMIR
 from triptych.decisions.measuring.drift import Drift
-from triptych.decisions.progress import progress
-from triptych.decisions.settings import Question
+from triptych.decisions.settings import Asking, Listed, Question
 from triptych.errors import UserError, checking
 from triptych.files.journals import Journal, key_of
+from triptych.files.progress import progress
 from triptych.files.text import STANDARD_INPUT, HeldFile, PathLike, read_json
 from triptych.hub import checkpoints
 from triptych.hub.devices import place_model
@@ -48,23 +47,10 @@ NARROW_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 logger = logging.getLogger(__name__)
 
 
-class Origin(TypedDict):
-    id: object  # as the row gives it, or None
-    line: int
-
-
-class AnsweredRow(Origin, Result):
-    pass
-
-
-class FailedRow(Origin, Failure):
-    pass
-
-
 class Reply(NamedTuple):
     name: str | None  # of the question, if it has one
     row: Row | BadRow
-    result: AnsweredRow | FailedRow
+    result: dict[str, Any]  # a Result or a Failure, with the row's "id" and "line"
 
 
 @dataclass
@@ -110,9 +96,7 @@ def _load_model(name: PathLike, wanted: Placement, to_calibrate: bool) -> tuple[
     if to_calibrate and wanted.precision:
         usual = None  # `auto` too asks for a new choice
     precision = usual if usual and wanted.precision in (None, "auto") else wanted.precision
-    backend = mode(
-        [conditions["backend"] for conditions in fitted_on if conditions["precision"] == precision] or [TORCH]
-    )
+    backend = mode([fitted["backend"] for fitted in fitted_on if fitted["precision"] == precision] or [TORCH])
     dtype = NARROW_DTYPES.get(stored_dtype, torch.float32) if precision == stored_dtype else torch.float32
     if dtype != torch.float32:  # weights that stay as they are stored need no format to be set
         wanted, usual = wanted._replace(precision=None), None
@@ -173,18 +157,11 @@ def load_for_questions(
                 new_name = new_name or (new["decision"]["type"] if to_learn else ASKED)
                 found = next(free for free in (new_name + "_2" * times for times in count()) if free not in tasks)
                 tasks[found] = new
-        roles.append(Roles(found, asked.text, is_new=asked.is_asked and tasks[str(found)] is new))
+        is_new = asked.is_asked and tasks[str(found)] is new
+        roles.append(Roles(found, asked.text, is_new=is_new, reads_all=bool(model.match and model.match.has_trees)))
     if to_learn:
         model.config.tasks = tasks
     return _pipeline(model, tokenizer, tasks=None if to_learn else tasks, option_store=kept_on_disk), roles
-
-
-def _origin(row: Row | BadRow) -> Origin:
-    try:
-        json.dumps(row.given.get("id"), allow_nan=False)
-    except ValueError:  # pandas and Python write a missing id as NaN, which is not JSON
-        return Origin(id=None, line=row.line)
-    return Origin(id=row.given.get("id"), line=row.line)
 
 
 def _resumed(pipeline: DecisionPipeline, rows: Sequence[Row], job: Job, journal: Journal) -> list[Result | Failure]:
@@ -223,27 +200,27 @@ def _replies(pipeline: DecisionPipeline, asked: Asked, job: Job, output: AnswerF
                 result = Failure(error=row.error)
             elif row.answered_by:
                 result = _teachers_result(row)
-            elif "error" in (result := results[row.line]):
-                result = Failure(error=f"{row.where}: {result['error']}")
+            elif error := (result := results[row.line]).get("error"):
+                result = Failure(error=f"{row.where}: {error}")
             elif row.task is not None and not asked.ask_teacher:  # a teacher leaves only the easy rows
                 if row.task not in drifts:
                     drifts[row.task] = Drift(pipeline.tasks[row.task], pipeline.calibration(row.task))
                 drifts[row.task].add(cast(Result, result))
             if output:
                 output.add(asked.name or ANSWER, asked.label, row.line, result)
-            yield Reply(asked.name, row, cast(AnsweredRow | FailedRow, {**_origin(row), **result}))
+            yield Reply(asked.name, row, without_nan({"id": row.given.get("id")}) | {"line": row.line, **result})
     for name, drift in drifts.items():
         if change := drift.describe(name):
             logger.warning("%s", change)
 
 
 def answer_rows(
-    model: PathLike,
+    model: PathLike | None,
     path: PathLike,
     task: str | None,
     questions: Mapping[str | None, Question],
     job: Job,
-    learning: Callable[[DecisionPipeline, Sequence[Asked]], AbstractContextManager[None]] | None = None,
+    learning: Callable[[PathLike, DecisionPipeline, Sequence[Asked]], AbstractContextManager[None]] | None = None,
 ) -> Generator[list[Reply], None, None]:
     """For each row, a reply to each question. `learning` comes first, and `job.out` is written last."""
     if job.max_evidence is not None and job.max_evidence < 0:
@@ -254,6 +231,7 @@ def answer_rows(
         if job.out is not None:
             output = stack.enter_context(answer_file(job.out, path, job.overwrite, job.files, bool(learning)))
             path = output.source
+        model = model or default_model()
         pipeline, roles = load_for_questions(model, job.placement, task, questions, job.files, learning is not None)
         asked = []
         for name, own in zip(questions, roles):
@@ -262,11 +240,11 @@ def answer_rows(
             rows = rows_of(file, pipeline.layout, tasks, own, labelled=False)
             asked.append(Asked(name, labels.get(name), file, rows, {own.task: tasks[own.task]} if own.task else {}))
         if learning:
-            stack.enter_context(learning(pipeline, asked))
+            stack.enter_context(learning(model, pipeline, asked))
         total = len(file.rows) if isinstance(file, TableColumns) else getattr(path, "content", b"").count(b"\n")
-        with progress("Answering", total or None, is_shown=bool(output)) as bar:
+        with progress("Answering", total if output else 0, "rows") as advance:
             for row in zip(*(_replies(pipeline, one, job, output) for one in asked), strict=True):
-                bar.update()
+                advance(1)
                 yield list(row)
         if output:
             output.write(file.table if isinstance(file, TableColumns) else None)
@@ -275,7 +253,7 @@ def answer_rows(
 def as_result(row: Sequence[Reply]) -> dict[str, Any]:
     """Questions that have names share one result, with their own under "answers"."""
     if row[0].name is None:
-        return dict(row[0].result)
+        return row[0].result
     return {"id": row[0].result["id"], "line": row[0].row.line, "answers": {one.name: one.result for one in row}}
 
 
@@ -284,9 +262,9 @@ def decide(
     requests: Data,
     *,
     task: str | None = None,
-    options: Sequence[str] = (),
+    options: Listed = (),
     options_file: PathLike | None = None,
-    levels: Sequence[str] = (),
+    levels: Listed = (),
     question: str | None = None,
     type: str | None = None,
     text: Sequence[str] = (),
@@ -297,7 +275,7 @@ def decide(
     precision: str | None = None,
     backend: str | None = None,
     files: FileOptions = FILE_DEFAULTS,
-) -> Iterator[AnsweredRow | FailedRow]:
+) -> Iterator[dict[str, Any]]:
     """One result a request, in order. A bad row gives `{"id", "line", "error"}`, and the rest go on.
 
     `out` gets the rows with their answers added. It is written before this returns; otherwise rows are answered lazily.

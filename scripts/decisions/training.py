@@ -8,31 +8,24 @@ from typing import Any
 
 from transformers import set_seed
 
+from triptych.decisions import settings
+from triptych.decisions.calibration import store_calibrations
 from triptych.decisions.data import holdout, reading, training_rows
 from triptych.decisions.data.held_data import Data, as_file
 from triptych.decisions.data.rows import Row
-from triptych.decisions.fitting.other_tasks import keeping_unchanged_calibrations
+from triptych.decisions.data.table_columns import TableColumns
 from triptych.decisions.fitting.stages import Stages
-from triptych.decisions.fitting.table_model import table_model
 from triptych.decisions.fitting.teaching import AGREEMENT_ROWS, labelled_by_model, report_agreement
 from triptych.decisions.folder.readers import add_reader
 from triptych.decisions.folder.task_card import purpose_of
-from triptych.decisions.folder.updates import store_calibrations
 from triptych.decisions.kind import MIMIR
 from triptych.decisions.measuring.class_bounds import check_recalls
 from triptych.decisions.measuring.guarantees import rows_wanted
 from triptych.decisions.measuring.judging import judge
-from triptych.decisions.measuring.metrics import Metrics, report_on_new
+from triptych.decisions.measuring.metrics import Metrics, report
 from triptych.decisions.measuring.task_calibration import calibrate_tasks, describe
-from triptych.decisions.presets import NO_READER, READER, build
-from triptych.decisions.settings import (
-    GUARANTEE_DEFAULTS,
-    RECIPE_DEFAULTS,
-    TABLE_DEFAULTS,
-    Guarantee,
-    Recipe,
-    TableTask,
-)
+from triptych.decisions.presets import NO_READER, READER, build, build_for_table
+from triptych.decisions.settings import Guarantee, Recipe, TableTask
 from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
 from triptych.hub import checkpoints
@@ -65,13 +58,19 @@ def _starting_point(
         overrides["trained_layers"] = recipe.trained_layers
     if start is not None:
         if encoder is not None or recipe.preset is not None:
-            raise UserError(
-                "--from continues a model as it is, so it goes with none of --encoder, --multilingual and --preset"
-            )
+            raise UserError("--from continues a model as it is, so --encoder, --multilingual and --preset cannot apply")
         return checkpoints.load(MIMIR, start, to_train=True, **overrides)
     if begun := workspace.begun_config():  # the model must have the shape of the weights that it is about to be given
         overrides["crossing_options"] = begun.get("crossing_options")
     return build(recipe.preset or "small", encoder, match_path=bool(begun.get("match")) if begun else None, **overrides)
+
+
+def _table_model(table: TableColumns, spec: TableTask, recipe: Recipe) -> Checkpoint[MimirModel] | None:
+    """None if a flag or a column needs the encoder."""
+    of_encoder = recipe.preset, recipe.multilingual, recipe.trained_layers, spec.text, spec.question_column
+    if any(of_encoder) or recipe.reader not in (None, NO_READER) or not recipe.typed_values:
+        return None
+    return build_for_table(table.names) if table.needs_no_encoder([spec.label, recipe.group, *spec.ignore]) else None
 
 
 def _reader_to_try(model: MimirModel, recipe: Recipe, is_new: bool) -> str | None:
@@ -87,7 +86,7 @@ def _calibrate(stages: Stages, rows: Sequence[Row], guarantee: Guarantee, traine
     pipeline = stages.pipeline
     fitted, refusals = calibrate_tasks(pipeline, rows, guarantee, trained, stages.temperatures)
     for task, calibration in fitted.items():
-        logger.info("%s", describe(task, calibration))
+        logger.info("%s: %s", task, describe(calibration))
     for refusal in refusals:
         logger.info("Note: %s.", refusal)
     store_calibrations(out, pipeline.tasks, fitted)
@@ -103,9 +102,9 @@ def train(
     start: PathLike | None = None,
     eval_data: Data | None = None,
     task: str | None = None,
-    table: TableTask = TABLE_DEFAULTS,
-    recipe: Recipe = RECIPE_DEFAULTS,
-    guarantee: Guarantee = GUARANTEE_DEFAULTS,
+    table: TableTask = settings.TABLE_DEFAULTS,
+    recipe: Recipe = settings.RECIPE_DEFAULTS,
+    guarantee: Guarantee = settings.GUARANTEE_DEFAULTS,
     run: RunOptions = RUN_DEFAULTS,
     files: FileOptions = FILE_DEFAULTS,
     config: ConfigOptions = CONFIG_DEFAULTS,
@@ -117,7 +116,7 @@ def train(
         opened = training_rows.open_table(data, table, recipe, files)
         fields = chosen_fields(MIMIR, config)
         is_chosen = encoder or start or fields or run.epochs or run.max_steps or workspace.begun_config()
-        checkpoint = table_model(opened, table, recipe) if opened and not is_chosen else None
+        checkpoint = None if is_chosen or not opened else _table_model(opened, table, recipe)
         make = partial(_starting_point, encoder, start, recipe, workspace)
         checkpoint = model, tokenizer, _ = checkpoint or configured(MIMIR, config, make)
         device = find_device(run.device if world_size() == 1 else "cpu")  # only Trainer knows each process's own
@@ -127,9 +126,7 @@ def train(
         has_labels = bool(table.label or not table.is_asked or (model.match is None and saved_tasks))
         if (model.match is None and recipe.quick) or not (has_labels or (model.match and not model.match.has_trees)):
             what = "--quick" if recipe.quick else "training without --label"
-            raise UserError(
-                f"{what} needs a model with the match path and an encoder, such as a new one of the preset `small`"
-            )
+            raise UserError(f"{what} needs a model with the match path and an encoder, such as the preset `small`")
         reader = _reader_to_try(model, recipe, is_new=start is None)
 
         # Read, check and split. Rows with no labels get the model's own, and those kept back show how well it learns.
@@ -145,12 +142,10 @@ def train(
         rows = rows if has_labels else labelled_by_model(pipeline, rows, run.seed)
         training_rows.check_labels(rows, pipeline.tasks, saved_tasks if model.match else {})
         check_recalls(guarantee, rows)
-        split = holdout.split_sparing_rare_classes if model.match and has_labels else holdout.split
         fair, share = [row for row in rows if not row.is_hard], recipe.holdout
         share = share if has_labels or share is not None else min(0.1 * len(rows), AGREEMENT_ROWS) / len(fair)
-        training, held_out = split(
-            fair, share, rows_wanted(guarantee.risk, guarantee.coverage), run.seed, trained_before
-        )
+        wanted = rows_wanted(guarantee.risk, guarantee.coverage)
+        training, held_out = holdout.split(fair, share, wanted, run.seed, trained_before)
         training = training + [row for row in rows if row.is_hard]
         logger.info("Training on %d rows, with %d kept back.", len(training), len(held_out))
 
@@ -162,8 +157,7 @@ def train(
         stages = Stages(pipeline, training, recipe, run, workspace, identity, unseen)
         if rank() == 0:
             workspace.open(identity)
-        with keeping_unchanged_calibrations(pipeline, training):
-            summary = stages.learn(reader, tries_reader=has_labels and recipe.reader != NO_READER)
+        summary = stages.learn(reader, tries_reader=has_labels and recipe.reader != NO_READER)
         if rank() > 0:
             return Metrics()
         if not has_labels:
@@ -176,12 +170,10 @@ def train(
         # Save, and only then calibrate and measure, so that nothing which goes wrong there can cost the training.
         def measure() -> Measurement[Metrics]:
             # Held-out rows are measured before they calibrate, since they cannot also test their own calibration.
-            metrics = (
-                report_on_new(judge(pipeline, held_out), trained_before) if held_out and not eval_rows else Metrics()
-            )
+            metrics = Metrics() if eval_rows else report(judge(pipeline, held_out), trained_before)
             metrics |= _calibrate(stages, held_out, guarantee, trained_before, workspace.out)
             if eval_rows:
-                metrics = report_on_new(judge(pipeline, eval_rows), trained, by_option=True)
+                metrics = report(judge(pipeline, eval_rows), trained, by_option=True)
             measured_on = data_name(eval_data) if eval_data else f"held-out rows of {data_name(data)}"
             return Measurement(metrics, {name: metrics.get(name) for name in CARD_METRICS}, measured_on)
 

@@ -86,9 +86,9 @@ def test_the_overall_bound_alone_loses_it(calibrated):
 
 def test_a_recall_is_certified_or_its_lacking_rows_are_counted(calibrated):
     fitted, _, lost = calibrated("choice", 400, recall=("rare=0.95",))
-    assert lost < 0.15 and f"takes {59 - fitted['classes'][1]['rows']} more such rows" in describe("task", fitted)
+    assert lost < 0.15 and f"takes {59 - fitted['classes'][1]['rows']} more such rows" in describe(fitted)
     fitted, _, lost = calibrated("yes_no", 2000, recall=("yes=0.95",))
-    assert lost < 0.1 and fitted["classes"][1]["kept"] == 0.95 and "is certified" in describe("task", fitted)
+    assert lost < 0.1 and fitted["classes"][1]["kept"] == 0.95 and "is certified" in describe(fitted)
 
 
 @pytest.mark.parametrize("given", ["fraud", "fraud=1", "fraud=95%", "fraud=-0.1"])

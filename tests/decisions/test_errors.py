@@ -7,11 +7,9 @@ from support import write_lines
 
 from triptych.decisions.data.review_files import write_review_file
 from triptych.decisions.data.rows import Row
-from triptych.decisions.evaluation import evaluate
-from triptych.decisions.measuring.breakdown import breakdown
+from triptych.decisions.evaluation import evaluate, mistake_rows
 from triptych.decisions.measuring.judging import Judged, is_wrong
-from triptych.decisions.measuring.metrics import metrics_of
-from triptych.decisions.measuring.mistakes import mistake_rows
+from triptych.decisions.measuring.metrics import breakdown, metrics_of
 from triptych.decisions.serving import load_pipeline
 from triptych.files.tables import Table
 from triptych.options import FILE_DEFAULTS
@@ -131,7 +129,7 @@ def test_each_of_several_tasks_has_its_own_tables(tiny, cli, tmp_path):
 
 
 def test_the_errors_file_is_checked_before_the_model_is_loaded(tickets, cli, tmp_path):
-    for path, message in ((tickets["new"], "is being read"), (tmp_path / "wrong.pdf", "must end in .csv or")):
+    for path, message in ((tickets["new"], "the file to read"), (tmp_path / "wrong.pdf", "must end in .csv or")):
         status, _, err = cli("mimir", "eval", tmp_path / "no-model", tickets["new"], "--errors", path)
         assert status == 1 and message in err
 

@@ -4,7 +4,7 @@ import pytest
 from support import write_lines
 
 from triptych.decisions.data.holdout import split
-from triptych.decisions.data.training_rows import read_labelled
+from triptych.decisions.data.training_rows import open_table, read_labelled
 from triptych.decisions.settings import Recipe, TableTask
 from triptych.mimir.processing_mimir import MimirProcessor
 from triptych.options import FileOptions
@@ -21,7 +21,8 @@ def read(processor, tmp_path):
         rows = (f"{note},customer {n % 100},2026-01-{1 + n % 25:02},{'ab'[n % 2]}\n" for n, note in enumerate(notes))
         (tmp_path / "rows.csv").write_text("text,customer,day,label\n" + "".join(rows))
         task = TableTask(label="label", text=("text",), ignore=("customer", "day"))
-        return read_labelled(tmp_path / "rows.csv", processor, None, task, Recipe(**recipe), FileOptions())
+        table = open_table(tmp_path / "rows.csv", task, Recipe(**recipe), FileOptions())
+        return read_labelled(table, processor, None, task, Recipe(**recipe), FileOptions())
 
     return examples
 

@@ -12,6 +12,7 @@ import torch
 
 from triptych.decisions.data import holdout
 from triptych.decisions.data.rows import Row
+from triptych.decisions.measuring import task_calibration
 from triptych.decisions.measuring.task_calibration import calibrate_tasks
 from triptych.decisions.settings import Guarantee
 from triptych.mimir.pipeline_answers import Scores
@@ -23,9 +24,19 @@ pytestmark = pytest.mark.slow
 
 RUNS, ROWS = 60, 600
 ALLOWED = 0.05 + 2 * (0.05 * 0.95 / RUNS) ** 0.5  # the promise, and two standard errors of the simulation
+OVERALL = Guarantee(risk=0.05, recall=("0",))  # the bound on each class would defer all, since "no" is never answered
 DECISION = {"type": "yes_no", "question": "So?"}
 NOTHING = torch.zeros(1)
 SCORES = Scores(torch.tensor([0.0, 3.0]), NOTHING, torch.tensor(-9.0), torch.tensor(0.0), NOTHING, NOTHING)
+
+
+@pytest.fixture(autouse=True)
+def without_slow_steps_that_decide_nothing(monkeypatch):
+    """All rows have the same scores, so a temperature changes no order. The advice comes after the test."""
+    monkeypatch.setattr(task_calibration, "fit_temperature", lambda *_: task_calibration.AS_IT_IS)
+    monkeypatch.setattr(task_calibration, "_advice", lambda *_: "")
+    chances = task_calibration.distribution(parse_decision(DECISION), SCORES)
+    monkeypatch.setattr(task_calibration, "distribution", lambda *_: chances)
 
 
 def example(text, wrong, group=None):
@@ -36,7 +47,7 @@ def example(text, wrong, group=None):
 def is_certified(examples, trained=frozenset()):
     tasks = {"t": {"decision": DECISION, "varying": []}}
     network = SimpleNamespace(score=lambda records: [SCORES] * len(records), conditions=dict, tasks=tasks)
-    fitted, refusals = calibrate_tasks(network, examples, Guarantee(risk=0.05), trained)
+    fitted, refusals = calibrate_tasks(network, examples, OVERALL, trained)
     assert not refusals
     return fitted["t"]["threshold"] is not None
 

@@ -4,7 +4,7 @@ import pytest
 from release.examples import MIMIR, unpack
 from transformers import pipeline
 
-from triptych.decisions.folder.updates import has_other_code
+from triptych.decisions.calibration import has_other_code
 
 pytestmark = pytest.mark.slow
 

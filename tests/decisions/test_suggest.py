@@ -99,7 +99,7 @@ def test_a_file_with_every_label_is_chosen_from_with_a_warning(tiny, tmp_path, c
 def test_what_cannot_work_is_refused(router, pool, tmp_path):
     for settings, message in (
         ({"count": 0}, "--count must be"),
-        ({"out": pool}, "is being read"),
+        ({"out": pool}, "the file to read"),
         ({"out": tmp_path / "next.jsonl"}, "must end in .csv or .xlsx"),
         ({"task": "other"}, "no task 'other'"),
     ):

@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 from transformers import pipeline
 
+from triptych.decisions.asking import ask
 from triptych.decisions.data.training_rows import open_table
 from triptych.decisions.evaluation import evaluate
-from triptych.decisions.fitting.table_model import table_model
 from triptych.decisions.serving import load_pipeline
 from triptych.decisions.settings import Recipe, TableTask
-from triptych.decisions.training import train
+from triptych.decisions.training import _table_model, train
 from triptych.errors import UserError
 from triptych.options import FILE_DEFAULTS
 
@@ -75,7 +75,7 @@ def test_running_text_keeps_the_encoder(tmp_path, cell, spec, is_plain):
     parcels(40, 0).assign(note=notes).to_csv(tmp_path / "rows.csv", index=False)
     spec = TableTask(label="late", **spec)
     table = open_table(tmp_path / "rows.csv", spec, ALL_ROWS, FILE_DEFAULTS)
-    assert (table_model(table, spec, ALL_ROWS) is not None) == is_plain
+    assert (_table_model(table, spec, ALL_ROWS) is not None) == is_plain
 
 
 @pytest.mark.slow
@@ -88,3 +88,11 @@ def test_training_does_not_learn_to_ignore_a_rare_class(tmp_path):
 
     figures = train(rows(0), tmp_path / "out", table=TableTask(label="y"), recipe=ALL_ROWS, eval_data=rows(1))
     assert figures["options"][0]["recall"] >= 0.35 and figures["accuracy"] > 0.85
+
+
+@pytest.mark.slow
+def test_ask_learns_such_a_table_from_its_filled_cells_with_no_default_model(monkeypatch):
+    monkeypatch.setattr("triptych.decisions.serving.default_model", pytest.fail)
+    rows = parcels(300, 0).replace({"late": {"yes": ">=1 day", "no": "<=0"}})
+    results = ask("Is it late?", rows.assign(late=rows.late.where(rows.index < 240)), label="late")
+    assert np.mean([result["answer"] for result in results[240:]] == rows.late[240:]) > 0.9

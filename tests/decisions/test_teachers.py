@@ -87,6 +87,13 @@ def test_filled_cells_teach_the_rest_and_the_saved_folder_agrees(tiny_reading, t
     assert again[12:] == pytest.approx([result["confidence"] for result in results[12:]], abs=1e-4)
 
 
+@pytest.mark.parametrize(("kind", "labels"), [(None, [0, 1, 2]), ("multi_choice", [["a=1"], ["a=1", "b"], ["b"]])])
+def test_the_options_are_the_labels_whatever_they_look_like(tiny_reading, kind, labels):
+    rows = [{"context": text, "y": labels[list(TEAMS).index(text[:4])]} for text in notes(24)]
+    last = ask("Which?", [*rows, {"context": "aaaa" * 4}], label="y", type=kind, model=tiny_reading)[-1]
+    assert last["answer"] == (labels[0] if kind else "0")
+
+
 def test_a_few_labels_build_on_the_reader_and_keep_a_rare_answer(tiny_reading):
     rows = [{"text": f"a {'melon' if n >= 50 else 'grape'} {n}", "yes": "no" if n < 40 else None} for n in range(53)]
     results = ask('Is there a "melon"?', rows, label="yes", model=tiny_reading)
@@ -148,6 +155,7 @@ def test_a_language_model_gets_only_some_rows_and_none_twice(tiny_reading, tmp_p
     assert [result["answer"] for result in results] == list(map(team_of, texts))
     assert {result["status"] for result in results} == {"given", "decided"} and not keyword_reader
     assert len(set(server.paid)) == (paid := len(server.paid)) < 200
+    settings["teacher"] += "/v1/"  # the same server
     assert ask("Which team?", texts, **settings) == results and len(server.paid) == paid
     assert load_pipeline(tmp_path / "saved").calibration("choice")["risk"] == 0.15
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 
-from triptych.decisions.data.labels import NONE_APPLIES, label_key
+from triptych.decisions.data.labels import as_cell, label_key
 from triptych.decisions.data.review_files import spelled
 from triptych.files.tables import column_key
 
@@ -49,7 +49,7 @@ def columns_to_write(names: Sequence[str], name: str, label: str | None, roles: 
 
 
 def _by_model(answer: object) -> str:
-    return f"model: {spelled(NONE_APPLIES if answer in (None, []) else answer)}"
+    return f"model: {spelled(as_cell(answer))}"
 
 
 def is_models_own(answer: object, answered_by: object) -> bool:
@@ -63,7 +63,7 @@ def cells_of(result: Mapping[str, object], for_table: bool) -> dict[str, object]
         return {"error": result["error"]}
     answer = result["answer"]
     cells = {
-        ANSWER: NONE_APPLIES if for_table and answer in (None, []) else answer,
+        ANSWER: as_cell(answer) if for_table else answer,
         "confidence": result["confidence"],
         "answered_by": result.get("answered_by") or _by_model(answer),
     }

@@ -74,7 +74,7 @@ class AnswerFile:
 
     def _write_grid(self, draft: Path, table: Table, grid: Grid, is_guarded: bool) -> None:
         """Into another format."""
-        grid = {0: list(self.files.columns)} | grid if not table.header_line and self.files.columns else grid
+        grid = {0: [*self.files.columns], **grid} if not table.header_line and self.files.columns else grid
         edits = self._edits(table, grid.values())
         if self.suffix == ".jsonl":
             header, *rows = (_edited(grid[line], edits[line], None) for line in sorted(edits))
@@ -124,11 +124,11 @@ class AnswerFile:
         if self.suffix != ".jsonl":
             return review_files.write_rows(draft, ({**objects[n], **values[n]} for n in objects), self.path, names)
         with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-            for line, given in objects.items():
-                if (text := spelling.get(line)) and values[line].keys().isdisjoint(given):
+            for line, row in objects.items():
+                if (text := spelling.get(line)) and values[line].keys().isdisjoint(row):
                     file.write(f"{text[:-1]}, {json.dumps(values[line], ensure_ascii=False)[1:]}\n")
                 else:
-                    file.write(json.dumps({**given, **values[line]}, ensure_ascii=False) + "\n")
+                    file.write(json.dumps({**row, **values[line]}, ensure_ascii=False) + "\n")
 
     def write(self, table: Table | None) -> None:
         """`table` is how the source was read, if as a table."""
@@ -146,23 +146,20 @@ class AnswerFile:
         self.journal.path.unlink(missing_ok=True)
 
 
-def check_answer_file(out: PathLike, data: PathLike, overwrite: bool, learns: bool) -> None:
-    """A run that `learns` may answer a file in place, which is how its corrections are taken in."""
-    if learns and Path(out).is_file() and Path(data).is_file() and Path(out).samefile(data):
-        data, overwrite = "", True
-    try:
-        review_files.check_review_file(out, data, overwrite)
-    except UserError as error:
-        hint = ". To learn from your corrections in it, give it to `ask` as FILE, with --label answer"
-        raise UserError(f"{error}{hint * Path(out).is_file()}") from None
-
-
 @contextmanager
 def answer_file(
     out: PathLike, data: PathLike, overwrite: bool, files: FileOptions, learns: bool
 ) -> Iterator[AnswerFile]:
-    """Holds the lock on `out`. Until it is written, the answers are in its journal."""
-    check_answer_file(out, data, overwrite, learns)
+    """Holds the lock on `out`. Until it is written, the answers are in its journal.
+
+    A run that `learns` may answer a file in place, which is how its corrections are taken in.
+    """
+    in_place = learns and Path(out).is_file() and Path(data).is_file() and Path(out).samefile(data)
+    try:
+        review_files.check_review_file(out, "" if in_place else data, overwrite or in_place)
+    except UserError as error:
+        hint = ". To learn from your corrections in it, give it to `ask` as FILE, with --label answer"
+        raise UserError(f"{error}{hint * Path(out).is_file()}") from None
     with only_writer(out):
         file = AnswerFile(out, data, files)
         if shutil.disk_usage(file.path.resolve().parent).free < ROOM_FACTOR * len(file.source.content):

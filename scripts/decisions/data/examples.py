@@ -4,12 +4,12 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from triptych.decisions.ask_settings import Asking
 from triptych.decisions.data.answer_columns import ANSWER, is_models_own, written_columns
-from triptych.decisions.data.labels import YES_NO, is_blank, label_key, new_options, read_label, split_labels
+from triptych.decisions.data.labels import YES_NO, as_list, is_blank, label_key, new_options, read_label, split_labels
 from triptych.decisions.data.reading import open_file
 from triptych.decisions.data.rows import NO_LABEL, Row
 from triptych.decisions.data.table_columns import TableColumns
+from triptych.decisions.settings import Asking
 from triptych.errors import UserError, checking
 from triptych.files.column_values import parse_number
 from triptych.files.tables import column_key
@@ -18,15 +18,19 @@ from triptych.mimir.processing_context import RequestError
 from triptych.options import FileOptions
 
 SEPARATORS = "|;,"
+LISTING_TYPES = (None, "choice", "multi_choice", "rank")  # their options can be taken from the labels
 ACCEPTED_FACTOR = 2  # so many of the model's answers are learned for each one that was corrected
 
 logger = logging.getLogger(__name__)
 
 
+def _several(written: object) -> Sequence[object]:
+    return split_labels(written, SEPARATORS) if isinstance(written, str) else as_list(written)
+
+
 def _label(row: Row, column: str) -> object:
-    written = row.value_at(column)
-    if isinstance(written, str) and written and row.decision["type"] in ("multi_choice", "rank"):
-        written = split_labels(written, SEPARATORS)
+    if (written := row.value_at(column)) and row.decision["type"] in ("multi_choice", "rank"):
+        written = _several(written)
     with checking(f"{row.where}, column {column!r}", RequestError):
         return NO_LABEL if written is None else read_label(row.record.decision, written)
 
@@ -46,13 +50,16 @@ def with_examples(asking: Asking, name: str | None, path: PathLike, files: FileO
         return asking
     if (column := label if label in names else column_key(label)) not in names:
         raise UserError(f"no row of {path} has {label!r}")
-    written = [(cells[column], line) for line, cells in rows.items() if not is_blank(cells.get(column) or "")]
-    is_yes_no = all(label_key(value).casefold() in YES_NO for value, _ in written)
-    if asking.options or asking.options_file or asking.levels or asking.type not in (None, "choice") or is_yes_no:
+    filled = {line: cells[column] for line, cells in rows.items() if cells.get(column) is not None}
+    written = [(label_key(value), place(path, line)) for line, value in filled.items() if not is_blank(value)]
+    if asking.type in ("multi_choice", "rank"):
+        written = [(label_key(one), place(path, line)) for line, value in filled.items() for one in _several(value)]
+    is_yes_no = asking.type is None and all(value.casefold() in YES_NO for value, _ in written)
+    if asking.options or asking.options_file or asking.levels or is_yes_no or asking.type not in LISTING_TYPES:
         return replace(asking, label=column)
-    options = new_options((label_key(value), place(path, line)) for value, line in written)
+    options = new_options(written)
     logger.info("The options are the %d labels in the column %r. --options names others.", len(options), column)
-    return replace(asking, label=column, options=tuple(options))
+    return replace(asking, label=column, options=dict.fromkeys(options, ""))
 
 
 def take_examples(rows: Sequence[Row], column: str) -> None:

@@ -18,7 +18,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from triptych.decisions.data.rows import Row
+from triptych.decisions.data.rows import Row, by_task
 from triptych.errors import UserError
 
 DEFAULT_SHARE = 0.1
@@ -41,10 +41,19 @@ def _default_draws(available: int, wanted: int) -> int:
     return draws if draws >= LEAST_OF_WANTED * wanted else 0
 
 
-def _wanted_rows(count: int, share: float | None, wanted: int) -> int:
+def _wanted_rows(task: str, rows: Sequence[Row], share: float | None, wanted: int) -> int:
+    """With a few rows an option, holding some out costs much accuracy, and so weak a model would seldom pass."""
     if share is not None:
-        return round(share * count)
-    return (draws := _default_draws(count, wanted)) and max(draws, round(DEFAULT_SHARE * count))
+        return round(share * len(rows))
+    options = max(len(row.record.candidates) for row in rows) * (rows[0].decision["type"] == "choice")
+    fewest = max(FEW_ROWS_AN_OPTION * options, math.ceil(LEAST_OF_WANTED * wanted) / LARGEST_DEFAULT_SHARE)
+    if len(rows) >= fewest:
+        return max(_default_draws(len(rows), wanted), round(DEFAULT_SHARE * len(rows)))
+    logger.warning(
+        "The task %r stays uncalibrated: by default, rows are kept back for that from a file of %d, and it has %d. "
+        "Pass --holdout, or run `triptych mimir calibrate` on new rows.", task, fewest, len(rows),
+    )  # fmt: skip
+    return 0
 
 
 def _in_drawing_order(units: dict[tuple[object, ...], list[Row]], seed: int) -> list[list[Row]]:
@@ -66,19 +75,8 @@ def _units(rows: Sequence[Row]) -> dict[tuple[object, ...], list[Row]]:
     return units
 
 
-def _remaining(rows: Sequence[Row], removed: set[int]) -> list[Row]:
-    if len(removed) == len(rows):
-        raise UserError("the calibration split leaves no rows to train on; lower --holdout, or use a finer --group")
-    return [row for row in rows if id(row) not in removed]
-
-
 def split(
-    rows: Sequence[Row],
-    share: float | None,
-    wanted: int,
-    seed: int,
-    already_trained: set[str],
-    quiet: bool = False,
+    rows: Sequence[Row], share: float | None, wanted: int, seed: int, already_trained: set[str], quiet: bool = False
 ) -> Split:
     """Holds out `share` of each task's rows. With None, that is a tenth, or more to get the `wanted` draws.
 
@@ -89,25 +87,17 @@ def split(
         copies[row.digest].append(row)
     frequent = {digest for digest, alike in copies.items() if len(alike) >= FREQUENT_COPIES}
 
-    sizes = Counter(row.task for row in rows)
-    rows_lacking = {task: _wanted_rows(count, share, wanted) for task, count in sizes.items()}
+    rows_lacking = {task: _wanted_rows(task, members, share, wanted) for task, members in by_task(rows).items()}
     # How many draws would use up a task's rows: one for each group, each rare text, and each copy of a frequent text.
-    separate = {(e.task, e.group or (id(e) if e.digest in frequent else e.digest)) for e in rows}
-    possible = Counter(task for task, _ in separate)
-    draws_lacking = {task: _default_draws(possible[task], wanted) if share is None else 0 for task in sizes}
-    for task in sizes:
-        if share is None and not rows_lacking[task]:
-            logger.warning(
-                "The task %r stays uncalibrated: by default, rows are kept back for that from a file of %d, and it has "
-                "%d. Pass --holdout, or run `triptych mimir calibrate` on new rows.",
-                task, math.ceil(LEAST_OF_WANTED * wanted) / LARGEST_DEFAULT_SHARE, sizes[task],
-            )  # fmt: skip
+    separate = {(str(row.task), row.group or (id(row) if row.digest in frequent else row.digest)) for row in rows}
+    possible = Counter(task for task, _ in separate if share is None and rows_lacking[task])
+    draws_lacking = {task: _default_draws(possible[task], wanted) for task in rows_lacking}
 
     held_out: list[Row] = []
     removed: set[int] = set()
     known_copies_drawn = Counter[str]()
     for unit in _in_drawing_order(_units(rows), seed):
-        first, tasks = unit[0], {row.task for row in unit}
+        first, tasks = unit[0], {str(row.task) for row in unit}
         known = [row.digest for row in unit if row.digest in already_trained]
         if all(rows_lacking[task] <= 0 and draws_lacking[task] <= 0 for task in tasks) or not frequent >= set(known):
             continue
@@ -123,7 +113,7 @@ def split(
         for row in [copy for copy in copies[first.digest] if not copy.group] if is_rare_text else unit:
             if id(row) not in removed:
                 removed.add(id(row))
-                rows_lacking[row.task] -= 1
+                rows_lacking[str(row.task)] -= 1
         for task in tasks:
             draws_lacking[task] -= 1
 
@@ -134,29 +124,6 @@ def split(
             "%d held-out rows have a text that is frequent in the file, and that the model is trained on too. If such "
             "copies were made, and will not come up again, name the text's column with --group.", repeated,
         )  # fmt: skip
-    return Split(_remaining(rows, removed), held_out)
-
-
-def split_sparing_rare_classes(
-    rows: Sequence[Row], share: float | None, wanted: int, seed: int, already_trained: set[str]
-) -> Split:
-    """As `split`, but by default a choice with only a few rows for each option keeps them all to learn from.
-
-    Holding some out would cost much accuracy, and so weak a model would seldom pass calibration.
-    """
-    sizes = Counter(row.task for row in rows)
-    scarce = {
-        row.task
-        for row in rows
-        if row.decision["type"] == "choice" and sizes[row.task] < FEW_ROWS_AN_OPTION * len(row.record.candidates)
-    }
-    if share is not None or not scarce:
-        return split(rows, share, wanted, seed, already_trained)
-    for task in sorted(map(str, scarce)):
-        logger.warning(
-            "The task %r stays uncalibrated: with under %d rows an option, all are needed to learn from. Pass "
-            "--holdout, or run `triptych mimir calibrate` on new rows.", task, FEW_ROWS_AN_OPTION,
-        )  # fmt: skip
-    others = [row for row in rows if row.task not in scarce]
-    parts = split(others, share, wanted, seed, already_trained) if others else Split([], [])
-    return parts._replace(training=parts.training + [row for row in rows if row.task in scarce])
+    if len(removed) == len(rows):
+        raise UserError("the calibration split leaves no rows to train on; lower --holdout, or use a finer --group")
+    return Split([row for row in rows if id(row) not in removed], held_out)

@@ -37,6 +37,5 @@ def identifies_rows(name: str, kind: str, cells: Sequence[str]) -> bool:
         return all(len(cell.split()) <= 2 for cell in present)  # a `reference` may also be a text
     if kind == "number":
         return len(present) >= FEWEST_ROWS and _are_too_distinct(np.array(whole))
-    return len(present) >= FEWEST_ROWS and sum(bool(_CODE.fullmatch(c)) for c in present) >= DISTINCT_SHARE * len(
-        present
-    )
+    codes = sum(bool(_CODE.fullmatch(cell)) for cell in present)
+    return len(present) >= FEWEST_ROWS and codes >= DISTINCT_SHARE * len(present)

@@ -53,6 +53,11 @@ def _says_none(label: object) -> bool:
     return isinstance(label, str) and label_key(label).casefold().strip("()") == NONE_APPLIES
 
 
+def as_cell(label: object) -> object:
+    """In a table, an empty cell would mean that the row has no label."""
+    return NONE_APPLIES if label in (None, []) else label
+
+
 def split_labels(cell: str, separators: str) -> list[str]:
     """The labels in a cell that may hold several: a Parquet list, or a text with separators."""
     if isinstance(listed := cell_value(cell), list):

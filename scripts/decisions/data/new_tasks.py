@@ -36,7 +36,8 @@ def options_given(asked: Question, files: FileOptions) -> dict[str, str]:
     """Each option's text by its id, from whichever of the three flags has them."""
     if sum(map(bool, (asked.options, asked.options_file, asked.levels))) > 1:
         raise UserError("--options, --options-file and --levels each list the answers; give one of them")
-    parts = [option.partition("=") for option in asked.options or asked.levels]
+    listed = asked.options or asked.levels
+    parts = [(item, "", listed[item]) if isinstance(listed, Mapping) else item.partition("=") for item in listed]
     if asked.options_file:
         lines = [line.strip() for line in read_lines(asked.options_file, files.encoding) if line.strip()]
         parts = [line.partition("\t") for line in dict.fromkeys(lines)]

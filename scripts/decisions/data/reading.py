@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from triptych.decisions.data.answer_columns import ANSWER, written_columns
-from triptych.decisions.data.identifiers import identifies_rows
 from triptych.decisions.data.labels import NONE_APPLIES, label_key, read_label, warn_of_unknown
 from triptych.decisions.data.rows import NO_LABEL, BadRow, Row
 from triptych.decisions.data.table_columns import TableColumns, new_spelling
@@ -47,6 +46,7 @@ class Roles(NamedTuple):
     others: Sequence[str] = ()  # columns or keys that the caller reads, such as that of --group
     hidden: Sequence[str] = ()  # columns or keys that hold answers, and are never read
     is_new: bool = False  # the task is a question that the model has not learned, so the columns that it names are read
+    reads_all: bool = False  # the model is for tables, so such a question reads every column
 
 
 def open_file(path: PathLike, files: FileOptions, required: Sequence[str] = ()) -> TableColumns | Objects:
@@ -74,8 +74,8 @@ def _text_columns(table: TableColumns, names: Sequence[str], has_fields: bool) -
     """The column called text, or else those that hold running text, or else the only one that holds any."""
     if named := [column for column in TEXT_COLUMNS if column in names]:
         return named[:1]
-    cells = {name: list(filter(None, table.cells(name))) for name in names if name != "id"}
-    texts = [name for name in cells if table.kind(name) == "text" and not identifies_rows(name, "text", cells[name])]
+    texts = [name for name in names if table.kind(name) == "text" and not table.identifies_rows(name)]
+    cells = {name: list(filter(None, table.cells(name))) for name in texts}
     running = [name for name in texts if sum(map(len, cells[name])) >= RUNNING_TEXT * max(1, len(cells[name]))]
     if has_fields:
         return running
@@ -107,10 +107,10 @@ def open_for_task(
         answers = {*map(column_key, roles.hidden), layout["label"] if labelled else None}
         names = [name for name in table.names if name not in answers and not written_columns(table.table.columns, name)]
         kinds = {name: table.kind(name) for name in names} if roles.is_new else {}
-        named = _named(task, kinds)
-        layout["text"] = layout["text"] or _text_columns(table, names, bool(named))
+        named = [name for name in kinds if not table.identifies_rows(name)] if roles.reads_all else _named(task, kinds)
+        layout["text"] = layout["text"] or ([] if roles.reads_all else _text_columns(table, names, bool(named)))
         # As a number, 7% would become 0.07, and a question about "over 5%" could not be compared with it.
-        as_written = {name: "text" for name in named if any("%" in cell for cell in table.cells(name))}
+        as_written = {name: "text" for name in named if "%" in "".join(table.cells(name)) and not roles.reads_all}
         layout["fields"] = {name: (kinds | as_written)[name] for name in named if name not in layout["text"]}
     if task["varying"] and "wording" not in layout:
         raise UserError(f"each row of the task {name!r} has its own {task['varying'][0]}, so give it JSON Lines")
@@ -119,9 +119,8 @@ def open_for_task(
 
 def _report_columns(table: TableColumns, layout: TableLayout, others: Mapping[str, str | None]) -> None:
     """Says what each column is used for, and which are not used. `others` maps a column to its role."""
-    roles = dict.fromkeys(layout["text"], "passage") | {
-        name: f"{kind} field" for name, kind in layout["fields"].items()
-    }
+    roles = dict.fromkeys(layout["text"], "passage")
+    roles |= {name: f"{kind} field" for name, kind in layout["fields"].items()}
     for name, role in ({layout.get("wording", ""): "wording"} | dict(others) | {"id": "id"}).items():
         if role and name in table.names:
             roles.setdefault(name, role)
@@ -137,16 +136,7 @@ def _row(
         record = processor.record(request.context, request.decision, request.task)
     except RequestError as error:
         return BadRow(line, given, f"{place(path, line)}: {error}")
-    return Row(
-        record,
-        request.decision,
-        request.task,
-        label,
-        path,
-        line,
-        given,
-        request.context,
-    )
+    return Row(record, request.decision, request.task, label, path, line, given, request.context)
 
 
 def _table_rows(
@@ -190,9 +180,7 @@ def _object_rows(file: Objects, processor: MimirProcessor, tasks: Tasks, roles: 
         for key in request.unread:
             if key not in known and len(known) < NAMED_UNREAD_KEYS:
                 known.add(key)
-                logger.warning(
-                    "%s: the key %r is not used; the model reads only the context.", place(file.path, line), key
-                )
+                logger.warning("%s: the key %r is not used; only the context is read.", place(file.path, line), key)
         yield _row(processor, request, written_label(given, tasks.get(request.task or "")), file.path, line, given)
 
 
@@ -229,9 +217,8 @@ def _left_out(rows: Sequence[Row], unwanted: Sequence[bool], what: str, path: Pa
     if all(unwanted):
         raise UserError(f"every row of {path} has {what}" if rows else f"{path} has no rows")
     if any(unwanted):
-        logger.warning(
-            "Left out %d rows that have %s; one is %s.", sum(unwanted), what, rows[unwanted.index(True)].where
-        )
+        example = rows[unwanted.index(True)]
+        logger.warning("Left out %d rows that have %s; one is %s.", sum(unwanted), what, example.where)
     return [row for row, is_unwanted in zip(rows, unwanted) if not is_unwanted]
 
 

@@ -16,12 +16,12 @@ from pathlib import Path
 from triptych.errors import UserError
 from triptych.files.cells import NumberCell, escape_for_workbook, escape_formula, read_cell, to_cell
 from triptych.files.text import WORKBOOK_SUFFIX, PathLike
-from triptych.files.writing import check_output_file, replacing_file
+from triptych.files.writing import check_report, replacing_file
 
 TABLE_SUFFIXES = (".csv", WORKBOOK_SUFFIX, ".tsv")
 SUFFIXES = (*TABLE_SUFFIXES, ".jsonl")
 LONGEST_WORKBOOK_CELL = 32_767  # characters; Excel's limit
-LARGEST_WORKBOOK_NUMBER = 1e15  # Excel keeps 15 digits, so a longer id is stored as text
+LARGEST_NUMBER = 1e15  # Excel keeps 15 digits, so a longer id is stored as text
 
 Table = Sequence[Sequence[object]]
 
@@ -30,11 +30,9 @@ logger = logging.getLogger(__name__)
 
 def check_review_file(path: PathLike, source: PathLike, overwrite: bool, suffixes: Sequence[str] = SUFFIXES) -> None:
     """Refuses, before any long work, a file that cannot take rows from the file `source`."""
-    if Path(path).exists() and Path(source).exists() and Path(path).samefile(source):
-        raise UserError(f"{path} is the file that is being read; name another to write")
     if Path(path).suffix.lower() not in suffixes:
         raise UserError(f"cannot write {path}: for the rows of {source}, its name must end in {' or '.join(suffixes)}")
-    check_output_file(path, overwrite)
+    check_report(path, [source], overwrite)
 
 
 def spelled(value: object) -> str:
@@ -52,13 +50,6 @@ def guarded(value: object, suffix: str) -> object:
     return text if suffix == WORKBOOK_SUFFIX and read_cell(text) == text else escape_formula(text)
 
 
-def _write_csv(draft: Path, table: Table, delimiter: str) -> None:
-    # Without a byte-order mark, Excel reads the file in the system's own encoding.
-    with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        cells = ([cell if isinstance(cell, float) and cell % 1 else spelled(cell) for cell in row] for row in table)
-        csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC).writerows(cells)
-
-
 def _write_workbook(draft: Path, table: Table, path: PathLike) -> None:
     from openpyxl import Workbook  # slow to import, and rarely needed
 
@@ -71,10 +62,7 @@ def _write_workbook(draft: Path, table: Table, path: PathLike) -> None:
             if isinstance(value, bool | date | time | timedelta) and not getattr(value, "tzinfo", None):
                 cell.value = value
                 continue
-            if (
-                isinstance(value, NumberCell | int | float | Decimal)
-                and abs(float(str(value))) < LARGEST_WORKBOOK_NUMBER
-            ):
+            if isinstance(value, NumberCell | int | float | Decimal) and abs(float(str(value))) < LARGEST_NUMBER:
                 cell.value = float(value)
                 continue
             cell.number_format = "@"  # text, also for what is typed there later, such as the label 007
@@ -85,18 +73,17 @@ def _write_workbook(draft: Path, table: Table, path: PathLike) -> None:
     workbook.save(packed := io.BytesIO())  # after a failed write, openpyxl leaves its archive to fail again on exit
     draft.write_bytes(packed.getvalue())
     if cut:
-        logger.warning(
-            "%s: %d cells are cut to the %d characters that a workbook allows. The other formats keep them whole.",
-            path, cut, LONGEST_WORKBOOK_CELL,
-        )  # fmt: skip
+        logger.warning("%s: %d cells are cut to a workbook's longest. The other formats keep them whole.", path, cut)
 
 
 def write_table(draft: Path, table: Table, path: PathLike) -> None:
     """Writes the draft of the file at `path`. The cells are `guarded` already."""
     if (suffix := Path(path).suffix.lower()) == WORKBOOK_SUFFIX:
-        _write_workbook(draft, table, path)
-    else:
-        _write_csv(draft, table, "\t" if suffix == ".tsv" else ",")
+        return _write_workbook(draft, table, path)
+    # Without a byte-order mark, Excel reads the file in the system's own encoding.
+    with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        cells = ([cell if isinstance(cell, float) and cell % 1 else spelled(cell) for cell in row] for row in table)
+        csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",", quoting=csv.QUOTE_NONNUMERIC).writerows(cells)
 
 
 def without_nan(row: Mapping[str, object]) -> dict[str, object]:

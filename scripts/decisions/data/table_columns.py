@@ -1,21 +1,30 @@
 """A table in memory, by column. Only a whole column can say how its numbers and dates are spelled."""
 
+import logging
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from statistics import fmean
 
 from triptych.decisions.data.answer_columns import remarks_among
 from triptych.decisions.data.held_data import HeldTable
+from triptych.decisions.data.identifiers import identifies_rows
 from triptych.decisions.data.labels import split_labels, without_missing
 from triptych.decisions.data.rows import NO_LABEL
 from triptych.errors import UserError
-from triptych.files.column_values import NEW_COLUMN, Column, ColumnRules, column_kind, read_column
+from triptych.files.column_values import NEW_COLUMN, Column, ColumnRules, column_kind, is_missing, read_column
 from triptych.files.dates import DATE_RULES_VERSION, DateRules
 from triptych.files.tables import Table, column_key
 from triptych.files.text import place
+from triptych.mimir.extra_match import FEWEST_VALUES
 from triptych.mimir.pipeline_tasks import Spelling, Task, fixed_options
 from triptych.options import FileOptions
 
 TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
+WORDS_OF_A_SENTENCE = 6
+UNSPACED_SCRIPTS = "\u0e00"  # from Thai on, a script may have no spaces between its words
+
+logger = logging.getLogger(__name__)
 
 
 def new_spelling(files: FileOptions) -> Spelling:
@@ -33,7 +42,8 @@ class TableColumns:
     def __init__(self, table: Table, files: FileOptions) -> None:
         self.table, self.path, self.delimiter, self.files = table, table.path, table.delimiter, files
         # What `--out` wrote beside an answer would give that answer away.
-        self.names = [name for name in table.columns if name not in remarks_among(table.columns)]
+        remarks = remarks_among(table.columns)
+        self.names = [name for name in table.columns if name not in remarks]
         self.rows = list(table.try_rows())
         if isinstance(self.path, HeldTable):  # its caller counts on a result for every row, even an empty one
             filled, empty = dict(self.rows), dict.fromkeys(table.columns, "")
@@ -47,6 +57,27 @@ class TableColumns:
 
     def kind(self, name: str) -> str:
         return column_kind(self.cells(name))
+
+    def identifies_rows(self, name: str) -> bool:
+        return name == "id" or identifies_rows(name, self.kind(name), self.cells(name))
+
+    def _role(self, name: str) -> str:
+        cells = [cell for cell in self.cells(name) if cell and not is_missing(cell)]
+        if len(cells) < FEWEST_VALUES or self.identifies_rows(name):
+            return "unread"
+        words = fmean(len(cell) / 2 if max(cell) >= UNSPACED_SCRIPTS else len(cell.split()) for cell in cells)
+        repeated = sum(count for count in Counter(cells).values() if count >= FEWEST_VALUES)
+        if self.kind(name) != "text" or (repeated >= len(cells) / 2 and words < WORDS_OF_A_SENTENCE):
+            return "value"
+        return "text" if words >= 1.5 else "unread"
+
+    def needs_no_encoder(self, apart_from: Iterable[str | None]) -> bool:
+        """Whether the other columns have numbers, dates or categories, and no running text."""
+        taken = {column_key(name or "") for name in apart_from}
+        roles = {self._role(name): name for name in self.names if name not in taken}
+        if "text" in roles and "value" in roles:
+            logger.info("The column %r is running text, so the model needs its encoder, which is slow.", roles["text"])
+        return "value" in roles and "text" not in roles
 
     def read(self, name: str, kind: str, spelling: Spelling | None = None) -> Column:
         """As a model with this `spelling` reads the column. A bad cell gives its error in place of its value."""

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Sequence
 
-from triptych.decisions.data.identifiers import identifies_rows
 from triptych.decisions.data.labels import new_options, split_labels, without_missing
 from triptych.decisions.data.new_tasks import option_texts, options_given
 from triptych.decisions.data.table_columns import TableColumns, new_spelling
@@ -104,8 +103,8 @@ def decision_of_table(table: TableColumns, spec: TableTask) -> DecisionFields:
 def _field_kinds(table: TableColumns, spec: TableTask, taken: set[str]) -> dict[str, str]:
     as_text, kept = set(map(column_key, spec.as_text)), set(map(column_key, (*spec.keep, *spec.as_text)))
     kinds = {name: "text" if name in as_text else table.kind(name) for name in table.names if name not in taken}
-    for name, kind in list(kinds.items()):
-        if name not in kept and (name == "id" or identifies_rows(name, kind, table.cells(name))):
+    for name in list(kinds):
+        if name not in kept and table.identifies_rows(name):
             del kinds[name]
             if name != "id":
                 logger.warning("The column %r only identifies its row, so it is left out. --keep has it read.", name)

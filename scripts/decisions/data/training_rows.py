@@ -7,24 +7,17 @@ from dataclasses import fields
 from datetime import datetime
 from typing import cast
 
-from triptych.decisions.data import reading
+from triptych.decisions.data import new_tasks, reading
 from triptych.decisions.data.labels import as_list
-from triptych.decisions.data.new_tasks import (
-    assign_tasks,
-    can_grow,
-    grown,
-    grown_by_objects,
-    option_texts,
-    task_of_question,
-    told_apart,
-)
+from triptych.decisions.data.new_tasks import assign_tasks, can_grow, grown, option_texts, task_of_question
 from triptych.decisions.data.reading import Objects, Roles
 from triptych.decisions.data.rows import Row, by_task
 from triptych.decisions.data.table_columns import TableColumns
 from triptych.decisions.data.table_tasks import decision_of_table, options_named, task_of_table
 from triptych.decisions.settings import TABLE_DEFAULTS, Question, Recipe, TableTask
 from triptych.errors import UserError, checking
-from triptych.files.column_values import read_column
+from triptych.files.cells import to_cell
+from triptych.files.column_values import column_kind, read_column
 from triptych.files.tables import column_key, is_table
 from triptych.files.text import PathLike, place
 from triptych.mimir.pipeline_answers import MANY_OPTIONS
@@ -74,7 +67,7 @@ def _open(
         assert isinstance(file, Objects)
         lines = list(file.lines)
         objects = ((place(path, line), given) for line, given in lines)
-        return Objects(path, lines), grown_by_objects(saved, objects, roles.task) if grows else saved
+        return Objects(path, lines), new_tasks.grown_by_objects(saved, objects, roles.task) if grows else saved
     if not saved:
         raise UserError(f"name the column of {path} to predict with --label")
     if spec != TABLE_DEFAULTS:
@@ -87,14 +80,9 @@ def _open(
     return table, tasks
 
 
-def _set_times(rows: Sequence[Row], key: str, file: TableColumns | Objects, files: FileOptions) -> None:
-    given = [row.value_at(key) for row in rows]
-    values: Sequence[object] = given
-    if isinstance(file, TableColumns) and column_key(key) in file.names:
-        by_line = dict(zip((line for line, _ in file.rows), file.read_strictly(key, file.kind(key)).values))
-        values = [by_line[row.line] for row in rows]
-    elif not all(isinstance(value, int | float) for value in given):
-        values = read_column(list(map(str, given)), "datetime", f"{file.path}, key {key!r}", "", files).values
+def _set_times(rows: Sequence[Row], key: str, files: FileOptions) -> None:
+    given = [to_cell(row.value_at(key)) for row in rows]
+    values = read_column(given, column_kind(given), f"{rows[0].path}, {key!r}", "", files).values
     for row, value, written in zip(rows, values, given):
         if isinstance(value, datetime):
             value = (value - datetime.min).total_seconds()
@@ -106,7 +94,8 @@ def _set_times(rows: Sequence[Row], key: str, file: TableColumns | Objects, file
 def add_tasks(processor: MimirProcessor, taught: Tasks, rows: Sequence[Row]) -> Tasks:
     """Puts the tasks into the model's config, and returns all that it has. A new tag changes its rows' tokens."""
     saved: Tasks = processor.config.tasks or {}
-    tasks = told_apart(saved | taught, list(by_task(rows)), saved) if processor.config.match else saved | taught
+    tasks = saved | taught
+    tasks = new_tasks.told_apart(tasks, list(by_task(rows)), saved) if processor.config.match else tasks
     processor.config.tasks = tasks
     for name, members in by_task(rows).items():
         if tasks[name].get("tag") != (saved[name].get("tag") if name in saved else None):
@@ -125,13 +114,13 @@ def read_labelled(
 ) -> list[Row]:
     """`source` is what `open_table` gave, or else the path. Also adds the rows' tasks to the processor's config."""
     config, roles = processor.config, Roles(task, others=[name for name in (recipe.group, recipe.time) if name])
-    saved, file = config.tasks or {}, source
-    if isinstance(file, TableColumns):
-        name = task or column_key(spec.label)
+    saved, file = config.tasks or {}, cast(TableColumns | Objects, source)
+    if isinstance(source, TableColumns):
+        name = task or column_key(str(spec.label))
         growing = saved[name] if config.match and can_grow(saved.get(name)) else None
-        tasks = {name: _described_task(file, name, growing, spec, recipe.group)}
+        tasks = {name: _described_task(source, name, growing, spec, recipe.group)}
     else:
-        file, tasks = _open(file, saved, roles, spec, files, grows=bool(config.match))
+        file, tasks = _open(source, saved, roles, spec, files, grows=bool(config.match))
     if isinstance(file, TableColumns):
         (only,) = tasks.values()
         logger.info("Task: %s of %s.", only["decision"]["type"], only["columns"]["label"])
@@ -142,7 +131,7 @@ def read_labelled(
         reading.set_groups(rows, recipe.group)
         tasks.update({name: tasks[name] | {"group": recipe.group} for name in by_task(rows)})
     if recipe.time:
-        _set_times(rows, recipe.time, file, files)
+        _set_times(rows, recipe.time, files)
     return rows
 
 

@@ -34,8 +34,8 @@ def add_trees(problem: Problem, setting: Setting) -> float:
     starts = [problem.solve(features[part], rows.take(torch.from_numpy(part)), setting.penalty) for part in fitted]
     # FOLDS x R x (1 + K): the task's score and the options' utilities. The folds take each step together.
     scores = torch.stack([problem.scores(start, features, rows) for start in starts]).requires_grad_()
-    every_fold, trees, history = rows.take(torch.arange(len(features)).repeat(FOLDS)), [], []
-    while len(history) < min(MOST_ROUNDS, np.argmin([*history, np.inf]) + PATIENCE):
+    every_fold, trees, history = rows.take(torch.arange(len(features)).repeat(FOLDS)), [], list[float]()
+    while len(history) < min(MOST_ROUNDS, int(np.argmin([*history, np.inf])) + PATIENCE):
         with torch.enable_grad():
             losses = problem.losses(scores.flatten(0, 1), every_fold).view(FOLDS, -1)
             descent = -torch.autograd.grad(losses.sum(), scores)[0].numpy()

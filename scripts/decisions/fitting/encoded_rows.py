@@ -11,17 +11,9 @@ from torch import Tensor
 
 from triptych.decisions.data.rows import Row
 from triptych.errors import UserError
+from triptych.mimir import extra_match
 from triptych.mimir.configuration_mimir import DECISION_TYPES
-from triptych.mimir.extra_match import (
-    FEWEST_VALUES,
-    MatchPath,
-    centred_names,
-    context_vectors,
-    option_keys,
-    task_keys,
-    text_keys,
-)
-from triptych.mimir.extra_match import typed_columns as keyed_columns
+from triptych.mimir.extra_match import FEWEST_VALUES, MatchPath, centred_names, context_vectors
 from triptych.mimir.modeling_mimir import Inputs, MimirModel, gather_records
 from triptych.mimir.pipeline_mimir import BATCH_TOKENS, NOT_FINITE
 from triptych.mimir.pipeline_tasks import OPTION_FIELDS
@@ -78,7 +70,7 @@ def _batches(records: Sequence[Record]) -> list[list[int]]:
 
 def _task_row(match: MatchPath, inputs: Inputs, varying: set[str]) -> int:
     """The row that the record's task has, or a new one if the record would only borrow another task's."""
-    asked, any_question = task_keys(inputs)
+    asked, any_question = extra_match.task_keys(inputs)
     key = any_question if varying & {"question", "claim"} else asked
     found = match.find(inputs)
     has_own_options = bool(inputs.candidate_present.any()) and not varying & set(OPTION_FIELDS)
@@ -92,14 +84,11 @@ def _add_columns(match: MatchPath, processor: MimirProcessor, records: Sequence[
     typed = [record for record in records if record.values]
     for batch in _batches(typed):
         inputs = processor.collate([typed[index] for index in batch])
-        keys, values = keyed_columns(inputs, match.sizes["line_feed"])
+        keys, values = extra_match.typed_columns(inputs, match.sizes["line_feed"])
         for key, value in zip(keys[keys != 0].tolist(), values[keys != 0].tolist()):
             by_key[key].append(value)
-    known = set(match.column_keys.tolist())
-    new = [
-        key for key, seen in by_key.items() if key not in known and len(seen) >= FEWEST_VALUES and len(set(seen)) > 1
-    ]
-    new = sorted(new, key=lambda key: (-len(by_key[key]), key))[:MOST_COLUMNS]
+    new = [key for key, seen in by_key.items() if len(seen) >= FEWEST_VALUES and len(set(seen)) > 1]
+    new = sorted(set(new) - set(match.column_keys.tolist()), key=lambda key: (-len(by_key[key]), key))[:MOST_COLUMNS]
     match.add_columns({key: torch.tensor(by_key[key], dtype=torch.float64) for key in new})
 
 
@@ -114,7 +103,7 @@ def _add_categories(match: MatchPath, processor: MimirProcessor, records: Sequen
     if common:
         tokens = processor.tokenizer(sorted(common), add_special_tokens=False, split_special_tokens=True, padding=True)
         ids, mask = (match.column_keys.new_tensor(tokens[name]) for name in ("input_ids", "attention_mask"))
-        match.add_categories(text_keys(ids, mask))
+        match.add_categories(extra_match.text_keys(ids, mask))
 
 
 @torch.no_grad()
@@ -128,7 +117,7 @@ def register(model: MimirModel, processor: MimirProcessor, rows: Sequence[Row]) 
         if row.record.candidates and not varying & set(OPTION_FIELDS):
             # The head has learned to read the stored names, so once it has been trained, only new options get one.
             names, renames = model.encode(inputs).options.float(), bool(model.head.readout.is_silent())
-            match.add_options(task, option_keys(inputs), names, renames)
+            match.add_options(task, extra_match.option_keys(inputs), names, renames)
     _add_columns(match, processor, [row.record for row in rows])
     if match.has_trees:
         _add_categories(match, processor, [row.record for row in rows])

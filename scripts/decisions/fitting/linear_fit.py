@@ -3,6 +3,7 @@
 For a new option that is its name's vector, so one row, or none, already gives a sensible answer.
 """
 
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -35,6 +36,18 @@ TUNING_LENGTH = 11.0  # of the weights during tuning; longer ones leave too litt
 class Setting(NamedTuple):
     gains: tuple[float, ...]  # as in MatchPath.task_gains
     penalty: float
+
+
+def minimise(objective: Callable[[], Tensor], changes: list[Tensor]) -> None:
+    """Sets the `changes`, which the objective reads, to their best values."""
+    optimiser = torch.optim.LBFGS(changes, max_iter=ITERATIONS, history_size=20, line_search_fn="strong_wolfe")
+
+    def step() -> Tensor:
+        optimiser.zero_grad()
+        (loss := objective()).backward()
+        return loss
+
+    optimiser.step(step)
 
 
 class Problem:
@@ -113,16 +126,21 @@ class Problem:
         rows = rows._replace(options=torch.searchsorted(self.options, rows.options))
         return option_logits(self.kind, self._outputs(self.scores(weights, features, rows), rows), rows.present)
 
+    def _left_out_scores(self, setting: Setting, folds: Sequence[Tensor], among: Tensor) -> Tensor:
+        """The scores of the folds' rows, each fold from a fit to the others `among` the rows."""
+        features, scores = self.features(setting), []
+        for fold in folds:
+            fit = among[~torch.isin(among, fold)]
+            weights = self.solve(features[fit], self.rows.take(fit), setting.penalty)
+            scores.append(self.scores(weights, features[fold], self.rows.take(fold)))
+        return torch.cat(scores)
+
     def left_out_logits(self, tried: Tensor) -> Tensor:
         """len(tried) x K: the logits of these rows, each from a fit that leaves it out."""
-        setting, _ = self.best_setting()
-        features, logits = self.features(setting), torch.zeros(self.rows.present.shape)
-        for left_out in tried.tensor_split(1 if FOLDS * len(tried) <= len(features) else FOLDS):
-            fit = ~torch.isin(torch.arange(len(features)), left_out)
-            weights, rows = self.solve(features[fit], self.rows.take(fit), setting.penalty), self.rows.take(left_out)
-            outputs = self._outputs(self.scores(weights, features[left_out], rows), rows)
-            logits[left_out] = option_logits(self.kind, outputs, rows.present)
-        return logits[tried]
+        every, rows = torch.arange(len(self.rows.tasks)), self.rows.take(tried)
+        folds = tried.tensor_split(1 if FOLDS * len(tried) <= len(every) else FOLDS)
+        scores = self._left_out_scores(self.best_setting()[0], folds, every)
+        return option_logits(self.kind, self._outputs(scores, rows), rows.present)
 
     def solve(self, features: Tensor, rows: Observed, penalty: float) -> TaskWeights:
         used = features.any(0)  # most tasks have no columns, and need not pay for their features
@@ -136,7 +154,6 @@ class Problem:
 
         first = TaskWeights(options[:, used], task[used], start.scale)
         changes = [torch.zeros_like(part, requires_grad=True) for part in first]
-        optimiser = torch.optim.LBFGS(changes, max_iter=ITERATIONS, history_size=20, line_search_fn="strong_wolfe")
 
         def changed() -> TaskWeights:
             # What the options share stays too if any of them does, or their answers would change after all.
@@ -144,27 +161,19 @@ class Problem:
             return TaskWeights(*(part + change * is_free for part, change, is_free in zip(first, changes, free)))
 
         def objective() -> Tensor:
-            optimiser.zero_grad()
             distance = sum(change.square().sum() for change in changes)
             losses = self.losses(self.scores(changed(), features, rows), rows)
-            loss = (losses.sum() + penalty * distance / 2) / len(features)
-            loss.backward()
-            return loss
+            return (losses.sum() + penalty * distance / 2) / len(features)
 
-        with torch.enable_grad():
-            optimiser.step(objective)
+        minimise(objective, changes)
         options[:, used], task[used], scale = (part.detach() for part in changed())
         return TaskWeights(options, task, scale)
 
     def held_out_loss(self, setting: Setting) -> float:
         """The mean loss in cross-validation."""
         order = torch.randperm(len(self.rows.tasks), generator=torch.Generator().manual_seed(0))[:MOST_ROWS_TO_COMPARE]
-        features, folds, losses = self.features(setting), torch.arange(len(order)) % FOLDS, []
-        for fold in range(FOLDS):
-            fit, test = order[folds != fold], order[folds == fold]
-            weights = self.solve(features[fit], self.rows.take(fit), setting.penalty)
-            losses.append(self.losses(self.scores(weights, features, self.rows), self.rows)[test])
-        return float(torch.cat(losses).mean())
+        folds = [order[fold::FOLDS] for fold in range(FOLDS)]
+        return float(self.losses(self._left_out_scores(setting, folds, order), self.rows.take(torch.cat(folds))).mean())
 
     def best_setting(self) -> tuple[Setting, float | None]:
         """And its loss on held-out rows, if that was measured. A choice from text alone does well with the defaults."""

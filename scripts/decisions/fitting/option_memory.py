@@ -24,8 +24,7 @@ class OptionMemory:
     def __init__(self, model: MimirModel, processor: MimirProcessor, records: Sequence[Record]) -> None:
         self.model, self.processor = model, processor
         many = [record for record in records if not record.crossed and len(record.candidates) >= FEWEST_OPTIONS]
-        if model.match is not None:  # it stores the vectors of a task's options itself
-            many = []
+        many = [] if model.match else many  # a match path stores the vectors of a task's options itself
         uses = Counter(record.decision for record in many)
         common = [record for record in many if uses[record.decision] >= SMALLEST_SHARE * len(records)]
         # The shortest record of that decision, or none. Encoding it yields all the options' vectors.
@@ -33,18 +32,15 @@ class OptionMemory:
         self.rows = distinct_candidates(self.sample)
         self.vectors = torch.zeros(len(self.rows), model.config.hidden_size)
 
-    @torch.no_grad()
-    def _refresh(self) -> None:
-        inputs = self.processor.collate(self.sample).to(self.model.device)
-        self.vectors = self.model.encode(inputs).options.float().cpu()
-
     def collate(self, records: Sequence[Record], step: int) -> dict[str, Tensor]:
         """The model's inputs at a step of training."""
         inputs = self.processor.collate(records)._asdict()
         if not self.rows or step % PERIOD == 0:
             return inputs
         if step % PERIOD == 1:
-            self._refresh()
+            with torch.no_grad():
+                sample = self.processor.collate(self.sample).to(self.model.device)
+                self.vectors = self.model.encode(sample).options.float().cpu()
         known = {index: self.rows[row] for row, index in distinct_candidates(records).items() if row in self.rows}
         inputs["candidate_text_mask"][list(known)] = False  # which makes the encoder skip those rows
         inputs["option_vectors"] = self.vectors.new_zeros(len(inputs["candidate_ids"]), self.vectors.shape[1])

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from triptych.decisions.data.rows import Row
 from triptych.decisions.fitting.encoded_rows import Observed
-from triptych.decisions.fitting.linear_fit import Problem, Setting
+from triptych.decisions.fitting.linear_fit import Problem, Setting, minimise
 from triptych.mimir.extra_match import WAVES, MatchPath, TaskWeights
 from triptych.mimir.extra_open_questions import Blend
 from triptych.mimir.modeling_mimir import option_loss
@@ -67,19 +67,12 @@ def _minimise(
 ) -> tuple[Tensor, float]:
     """The best change to some weights, each with its penalty, and the rows' loss there."""
     change, rarity = torch.zeros(len(penalties), requires_grad=True), _rarity(kind, rows)
-    optimiser = torch.optim.LBFGS([change], max_iter=60, history_size=20, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         output = {"utilities": logits_of(change) + rarity, "abstain": torch.zeros(len(rows.tasks))}
         return option_loss("multilabel" if kind == "multilabel" else "ranking", output, rows.present, rows.chosen).sum()
 
-    def objective() -> Tensor:
-        optimiser.zero_grad()
-        (total := loss() + penalties @ change.square() / 2).backward()
-        return total
-
-    with torch.enable_grad():
-        optimiser.step(objective)
+    minimise(lambda: loss() + penalties @ change.square() / 2, [change])
     return change.detach(), float(loss().detach())
 
 
@@ -95,9 +88,8 @@ def correction(problem: Problem, setting: Setting, rows: Observed, read: Tensor)
     def logits_of(change: Tensor) -> Tensor:
         return (1 + change[0]).clamp(min=0) * read + by_name + features[:, used] @ change[1:].view(count, -1).T
 
-    change, _ = _minimise(
-        problem.kind, rows, logits_of, F.pad(penalties[used].repeat(count), (1, 0), value=SCALE_PENALTY)
-    )
+    penalties = F.pad(penalties[used].repeat(count), (1, 0), value=SCALE_PENALTY)
+    change, _ = _minimise(problem.kind, rows, logits_of, penalties)
     options[places[:, None], used] += change[1:].view(count, -1)
     shared = problem.start.task * (problem.kind != "multilabel")
     return max(0.0, 1 + float(change[0])), TaskWeights(options, shared, problem.start.scale)
@@ -177,6 +169,5 @@ def try_reader(match: MatchPath, task: int, observed: Observed, rows: Sequence[R
         return trial
     setting, _ = problem.best_setting()
     scale, weights = correction(problem, setting, tried, logits)
-    return Trial(
-        Blend(own=1.0, reader=scale, biases={}, whole=True), trial.gain, (problem.centre, setting.gains, weights)
-    )
+    blend = Blend(own=1.0, reader=scale, biases={}, whole=True)
+    return Trial(blend, trial.gain, (problem.centre, setting.gains, weights))

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from triptych.decisions.data import holdout
 from triptych.decisions.data.rows import Row, by_task
+from triptych.decisions.data.stand_ins import stand_in_request
 from triptych.decisions.fitting import summaries
 from triptych.decisions.fitting.encoded_rows import Observed, observe, path_of, register
 from triptych.decisions.fitting.linear_fit import TUNING_LENGTH, fit_weights
 from triptych.decisions.fitting.reader_trial import Trial, try_reader
-from triptych.decisions.fitting.tuning import DecisionTrainer
 from triptych.decisions.folder.readers import add_reader
 from triptych.decisions.measuring.temperature import Temperature, fit_temperature
 from triptych.decisions.settings import Recipe
@@ -22,8 +22,10 @@ from triptych.errors import UserError
 from triptych.mimir.extra_match import MatchPath
 from triptych.mimir.extra_precision import has_bfloat16
 from triptych.mimir.modeling_mimir import DATE, days_since_1970
+from triptych.mimir.pipeline_answers import READOUTS
 from triptych.mimir.pipeline_mimir import DecisionPipeline
 from triptych.mimir.processing_mimir import Record, typed_columns
+from triptych.mimir.processing_requests import resolve_request
 from triptych.options import RUN_DEFAULTS, RunOptions
 from triptych.trainer.batch_order import rank
 from triptych.trainer.workspace import Workspace
@@ -32,7 +34,8 @@ CHECK_SHARE = 0.1  # of the training rows are *check rows*: not tuned on, so tha
 MOST_CHECK_ROWS = 400
 FEWEST_CHECK_ROWS = 8
 DECISIVE_GAIN, ROWS_TO_MATCH_READER = 0.85, 1000
-FITTED = "the match path alone, fitted to the frozen encoder"
+
+Losses = dict[str, Temperature]  # by task, each at its best temperature
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +46,20 @@ def _copied_state(module: nn.Module) -> dict[str, Tensor]:
 
 def _has_passages(rows: Sequence[Row]) -> bool:
     return any(segment.source.startswith("passages") for row in rows for segment in row.record.segments)
+
+
+def _probed(pipeline: DecisionPipeline, name: str, rows: Sequence[Row]) -> Tensor:
+    """The task's scores for a stand-in request. A fit to its weights, or a tuned encoder, changes them.
+
+    So does a new column that the task's own requests fill. Only a table's task says which those are. Any other is
+    therefore also asked about the new row with the most numbers.
+    """
+    request = resolve_request(stand_in_request(pipeline.tasks[name]), pipeline.tasks, name)
+    contexts = [request.context]
+    if "columns" not in pipeline.tasks[name]:
+        contexts.append(max(rows, key=lambda row: len(row.record.values)).context)
+    scores = pipeline.score([pipeline.layout.record(context, request.decision, name) for context in contexts])
+    return torch.cat([getattr(own, readout).flatten() for own in scores for readout in READOUTS])
 
 
 @dataclass
@@ -62,7 +79,7 @@ class Stages:
         others = [name for name in self.pipeline.tasks if name not in by_task(self.rows)]
         self.reader_is_needed = bool(others) and self.model.reader is not None  # it would be gone if none used it
         self.trials: dict[str, tuple[int, Trial]] = {}  # of each task that gains from the reader, with its row
-        self.temperatures: dict[str, Temperature] = {}  # that suit the check rows of a tuned head, which is too sure
+        self.temperatures: Losses = {}  # that suit the check rows of a tuned head, which is too sure
         self.task_to_spare = None if self.recipe.allow_forgetting else next(iter(others), None)
         if self.task_to_spare and self.model.match is None:
             raise UserError(
@@ -72,6 +89,22 @@ class Stages:
 
     def learn(self, reader_name: str | None, tries_reader: bool) -> str:
         """Returns what was done, in words for the card. A model with no reader gets the named one, if it would help."""
+        pipeline, rows = self.pipeline, self.rows
+        calibrations = {name: task.pop("calibration") for name, task in pipeline.tasks.items() if "calibration" in task}
+        before = {name: _probed(pipeline, name, rows) for name in calibrations.keys() - by_task(rows).keys()}
+        old_weights = pipeline.conditions()["weights"] if before else None
+        summary = self._learn(reader_name, tries_reader)
+        # Another task keeps its calibration if it answers as before. That then holds for the new weights.
+        for name, scores in before.items():
+            fitted_on = calibrations[name]["fitted_on"]
+            if fitted_on["weights"] == old_weights and scores.allclose(_probed(pipeline, name, rows), 1e-4, 1e-4):
+                fitted_on["weights"] = pipeline.conditions()["weights"]
+                pipeline.tasks[name]["calibration"] = calibrations[name]
+            else:
+                logger.warning("The task %r may now answer differently, so it must be calibrated again.", name)
+        return summary
+
+    def _learn(self, reader_name: str | None, tries_reader: bool) -> str:
         self._fit_edges()
         if self.model.match is None:
             return self._tune(self.rows, with_head=True)
@@ -101,9 +134,7 @@ class Stages:
             if trial.correction:
                 with self._tables() as match:
                     match.store_fit(row, *trial.correction)
-            logger.info(
-                "The task %r does better with the reader, so the model keeps it, and is larger and slower.", name
-            )
+            logger.info("The task %r does better with the reader, so the model keeps it, and is much slower.", name)
         return f"{summary}, blended with the reader" if self.trials else summary
 
     def _try_reader(self, observed: Observed, name: str | None) -> None:
@@ -150,9 +181,11 @@ class Stages:
         with self._tables() as match:
             fit_weights(match, observed)
             summaries.summarise(match, observed)
-        return FITTED
+        return "the match path alone, fitted to the frozen encoder"
 
     def _tune(self, rows: Sequence[Row], with_head: bool) -> str:
+        from triptych.decisions.fitting.tuning import DecisionTrainer  # slow to import
+
         assert self.workspace is not None
         settings = self.recipe, self.run, self.workspace, self.identity
         trainer = DecisionTrainer(self.model, self.processor, rows, *settings, with_head)
@@ -185,23 +218,19 @@ class Stages:
             return [row for row in self.rows if id(row) not in kept]
         return []
 
-    def _checked(self, rows: Sequence[Row]) -> dict[str, Temperature]:
+    def _checked(self, rows: Sequence[Row]) -> Losses:
         """Each task's loss at its best temperature, so that mere confidence wins nothing. Accuracy would be noisier."""
         return {
             name: fit_temperature(members, self.pipeline.score([row.record for row in members]))
             for name, members in by_task(rows).items()
         }
 
-    def _tuning_helped(
-        self, rows: Sequence[Row], fitted: dict[str, Temperature], tuned: dict[str, Temperature]
-    ) -> bool:
+    def _tuning_helped(self, rows: Sequence[Row], fitted: Losses, tuned: Losses) -> bool:
         """Tuning takes the reader's place, so it must gain as much as the reader did for any task that has it."""
         before, after = (sum(losses[str(row.task)].loss for row in rows) / len(rows) for losses in (fitted, tuned))
         logger.info("Loss on %d check rows: %.3f before tuning, %.3f after.", len(rows), before, after)
-        gains = {name: trial.gain for name, (_, trial) in self.trials.items()}
-        return after <= before and all(
-            name in tuned and tuned[name].loss <= gains[name] * fitted[name].loss for name in gains
-        )
+        bars = {name: trial.gain * fitted[name].loss for name, (_, trial) in self.trials.items() if name in fitted}
+        return after <= before and all(name in bars and tuned[name].loss <= bars[name] for name in self.trials)
 
     def _why_not_tune(self, observed: Observed, check_rows: Sequence[Row]) -> str | None:
         if self.task_to_spare:
@@ -250,8 +279,3 @@ class Stages:
                 fit_weights(match, tuned, recentre=True)
             summaries.summarise(match, tuned, summaries.Tuning(observed, is_check))
         return summary
-
-
-def fit_quickly(pipeline: DecisionPipeline, rows: Sequence[Row]) -> str:
-    """What `train --quick` does, in memory, with the model's own reader. The rows' tasks must be in the config."""
-    return Stages(pipeline, rows, Recipe(quick=True)).learn(None, tries_reader=True)

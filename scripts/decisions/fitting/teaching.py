@@ -21,8 +21,8 @@ from triptych.decisions.fitting.encoded_rows import Observed, observe, path_of, 
 from triptych.decisions.fitting.linear_fit import Problem
 from triptych.decisions.fitting.reader_trial import correction
 from triptych.decisions.measuring.judging import judge
-from triptych.decisions.progress import progress
 from triptych.errors import UserError
+from triptych.files.progress import progress
 from triptych.mimir.pipeline_mimir import REQUESTS_AT_ONCE, DecisionPipeline
 from triptych.mimir.processing_mimir import collate_labels
 
@@ -63,14 +63,14 @@ class _Pupil:
     def look_at(self, count: int) -> None:
         """Goes on until it has seen `count` rows."""
         rows = self.rows[sum(len(seen.tasks) for seen in self.seen) : count]
-        any_label = [] if self.decision.type == "multi_choice" else self.decision.spell(0)
-        with progress("Encoding", len(rows), is_shown=not self.reads) as bar:
+        any_label: object = [] if self.decision.type == "multi_choice" else self.decision.spell(0)
+        with progress("Encoding", 0 if self.reads else len(rows), "rows") as advance:
             for first in range(0, len(rows), 4 * REQUESTS_AT_ONCE):
                 some = [replace(row, label=any_label) for row in rows[first : first + 4 * REQUESTS_AT_ONCE]]
                 self.seen.append(observe(self.model, self.pipeline.layout, some))
                 for scores in self.pipeline.score([row.record for row in some]) if self.reads else ():
                     self.read.append(scores.utilities - (scores.abstain if any_label == [] else 0))
-                bar.update(len(some))
+                advance(len(some))
 
     def targets(self, indices: Sequence[int]) -> Tensor:
         rows = [self.rows[index] for index in indices]
@@ -151,12 +151,12 @@ def labelled_by_model(pipeline: DecisionPipeline, rows: Sequence[Row], seed: int
     """The rows that were worth labelling, with the model's own answers. Those that are not `is_hard` are random."""
     if pipeline.learned_row(rows[0].record):
         raise UserError("the model has learned this question already, and rows without labels would undo that")
-    with progress("Labelling, at most", min(len(rows), MOST_ROWS)) as bar:
+    with progress("Labelling, at most", min(len(rows), MOST_ROWS), "rows") as advance:
         for lesson in lessons(pipeline, rows, MOST_ROWS, OWN_RISK, seed, AGREEMENT_ROWS + RANDOM_FIRST):
             for row, result in zip(lesson.rows, pipeline.answer([row.prepared for row in lesson.rows], 0)):
                 answer = result.get("answer", NO_LABEL)
                 row.label = answer[0] if row.decision["type"] == "rank" and isinstance(answer, list) else answer
-            bar.update(len(lesson.rows))
+            advance(len(lesson.rows))
     if not (taught := [row for row in rows if row.label is not NO_LABEL]):
         raise UserError(f"the model can answer no row of {rows[0].path}; `triptych ask` shows why")
     counts = Counter(label for row in taught for label in (row.label if isinstance(row.label, list) else [row.label]))

@@ -1,7 +1,5 @@
 """What MIMIR's commands keep in the user's cache: the default model, and the vectors of long lists of options."""
 
-import hashlib
-import json
 import logging
 from functools import cache
 from pathlib import Path
@@ -14,6 +12,7 @@ from triptych.decisions import presets
 from triptych.decisions.kind import MIMIR
 from triptych.errors import UserError
 from triptych.files.cache import cache_part, cached_folder
+from triptych.files.journals import key_of
 from triptych.hub import checkpoints
 from triptych.mimir.configuration_mimir import FORMAT_VERSION
 from triptych.mimir.extra_open_questions import Texts, TextVectors
@@ -25,13 +24,11 @@ VECTORS = "vectors.safetensors"
 logger = logging.getLogger(__name__)
 
 
-def _digest(*identity: object) -> str:
-    return hashlib.sha256(json.dumps([CACHE_VERSION, *identity]).encode()).hexdigest()[:24]
-
-
 def default_model() -> Path:
     """The folder of a new model with the default encoder and reader. It is built if it is missing or damaged."""
-    folder = cache_part("models") / f"ask-{_digest(FORMAT_VERSION, presets.ASKING_ENCODER, presets.READER)}"
+    folder = (
+        cache_part("models") / f"ask-{key_of(CACHE_VERSION, FORMAT_VERSION, presets.ASKING_ENCODER, presets.READER)}"
+    )
 
     def build(draft: Path) -> None:
         logger.info("Building the default model, once, in %s. It takes 2.1 GB.", folder)
@@ -46,7 +43,7 @@ def kept_on_disk(vectors: TextVectors, texts: Texts, as_classes: bool) -> Tensor
         return vectors.encode(texts, as_classes)
     model = vectors.model
     layout = model.config.chunk_tokens, model.arithmetic
-    folder = cache_part("options") / _digest(weights_digest(model.encoder), layout, texts)
+    folder = cache_part("options") / key_of(CACHE_VERSION, weights_digest(model.encoder), layout, texts)
 
     @cache
     def encoded() -> Tensor:

@@ -7,20 +7,13 @@ import re
 from pathlib import Path
 
 from triptych.decisions.data.stand_ins import stand_in_request
-from triptych.decisions.measuring.class_bounds import describe_classes
+from triptych.decisions.measuring.task_calibration import describe
 from triptych.files.writing import write_text
 from triptych.hub.cards import WEIGHTS_HEADING, Purpose, as_code, as_python, as_text
 from triptych.hub.repository import CARD
+from triptych.mimir import pipeline_tasks
 from triptych.mimir.configuration_mimir import MimirConfig
-from triptych.mimir.pipeline_tasks import (
-    ROUNDING_CONDITIONS,
-    Calibration,
-    Conditions,
-    Task,
-    Tasks,
-    changed_conditions,
-    fixed_options,
-)
+from triptych.mimir.pipeline_tasks import ROUNDING_CONDITIONS, Calibration, Conditions, Task, Tasks, fixed_options
 from triptych.mimir.processing_requests import FIELDS
 
 BEGIN, END = "<!-- `triptych mimir calibrate` rewrites the lines from here -->", "<!-- to here -->"
@@ -79,44 +72,23 @@ def _what_it_does(task: Task) -> str:
     return " ".join(sentences)
 
 
-def _promise(fitted: Calibration | None) -> str:
-    if fitted is None:
+def _promise(fitted: Calibration | None, now: Conditions | None) -> str:
+    """A calibration is void once the model has changed. But each may have its own precision and backend."""
+    if fitted is None or (
+        now and set(pipeline_tasks.changed_conditions(fitted["fitted_on"], now)) - ROUNDING_CONDITIONS
+    ):
         return "**Not calibrated.** Every answer has the status `uncalibrated`, and no error rate is promised."
     rows, conditions = fitted["temperature_rows"] + fitted["threshold_rows"], fitted["fitted_on"]
-    sentences = [
-        f"**Calibrated** on {rows:,} rows, in {as_text(conditions.get('arithmetic', conditions['precision']))}."
-    ]
-    if "withdrawn" in fitted:
-        sentences.append(f"Every answer is `deferred`, because {as_text(fitted['withdrawn'])}.")
-    elif fitted["threshold"] is None:
-        sentences.append(
-            f"They showed no confidence at which the error rate stays under {100 * fitted['risk']:g}%, so every answer "
-            "is `deferred`."
-        )
-    else:
-        tolerance = f", {fitted['tolerance']:g}" if fitted["tolerance"] else ""
-        sentences.append(
-            f"An answer can be `decided` from a confidence of {fitted['threshold']:.3f}. Of "
-            f"{fitted['threshold_rows']:,} test rows, {fitted['decided_rows']:,} were. On rows like those, at most "
-            f"{100 * fitted['risk']:g}% of the decided answers are wrong, with 95% confidence. Wrong means "
-            f"{as_text(fitted['wrong_means'])}{tolerance}.{describe_classes(fitted, as_code)}"
-        )
-    sentences.append(f"The prediction set or interval holds the label for {100 * fitted['coverage']:g}% of such rows.")
-    return " ".join(sentences)
-
-
-def _calibration(task: Task, conditions: Conditions | None) -> Calibration | None:
-    """The task's calibration, unless the model has changed since. Each may have its own precision and backend."""
-    fitted = task.get("calibration")
-    if fitted is None or conditions is None:
-        return fitted
-    return None if set(changed_conditions(fitted["fitted_on"], conditions)) - ROUNDING_CONDITIONS else fitted
+    return "**Calibrated** " + as_text(
+        f"on {rows:,} rows, in {conditions.get('arithmetic', conditions['precision'])}. {describe(fitted)} "
+        f"The prediction set or interval holds the label for {100 * fitted['coverage']:g}% of such rows."
+    )
 
 
 def _tasks_block(tasks: Tasks, conditions: Conditions | None = None) -> str:
     paragraphs = [BEGIN]
     for name, task in tasks.items():
-        promise = _promise(_calibration(task, conditions))
+        promise = _promise(task.get("calibration"), conditions)
         paragraphs += [f"## The task {as_code(name)}", _what_it_does(task), *_option_list(task), promise]
     return "\n\n".join([*paragraphs, END])
 

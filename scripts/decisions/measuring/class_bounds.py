@@ -5,7 +5,7 @@ A class's *recall* here is the share of its rows that are answered rightly or de
 never loses more of the class's rows, so an exact binomial test at the chosen cutoff proves its recall.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -144,7 +144,7 @@ class ClassBounds:
         ]
 
 
-def describe_classes(fitted: Calibration, quoted: Callable[[str], str] = repr) -> str:
+def describe_classes(fitted: Calibration) -> str:
     """Sentences to add to an account of the calibration, each with a space before it."""
     classes = [figures for figures in fitted.get("classes", ()) if figures["kept"]]
     usual, text = [figures["proven"] for figures in classes if figures["kept"] == DEFAULT_RECALL], ""
@@ -156,7 +156,7 @@ def describe_classes(fitted: Calibration, quoted: Callable[[str], str] = repr) -
     for figures in (figures for figures in classes if figures["kept"] != DEFAULT_RECALL):
         label = NONE_APPLIES if figures["option"] is None else str(figures["option"])
         lacking = rows_to_pass(0, 1 - figures["kept"]) - figures["rows"]
-        text += f" A recall of {figures['kept']:g} for {quoted(label)}, counting deferred rows as found, is "
+        text += f" A recall of {figures['kept']:g} for {label!r}, counting deferred rows as found, is "
         text += "certified." if figures["proven"] else f"only estimated; to certify it takes {lacking} more such rows."
     if doubted := fitted.get("doubted_rows"):
         text += f" For the classes' sake, {doubted} test rows were deferred although they reached the threshold."

@@ -4,9 +4,9 @@ The error bound holds only for rows like those. It takes labels to check the bou
 rows are deferred, are out of scope or get each answer shows without any.
 """
 
-import threading
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -76,30 +76,26 @@ def _differing(now: Mapping[Outcome, int], rows: int, usual: Mapping[Outcome, in
 
 
 class Drift:
-    """Counts the outcomes of one task's last `window` rows, or of all. Several threads may share one."""
+    """Keeps the outcomes of one task's last `window` rows. Several threads may share one."""
 
-    def __init__(self, task: Task, calibration: Calibration | None, window: int | None = None) -> None:
-        self.task, self.calibration, self.window = task, calibration, window
-        self.rows = 0
-        self._counts = Counter[Outcome]({(DEFERRED, ""): 0, (OUT_OF_SCOPE, ""): 0})
-        self._recent: deque[list[Outcome]] = deque()
-        self._lock = threading.Lock()
+    def __init__(self, task: Task, calibration: Calibration | None, window: int = 100_000) -> None:
+        self.task, self.calibration = task, calibration
+        self._recent: deque[list[Outcome]] = deque(maxlen=window)
+        self._seen = {(DEFERRED, ""): 0, (OUT_OF_SCOPE, ""): 0}  # an outcome that has left the window keeps its share
+
+    @property
+    def rows(self) -> int:
+        return len(self._recent)
 
     def add(self, result: Result) -> None:
         row = outcomes(self.task, result["answer"], result["status"] == "deferred", result.get("out_of_scope"))
-        with self._lock:
-            self._counts.update(row)
-            if self.window is not None:
-                self._recent.append(row)
-            if self.rows == self.window:
-                self._counts.subtract(self._recent.popleft())
-            else:
-                self.rows += 1
+        self._seen.update(dict.fromkeys(row, 0))
+        self._recent.append(row)
 
     def shares(self) -> list[Share]:
         """Until a row has come, each share of `now` is NaN."""
-        with self._lock:
-            rows, counts = self.rows, self._counts.copy()
+        recent = self._recent.copy()
+        rows, counts = len(recent), Counter(self._seen.copy() | Counter(chain(*recent)))
         usual_rows, usual = _at_calibration(self.calibration, counts)
         differing = _differing(counts, rows, usual, usual_rows)
         return [

@@ -38,12 +38,8 @@ def as_number(value: object) -> float:
 def is_wrong(decision: Decision, answer: Answer, label: object, tolerance: float | None) -> bool:
     if decision.type == "estimate":
         return abs(as_number(answer) - as_number(label)) > (tolerance or default_tolerance(decision))
-    if unknown_names(decision, label):
-        return True
-    right = decision.label_indices(label)
-    if decision.type == "rank" and isinstance(answer, list):
-        return decision.ids.index(answer[0]) not in right
-    return decision.label_indices(answer) != right
+    labels, answers = classes_of(decision, label, answer)
+    return labels != answers
 
 
 def plausibility(decision: Decision, probabilities: np.ndarray, label: object) -> float:
@@ -64,14 +60,11 @@ def is_covered(decision: Decision, result: Result, label: object) -> bool:
     """Whether the set holds the label: every label for multi_choice, one of the best for rank."""
     if decision.type == "estimate":
         return as_number(result["interval"][0]) <= as_number(label) <= as_number(result["interval"][1])
-    if unknown_names(decision, label):
-        return False
-    right = decision.label_indices(label)
     if decision.type == "rate":
         low, high = map(decision.ids.index, result["interval"])
-        return low <= right[0] <= high
-    held = [decision.spell(index) in result["prediction_set"] for index in right]
-    return all(held) if decision.type == "multi_choice" else any(held or [None in result["prediction_set"]])
+        return label in decision.ids[low : high + 1]
+    held = [option in result["prediction_set"] for option in as_list(label)]
+    return any(held) if decision.type == "rank" else all(held)
 
 
 def classes_of(decision: Decision, label: object, answer: Answer) -> tuple[set[Option], set[Option]]:
@@ -99,10 +92,9 @@ class Judged(NamedTuple):
 
 
 def judge(pipeline: DecisionPipeline, rows: Sequence[Row]) -> list[Judged]:
-    outcomes = pipeline.answer([row.prepared for row in rows], max_evidence=0)
     calibrations = {task: pipeline.calibration(task) for task in {row.task for row in rows}}
     judged = []
-    for row, outcome in zip(rows, outcomes):
+    for row, outcome in zip(rows, pipeline.answer([row.prepared for row in rows], max_evidence=0)):
         if error := outcome.get("error"):
             raise UserError(f"{row.where}: {error}")
         result, calibration = cast(Result, outcome), calibrations[row.task]

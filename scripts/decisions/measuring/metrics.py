@@ -1,26 +1,47 @@
 """The figures of a model's answers to labelled rows."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
-from typing import cast
+from itertools import chain, product
+from statistics import fmean
+from typing import NotRequired, TypedDict, cast
 
 import numpy as np
 from scipy.stats import spearmanr
-from sklearn.metrics import f1_score, mean_absolute_error, root_mean_squared_error
 
 from triptych.decisions.data.labels import unknown_names
-from triptych.decisions.measuring.breakdown import Breakdown, breakdown
-from triptych.decisions.measuring.judging import Judged, as_number, is_covered
+from triptych.decisions.measuring.judging import Judged, Option, as_number, is_covered
 from triptych.decisions.settings import REQUEST_TYPES
 from triptych.mimir.pipeline_tasks import ClassFigures
 
 CONFIDENCE_BINS = 15
+MOST_CONFUSIONS = 20
+FATES = ("decided_rightly", "decided_wrongly", "deferred")
 
 logger = logging.getLogger(__name__)
 
 
-class Metrics(Breakdown, total=False):
+class OptionFigures(TypedDict):
+    option: Option
+    rows: int  # that have it as their label
+    answered: int  # rows that got it as their answer
+    precision: float | None  # None where there is nothing to divide by
+    recall: float | None
+    f1: float | None
+    # What became of its rows, if any answer is calibrated.
+    decided_rightly: NotRequired[int]
+    decided_wrongly: NotRequired[int]
+    deferred: NotRequired[int]
+
+
+class Confusion(TypedDict):
+    label: Option
+    answer: Option
+    rows: int
+
+
+class Metrics(TypedDict, total=False):
     """docs/mimir-reference.md says what each means, and which types have it."""
 
     rows: int
@@ -40,6 +61,8 @@ class Metrics(Breakdown, total=False):
     error_among_decided: float | None
     set_coverage: float | None
     out_of_scope: float
+    options: list[OptionFigures]
+    confusions: list[Confusion]  # which options are taken for which
     classes: dict[str, list[ClassFigures]]  # from `train`: each task's, on the rows that calibrated it
     tasks: dict[str, "Metrics"]
 
@@ -54,15 +77,67 @@ def reliability(confidence: np.ndarray, wrong: np.ndarray) -> tuple[np.ndarray, 
     return counts[used] / len(bins), mean_confidence, accuracy
 
 
+def _tallies(judged: Sequence[Judged]) -> tuple[Counter[Option], Counter[Option], Counter[Option]]:
+    """How many rows have each option as their label, as their answer, and as both."""
+    labels, answers = zip(*(item.labels_and_answers() for item in judged))
+    return Counter(chain(*labels)), Counter(chain(*answers)), Counter(chain(*map(set.intersection, labels, answers)))
+
+
 def _f1(judged: Sequence[Judged], many: bool) -> dict[str, float]:
-    pairs = [item.labels_and_answers() for item in judged]
-    options = list({option for pair in pairs for side in pair for option in side})
-    if not options:
+    labelled, answered, right = _tallies(judged)
+    if not (both := labelled + answered):
         return {}
-    # scikit-learn takes a single column for a list of classes, so an unused one is added.
-    labels, answers = ([[option in row for option in options] + [False] for row in side] for side in zip(*pairs))
-    averages = ("micro", "macro") if many else ("macro",)
-    return {f"{name}_f1": f1_score(labels, answers, labels=range(len(options)), average=name) for name in averages}
+    micro = {"micro_f1": 2 * right.total() / both.total()} if many else {}
+    return micro | {"macro_f1": fmean(2 * right[option] / count for option, count in both.items())}
+
+
+def _shared_options(judged: Sequence[Judged]) -> list[Option]:
+    """The rows' options in the task's order, or none if an id does not name the same thing from row to row."""
+    decisions = Counter(row.record.decision for row, *_ in judged)
+    if len({decision.type for decision in decisions}) > 1:
+        return []
+    texts: dict[Option, str] = {}
+    for decision in decisions:
+        for index, text in enumerate(decision.texts):
+            if texts.setdefault(decision.spell(index), text) != text:
+                return []
+    offered = sum(len(decision.ids) * rows for decision, rows in decisions.items())
+    # Where most options come up in one row only, as a search's candidates do, their figures would say nothing.
+    return list(texts) if len(decisions) == 1 or offered >= 2 * len(texts) else []
+
+
+def _share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
+
+
+def breakdown(judged: Sequence[Judged]) -> Metrics:
+    """Where one task's errors lie. Empty for estimates, and for rows that have no options in common."""
+    if not (options := _shared_options(judged)):
+        return {}
+    labelled, answered, right = _tallies(judged)
+    pairs, fates = Counter[tuple[Option, Option]](), Counter[tuple[Option, str]]()
+    for item in judged:
+        labels, answers = item.labels_and_answers()
+        pairs.update(product(labels - answers, answers - labels))  # each missed option, with each one given instead
+        if (status := item.result["status"]) != "uncalibrated":
+            fates.update((label, FATES[2 if status == "deferred" else label not in answers]) for label in labels)
+    options += sorted((labelled + answered).keys() - set(options), key=str)  # "none applies", and unknown labels
+    position = {option: index for index, option in enumerate(options)}
+    commonest = sorted(pairs, key=lambda pair: (-pairs[pair], position[pair[0]], position[pair[1]]))
+    figures = [
+        OptionFigures(
+            option=option,
+            rows=labelled[option],
+            answered=answered[option],
+            precision=_share(right[option], answered[option]),
+            recall=_share(right[option], labelled[option]),
+            f1=_share(2 * right[option], labelled[option] + answered[option]),
+        )
+        | cast(OptionFigures, {fate: fates[option, fate] for fate in FATES if fates})
+        for option in options
+    ]
+    confusions = [Confusion(label=pair[0], answer=pair[1], rows=pairs[pair]) for pair in commonest[:MOST_CONFUSIONS]]
+    return Metrics(options=figures, confusions=confusions)
 
 
 def _rank_metrics(judged: Sequence[Judged]) -> dict[str, float]:
@@ -72,22 +147,19 @@ def _rank_metrics(judged: Sequence[Judged]) -> dict[str, float]:
         ranks = np.array([ranking.index(decision.ids[i]) + 1 for i in decision.label_indices(row.label)])
         reciprocal.append(1 / ranks.min())
         gains.append((1 / np.log2(ranks + 1)).sum() / (1 / np.log2(np.arange(len(ranks)) + 2)).sum())
-    return {"mrr": float(np.mean(reciprocal)), "ndcg": float(np.mean(gains))}
+    return {"mrr": fmean(reciprocal), "ndcg": fmean(gains)}
 
 
 def _distance_metrics(judged: Sequence[Judged], in_levels: bool) -> dict[str, float]:
     pairs = [
-        [
-            row.record.decision.ids.index(value) if in_levels else as_number(value)
-            for value in (result["answer"], row.label)
-        ]
+        list(map(row.record.decision.ids.index if in_levels else as_number, (result["answer"], row.label)))
         for row, result, _ in judged
         if not unknown_names(row.record.decision, row.label)
     ]
     if not pairs:
         return {}
     answers, labels = np.array(pairs, dtype=float).T
-    metrics = {"mae": mean_absolute_error(labels, answers), "rmse": root_mean_squared_error(labels, answers)}
+    metrics = {"mae": abs(answers - labels).mean(), "rmse": np.square(answers - labels).mean() ** 0.5}
     return metrics | ({"spearman": spearmanr(answers, labels).statistic} if np.ptp(answers) and np.ptp(labels) else {})
 
 
@@ -125,26 +197,17 @@ def metrics_of(judged: Sequence[Judged]) -> Metrics:
     return cast(Metrics, counts | {name: None if value is None else float(value) for name, value in metrics.items()})
 
 
-def report(judged: Sequence[Judged], *, by_option: bool = False) -> Metrics:
+def report(judged: Sequence[Judged], trained: Set[str], *, by_option: bool = False) -> Metrics:
     """Metrics over all rows; with several tasks or types, those of each under `tasks`.
 
-    `by_option` adds each task's figures for its options, and its most confused pairs.
+    Rows whose digests are in `trained` are left out, since they flatter the model. `by_option` adds the `breakdown`.
     """
+    new, metrics = [item for item in judged if item.row.digest not in trained], Metrics()
+    if seen := len(judged) - len(new):
+        logger.warning("The model was trained on %d of these %d rows; the figures leave them out.", seen, len(judged))
+        metrics = Metrics(rows=len(new), trained_rows=seen)
     groups: dict[str, list[Judged]] = defaultdict(list)
-    for item in sorted(judged, key=lambda item: REQUEST_TYPES.index(item.row.decision["type"])):
+    for item in sorted(new, key=lambda item: REQUEST_TYPES.index(item.row.decision["type"])):
         groups[item.row.task or item.row.decision["type"]].append(item)
-    tasks = {
-        name: cast(Metrics, {**metrics_of(group), **(breakdown(group) if by_option else {})})
-        for name, group in groups.items()
-    }
-    return next(iter(tasks.values())) if len(tasks) == 1 else metrics_of(judged) | Metrics(tasks=tasks)
-
-
-def report_on_new(judged: Sequence[Judged], trained: Set[str], *, by_option: bool = False) -> Metrics:
-    """As `report`, without the rows whose digests are in `trained`, since those flatter the model."""
-    new = [item for item in judged if item.row.digest not in trained]
-    if len(new) == len(judged):
-        return report(judged, by_option=by_option)
-    seen = len(judged) - len(new)
-    logger.warning("The model was trained on %d of these %d rows, so the figures leave them out.", seen, len(judged))
-    return Metrics(rows=len(new), trained_rows=seen) | (report(new, by_option=by_option) if new else Metrics())
+    tasks = {name: metrics_of(group) | (breakdown(group) if by_option else {}) for name, group in groups.items()}
+    return metrics | (metrics_of(new) | Metrics(tasks=tasks) if len(tasks) > 1 else next(iter(tasks.values()), {}))

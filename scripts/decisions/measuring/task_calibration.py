@@ -146,16 +146,19 @@ def _advice(samples: Sequence[guarantees.Sample], risk: float) -> str:
     return f"{first} For {risk:g}, expect to need about {more} more rows to test on."
 
 
-def describe(task: str, fitted: Calibration) -> str:
+def describe(fitted: Calibration) -> str:
+    """For the log and for the card."""
     wrong = fitted["wrong_means"] + (f", {fitted['tolerance']:g}" if fitted["tolerance"] else "")
+    if reason := fitted.get("withdrawn"):
+        return f"Every answer is deferred, because {reason}."
     if fitted["threshold"] is None:
         return (
-            f"{task}: every answer will be deferred, because {fitted['threshold_rows']} test rows showed no threshold "
+            f"Every answer will be deferred, because {fitted['threshold_rows']} test rows showed no threshold "
             f"that keeps the error rate under {fitted['risk']:g}. An error is {wrong}. {fitted.get('advice', '')}"
             f"{describe_classes(fitted)}"
         )
     return (
-        f"{task}: an answer is decided from a confidence of {fitted['threshold']:.3f}. Of {fitted['threshold_rows']} "
+        f"An answer is decided from a confidence of {fitted['threshold']:.3f}. Of {fitted['threshold_rows']} "
         f"test rows, {fitted['decided_rows']} were decided, with {fitted['decided_wrong_rows']} errors ({wrong}). "
         f"On rows like these, the error rate among decided answers is at most {fitted['risk']:g}, with 95% confidence."
         f"{describe_classes(fitted)}"
@@ -173,10 +176,8 @@ def calibrate_tasks(
     fitted, refusals = {}, []
     for task, members in by_task(rows).items():
         try:
-            prior = (priors or {}).get(task, AS_IT_IS)
-            fitted[task] = pipeline.tasks[task]["calibration"] = calibrate_task(
-                pipeline, members, guarantee, trained, prior
-            )
+            fitted[task] = calibrate_task(pipeline, members, guarantee, trained, (priors or {}).get(task, AS_IT_IS))
+            pipeline.tasks[task]["calibration"] = fitted[task]
         except UserError as error:
             refusals.append(f"the task {task!r} cannot be calibrated: {error}")
     return fitted, refusals

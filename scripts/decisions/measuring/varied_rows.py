@@ -32,16 +32,13 @@ def uncertainty(decision: Decision, result: Result) -> float:
     return float(1 - (first - second))
 
 
-def shortlist(uncertainties: np.ndarray, count: int) -> np.ndarray:
-    """The indices of the rows to choose `count` from. Choosing takes time in the square of their number."""
-    return np.argsort(-uncertainties, kind="stable")[: max(SHORTEST_SHORTLIST, SHORTLIST_FACTOR * count)]
-
-
-def choose(vectors: np.ndarray, weights: np.ndarray, count: int) -> list[int]:
-    """The indices of `count` rows, the most useful first. `vectors` is rows x E, and `weights` their uncertainties."""
+def choose(vectors: np.ndarray, uncertainties: np.ndarray, count: int, copies: np.ndarray | int = 1) -> list[int]:
+    """The indices of `count` rows, the most useful first. `vectors` is rows x E, and each row has so many `copies`."""
+    # Choosing takes time in the square of the number of rows.
+    shortlist = np.argsort(-uncertainties, kind="stable")[: max(SHORTEST_SHORTLIST, SHORTLIST_FACTOR * count)]
+    vectors, weights = vectors[shortlist], (uncertainties * copies)[shortlist].clip(min=LEAST_WEIGHT)
     centred = vectors - vectors.mean(0)  # what all rows share says nothing about which are alike
     units = (centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(min=1e-12)).astype(np.float32)
-    weights = weights.clip(min=LEAST_WEIGHT)
     stood_for = np.zeros(len(units), dtype=np.float32)  # each row's similarity to the nearest chosen one
 
     def gain(index: int) -> float:
@@ -60,4 +57,4 @@ def choose(vectors: np.ndarray, weights: np.ndarray, count: int) -> list[int]:
             continue
         chosen.append(index)
         stood_for = np.maximum(stood_for, units @ units[index])
-    return chosen
+    return shortlist[chosen].tolist()
