@@ -51,6 +51,7 @@ class _Workbook(Archive):
     def __init__(self, file: IO[bytes], path: PathLike) -> None:
         super().__init__(file, path, unpacked_limit(path))
         counts_from_1904 = any(one.get("date1904") in ("1", "true") for one in self.elements(self.main, "workbookPr"))
+        self.lacks_results = False  # libraries such as openpyxl write a formula, but cannot work out its result
         self._epoch = MAC_EPOCH if counts_from_1904 else WINDOWS_EPOCH
         self._texts = [
             _text(si) for part in self.linked(self.main, "sharedStrings") for si in self.elements(part, "si")
@@ -77,6 +78,7 @@ class _Workbook(Archive):
             return _text(cell)
         stored = next((child.text for child in cell.iterchildren("{*}v")), None)
         if not stored:
+            self.lacks_results |= kind == "n" and cell.find("{*}f") is not None
             return None
         if kind == "s":
             return self._texts[int(stored)]
@@ -164,6 +166,8 @@ def workbook_values(path: PathLike, sheet_name: str | None) -> Iterator[tuple[in
     with open_office_file(path, "a workbook") as file:
         book = _Workbook(file, path)
         rows, columns = _filled_rows(book, book.chosen_sheet(sheet_name))
+    if book.lacks_results:
+        logger.warning("%s: formulas with no saved result are read as empty cells; open and save it in Excel.", path)
     for number in sorted(rows):
         values = rows.pop(number)[columns.start - 1 :]
         yield number, values + [None] * (len(columns) - len(values))

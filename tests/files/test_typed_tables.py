@@ -110,6 +110,12 @@ def test_a_cell_beside_the_table_is_reported(tmp_path, caplog):
     assert "row 2: column 3 holds 'check this'" in caplog.text
 
 
+def test_a_formula_that_was_never_worked_out_is_reported(tmp_path, caplog):
+    path = workbook(tmp_path / "t.xlsx", data=[["price", "twice"], [2, "=A2*2"]])
+    assert [row for _, row in Table(path).rows()] == [{"price": "2", "twice": ""}]
+    assert "formulas with no saved result" in caplog.text
+
+
 def test_no_sheet_is_dropped_in_silence(tmp_path, caplog):
     path = workbook(tmp_path / "t.xlsx", March=[["text"], ["one"]], April=[["text"], ["two"]])
     with pytest.raises(UserError, match="several sheets; choose one with --sheet: 'March', 'April'"):

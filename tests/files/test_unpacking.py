@@ -12,6 +12,7 @@ import pytest
 
 from triptych.errors import UserError
 from triptych.files import text
+from triptych.files.open_xml import OLE_SIGNATURE
 from triptych.files.tables import Table
 from triptych.files.text import MEBIBYTE, read_json
 
@@ -66,6 +67,12 @@ def test_each_way_to_store_a_text(tmp_path):
 def test_a_damaged_cell_is_named_as_damage(tmp_path, cell):
     with pytest.raises(UserError, match=r"t\.xlsx is damaged"):
         Table(workbook(tmp_path / "t.xlsx", [f"<row>{cell}</row>"]))
+
+
+def test_a_workbook_with_a_password_is_named_as_one(tmp_path):
+    (tmp_path / "t.xlsx").write_bytes(OLE_SIGNATURE + bytes(600))
+    with pytest.raises(UserError, match="is encrypted, or in Office's old format"):
+        Table(tmp_path / "t.xlsx")
 
 
 def test_a_method_of_packing_that_cannot_be_bounded_is_refused(tmp_path):

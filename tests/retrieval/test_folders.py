@@ -88,9 +88,10 @@ def test_globs_that_cannot_be_meant(tmp_path, caplog):
     assert "--exclude '*.dm' matches nothing" in caplog.text
     with pytest.raises(UserError, match="is not a folder"):
         read(tmp_path / "a.md", include="*.md")
-    for pattern in ("", "{1..99999}"):
+    for patterns in ([""], ["{1..99999}"], [f"{number}{{1..400}}" for number in range(64)]):
         with pytest.raises(UserError, match="glob"):
-            Globs([pattern])
+            Globs(patterns)
+    assert Globs([*(f"{number}.md" for number in range(1100)), "*.{a,b}"]).matching("x.b") == ["*.{a,b}"]
 
 
 def test_tables_in_a_folder_keep_their_ids_apart_and_lose_only_bad_rows(tmp_path):

@@ -28,6 +28,13 @@ def test_requests_take_turns_and_one_rows_fault_is_its_own(batcher):
     assert batches[:2] == [[1], [0, 5, 2, 4]]  # the first row shows how fast the model is
 
 
+def test_the_rest_of_a_batch_that_fails_still_shares_passes(batcher):
+    batches, future = [], batcher.submit([1, 0, *[1] * 31], 1)
+    batcher.use(noting(batches))
+    assert future.result(9)[2:] == [1] * 31
+    assert [len(rows) for rows in batches[1:] if 0 not in rows] == [1, 2, 4, 8, 16]
+
+
 def test_a_short_request_does_not_wait_for_long_ones(batcher):
     may_end = threading.Event()
     batcher.use(lambda rows: ["long" not in rows or may_end.wait(9)] * len(rows))

@@ -5,6 +5,8 @@ from functools import cached_property
 
 from triptych.errors import UserError, checking
 
+MOST_UNFOLDED = 1000  # how many globs the braces of a whole list may stand for. Each takes a moment to compile
+
 
 def _spelled_out(pattern: str) -> list[str]:
     """A glob with no slash before its end matches at any depth, and one that matches a folder matches all below it."""
@@ -17,14 +19,16 @@ def _spelled_out(pattern: str) -> list[str]:
 
 class Globs:
     def __init__(self, patterns: Iterable[str]) -> None:
-        self.patterns, self._matchers = tuple(patterns), []
+        self.patterns, self._matchers, unfolded = tuple(patterns), [], 0
         for pattern in self.patterns:
+            from bracex import expand  # which is how wcmatch unfolds braces
             from wcmatch import glob  # it is slow to import, and most searches have no glob
 
             spellings = _spelled_out(pattern)
             flags = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE | glob.IGNORECASE | glob.FORCEUNIX
-            # wcmatch refuses braces that unfold too far, with an error whose class it does not export.
+            # The libraries refuse braces that unfold too far, with errors of several classes.
             with checking(f"the glob {pattern!r}", refusal=Exception):
+                unfolded += len(expand(pattern, limit=max(MOST_UNFOLDED - unfolded, 1))) - 1
                 self._matchers.append(glob.compile(spellings, flags=flags))
 
     def matching(self, path: str) -> list[str]:
@@ -36,7 +40,7 @@ class Globs:
 
     @cached_property
     def _last_parts(self) -> dict[str, "Globs"]:
-        from bracex import expand  # which is how wcmatch unfolds braces
+        from bracex import expand
 
         parts = {pattern: [one.rpartition("/")[2] for one in expand(pattern)] for pattern in self.patterns}
         return {pattern: Globs(part for part in found if part.strip("*.")) for pattern, found in parts.items()}
