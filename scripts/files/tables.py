@@ -26,6 +26,7 @@ from triptych.files.text import (
     open_bytes,
     place,
     read_lines,
+    until_error,
 )
 from triptych.options import FILE_DEFAULTS, FileOptions
 
@@ -230,11 +231,7 @@ class Table:
             yield line, self._by_column(line, cells)
 
     def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
-        """Like `try_rows`, but the first broken row raises its error."""
-        for line, row in self.try_rows():
-            if isinstance(row, UserError):
-                raise row
-            yield line, row
+        return until_error(self.try_rows())
 
     def records(self) -> Iterator[tuple[int, dict[str, Json]]]:
         """Like `rows`, but a Parquet file's list and struct cells are lists and dicts, as they are in JSON Lines."""

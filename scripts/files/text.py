@@ -6,15 +6,16 @@ import gzip
 import io
 import json
 import lzma
+import os
 import re
 import sys
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias, TypeVar
 
 from triptych.errors import UserError
 
@@ -35,6 +36,7 @@ _MARKS = {
 }
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a byte that it cannot decode
 
+RowT = TypeVar("RowT")
 PathLike = str | Path
 Json: TypeAlias = Any  # whatever a file holds; its shape is known only once the caller has checked it
 
@@ -64,17 +66,20 @@ def is_packed(path: PathLike) -> bool:
     return Path(path).suffix.lower() in _PACKINGS
 
 
+def unpacked_name(path: PathLike) -> str:
+    """The file's own name in lower case, less a suffix such as `.gz`. A Path would double the time to list a folder."""
+    stem, dot, suffix = (name := os.path.basename(path).lower()).rpartition(".")
+    return stem if stem and dot + suffix in _PACKINGS else name
+
+
 def format_suffix(path: PathLike) -> str:
     """The suffix that tells a file's format, in lower case: `.csv` for both `a.CSV` and `a.csv.gz`."""
-    if isinstance(path, HeldFile):
-        return path.suffix
-    return Path(Path(path).stem if is_packed(path) else path).suffix.lower()
+    return path.suffix if isinstance(path, HeldFile) else os.path.splitext(unpacked_name(path))[1]
 
 
 def find_file(path: Path) -> Path:
-    """`path`, or the same name with `.gz` added if only that file exists."""
-    gzipped = path.with_name(f"{path.name}.gz")
-    return gzipped if gzipped.is_file() and not path.exists() else path
+    """`path`, or the same name with a suffix such as `.gz` if only that file exists."""
+    return next(filter(Path.exists, (Path(f"{path}{suffix}") for suffix in ("", *_PACKINGS))), path)
 
 
 def place(path: PathLike, line: int) -> str:
@@ -211,16 +216,6 @@ def read_json(path: PathLike, encoding: str = "utf-8") -> Json:
     return parse_json(text, path)
 
 
-def _json_object(line: str, path: PathLike, number: int) -> dict[str, Json] | UserError:
-    try:
-        value = parse_json(line.removeprefix("\ufeff"), path, number)  # files joined with `cat` keep their marks
-    except UserError as error:
-        return error
-    if isinstance(value, dict):
-        return value
-    return UserError(f"{place(path, number)}: JSON Lines holds one object a line, but this is not an object")
-
-
 def try_json_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[tuple[int, dict[str, Json] | UserError]]:
     """The number and the object of each line that is not blank. A bad line gives its error, and the rest go on."""
     for number, line in enumerate(read_lines(path, encoding), 1):
@@ -231,12 +226,22 @@ def try_json_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[tuple[in
                 f"{place(path, 1)}: JSON Lines holds one object a line, but this is an array or an indented object; "
                 "`jq -c '.[]'` converts the first, and `jq -c .` the second"
             )
-        yield number, _json_object(line, path, number)
+        try:
+            value = parse_json(line.removeprefix("\ufeff"), path, number)  # files joined with `cat` keep their marks
+            if not isinstance(value, dict):
+                raise UserError(f"{place(path, number)}: JSON Lines holds one object a line, but this is not an object")
+        except UserError as error:
+            value = error
+        yield number, value
+
+
+def until_error(rows: Iterable[tuple[int, RowT | UserError]]) -> Iterator[tuple[int, RowT]]:
+    """The first bad row raises its error."""
+    for number, row in rows:
+        if isinstance(row, UserError):
+            raise row
+        yield number, row
 
 
 def read_json_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[tuple[int, dict[str, Json]]]:
-    """Like `try_json_lines`, but the first bad line raises its error."""
-    for number, value in try_json_lines(path, encoding):
-        if isinstance(value, UserError):
-            raise value
-        yield number, value
+    return until_error(try_json_lines(path, encoding))

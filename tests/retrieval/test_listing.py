@@ -1,3 +1,6 @@
+import bz2
+import gzip
+import lzma
 import os
 import subprocess
 import sys
@@ -102,6 +105,14 @@ def test_secrets_are_read_only_by_name(include, expected, tmp_path):
     texts = {passage.file: passage.text for document in corpus for passage in document.passages}
     assert list(texts) == expected.split()
     assert "MadeUp" not in texts.get("code.py", "") and "after = 1" in texts.get("code.py", "after = 1")
+
+
+@pytest.mark.parametrize(("suffix", "pack"), [(".gz", gzip.compress), (".XZ", lzma.compress), (".bz2", bz2.compress)])
+def test_a_packed_file_is_of_the_kind_that_it_holds(suffix, pack, tmp_path):
+    for name, text in {"a.md": "# Keys", "b.csv": "id,text\n7,Bees", "secrets.yaml": "pin: 1", "c.tar": "x"}.items():
+        (tmp_path / f"{name}{suffix}").write_bytes(pack(text.encode()))
+    found = [(document.id, document.passages[0].title) for document in Corpus(tmp_path, FILE_DEFAULTS)]
+    assert found == [(f"a.md{suffix}", "Keys"), (f"b.csv{suffix}#7", "")]
 
 
 def test_the_fate_of_a_file(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from triptych.errors import UserError
 from triptych.files.tables import is_table
-from triptych.files.text import PathLike, find_file, format_suffix
+from triptych.files.text import PathLike, find_file, format_suffix, unpacked_name, until_error
 from triptych.options import FileOptions
 from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, kind_of_file
 from triptych.retrieval.documents.listing.folders import SECRET, LeftOut, Listing, printable_name, report_left_out
@@ -137,11 +137,7 @@ class Corpus(Iterator[Document]):
         return next(self._documents)
 
     def _rows(self, path: Path) -> Iterator[Document]:
-        """The first bad row raises its error."""
-        for _, document in try_row_documents(path, self._files, self._settings):
-            if isinstance(document, UserError):
-                raise document
-            yield document
+        return (document for _, document in until_error(try_row_documents(path, self._files, self._settings)))
 
     def _one_document(self) -> Iterator[Document]:
         limit = self._settings.passage_characters
@@ -152,7 +148,7 @@ class Corpus(Iterator[Document]):
             raise UserError(f"{corpus} is a link out of its folder; to read it, name that file as the corpus")
         yield from self._rows(corpus)
         for path in sorted(self.path.iterdir()):
-            if path.name.removesuffix(".gz") not in BEIR_FILES:
+            if unpacked_name(path) not in BEIR_FILES:
                 name = printable_name(path.name) + "/" * os.path.isdir(path)
                 self.left_out.append(LeftOut(name, f"beside {corpus.name}; --include '*' reads the whole folder"))
         report_left_out(self.left_out)

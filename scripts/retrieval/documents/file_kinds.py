@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from triptych.files.text import format_suffix
+
 # An index records this. Raise it when a reader gives other text for the same file, and all files are read again.
 READING_VERSION = 3
 
@@ -58,21 +60,15 @@ _INTERPRETERS = {
 _LANGUAGE_OF_PROGRAM = {program: language for language, names in _INTERPRETERS.items() for program in names.split()}
 
 
-def suffix_of(name: str) -> str:
-    """Like `format_suffix`, for a file's own name. It makes no Path, which would double the time to list a folder."""
-    stem, dot, suffix = name.lower().removesuffix(".gz").rpartition(".")
-    return dot + suffix if stem else ""
-
-
 def kind_of(name: str) -> Kind | None:
-    return KINDS.get(suffix_of(name)) or (TEXT if _TEXT_NAME.fullmatch(name.lower()) else None)
+    return KINDS.get(format_suffix(name)) or (TEXT if _TEXT_NAME.fullmatch(name.lower()) else None)
 
 
 def script_language(file: Path | os.DirEntry[str]) -> str | None:
     """By a first line such as `#!/usr/bin/env python3`. It is `text` for an interpreter that is not known here."""
     with suppress(OSError):
         # A folder may hold many thousands of pictures, so a file with a suffix is opened only if it can be run.
-        if file.is_file() and (not suffix_of(file.name) or file.stat().st_mode & 0o111):
+        if file.is_file() and (not format_suffix(file.name) or file.stat().st_mode & 0o111):
             with open(file, "rb", buffering=0) as opened:
                 start = opened.read(4096)
             if re.match(rb"(\xef\xbb\xbf)?#!\s*/", start) and b"\0" not in start:  # an archive may start so too
@@ -82,7 +78,7 @@ def script_language(file: Path | os.DirEntry[str]) -> str | None:
 
 
 def kind_of_file(path: Path) -> Kind | None:
-    if suffix_of(path.name) in KINDS or (language := script_language(path)) is None:
+    if format_suffix(path.name) in KINDS or (language := script_language(path)) is None:
         return kind_of(path.name)
     return PLAIN_SOURCE if language == "text" else SOURCE_CODE
 

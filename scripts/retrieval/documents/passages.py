@@ -4,11 +4,10 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from triptych.errors import UserError
-from triptych.files.text import Json
+from triptych.files.text import Json, format_suffix
 
 Metadata = dict[str, Json]
 
@@ -48,7 +47,7 @@ class Passage:
         """Where a reader finds it, such as `keys.md:5` or `manual.pdf, page 3`."""
         if self.file is None:
             return self.id
-        suffix = PurePosixPath(self.file.lower().removesuffix(".gz")).suffix
+        suffix = format_suffix(self.file)
         if self.page is not None:
             return f"{self.file}, {'slide' if suffix.startswith('.pp') else 'page'} {self.page}"
         if suffix == ".ipynb" and "cell" in self.metadata:

@@ -4,7 +4,8 @@ import re
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from triptych.retrieval.documents.file_kinds import PLAIN_SOURCE, SOURCE_CODE, kind_of, suffix_of
+from triptych.files.text import format_suffix
+from triptych.retrieval.documents.file_kinds import PLAIN_SOURCE, SOURCE_CODE, kind_of
 
 _SETTINGS_AND_DATA = (".json", ".yaml", ".yml", ".toml", ".xml", ".ini", ".cfg", ".conf", ".log", ".css")
 
@@ -47,7 +48,7 @@ _PATHS = [(role, re.compile(role.path, re.IGNORECASE)) for role in ROLES]
 @lru_cache(2**14)
 def _content(name: str) -> Literal["program", "data", "prose"]:
     """A file of no known kind, and with no suffix, was read for being a script."""
-    kind, suffix = kind_of(name), suffix_of(name)
+    kind, suffix = kind_of(name), format_suffix(name)
     if name.lower().endswith(("file", "cmakelists.txt", ".ipynb")) or (kind is None and not suffix):
         return "program"
     if kind is None or suffix in _SETTINGS_AND_DATA:

@@ -13,8 +13,8 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
-from triptych.files.text import PathLike
-from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, is_generated, kind_of, script_language, suffix_of
+from triptych.files.text import PathLike, format_suffix
+from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, is_generated, kind_of, script_language
 from triptych.retrieval.documents.listing.globs import Globs
 from triptych.retrieval.documents.listing.ignoring import IgnoreRules
 from triptych.retrieval.documents.listing.secret_files import is_secret
@@ -175,9 +175,9 @@ class Listing:
             return "a link to a folder" if _is_link(entry) else None
         if not is_included:
             return NOT_MATCHED
-        if own_name.startswith("~$") and suffix_of(own_name) in (".docx", ".xlsx", ".pptx"):
+        if own_name.startswith("~$") and format_suffix(own_name) in (".docx", ".xlsx", ".pptx"):
             return "Office's lock file"
-        is_known = kind_of(own_name) or suffix_of(own_name) in ROW_SUFFIXES
+        is_known = kind_of(own_name) or format_suffix(own_name) in ROW_SUFFIXES
         if (is_known and not is_generated(own_name)) or self._include.endings(name):
             return None
         return "generated; --include can name them" if is_known else None if script_language(entry) else UNKNOWN

@@ -2,6 +2,8 @@
 
 import re
 
+from triptych.files.text import unpacked_name
+
 _SECRET_NAME = re.compile(
     r"""(
         (.*\.)?env | \.env[._-].* | \.envrc
@@ -10,7 +12,7 @@ _SECRET_NAME = re.compile(
         | [._]netrc | \.(npmrc|pypirc|pgpass|htpasswd|git-credentials) | credentials | kubeconfig
         | (.*[._-])?(credentials|secrets?|service[_-]?account([_-]?key)?)\.(json|ya?ml|toml|ini|cfg|conf|properties|xml)
         | client_secret.*\.json
-    )(\.(gz|bak|old|orig|backup))?""",
+    )(\.(bak|old|orig|backup))?""",
     re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
 # The key itself must follow, so that a manual which only mentions the first line is read. JSON spells a line end as \n.
@@ -23,4 +25,4 @@ PRIVATE_KEY = re.compile(
 
 def is_secret(name: str) -> bool:
     """`name` is a file's own name, or the last part of a glob."""
-    return _SECRET_NAME.fullmatch(name) is not None
+    return _SECRET_NAME.fullmatch(unpacked_name(name)) is not None
