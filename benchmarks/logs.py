@@ -9,6 +9,7 @@ byte_model: beside release 0.3.0, whose byte model judged the new kinds, on as m
 """
 
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -164,23 +165,24 @@ def programs(_: Path) -> dict[str, Any]:
     }
 
 
-def whole_program(program: str, paths: list[Path], repeats: int) -> dict[str, float]:
-    seconds = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        done = subprocess.run([sys.executable, "-c", f"{program}\n{PEAK}", *paths], capture_output=True, check=True)
-        seconds.append(time.perf_counter() - started)
-    return {"seconds": statistics.median(seconds), "peak_mb": int(done.stdout.splitlines()[-1]) // 1024}
+def whole_program(program: str, paths: list[Path]) -> dict[str, float]:
+    started, before = time.perf_counter(), sum(os.times()[2:4])
+    done = subprocess.run([sys.executable, "-c", f"{program}\n{PEAK}", *paths], capture_output=True, check=True)
+    times = {"seconds": time.perf_counter() - started, "cpu_seconds": sum(os.times()[2:4]) - before}
+    return times | {"peak_mb": int(done.stdout.splitlines()[-1]) // 1024}
+
+
+def in_turns(lines: int, repeats: int) -> dict[str, dict[str, float]]:
+    paths = [written("normal", many_kinds(1, min(lines, 100_000))), written("today", many_kinds(2, lines))]
+    turns = [[whole_program(program, paths) for program in (OURS, DRAIN3)] for _ in range(repeats)]
+    return {
+        name: {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
+        for name, runs in zip(("ours", "Drain3"), zip(*turns))
+    }
 
 
 def speed(_: Path) -> dict[str, Any]:
-    figures = {}
-    for lines, repeats in ((5000, 5), (1_000_000, 1)):
-        paths = [written("normal", many_kinds(1, min(lines, 100_000))), written("today", many_kinds(2, lines))]
-        figures[f"{lines} lines"] = {
-            name: whole_program(program, paths, repeats) for name, program in (("ours", OURS), ("Drain3", DRAIN3))
-        }
-    return figures
+    return {"5,000 lines": in_turns(5000, 9), "a million lines": in_turns(1_000_000, 1)}
 
 
 def kinds_by(python: str, folder: Path) -> dict[str, float]:

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 
 from triptych.logs.alarms import SEVERITY_LETTER, is_telling, with_severity
 
@@ -64,6 +65,7 @@ def in_key_order(line: str) -> str:
     return line
 
 
+@lru_cache(1)  # a new line is folded, and then labelled
 def _dates(line: str) -> list[re.Match[str]]:
     timed = _TO_LAST_CLOCK.match(line)  # the search is slow, and mostly has to cover only the line's start
     return [date for date in _DATE.finditer(timed[0]) if not is_telling(date[0])] if timed else []

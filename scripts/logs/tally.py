@@ -16,6 +16,7 @@ MOST_FIELDS = 200
 STRETCH = 1 / 100  # each stretch of the log is this share of all that came before it
 CONTEXT_LINES = 2  # on either side
 
+Reading = tuple[str, list[str]]  # the name of a line's kind, and the label of each of its values
 Layout = tuple[Seen, list[tuple[int, Field]]]  # where a line is counted, and each of its numbers, by its place
 
 
@@ -30,6 +31,7 @@ class Tally:
         self.excerpts: list[Line] = []  # the first occurrence of each kind and number, and the lines around it
         self.skipped = deque[Line](maxlen=CONTEXT_LINES)  # the latest lines since those
         self._layouts: dict[str, Layout] = {}  # by what is left of a line without its values
+        self._readings: dict[str, Reading] = {}  # by the same
         self._renamed: dict[str, str] = {}
         self._earlier_lines = self._stretch = self._latest_first = self._unjoined = 0
         self._join_at = FIRST_JOIN
@@ -49,22 +51,31 @@ class Tally:
         self._latest_first = self.lines
         return Seen(line, self.lines)
 
-    def _layout(self, line: str, values: int) -> Layout:
-        if (kind := self.kinds.get(name := self.name_of(line))) is None:
+    def _read(self, line: str, key: str, values: int) -> Reading:
+        """This is the slow part of counting, so the normal log's readings are used again."""
+        if self.normal and (known := self.normal._readings.get(key)) and not self.is_new(known[0]):
+            return known
+        # Lines that differ only in a slot have their numbers in the same places, unless they are JSON in any order.
+        alike = f"{(name := self.name_of(line))}\n{values}"
+        if alike not in self._readings or line.startswith("{"):
+            self._readings[alike] = name, [label for label, _ in islice(labelled_values(line, name), MOST_FIELDS)]
+        if not self.normal:
+            self._readings[key] = self._readings[alike]
+        return self._readings[alike]
+
+    def _layout(self, line: str, key: str, values: list[str]) -> Layout:
+        name, labels = self._read(line, key, len(values))
+        if (kind := self.kinds.get(name)) is None:
             kind = self.kinds[name] = Kind(self._first_seen(line))
         self._unjoined += 1 + len(line) // KIND_CHARACTERS
-        # Lines that differ only in a slot have their numbers in the same places, unless they are JSON in any order.
-        if (alike := f"{name}\n{values}") not in self._layouts or line.startswith("{"):
-            found = enumerate(islice(labelled_values(line, name), MOST_FIELDS))
-            labels = {at: label for at, (label, value) in found if label and number_in(value[0]) is not None}
-            self._layouts[alike] = kind.seen, [(at, kind.fields[label]) for at, label in labels.items()]
-        return self._layouts[alike]
+        numeric = (at for at, label in enumerate(labels) if label and number_in(values[at]) is not None)
+        return kind.seen, [(at, kind.fields[labels[at]]) for at in numeric]
 
     def _count(self, line: str) -> None:
         """This runs for every line, so all that is slow is done once for each layout."""
         parts = QUICK_VALUE.split(line)
         key = PLACEHOLDER.join(parts[::2]) + (fold(line) if "\\u" in line else "")  # JSON spells letters with digits
-        seen, fields = self._layouts.get(key) or self._layouts.setdefault(key, self._layout(line, len(parts)))
+        seen, fields = self._layouts.get(key) or self._layouts.setdefault(key, self._layout(line, key, parts[1::2]))
         seen.add(self.lines, self._stretch)
         for at, field in fields:
             if (number := number_in(parts[2 * at + 1])) is not None:
@@ -87,6 +98,7 @@ class Tally:
             elif line:
                 self._count(line)
             if self._unjoined > self._join_at:
+                self._readings.clear()
                 self.join_variants()
 
     def end_file(self) -> None:
