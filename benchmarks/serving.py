@@ -143,12 +143,12 @@ def releases(model: Path, pythons: dict[str, str], texts: Sequence[str]) -> dict
 
 def idle(model: Path, python: str, text: str) -> dict[str, Any]:
     """The server may have 1,024 open files, as is usual on Linux. Each step adds connections that send nothing."""
-    log, figures = RUNS / "idle.log", {}
+    log, figures = RUNS / "idle.log", dict[str, Any]()
     resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     with log.open("w") as file, started(model, python=python, stderr=file) as (port, pid), ExitStack() as silent:
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (1024, 1024))
-        for total in (1000, 1100):
-            for _ in range(total - int(max(figures, default=0))):
+        for opened, total in ((0, 1000), (1000, 1100)):
+            for _ in range(total - opened):
                 silent.enter_context(socket.create_connection(("127.0.0.1", port)))
             connection, start = http.client.HTTPConnection("127.0.0.1", port, timeout=3), time.perf_counter()
             seconds = None  # if there is no answer

@@ -108,7 +108,7 @@ class Table:
         self._rest: Iterator[Any] = (
             _stored_rows(path, options.sheet) if is_stored else read_lines(path, options.encoding)
         )
-        self._start = list(islice(self._rest, 2 * SAMPLE_LINES))  # kept, so that several separators can be tried on it
+        self._start: list[Any] = list(islice(self._rest, 2 * SAMPLE_LINES))  # several separators are tried on it
         if not any(is_stored or line.strip() for line in self._start):
             raise UserError(f"{path} is empty")
         likeliest_first = _given_delimiter(options) or (DELIMITERS if suffix == ".csv" else "\t" + DELIMITERS)
