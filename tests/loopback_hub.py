@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import re
+import sys
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -183,3 +184,8 @@ class LoopbackHub(ThreadingHTTPServer):
 
     def before(self, request):
         pass
+
+    def handle_error(self, request, client_address):
+        """A client may hang up on a slow answer. The traceback would land in the output of a later test."""
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)

@@ -33,4 +33,4 @@ def test_no_file_is_named_like_a_module_that_the_libraries_look_for():
 def test_a_model_loads_from_inside_its_folder(tiny, name):
     program = "from transformers import AutoModel; print(type(AutoModel.from_pretrained('.', trust_remote_code=True)))"
     done = subprocess.run([sys.executable, "-B", "-c", program], cwd=tiny[name], capture_output=True, text=True)
-    assert done.returncode == 0 and KINDS[name].model_class.__name__ in done.stdout, done.stderr
+    assert done.returncode == 0 and f".modeling_{KINDS[name].folder}." in done.stdout, done.stderr

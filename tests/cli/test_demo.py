@@ -29,4 +29,4 @@ def test_the_demo_builds_checks_and_runs_all_three(tiny_reading, cli, tmp_path, 
     monkeypatch.setattr(demo, "PARTS", parts)
     ran = []
     assert "--overwrite" in cli("demo", "--out", tmp_path)[2] and not ran
-    assert cli("demo", "--out", tmp_path, "--overwrite")[0] == 0 and ran == checked
+    assert cli("demo", "--out", tmp_path, "--overwrite")[0] == 0 and ran == checked[:3]

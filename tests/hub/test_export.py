@@ -4,9 +4,9 @@ from support import close, randomise
 
 from triptych import exporting
 from triptych.catalog import DPR, MIMIR
-from triptych.dpr.extra_precision import large_layers
 from triptych.dpr.modeling_dpr import pad
 from triptych.hub import checkpoints, onnx_graphs
+from triptych.mimir.extra_precision import large_layers
 from triptych.mimir.modeling_mimir import INPUTS
 from triptych.mimir.processing_mimir import MimirProcessor
 
@@ -66,7 +66,7 @@ def test_a_graph_that_disagrees_is_not_kept(tiny, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_int8_has_integer_weights_and_is_near(tiny, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("triptych.dpr.extra_precision.SMALLEST_WEIGHT", 2048)
+    monkeypatch.setattr("triptych.mimir.extra_precision.SMALLEST_WEIGHT", 2048)
     model = randomised(DPR, tiny["dpr"], tmp_path / "model").model
     status, out, err = cli("export", tmp_path / "model", tmp_path / "onnx", "--precision", "int8")
     assert status == 0 and 1e-5 < float(out.split()[-1].rstrip(".")) < 0.5, err

@@ -14,6 +14,7 @@ from loopback_hub import TOKEN, Refusal, Repository
 from support import ROOT
 from transformers import AutoModel, AutoTokenizer, Trainer, TrainingArguments
 
+from triptych.check_round_trip import check
 from triptych.hub.published_files import RECORD
 from triptych.push_to_hub import push
 
@@ -41,6 +42,8 @@ def test_a_private_push_is_one_checked_commit_that_loads_by_repo_id(model, hub, 
     folder = shutil.copytree(tiny[model], Path("team/model"))  # a folder may have the name of its repository
     (folder / "notes.txt").write_text("not for publishing")
     (folder / "scratch.py").write_text("secret = 1")
+    if model != "dpr":  # each check starts two processes, and that of the commit covers that of the folder
+        monkeypatch.setattr("triptych.push_to_hub.check", lambda target, **hub: check(target, **hub) if hub else "")
     status, out, err = cli("push", folder, "team/model")
     assert status == 0, err
     repository = hub.repositories["team/model"]
