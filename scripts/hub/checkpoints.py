@@ -63,7 +63,7 @@ def detach_from_files(model: PreTrainedModel) -> None:
             setattr(module, name, buffer.clone())  # a buffer may be a view, whose base would keep the file mapped
 
 
-def read_tensors(path: PathLike) -> dict[str, object]:
+def read_tensors(path: PathLike) -> Mapping[str, object]:
     """A safetensors file, or a torch file as far as it is a dictionary of tensors and plain data."""
     path = Path(path)
     if not path.is_file():
