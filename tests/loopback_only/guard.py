@@ -27,7 +27,11 @@ def is_local(host):
 
 
 def watch_this_process():
-    refusals, start = os.environ[REFUSALS], subprocess.Popen.__init__
+    inherited, start = os.environ[REFUSALS], subprocess.Popen.__init__
+
+    def refusals():
+        """A worker of xdist is watched from its start, as its parent's child, and then names a file of its own."""
+        return os.environ.get(REFUSALS, inherited)
 
     def refuse_other_hosts(event, arguments):
         if event in SENDING and isinstance(arguments[1], tuple):  # a Unix socket's address is a path
@@ -38,13 +42,13 @@ def watch_this_process():
             return
         if isinstance(host, str | bytes) and not is_local(host):
             message = f"{event} to {host}, which is beyond loopback"
-            with open(refusals, "a", encoding="utf-8") as file:
+            with open(refusals(), "a", encoding="utf-8") as file:
                 print(message, file=file)
             raise RuntimeError(message)  # an OSError would be retried
 
     def start_watched(self, args, *others, env=None, **settings):
         """Also where the caller gives an environment of its own, or passes -E to hide PYTHONPATH."""
-        env = {**(os.environ if env is None else env), REFUSALS: refusals}
+        env = {**(os.environ if env is None else env), REFUSALS: refusals()}
         if isinstance(args, list) and args[0] == sys.executable and "-E" in args[1:3]:
             env = {name: value for name, value in env.items() if not name.startswith("PYTHON")}
             args = [word for word in args[:3] if word != "-E"] + args[3:]
