@@ -150,8 +150,7 @@ def adapt(
         if eval_data:
             dataset = replace(read_evaluation_set(eval_data, sources, files, must_have_named=False), corpus=corpus)
         # Token vectors are summed over what the encoder reads at once, so a passage gets just one vector here.
-        whole_passages = replace(sources, truncate=True, cut_rows=False)
-        collection = stack.enter_context(open_collection(dataset, index, whole_passages, files))
+        collection = stack.enter_context(open_collection(dataset, index, replace(sources, truncate=True), files))
         judge = Judge(dataset, collection, trained=trained) if eval_data else None
         passages = list(collection.passages())
         sample = sorted(random.Random(run.seed).sample(range(len(passages)), min(len(passages), MOST_PASSAGES)))
@@ -174,9 +173,8 @@ def adapt(
         whole = _texts(encoder, [passage.for_model() for passage in passages], "passage", pooled)
         logger.info("Encoding %d questions, made up from %d of %d passages.", len(made_up), len(sample), len(passages))
         questions = _texts(encoder, list(made_up), "question")
-        asked = questions.take([])  # those of --eval, which are encoded while the model has no token vectors
-        if judge:
-            asked = _texts(encoder, [question.text for question in judge.questions], "question")
+        # Those of --eval are encoded now, while the model has no token vectors.
+        asked = _texts(encoder, [question.text for question in judge.questions], "question") if judge else questions
         checks = min(MOST_CHECK_QUESTIONS, len(made_up) // 5)
         check, learned = questions.take(range(checks)), questions.take(range(checks, len(made_up)))
 

@@ -240,7 +240,7 @@ def train(
             eval_sources = replace(sources, split=None, qrels=None)  # those two belong to the training data
             eval_set = read_evaluation_set(eval_data, eval_sources, files, must_have_named=False)
             # A card's figure is what the folder alone gives, which is one vector for a passage.
-            whole = replace(sources, truncate=True, cut_rows=False)
+            whole = replace(sources, truncate=True)
             judge = Judge(eval_set, stack.enter_context(open_collection(eval_set, None, whole, files)), trained=trained)
         elif sources.corpus and dataset.inline:
             logger.warning("--corpus is not used: %s brings its own passages, and there is no --eval.", dataset.given)

@@ -16,7 +16,7 @@ from triptych.retrieval.evaluation import evaluate
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.questions.made_up import made_up_questions
-from triptych.retrieval.settings import Adapting
+from triptych.retrieval.settings import Adapting, Sources
 from triptych.retrieval.token_table import TableTrainer
 
 QUICK = {"adapting": Adapting(size=64), "run": RunOptions(max_steps=8)}
@@ -98,6 +98,11 @@ def test_questions_that_the_model_was_trained_on_are_not_measured(tiny, library,
     figures = adapt(tmp_path / "tuned", library, tmp_path / "out", eval_data=library, **QUICK)
     assert figures == {"questions": 0, "trained_on": 30}
     assert read_json(tmp_path / "out/trained_rows.json") == read_json(tmp_path / "tuned/trained_rows.json")
+
+
+def test_it_learns_from_the_passages_that_rows_are_cut_into(tiny, library, tmp_path):
+    adapt(tiny["dpr"], library, tmp_path / "out", sources=Sources(cut_rows=True, passage_characters=25), **QUICK)
+    assert "Trained on 120 passages" in (tmp_path / "out/README.md").read_text(encoding="utf-8")
 
 
 def test_what_it_cannot_use_is_refused(tiny, library, adapted, beir, tmp_path):
