@@ -13,17 +13,19 @@ from typing import Self
 
 import numpy as np
 
-from triptych.retrieval.index.file_roles import CODE, TESTS, Role, asked_roles, is_program, role_of
+from triptych.retrieval.index.file_roles import CODE, GENERATED, TESTS, Role, asked_roles, is_program, role_of
 from triptych.retrieval.index.keywords import Term, occurrences
-from triptych.retrieval.index.store import IS_LISTED, numbers_in
+from triptych.retrieval.index.store import IS_LISTED, listed, numbers_in
 from triptych.retrieval.index.terms import passage_terms, question_words
 
 LEAST_CODE = 0.15  # the share of an index's passages that must lie in programs
 ASKED_WEIGHT = 1.3  # of a role that the question asks for
 DEFINITION, MESSAGE, PATH = 1.5, 1.0, 0.3  # the bonuses
+SPREAD = 0.25  # a word that n files' paths have counts n to this power times less
 REPEAT = 0.7  # multiplies the score of a file's second hit, and again that of its third
 PROPOSED = 20  # how many passages a name or a path may add to those that the vectors and the keywords propose
 READ = 50  # the texts of this many of the best passages are read
+HEADER_LINES = 20
 SHORTEST_MESSAGE = 3  # in words
 
 _ASKED_NAME = re.compile(
@@ -32,6 +34,7 @@ _ASKED_NAME = re.compile(
     r"(?: (?:defined|declared|implemented|definition))?\W*",
     re.IGNORECASE,
 )
+_ASKING = re.compile(r"(?:how|where|which|what) (?!.*['\"`])")  # such a question is no message, unless it quotes one
 _WORD, _QUOTED = re.compile(r"[^\W\d_]+"), re.compile(r"(?<!\w)(['\"`]).*?\1(?!\w)")
 
 
@@ -56,7 +59,9 @@ def _defines(name: str, title: str, text: str) -> float:
 
 def _message_words(question: str) -> set[str]:
     """The words that the line which raises such a message would have. Quoted values and numbers are filled in later."""
-    whole = _QUOTED.fullmatch(question := question.strip().lower())
+    if _ASKING.match(question := question.strip().lower()):
+        return set()
+    whole = _QUOTED.fullmatch(question)
     return set(_WORD.findall(question if whole else _QUOTED.sub(" ", question)))
 
 
@@ -70,26 +75,30 @@ def _message_share(words: set[str], text: str) -> float:
 class Repository:
     """The files of one revision of an index. `rows` has each file's passages, and `programs` the numbers of some."""
 
-    def __init__(self, rows: dict[str, np.ndarray], programs: set[int], last_row: int) -> None:
-        self.paths, self.rows, self.programs = list(rows), list(rows.values()), programs
+    def __init__(self, rows: dict[str, np.ndarray], programs: set[int], generated: set[str], last_row: int) -> None:
+        self.rows, self.programs = list(rows.values()), programs
         self.file_of = np.full(last_row + 1, -1)  # by row. A row of no file takes the last of `roles`
         for number, own in enumerate(self.rows):
             self.file_of[own] = number
-        self.roles = [*map(role_of, self.paths), CODE]
+        self.roles = [*(GENERATED if path in generated else role_of(path) for path in rows), CODE]
         self._weights: dict[tuple[Role, ...], np.ndarray] = {}
         self._files_under = defaultdict(list)  # by the name of a folder or a file
-        for number, path in enumerate(self.paths):
+        for number, path in enumerate(rows):
             for name in path.split("/"):
                 self._files_under[name].append(number)
 
     @classmethod
-    def of(cls, connection: sqlite3.Connection, live: np.ndarray) -> Self | None:
+    def of(cls, connection: sqlite3.Connection, words: sqlite3.Connection, live: np.ndarray) -> Self | None:
         query = "SELECT file, count(*), group_concat(row) FROM passages WHERE file NOT NULL AND live GROUP BY file"
         files = connection.execute(query).fetchall()
         programs = {number for number, (path, _, _) in enumerate(files) if is_program(path)}
         if sum(files[number][1] for number in programs) <= LEAST_CODE * len(live):
             return None
-        return cls({path: numbers_in(rows) for path, _, rows in files}, programs, live.max())
+        # A generator usually says at the top of its files that they are generated, and must not be edited.
+        query = f"SELECT file FROM passages WHERE row {IS_LISTED} AND line <= ? AND text LIKE '%do not edit%'"
+        marked = connection.execute(query, (listed(occurrences(words, "generat").tolist()), HEADER_LINES))
+        rows = {path: numbers_in(own) for path, _, own in files}
+        return cls(rows, programs, {path for (path,) in marked}, live.max())
 
     def weights(self, asked: tuple[Role, ...]) -> np.ndarray:
         """By row."""
@@ -113,7 +122,8 @@ class CodeRanking:
         self.weights = repository.weights(self._asked)
         self._path_shares = np.zeros(len(repository.roles), np.float32)  # by file
         for term in terms:
-            self._path_shares[repository.files_with(term.text)] += term.share
+            files = repository.files_with(term.text)
+            self._path_shares[files] += term.share / max(1, len(files)) ** SPREAD
 
     def proposals(self, connection: sqlite3.Connection, words: sqlite3.Connection) -> np.ndarray:
         """A path is in no passage, and a name's definition may be lost among its many uses."""
@@ -121,7 +131,7 @@ class CodeRanking:
         rows = [self._repository.rows[file].min() for file in files if self._path_shares[file]]
         query = f"SELECT min(row) FROM passages WHERE row {IS_LISTED} AND '.' || title GLOB ? GROUP BY file, title"
         for name in (name.rpartition(".")[2] for name, _ in self._names):
-            uses = str(occurrences(words, "".join(passage_terms("", name)[:1])).tolist())
+            uses = listed(occurrences(words, "".join(passage_terms("", name)[:1])).tolist())
             found = [row for (row,) in connection.execute(query, (uses, f"*.{name}"))]
             rows += sorted(found, key=lambda row: -self.weights[row])[:PROPOSED]
         return np.array(rows, np.int64)
@@ -134,7 +144,7 @@ class CodeRanking:
         places = {int(rows[place]): place for place in best if files[place] in repository.programs}
         query = f"SELECT row, file, title, text FROM passages WHERE row {IS_LISTED} ORDER BY row"
         defined = set()  # of a long definition's passages, only the first gains
-        for row, file, title, text in connection.execute(query, (str(list(places)),)):
+        for row, file, title, text in connection.execute(query, (listed(places),)):
             place = places[row]
             scores[place] += MESSAGE * _message_share(self._words, text) ** 3
             definition = max((share * _defines(name, title, text) for name, share in self._names), default=0)

@@ -27,7 +27,7 @@ EXAMPLES = Role(0.5, r"(^|(?<!com)(?<!org)/)_?(examples?|samples?|demos?)/", r"e
 CHANGELOG = Role(
     0.5,
     r"(^|/)(change(s|log)|history|news|release[_-]?notes|releases)(\.(md|rst|txt|adoc))?($|/.*\.(md|rst|txt)$)",
-    r"change ?log|what('s| is| was| has)? (new|changed)|which release|release notes|(in|since|version) v?\d+\.\d+",
+    r"change ?log|what('s| is| was| has)? (new|changed)|which release|release notes|(in|since|version) v?\d+(\.\d+)+",
 )
 GENERATED = Role(
     0.5,
@@ -41,13 +41,13 @@ DOCS = Role(
 )
 ROLES = (TESTS, EXAMPLES, CHANGELOG, GENERATED, DOCS)
 # These words count only if the question has none of the above. The first that it has decides.
-_HINTS = ((CODE, "where"), (DOCS, r"^why|install\w*|licen[cs]e|contribut\w+|upgrading|getting started"))
+_HINTS = ((CODE, "where|how (is|are)"), (DOCS, r"^why|install\w*|licen[cs]e|contribut\w+|upgrading|getting started"))
 _PATHS = [(role, re.compile(role.path, re.IGNORECASE)) for role in ROLES]
 
 
-@lru_cache(2**14)
-def _content(name: str) -> Literal["program", "data", "prose"]:
+def _content(path: str) -> Literal["program", "data", "prose"]:
     """A file of no known kind, and with no suffix, was read for being a script."""
+    name = path.rpartition("/")[2]
     kind, suffix = kind_of(name), format_suffix(name)
     if name.lower().endswith(("file", "cmakelists.txt", ".ipynb")) or (kind is None and not suffix):
         return "program"
@@ -56,18 +56,21 @@ def _content(name: str) -> Literal["program", "data", "prose"]:
     return "program" if kind in (SOURCE_CODE, PLAIN_SOURCE) else "prose"
 
 
+@lru_cache(2**15)
 def is_program(path: str) -> bool:
-    return _content(path.rpartition("/")[2]) == "program"
+    return _content(path) == "program"
 
 
+@lru_cache(2**15)
 def role_of(path: str) -> Role:
-    usual = DOCS if _content(path.rpartition("/")[2]) == "prose" else CODE
+    usual = DOCS if _content(path) == "prose" else CODE
     return next((role for role, pattern in _PATHS if pattern.search(path)), usual)
 
 
 def asked_roles(question: str) -> tuple[Role, ...]:
     def has(words: str) -> bool:
-        return re.search(rf"\b({words})\b", question.strip(), re.IGNORECASE) is not None
+        """Not as a part of an address, such as example.com."""
+        return re.search(rf"\b({words})\b(?![.@]\w)", question.strip(), re.IGNORECASE) is not None
 
     asked = [role for role in (CODE, *ROLES) if has(role.question)]
     return tuple(asked or [role for role, words in _HINTS if has(words)][:1])

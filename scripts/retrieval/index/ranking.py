@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 MEAN_SAMPLE = 1024  # the index's mean vector is taken from at most this many passages
 FILTERS_KEPT = 32
-CANDIDATES = 24  # how many of the keywords' best passages are embedded before a search of an index that is not whole
+CANDIDATES = 20  # how many of the keywords' best passages are embedded before a search of an index that is not whole
 _NO_VECTORS = Nearest(np.empty(0, np.float32), np.empty(0, np.int64))
 
 
@@ -120,7 +120,7 @@ class Ranker:
         if self._keywords is None:
             self._own_words = None if store.settings.get("terms") == TERMS else private_copy(store.connection)
             self._keywords = Keywords(self._own_words or store.connection)
-            self._repository = Repository.of(store.connection, self._keywords.rows)
+            self._repository = Repository.of(store.connection, self._own_words or store.connection, self._keywords.rows)
         words, allowed = self._own_words or store.connection, self._allowed(store, request.filter)
         terms, weights = self._keywords.terms(words, question), allowed
         others, rules = nearest.rows, self._repository and CodeRanking(self._repository, question, terms)
