@@ -65,7 +65,7 @@ def _tool(function: Callable[..., Fields]) -> Tool:
     """It refuses an argument that it does not know, so that a misspelt filter is not taken for no filter."""
     tool = Tool.from_function(function, annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False))
     closed = type(tool.name, (tool.fn_metadata.arg_model,), {"model_config": {"extra": "forbid"}})
-    tool.fn_metadata = _Arguments(**dict(tool.fn_metadata, arg_model=closed))
+    tool.fn_metadata = _Arguments(**vars(tool.fn_metadata) | {"arg_model": closed})
     tool.parameters["additionalProperties"] = False
     return tool
 
@@ -154,8 +154,8 @@ class Tools:
         below 1, the search leans on keywords, so use the words that the text would.
         """
         with _for_the_agent(call, self._search_lock):
-            asked = source if source and isinstance(source, list) else [source or None]
-            names = [_chosen(self.sources, name, "folder or index") for name in asked]
+            asked = [source] if isinstance(source, str) else source or [""]
+            names = [_chosen(self.sources, name or None, "folder or index") for name in asked]
             search = partial(Index.search, question=question, k=k, where=where, path=path)
             hits = merged({name: self._using(name, search, is_fresh=True) for name in names}, k)
             done, total = map(sum, zip(*(self._indexes[name].embedded() for name in names)))

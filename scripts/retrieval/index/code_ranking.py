@@ -2,12 +2,12 @@
 
 A passage's hybrid score gains a bonus if it defines the name that is asked for, if one of its lines would give the
 question as an error message, or if its path has the question's words. The score is then weighted by the file's role.
-Last, each further hit of a file counts less. The constants were chosen on half of `benchmarks/code_questions.tsv`.
+Last, a file's hits are weighed together. `benchmarks/code_search.py` measures the rules.
 """
 
 import re
 import sqlite3
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Self
 
@@ -19,10 +19,11 @@ from triptych.retrieval.index.store import IS_LISTED, listed, numbers_in
 from triptych.retrieval.index.terms import passage_terms, question_words
 
 LEAST_CODE = 0.15  # the share of an index's passages that must lie in programs
-ASKED_WEIGHT = 1.3  # of a role that the question asks for
+ASKED_WEIGHT = 1.6  # of a role that the question asks for
 DEFINITION, MESSAGE, PATH = 1.5, 1.0, 0.3  # the bonuses
 SPREAD = 0.25  # a word that n files' paths have counts n to this power times less
 REPEAT = 0.7  # multiplies the score of a file's second hit, and again that of its third
+SUPPORT = 0.3  # the share of those two scores that the file's best hit gains
 PROPOSED = 20  # how many passages a name or a path may add to those that the vectors and the keywords propose
 READ = 50  # the texts of this many of the best passages are read
 HEADER_LINES = 20
@@ -70,6 +71,17 @@ def _message_share(words: set[str], text: str) -> float:
     lines = (line for line in text.lower().split("\n") if '"' in line or "'" in line or "`" in line)
     most = max((len(words.intersection(_WORD.findall(line))) for line in lines), default=0)
     return most / len(words) if most >= SHORTEST_MESSAGE or most == len(words) > 1 else 0.0
+
+
+def _by_file(scores: np.ndarray, files: Sequence[int]) -> np.ndarray:
+    """A file's further hits count less, and lend their weight to its best one."""
+    places = defaultdict(list)
+    for place in np.argsort(-scores, kind="stable").tolist():
+        places[files[place]].append(place)
+    for best, *further in (own for file, own in places.items() if file >= 0 and len(own) > 1):
+        scores[further] *= REPEAT ** np.arange(1, len(further) + 1).clip(max=3)
+        scores[best] += SUPPORT * scores[further[:2]].sum()
+    return scores
 
 
 class Repository:
@@ -153,9 +165,4 @@ class CodeRanking:
                 scores[place] += DEFINITION * definition
             if title.startswith(("tests.", "test.")):  # Rust keeps them in the code's own file
                 weights[place] = ASKED_WEIGHT if TESTS in self._asked else TESTS.weight
-        scores *= weights
-        earlier: Counter[int] = Counter()
-        for place in np.argsort(-scores, kind="stable").tolist():
-            scores[place] *= REPEAT ** min(earlier[files[place]], 3)
-            earlier[files[place]] += files[place] >= 0
-        return scores
+        return _by_file(scores * weights, files)
