@@ -5,9 +5,9 @@ import textwrap
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from triptych.cli.flags import read_options
+from triptych.cli.flags import call_with, read_options
 from triptych.cli.terminal import one_line, print_json, printable
 from triptych.errors import UserError
 from triptych.files.text import STANDARD_INPUT, read_lines
@@ -41,9 +41,9 @@ def print_hits(hits: Sequence[Hit]) -> None:
         print(textwrap.indent(textwrap.fill(excerpt, 100), "    "))
 
 
-def _where(conditions: Sequence[str]) -> dict[str, list[str]]:
+def read_where(conditions: Sequence[str] | None) -> dict[str, list[str]]:
     where: dict[str, list[str]] = {}
-    for condition in conditions:
+    for condition in conditions or ():
         key, equals, value = condition.partition("=")
         if not key or not equals:
             raise UserError(f"--where takes KEY=VALUE, such as team=billing, not {condition!r}")
@@ -52,7 +52,7 @@ def _where(conditions: Sequence[str]) -> dict[str, list[str]]:
 
 
 def answer(search: Search, question: str, as_json: bool) -> None:
-    (hits,) = search([question])
+    (hits,) = search(questions=[question])
     if as_json:
         print_json(listed(hits))
     else:
@@ -63,7 +63,7 @@ def answer(search: Search, question: str, as_json: bool) -> None:
 def _answer_file(search: Search, questions: Sequence["Question"], as_json: bool) -> None:
     from triptych.retrieval.questions.trec import run_lines
 
-    results = search([question.text for question in questions], by_document=not as_json, truncate=True)
+    results = search(questions=[question.text for question in questions], by_document=not as_json, truncate=True)
     for question, hits in zip(questions, results):
         if as_json:
             print_json({"id": question.id, "hits": listed(hits)})
@@ -86,30 +86,19 @@ def _answer_standard_input(search: Search, encoding: str, as_json: bool) -> None
             print(flush=True)
 
 
-def flags_of(arguments: Namespace, *names: str) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in names}
-
-
-def search_with_flags(arguments: Namespace) -> Search:
-    """It takes the index first."""
-    settings = flags_of(arguments, "k", "probes", "hybrid", "keyword_weight", "path")
-    return partial(Index.search_all, where=_where(arguments.where or ()), **settings)
-
-
 def run_search(arguments: Namespace) -> None:
     if arguments.query is not None and arguments.queries is not None:
         raise UserError("give either a QUERY or --queries FILE")
     if arguments.query is not None and not arguments.query.strip():
         raise UserError("the QUERY is empty")
-    files, with_flags, questions = read_options(arguments, FileOptions), search_with_flags(arguments), []
+    files, where, questions = read_options(arguments, FileOptions), read_where(arguments.where), []
     if arguments.queries is not None:
         from triptych.retrieval.questions.records import read_questions  # the readers of tables take long to import
 
         named = Sources(query_column=arguments.query_column, query_id_column=arguments.query_id_column)
         questions = read_questions(arguments.queries, files, "nothing", named).questions
-    loading = flags_of(arguments, "precision", "backend", "device", "rerank", "rerank_depth")
-    with Index(arguments.index, arguments.model, **loading) as index:
-        search = partial(with_flags, index)
+    with call_with(Index, arguments, folder=arguments.index) as index:
+        search = partial(call_with, index.search_all, arguments, where=where)
         if arguments.query is not None:
             answer(search, arguments.query, arguments.json)
         elif arguments.queries is not None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from triptych.cli.dpr_commands import add_filters, add_optional_argument, add_ranking
-from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
+from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, call_with
 from triptych.cli.start_up import choose_progress_bars, importing, no_progress_bars
 from triptych.cli.terminal import in_colour, one_line, print_json, printable
 from triptych.errors import UserError
@@ -72,7 +72,7 @@ def _forget(folders: Sequence[str]) -> None:
 
 def _search(arguments: Namespace) -> None:
     with importing():
-        from triptych.cli.dpr_search import flags_of, report_misses, search_with_flags
+        from triptych.cli.dpr_search import read_where, report_misses
         from triptych.retrieval.folder_search import mending, merged, open_folder
         from triptych.retrieval.user_cache import index_of
 
@@ -87,15 +87,11 @@ def _search(arguments: Namespace) -> None:
     is_new = not all(index_of(Path(folder)).exists() for folder in folders)
     may_download = is_new or arguments.model or arguments.multilingual or arguments.rerank
     choose_progress_bars() if may_download else no_progress_bars()
-    search, embedded = search_with_flags(arguments), {}
-    loading = flags_of(
-        arguments, "multilingual", "precision", "backend", "device", "rerank", "rerank_depth", "embed_all"
-    )
-    chosen, files = read_options(arguments, FolderFiles), read_options(arguments, FileOptions)
+    where, embedded = read_where(arguments.where), {}
 
     def ask(folder: str) -> list["Hit"]:
-        with open_folder(folder, arguments.model, chosen=chosen, files=files, **loading) as index:
-            hits = [] if question is None else next(search(index, [question]))
+        with call_with(open_folder, arguments, folder=folder) as index:
+            hits = [] if question is None else call_with(index.search, arguments, where=where)
             done, total = index.embedded()
         if done < total or question is None:
             advice = " Each search adds some, and --embed-all adds the rest." * (done < total)
@@ -118,7 +114,7 @@ def add_commands(commands: Commands) -> None:
     parser = add_command(
         commands, "search", "search a folder by meaning and by keyword", _search, FolderFiles, FileOptions
     )
-    parser.set_defaults(chooses_bars=True, probes=None)
+    parser.set_defaults(chooses_bars=True)
     add_optional_argument(parser, "question", "in plain words, or a code or a name")
     folders = parser.add_argument("folders", nargs="+", metavar="FOLDER", help="(default: the working directory)")
     folders.required = False  # as for the question

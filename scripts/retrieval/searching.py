@@ -44,6 +44,14 @@ def model_name(model: PathLike) -> str:
     return str(Path(model).resolve() if Path(model).is_dir() else model)
 
 
+def _reranker(name: PathLike | None, depth: int, device: str | None) -> "Reranker | None":
+    if name is None:
+        return None
+    from triptych.retrieval.index.reranking import Reranker  # it needs torch, which a plain search does without
+
+    return Reranker(name, depth, device)
+
+
 class Index:
     """An index that `build_index` or `Index.create` wrote, opened for searching.
 
@@ -74,13 +82,9 @@ class Index:
         self.folder, self.encoder = Path(folder).absolute(), model
         self.hidden_files: tuple[str, ...] = ()  # the index holds these, but no search finds them
         self._ranker: Ranker | None = None
-        self._reranker: Reranker | None = None
+        self._reranker = _reranker(rerank, rerank_depth, device)
         self._reader_lock, self._writer_lock = threading.Lock(), threading.Lock()
         self._is_closed, self._on_close = False, ExitStack()
-        if rerank is not None:
-            from triptych.retrieval.index import reranking  # it needs torch, which a plain search does without
-
-            self._reranker = reranking.Reranker(rerank, rerank_depth, device)
         if settings["hybrid"] and settings.get("terms") != TERMS:
             try_to_relist(self.folder)  # where that fails, the ranker lists the words for itself
 
@@ -110,9 +114,10 @@ class Index:
             check_index_output(folder, overwrite=False)
             model = model or default_model()
             encoder = load_encoder(model, Placement(device, precision, backend))
+            reranker = _reranker(rerank, rerank_depth, device)  # a wrong one is refused before anything is written
             write_index(encoder, model_name(model), Source(), folder, Indexing(hybrid=hybrid))
-            index = cls(folder, encoder, device=device, rerank=rerank, rerank_depth=rerank_depth)
-            index._on_close = stack.pop_all()
+            index = cls(folder, encoder)
+            index._reranker, index._on_close = reranker, stack.pop_all()
         return index
 
     @classmethod

@@ -43,7 +43,6 @@ def index(tiny, tmp_path_factory):
         ("Bad: Invalid port given: 'abc'", "app/ports.py:1"),
         ("billing", "app/billing/rules.py:1"),
         ("rotate keys", "app/keys.py:1"),
-        ("rotate keys at example.com", "app/keys.py:1"),
         ("generated code to rotate keys", "app/client.go:1"),
         ("an example to rotate keys", "examples/keys.py:1"),
         ("tests that rotate keys", "tests/test_keys.py:1"),
@@ -62,6 +61,10 @@ def test_one_file_does_not_fill_the_list(index):
 def test_a_file_with_several_hits_comes_first_and_then_gives_way():
     scores = code_ranking._by_file(np.array([1.0, 0.9, 0.9, 0.9]), [0, 1, 1, 1])
     assert np.argsort(-scores).tolist() == [1, 0, 2, 3]
+
+
+def test_an_address_asks_for_no_examples():
+    assert not file_roles.asked_roles("cannot resolve example.com for test@example.org")
 
 
 def test_a_filter_holds_for_a_definition_too(index):

@@ -8,9 +8,10 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -30,12 +31,6 @@ CACHE_VERSION = 2
 CONTENTS, TOKENIZER = "contents.json", "tokenizer.json"
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class _Tokenizer:
-    backend_tokenizer: Tokenizer
-    truncation_side: str
 
 
 def _source(model: PathLike) -> Json:
@@ -109,15 +104,10 @@ def read_graphs(folder: Path, model: PathLike, sides: Sequence[Side]) -> Encoder
             parts = Parts(str(folder / own["graph"]), Layout(*own["layout"]), tables, own["singly"])
             towers[side] = GraphTower(parts, facts.fingerprint, "onnx", saved["precision"], _threads())
         towers["question"].encoder.session()
-        tokenizer = _Tokenizer(Tokenizer.from_file(str(folder / TOKENIZER)), saved["truncation_side"])
+        backend = Tokenizer.from_file(str(folder / TOKENIZER))
+        tokenizer = SimpleNamespace(backend_tokenizer=backend, truncation_side=saved["truncation_side"])
         return Encoder(facts, tokenizer, towers, Placement(*saved["placement"]), known_scale=Scale(*saved["scale"]))
     return None
-
-
-def _load(model: PathLike, wanted: Placement, index: Path | None) -> Encoder:
-    from triptych.retrieval.index.models import load_encoder
-
-    return load_encoder(model, wanted, index)
 
 
 def open_encoder(
@@ -128,7 +118,14 @@ def open_encoder(
     What is left open is then as it was for `index`.
     """
     model = Path(model).resolve() if Path(model).is_dir() else model
-    load = cache(partial(_load, model, wanted, index and index.absolute()))
+    index = index and index.absolute()
+
+    @cache
+    def load() -> Encoder:
+        from triptych.retrieval.index.models import load_encoder
+
+        return load_encoder(model, wanted, index)
+
     if wanted.backend not in (None, "onnx") or wanted.device not in (None, "auto", "cpu"):
         return load()
     encoder = read_graphs(folder, model, sides)

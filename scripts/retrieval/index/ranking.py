@@ -16,7 +16,7 @@ from triptych.retrieval.index.fingerprint import field_of
 from triptych.retrieval.index.fusion import FUSION_DEPTH, WEAK, by_keywords, fuse, fuse_by_evidence, strengths
 from triptych.retrieval.index.keywords import TERMS, Keywords, private_copy
 from triptych.retrieval.index.kinds import open_vectors
-from triptych.retrieval.index.store import IndexSettings, Store
+from triptych.retrieval.index.store import Store
 from triptych.retrieval.index.vectors import Allowed, ExactVectors, Nearest
 
 if TYPE_CHECKING:
@@ -73,9 +73,6 @@ class Request(NamedTuple):
     only_keywords: bool = False  # for measuring that side of a hybrid search
     may_cut: bool = True  # a question that is too long; otherwise it is refused
 
-    def is_hybrid(self, settings: IndexSettings) -> bool:
-        return settings["hybrid"] if self.hybrid is None else self.hybrid
-
 
 def check_keyword_weight(weight: float | None, is_hybrid: bool) -> None:
     if weight is not None and not (is_hybrid and 0 < weight < 1):
@@ -117,12 +114,13 @@ class Ranker:
 
     def _fused(self, store: Store, question: str, nearest: Nearest, request: Request) -> tuple[Nearest, np.ndarray]:
         """`nearest` is what the vectors propose. Also returns the share of the question's words that each hit has."""
+        if self._own_words is None and store.settings.get("terms") != TERMS:
+            self._own_words = private_copy(store.connection)
+        words = self._own_words or store.connection
         if self._keywords is None:
-            self._own_words = None if store.settings.get("terms") == TERMS else private_copy(store.connection)
-            self._keywords = Keywords(self._own_words or store.connection)
-            self._repository = Repository.of(store.connection, self._own_words or store.connection, self._keywords.rows)
-        words, allowed = self._own_words or store.connection, self._allowed(store, request.filter)
-        terms, weights = self._keywords.terms(words, question), allowed
+            self._keywords = Keywords(words)
+            self._repository = Repository.of(store.connection, words, self._keywords.rows)
+        terms, weights = self._keywords.terms(words, question), self._allowed(store, request.filter)
         others, rules = nearest.rows, self._repository and CodeRanking(self._repository, question, terms)
         if rules:
             weights = rules.weights if weights is None else rules.weights * weights
@@ -147,7 +145,7 @@ class Ranker:
         return [*rows.tolist(), *([] if allowed is None else np.flatnonzero(allowed).tolist())][:CANDIDATES]
 
     def _hits(self, store: Store, questions: list[str], queries: np.ndarray, request: Request) -> list[list[Hit]]:
-        is_hybrid = request.is_hybrid(store.settings)
+        is_hybrid = store.settings["hybrid"] if request.hybrid is None else request.hybrid
         check_keyword_weight(request.keyword_weight, is_hybrid)
         self._vectors = self._vectors or open_vectors(store, self._encoder.metric)
         depth = max(request.k, FUSION_DEPTH) if is_hybrid else request.k
@@ -156,9 +154,8 @@ class Ranker:
         for question, nearest in zip(questions, map(Nearest, *found)):
             best, coverage = nearest, np.zeros(len(nearest.rows))
             if is_hybrid:
-                best, coverage = self._fused(
-                    store, question, _NO_VECTORS if request.only_keywords else nearest, request
-                )
+                proposed = _NO_VECTORS if request.only_keywords else nearest
+                best, coverage = self._fused(store, question, proposed, request)
             by_row = dict(zip(nearest.rows.tolist(), nearest.scores.tolist()))
             rows, lowest = best.rows.tolist(), min(by_row.values(), default=-np.inf)
             own = strengths(np.array([by_row.get(row, lowest) for row in rows]), self._encoder.scale, coverage)

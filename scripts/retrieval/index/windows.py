@@ -1,8 +1,7 @@
 """Cuts a passage that is too long for the model into windows. Each gets a vector, and the best one counts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.index.encoders import Encoder
 
 # In tokens. Some models read far more at once, but one sentence is then lost in the vector, and attention's memory
@@ -27,16 +26,11 @@ def _halves(window: Window) -> list[Window]:
     return [{"title": title, "text": part} for part in parts]
 
 
-def _rows(window: Window, encoder: Encoder, limit: int) -> Iterator[list[int]]:
-    (row,), is_cut = encoder.tokenize(window, "passage", limit)
+def window_rows(window: Window, encoder: Encoder) -> Iterator[list[int]]:
+    """The token ids of a passage's windows. Nearly every passage is one window."""
+    (row,), is_cut = encoder.tokenize(window, "passage", min(encoder.facts.limits["passage"], LONGEST_WINDOW))
     if is_cut and len(window["title"]) + len(window["text"]) > SHORTEST_TEXT:
         for half in _halves(window):
-            yield from _rows(half, encoder, limit)
+            yield from window_rows(half, encoder)
     else:
         yield row
-
-
-def window_rows(passages: Iterable[Passage], encoder: Encoder) -> Iterator[Iterator[list[int]]]:
-    """For each passage, the token ids of its windows. Nearly every passage is one window."""
-    limit = min(encoder.facts.limits["passage"], LONGEST_WINDOW)
-    return (_rows(passage.for_model(), encoder, limit) for passage in passages)

@@ -82,7 +82,7 @@ def embedded(passages: Iterable[Passage], encoder: Encoder, truncate: bool = Fal
     if truncate:
         rows, cut = encoder.tokenize((passage.for_model() for passage in passages), "passage")
         return list(encoder.encode(rows, "passage")[:, None]), cut
-    windows = ((number, ids) for number, own in enumerate(window_rows(passages, encoder)) for ids in own)
+    windows = ((number, ids) for number, one in enumerate(passages) for ids in window_rows(one.for_model(), encoder))
     vectors = defaultdict(list)
     while some := list(islice(windows, 2 * batch_size(encoder))):
         for (number, _), vector in zip(some, encoder.encode([ids for _, ids in some], "passage")):
