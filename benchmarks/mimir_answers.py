@@ -34,6 +34,7 @@ from triptych.mimir.processing_mimir import MimirProcessor, Record
 ANSWERS = 32  # the first rows of a task's dev part
 INVERSE_PENALTY = 10  # with balanced classes, the best of 1, 10, 100 and 1,000 on the dev parts
 MANY_ROWS_INVERSE_PENALTY = 100
+LINEAR_TOKENS = 512
 SETFIT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 SETFIT_RATE, SETFIT_STEPS, SETFIT_TOKENS = 1e-4, 40, 128
 
@@ -43,7 +44,7 @@ Learner = Callable[[Sequence[Request], Sequence[Request]], Sequence[object]]  # 
 def _encoder(name: str) -> "torch.nn.Module":
     from sentence_transformers import SentenceTransformer
 
-    return SentenceTransformer(name, model_kwargs={"dtype": "float32", "attn_implementation": "eager"})
+    return SentenceTransformer(name, model_kwargs={"dtype": "float32"})
 
 
 def _texts(rows: Sequence[Request]) -> list[str]:
@@ -61,8 +62,9 @@ def mimir(examples: Sequence[Request], test: Sequence[Request]) -> list[object]:
 
 
 def linear(examples: Sequence[Request], test: Sequence[Request]) -> list[object]:
+    (encoder := _encoder(ASKING_ENCODER)).max_seq_length = LINEAR_TOKENS
     with _fastest_arithmetic():
-        vectors = _encoder(ASKING_ENCODER).encode(_texts([*examples, *test]), normalize_embeddings=True)
+        vectors = encoder.encode(_texts([*examples, *test]), batch_size=4, normalize_embeddings=True)
     known, new = np.split(vectors, [len(examples)])
     model = LogisticRegression(C=INVERSE_PENALTY, class_weight="balanced", max_iter=300)
     return list(model.fit(known, [str(row["label"]) for row in examples]).predict(new))

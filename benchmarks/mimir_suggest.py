@@ -15,11 +15,11 @@ import torch
 from common import RUNS, arguments, record
 from safetensors.torch import load_file, save_file
 
+from triptych.decisions import suggesting
 from triptych.decisions.data.new_tasks import task_of_question
 from triptych.decisions.data.rows import Row
 from triptych.decisions.fitting.encoded_rows import Observed, observe, path_of, register
 from triptych.decisions.fitting.linear_fit import fit_weights
-from triptych.decisions.measuring import varied_rows
 from triptych.decisions.presets import build
 from triptych.decisions.settings import Question
 from triptych.files.tables import Table
@@ -92,7 +92,7 @@ def probabilities(match: MatchPath, rows: Observed) -> torch.Tensor:
 
 
 def suggested(vectors: np.ndarray, uncertainties: np.ndarray, _: np.random.Generator) -> np.ndarray:
-    return np.array(varied_rows.choose(vectors, uncertainties, BATCH_ROWS))
+    return np.array(suggesting.choose(vectors, uncertainties, BATCH_ROWS))
 
 
 METHODS: dict[str, Method] = {
@@ -118,7 +118,7 @@ def accuracies(encoded: Encoded, method: Method, seed: int) -> list[float]:
             return curve
         rest = pool.take(torch.from_numpy(~is_labelled))
         results = ({"probabilities": dict(zip(decision.ids, row))} for row in probabilities(match, rest).tolist())
-        uncertainties = np.array([varied_rows.uncertainty(decision, cast(Result, result)) for result in results])
+        uncertainties = np.array([suggesting.uncertainty(decision, cast(Result, result)) for result in results])
         is_labelled[np.flatnonzero(~is_labelled)[method(rest.vectors.numpy(), uncertainties, draw)]] = True
 
 

@@ -28,12 +28,9 @@ def _print_table(title: str, rows: Sequence[Mapping[str, object]], indent: str) 
     lines = [header, *([_shown(column, row[column]) for column in header] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines)]
     print(f"\n{indent}{title}:")
+    sides = ["<" if column in OPTION_COLUMNS else ">" for column in header]
     for line in lines:
-        cells = (
-            cell.ljust(width) if column in OPTION_COLUMNS else cell.rjust(width)
-            for column, cell, width in zip(header, line, widths)
-        )
-        print(f"{indent}  {'  '.join(cells)}")
+        print(f"{indent}  " + "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, sides, widths)))
 
 
 def print_classes(task: str, classes: Sequence[Mapping[str, object]]) -> None:

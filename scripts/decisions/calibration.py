@@ -114,8 +114,8 @@ def calibrate(
     with only_writer(folder):
         pipeline = load_pipeline(folder, Placement(device, precision, backend), to_calibrate=True)
         groups = [group] if group else [saved["group"] for saved in pipeline.tasks.values() if "group" in saved]
-        roles = reading.Roles(task, label=label, others=groups)
-        read = reading.read_rows(data, pipeline.layout, roles, files, labelled=True)
+        roles = reading.Roles(task, label=label, others=groups, labelled=True)
+        read = reading.read_rows(data, pipeline.layout, roles, files)
         rows = reading.labelled(read, data, to_measure=True)
         tasks = pipeline.model.config.tasks = assign_tasks(rows, pipeline.tasks, task)
         rows = reading.answerable(rows, tasks, data)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import cast
 
+from triptych.decisions.data.reading import check_task
 from triptych.decisions.measuring.drift import Drift
 from triptych.decisions.serving import load_pipeline
 from triptych.errors import UserError, checking
@@ -35,9 +36,7 @@ class Decider:
         self.tasks: Tasks = pipeline.tasks
         self.default_question = default_question(config)
         # Otherwise it answers a question that it has not learned by similarity, whatever the question says.
-        self.reads_questions = (
-            config.reader is not None or not config.match or not pipeline.model.head.readout.is_silent()
-        )
+        self.reads_questions = bool(config.reader or not config.match or not pipeline.model.head.readout.is_silent())
         self._idle_scorers: list[DecisionPipeline] = []
         self._warm_up(model)
         self.drift = {name: Drift(task, pipeline.calibration(name), RECENT_ROWS) for name, task in self.tasks.items()}
@@ -73,8 +72,7 @@ class Decider:
 
     def prepare(self, request: object, task: str | None = None) -> tuple[Prepared, tuple[str, ...]]:
         """Checks and tokenizes a request. Also returns those of its keys that the model does not read."""
-        if task is not None and task not in self.tasks:
-            raise UserError(f"this model has no task {task!r}; it has {', '.join(self.tasks) or 'none'}")
+        check_task(self.tasks, task)
         with checking(refusal=RequestError):
             context, decision, task, unread = resolve_request(request, self.tasks, task)
             for options in map(decision.get, OPTION_FIELDS):

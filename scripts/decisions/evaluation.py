@@ -22,7 +22,7 @@ from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.trainer.trained_rows import read_trained_rows
 
 COLUMNS = ("line", "id", "label", "answer", "doubt", "status")  # every file has these, even one with no rows
-PLOTS = RELIABILITY_PLOT, RISK_PLOT = "reliability.png", "risk_coverage.png"
+PLOTS = "reliability.png", "risk_coverage.png"
 
 logger = logging.getLogger(__name__)
 
@@ -91,23 +91,20 @@ def _save_plots(judged: Sequence[Judged], folder: Path) -> None:
     confidence, wrong = confidences(judged)
     if not len(confidence):
         raise UserError("an estimate has no confidence to plot until it is calibrated")
-    _, mean_confidence, accuracy = reliability(confidence, wrong)
-    figure = Figure(figsize=(5, 4), layout="constrained")
-    axes = figure.add_subplot(title="Reliability", xlabel="confidence", ylabel="accuracy")
+    charts = Figure(figsize=(5, 4), layout="constrained"), Figure(figsize=(5, 4), layout="constrained")
+    axes = charts[0].add_subplot(title="Reliability", xlabel="confidence", ylabel="accuracy")
     axes.plot([0, 1], [0, 1], "--", color="grey")
-    axes.plot(mean_confidence, accuracy, "o-")
-    with replacing_file(folder / RELIABILITY_PLOT) as draft:
-        figure.savefig(draft, dpi=150)
+    axes.plot(*reliability(confidence, wrong)[1:], "o-")
 
     kept = np.arange(1, len(wrong) + 1)
-    figure = Figure(figsize=(5, 4), layout="constrained")
-    axes = figure.add_subplot(title="Risk and coverage", xlabel="share decided", ylabel="error among decided")
+    axes = charts[1].add_subplot(title="Risk and coverage", xlabel="share decided", ylabel="error among decided")
     axes.plot(kept / len(wrong), wrong[np.argsort(-confidence)].cumsum() / kept)
     if decided := [mistake for _, result, mistake in judged if result["status"] == "decided"]:
         axes.plot(len(decided) / len(wrong), np.mean(decided), "o", label="calibrated threshold")
         axes.legend()
-    with replacing_file(folder / RISK_PLOT) as draft:
-        figure.savefig(draft, dpi=150)
+    for name, chart in zip(PLOTS, charts):
+        with replacing_file(folder / name) as draft:
+            chart.savefig(draft, dpi=150)
 
 
 def evaluate(

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -127,9 +127,19 @@ class LanguageModel:
                         raise UserError(f"the teacher's replies name no option; the last was {reply[:300]!r}")
             finally:
                 threads.shutdown(cancel_futures=True)
+        self._recall(rows)
+
+    def _recall(self, rows: Sequence[Row]) -> None:
+        """Gives the rows the labels that are paid for already, in this run or another."""
         for row in rows:
-            if row.teacher_key in self.replies:
-                row.teach(label_in(self.replies[row.teacher_key], row.record.decision), "teacher")
+            if (reply := self.replies.get(row.teacher_key, self.journal.earlier.get(row.teacher_key))) is not None:
+                row.teach(label_in(reply, row.record.decision), "teacher")
+
+    def take_over(self, rows: Sequence[Row], results: Sequence[Mapping[str, object]]) -> None:
+        """Labels the rows that the model's `results` do not decide, and any others that cost nothing."""
+        unsure = [row for row, result in zip(rows, results) if result.get("status") != "decided"]
+        self.label([row for row in unsure if not row.record.is_blank])
+        self._recall(rows)
 
     def report(self) -> None:
         logger.info("The teacher was asked about %d rows, with %d new calls.", len(self.replies), self.calls)

@@ -16,7 +16,7 @@ from triptych.decisions.fitting.teaching import Lesson, labelled_by_model, lesso
 from triptych.decisions.folder.task_card import purpose_of
 from triptych.decisions.kind import MIMIR
 from triptych.decisions.measuring.guarantees import rows_wanted
-from triptych.decisions.measuring.task_calibration import calibrate_tasks, describe
+from triptych.decisions.measuring.task_calibration import calibrate_tasks, log_outcome
 from triptych.decisions.serving import Asked
 from triptych.decisions.settings import Guarantee, Recipe, Teaching
 from triptych.errors import UserError
@@ -73,7 +73,7 @@ def _ask_language_model(
 
     journal = _journal(stack, teaching.base_url, teaching.teacher_model, [row.decision for row in rows[:1]])
     teacher = LanguageModel(teaching.base_url, str(teaching.teacher_model), journal, most)
-    asked.ask_teacher = teacher.label
+    asked.ask_teacher = teacher.take_over
     stack.push(lambda failure, *_: None if failure else teacher.report())
     waiting, fewest = [row for row in rows if not row.answered_by], rows_wanted(teaching.risk, Guarantee.coverage)
     size = min(max(fewest, min(LARGEST_SAMPLE, round(SAMPLE_SHARE * len(waiting)))), min(most, len(waiting)) // 2)
@@ -140,8 +140,7 @@ def learning(
                 pipeline.model.set_reader(None)  # it was the teacher, and would only be found to agree with itself
             summary = Stages(pipeline, examples, Recipe(quick=True)).learn(None, tries_reader=True)
             pipeline.score([])  # which makes it notice the new weights, before they name the journal's answers
-        for task, fitted in calibrate_tasks(pipeline, sample, Guarantee(risk=teaching.risk), trained)[0].items():
-            logger.info("%s: %s", task, describe(fitted))
+        log_outcome(*calibrate_tasks(pipeline, sample, Guarantee(risk=teaching.risk), trained))
         yield
     if teaching.save:
         source = f"{len(examples):,} rows of {as_text(data_name(examples[0].path))}"

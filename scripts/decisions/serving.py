@@ -15,7 +15,7 @@ from triptych.decisions.data.answer_columns import ANSWER
 from triptych.decisions.data.answer_files import AnswerFile, answer_file
 from triptych.decisions.data.held_data import Data, as_file
 from triptych.decisions.data.new_tasks import task_of_question
-from triptych.decisions.data.reading import Objects, Roles, open_for_task, rows_of
+from triptych.decisions.data.reading import Objects, Roles, check_task, open_for_task, rows_of
 from triptych.decisions.data.review_files import without_nan
 from triptych.decisions.data.rows import BadRow, Row
 from triptych.decisions.data.table_columns import TableColumns
@@ -62,7 +62,7 @@ class Asked:
     file: TableColumns | Objects
     rows: Iterable[Row | BadRow]
     task: Tasks  # its one task, with the table's layout; or none, where each row says what it asks
-    ask_teacher: Callable[[Sequence[Row]], None] | None = None  # gets the rows that the model does not decide
+    ask_teacher: Callable[[list[Row], list[Any]], None] | None = None  # gets rows, with the model's results
 
 
 class Job(NamedTuple):
@@ -145,8 +145,7 @@ def load_for_questions(
     """
     model, tokenizer = _load_model(name, wanted, to_calibrate=False)
     tasks, roles = dict(model.config.tasks or {}), []
-    if task is not None and task not in tasks:
-        raise UserError(f"this model has no task {task!r}; it has {', '.join(tasks) or 'none'}")
+    check_task(tasks, task)
     for new_name, asked in questions.items():
         if task is not None and asked.is_asked:
             raise UserError("--task names a saved task, and --question or --options makes a new one; give one of them")
@@ -192,8 +191,7 @@ def _replies(pipeline: DecisionPipeline, asked: Asked, job: Job, output: AnswerF
             answers = pipeline.answer([row.prepared for row in waiting], job.max_evidence)
         results = {row.line: result for row, result in zip(waiting, answers)}
         if asked.ask_teacher:
-            unsure = [row for row in waiting if results[row.line].get("status") != "decided"]
-            asked.ask_teacher([row for row in unsure if not row.record.is_blank])
+            asked.ask_teacher(waiting, answers)
         for row in group:
             result: Mapping[str, object]
             if isinstance(row, BadRow):
@@ -236,8 +234,8 @@ def answer_rows(
         asked = []
         for name, own in zip(questions, roles):
             own = own._replace(hidden=list(filter(None, labels.values())))
-            file, tasks = open_for_task(path, pipeline.tasks, own, job.files, labelled=False)
-            rows = rows_of(file, pipeline.layout, tasks, own, labelled=False)
+            file, tasks = open_for_task(path, pipeline.tasks, own, job.files)
+            rows = rows_of(file, pipeline.layout, tasks, own)
             asked.append(Asked(name, labels.get(name), file, rows, {own.task: tasks[own.task]} if own.task else {}))
         if learning:
             stack.enter_context(learning(model, pipeline, asked))

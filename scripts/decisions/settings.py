@@ -115,10 +115,7 @@ class Guarantee(Options):
         None, "how far off an estimate may be and count as right; by default a tenth of its range", type=float, above=0
     )
     recall: tuple[str, ...] = option(
-        (),
-        f"the least share of a label's rows to decide rightly or defer, as in fraud=0.95; a number alone is for all "
-        f"labels (default: {DEFAULT_RECALL})",
-        metavar="LABEL=SHARE",
+        (), "the least share of a label's rows to decide rightly or defer; 0.8 if left out", metavar="[LABEL=]SHARE"
     )
 
     def __post_init__(self) -> None:
@@ -131,9 +128,7 @@ class Guarantee(Options):
         for given in self.recall:
             label, _, share = given.rpartition("=")
             if not re.fullmatch(r"0|0?\.[0-9]+", share):
-                raise UserError(
-                    f"--recall takes a label and a share from 0 to under 1, as in fraud=0.95, not {given!r}"
-                )
+                raise UserError(f"--recall takes a label and a share under 1, as in fraud=0.95, not {given!r}")
             shares[label] = float(share)
         return shares
 

@@ -1,5 +1,12 @@
-"""Picks the rows of a file that are most worth labelling next. measuring/varied_rows.py explains how."""
+"""Picks the rows of a file that are most worth labelling next.
 
+The least sure rows alone make a poor batch, because they crowd around the same few boundaries, and one label would have
+done for many of them. So a chosen row is taken to *stand for* the rows that are similar to it. The batch is grown one
+row at a time, always by the row that stands for the most uncertainty that no earlier one does. This is the greedy
+solution of the facility location problem. It also passes over odd rows, which stand for nothing but themselves.
+"""
+
+import heapq
 import logging
 import random
 from collections import Counter
@@ -15,7 +22,6 @@ from triptych.decisions.data.held_data import Data, as_file
 from triptych.decisions.data.labels import is_blank
 from triptych.decisions.data.reading import label_column, read_rows, written_label
 from triptych.decisions.data.rows import BadRow, Row
-from triptych.decisions.measuring import varied_rows
 from triptych.decisions.serving import load_for_questions
 from triptych.decisions.settings import Listed, Question
 from triptych.errors import UserError
@@ -26,8 +32,13 @@ from triptych.mimir.pipeline_answers import Answer, Result
 from triptych.mimir.pipeline_mimir import BLANK_CONTEXT, DecisionPipeline
 from triptych.mimir.pipeline_tasks import Task, Tasks, needed_columns
 from triptych.mimir.processing_mimir import Record
+from triptych.mimir.processing_requests import Decision
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.trainer.trained_rows import read_trained_rows
+
+SHORTLIST_FACTOR = 10  # the batch comes from the least sure rows: this many for each one that is wanted
+SHORTEST_SHORTLIST = 1000
+LEAST_WEIGHT = 1e-6  # so that a model which is sure of everything still gets a varied batch
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +50,48 @@ class Suggestion(TypedDict):
     uncertainty: float
     out_of_scope: bool | None  # None if the model cannot tell
     row: dict[str, object]  # its cells or keys, as the file has them
+
+
+def uncertainty(decision: Decision, result: Result) -> float:
+    """From 0 to 1, where 1 is a tie between the two likeliest answers."""
+    if decision.type == "estimate":
+        chances = np.array(result["histogram"])
+        places = np.linspace(0, 1, len(chances))
+        spread = np.sqrt(chances @ (places - chances @ places) ** 2)  # at most a half, for a tie between the two ends
+        return float(2 * spread)
+    chances = np.array(list(result["probabilities"].values()))
+    if decision.type == "multi_choice":
+        return float(1 - np.abs(2 * chances - 1).min())
+    second, first = np.sort([*chances, result.get("none_probability", 0.0)])[-2:]
+    return float(1 - (first - second))
+
+
+def choose(vectors: np.ndarray, uncertainties: np.ndarray, count: int, copies: np.ndarray | int = 1) -> list[int]:
+    """The indices of `count` rows, the most useful first. `vectors` is rows x E, and each row has so many `copies`."""
+    # Choosing takes time in the square of the number of rows.
+    shortlist = np.argsort(-uncertainties, kind="stable")[: max(SHORTEST_SHORTLIST, SHORTLIST_FACTOR * count)]
+    vectors, weights = vectors[shortlist], (uncertainties * copies)[shortlist].clip(min=LEAST_WEIGHT)
+    centred = vectors - vectors.mean(0)  # what all rows share says nothing about which are alike
+    units = (centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(min=1e-12)).astype(np.float32)
+    stood_for = np.zeros(len(units), dtype=np.float32)  # each row's similarity to the nearest chosen one
+
+    def gain(index: int) -> float:
+        return float((units @ units[index] - stood_for).clip(min=0) @ weights)
+
+    # A row's gain can only fall as the batch grows. So an old figure is an upper bound, and only the row at the top of
+    # the heap needs a fresh one.
+    heap = [(-gain(index), index) for index in range(len(units))]
+    heapq.heapify(heap)
+    chosen: list[int] = []
+    while heap and len(chosen) < count:
+        _, index = heapq.heappop(heap)
+        fresh = (-gain(index), index)
+        if heap and fresh > heap[0]:
+            heapq.heappush(heap, fresh)
+            continue
+        chosen.append(index)
+        stood_for = np.maximum(stood_for, units @ units[index])
+    return shortlist[chosen].tolist()
 
 
 def _has_label(row: Row, task: Task | None) -> bool:
@@ -88,7 +141,7 @@ def _answered(
             id=cells.get("id"),
             line=row.line,
             answer=result["answer"],
-            uncertainty=varied_rows.uncertainty(row.record.decision, result),
+            uncertainty=uncertainty(row.record.decision, result),
             out_of_scope=own.out_of_scope,
             row=cells,
         )
@@ -143,7 +196,7 @@ def suggest(
         review_files.check_review_file(out, data, overwrite, review_files.TABLE_SUFFIXES if from_table else of_objects)
     asked = Question(question=question, options=options, options_file=options_file, levels=levels, type=type, text=text)
     pipeline, (roles,) = load_for_questions(model, Placement(device, precision, backend), task, {None: asked}, files)
-    read = list(read_rows(data, pipeline.layout, roles, files, labelled=False))
+    read = list(read_rows(data, pipeline.layout, roles, files))
     faults = [row.error for row in read if isinstance(row, BadRow)]
     rows = [row for row in read if isinstance(row, Row)]
     faults += [f"{row.where}: {BLANK_CONTEXT}" for row in rows if row.prepared.is_blank(pipeline.tasks)]
@@ -162,7 +215,7 @@ def suggest(
     if not at_random:
         facts = ((vector, suggestion["uncertainty"], copies[row.digest]) for row, suggestion, vector in chosen)
         vectors, uncertainties, repeats = map(np.array, zip(*facts))
-        chosen = [chosen[index] for index in varied_rows.choose(vectors, uncertainties, count, repeats)]
+        chosen = [chosen[index] for index in choose(vectors, uncertainties, count, repeats)]
 
     if out is not None:
         written = [suggestion["row"] for _, suggestion, _ in chosen]

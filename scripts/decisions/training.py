@@ -1,7 +1,6 @@
 """Trains MIMIR on a file, calibrates it on rows kept back, and saves a complete repository."""
 
 import logging
-from collections.abc import Sequence, Set
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from triptych.decisions import settings
 from triptych.decisions.calibration import store_calibrations
 from triptych.decisions.data import holdout, reading, training_rows
 from triptych.decisions.data.held_data import Data, as_file
-from triptych.decisions.data.rows import Row
 from triptych.decisions.data.table_columns import TableColumns
 from triptych.decisions.fitting.stages import Stages
 from triptych.decisions.fitting.teaching import AGREEMENT_ROWS, labelled_by_model, report_agreement
@@ -23,7 +21,7 @@ from triptych.decisions.measuring.class_bounds import check_recalls
 from triptych.decisions.measuring.guarantees import rows_wanted
 from triptych.decisions.measuring.judging import judge
 from triptych.decisions.measuring.metrics import Metrics, report
-from triptych.decisions.measuring.task_calibration import calibrate_tasks, describe
+from triptych.decisions.measuring.task_calibration import calibrate_tasks, log_outcome
 from triptych.decisions.presets import NO_READER, READER, build, build_for_table
 from triptych.decisions.settings import Guarantee, Recipe, TableTask
 from triptych.errors import UserError, checking
@@ -80,18 +78,6 @@ def _reader_to_try(model: MimirModel, recipe: Recipe, is_new: bool) -> str | Non
     if model.match is None or model.reader is not None:
         raise UserError("--reader is for a model that has the match path, and no reader yet")
     return recipe.reader
-
-
-def _calibrate(stages: Stages, rows: Sequence[Row], guarantee: Guarantee, trained: Set[str], out: Path) -> Metrics:
-    pipeline = stages.pipeline
-    fitted, refusals = calibrate_tasks(pipeline, rows, guarantee, trained, stages.temperatures)
-    for task, calibration in fitted.items():
-        logger.info("%s: %s", task, describe(calibration))
-    for refusal in refusals:
-        logger.info("Note: %s.", refusal)
-    store_calibrations(out, pipeline.tasks, fitted)
-    classes = {task: calibration["classes"] for task, calibration in fitted.items() if "classes" in calibration}
-    return Metrics(classes=classes) if classes else Metrics()
 
 
 def train(
@@ -171,7 +157,11 @@ def train(
         def measure() -> Measurement[Metrics]:
             # Held-out rows are measured before they calibrate, since they cannot also test their own calibration.
             metrics = Metrics() if eval_rows else report(judge(pipeline, held_out), trained_before)
-            metrics |= _calibrate(stages, held_out, guarantee, trained_before, workspace.out)
+            fitted, refusals = calibrate_tasks(pipeline, held_out, guarantee, trained_before, stages.temperatures)
+            log_outcome(fitted, refusals)
+            store_calibrations(workspace.out, pipeline.tasks, fitted)
+            if classes := {name: own["classes"] for name, own in fitted.items() if "classes" in own}:
+                metrics["classes"] = classes
             if eval_rows:
                 metrics = report(judge(pipeline, eval_rows), trained, by_option=True)
             measured_on = data_name(eval_data) if eval_data else f"held-out rows of {data_name(data)}"

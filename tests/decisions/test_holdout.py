@@ -48,7 +48,7 @@ def test_a_frequent_text_has_its_share_of_both_sides(read, learned_before):
 
 def test_rows_that_the_starting_model_learned_are_not_held_out(read):
     examples = read(f"note {n}" for n in range(100))
-    held_out = split(examples, 0.2, 0, 0, {example.digest for example in examples[:70]}).held_out
+    held_out = split(examples, 0.2, 0, 0, {example.digest for example in examples[:70]})[1]
     assert len(held_out) == 20 and texts(held_out).keys() <= texts(examples[70:]).keys()
 
 

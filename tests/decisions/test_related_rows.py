@@ -35,6 +35,7 @@ def without_slow_steps_that_decide_nothing(monkeypatch):
     """All rows have the same scores, so a temperature changes no order. The advice comes after the test."""
     monkeypatch.setattr(task_calibration, "fit_temperature", lambda *_: task_calibration.AS_IT_IS)
     monkeypatch.setattr(task_calibration, "_advice", lambda *_: "")
+    monkeypatch.setattr(Scores, "are_finite", lambda _: True)
     chances = task_calibration.distribution(parse_decision(DECISION), SCORES)
     monkeypatch.setattr(task_calibration, "distribution", lambda *_: chances)
 
@@ -96,7 +97,7 @@ def test_the_bound_holds_when_one_text_is_frequent(was_trained_on):
 
 def test_it_holds_on_trainings_held_out_rows_too():
     def simulate(random, run):
-        return is_certified(holdout.split(traffic(random, run, 2 * ROWS), 0.3, 0, 0, set()).held_out)
+        return is_certified(holdout.split(traffic(random, run, 2 * ROWS), 0.3, 0, 0, set())[1])
 
     assert share_certified(simulate) <= ALLOWED
 

@@ -6,8 +6,8 @@ from openpyxl import load_workbook
 from support import write_lines
 
 from triptych import UserError
+from triptych.decisions import suggesting
 from triptych.decisions.evaluation import evaluate
-from triptych.decisions.measuring import varied_rows
 from triptych.decisions.suggesting import suggest
 from triptych.mimir.processing_requests import parse_decision
 
@@ -24,13 +24,13 @@ def clusters(*sizes):
 def test_the_batch_covers_the_unsure_clusters_before_it_repeats_one_or_takes_an_odd_row():
     vectors, cluster = clusters(30, 20, 10, 30, 1)
     weights = np.array([0.9, 0.8, 0.7, 0.0, 1.0])[cluster]
-    assert cluster[varied_rows.choose(vectors, weights, 3)].tolist() == [0, 1, 2]
+    assert cluster[suggesting.choose(vectors, weights, 3)].tolist() == [0, 1, 2]
 
 
 def test_a_model_that_is_sure_of_everything_still_gets_a_varied_batch():
     vectors, cluster = clusters(10, 10, 10)
-    assert set(cluster[varied_rows.choose(vectors, np.zeros(30), 3)]) == {0, 1, 2}
-    assert sorted(varied_rows.choose(np.ones((4, 2)), np.ones(4), 9)) == [0, 1, 2, 3]
+    assert set(cluster[suggesting.choose(vectors, np.zeros(30), 3)]) == {0, 1, 2}
+    assert sorted(suggesting.choose(np.ones((4, 2)), np.ones(4), 9)) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_a_model_that_is_sure_of_everything_still_gets_a_varied_batch():
 def test_a_tie_is_the_greatest_uncertainty(decision, sure, torn):
     def uncertainty(chances):
         result = {"probabilities": dict(zip("abc", chances)), "histogram": chances}
-        return varied_rows.uncertainty(parse_decision(decision), result)
+        return suggesting.uncertainty(parse_decision(decision), result)
 
     assert uncertainty(sure) < 0.5 and uncertainty(torn) == pytest.approx(1)
 

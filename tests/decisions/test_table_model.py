@@ -91,8 +91,13 @@ def test_training_does_not_learn_to_ignore_a_rare_class(tmp_path):
 
 
 @pytest.mark.slow
-def test_ask_learns_such_a_table_from_its_filled_cells_with_no_default_model(monkeypatch):
+def test_ask_learns_such_a_table_from_its_filled_cells_with_no_default_model(monkeypatch, tmp_path):
     monkeypatch.setattr("triptych.decisions.serving.default_model", pytest.fail)
     rows = parcels(300, 0).replace({"late": {"yes": ">=1 day", "no": "<=0"}})
-    results = ask("Is it late?", rows.assign(late=rows.late.where(rows.index < 240)), label="late")
+    out, given = tmp_path / "out.csv", rows.assign(late=rows.late.where(rows.index < 240))
+    results = ask("Is it late?", given, label="late", out=out)
     assert np.mean([result["answer"] for result in results[240:]] == rows.late[240:]) > 0.9
+    again = ask("Is it late?", out, label="answer")  # which must not learn from the column `late`
+    assert again[-1]["probabilities"] == pytest.approx(results[-1]["probabilities"], abs=1e-3)
+    with pytest.raises(UserError, match="'kg' holds numbers"):
+        ask("How heavy?", rows, label="kg")

@@ -157,6 +157,8 @@ def test_a_language_model_gets_only_some_rows_and_none_twice(tiny_reading, tmp_p
     assert len(set(server.paid)) == (paid := len(server.paid)) < 200
     settings["teacher"] += "/v1/"  # the same server
     assert ask("Which team?", texts, **settings) == results and len(server.paid) == paid
+    looser = ask("Which team?", texts, **settings | {"risk": 0.3})  # it would ask about fewer
+    assert {text for text, result in zip(texts, looser) if result["status"] == "given"} == set(server.paid)
     assert load_pipeline(tmp_path / "saved").calibration("choice")["risk"] == 0.15
 
 
@@ -181,6 +183,12 @@ def test_a_row_stays_text_and_goes_nowhere_else(tiny_reading, server):
     assert ask("Which team?", [text], **settings)[0]["answer"] == "north" and server.paid == [text]
     assert ["response_format" in request for request in server.requests] == [True, True, False]
     assert not any(token in json.dumps(server.requests) for token in ("<|im_end|>", "[INST]", "/b"))
+
+
+def test_labels_that_no_flag_names_teach_nothing(tiny_reading, server):
+    rows = [{"context": text, "label": "stale"} for text in notes(20)]
+    results = ask("Which team?", rows, model=tiny_reading, max_calls=8, **server.flags)
+    assert len(server.paid) == 8 and all(result["answer"] in OPTIONS for result in results)
 
 
 def test_replies_are_read_as_models_write_them():

@@ -9,9 +9,10 @@ from triptych.decisions.data.labels import YES_NO, as_list, is_blank, label_key,
 from triptych.decisions.data.reading import open_file
 from triptych.decisions.data.rows import NO_LABEL, Row
 from triptych.decisions.data.table_columns import TableColumns
+from triptych.decisions.data.table_tasks import MANY_NUMBERS
 from triptych.decisions.settings import Asking
 from triptych.errors import UserError, checking
-from triptych.files.column_values import parse_number
+from triptych.files.column_values import column_kind, parse_number
 from triptych.files.tables import column_key
 from triptych.files.text import PathLike, place
 from triptych.mimir.processing_context import RequestError
@@ -58,6 +59,8 @@ def with_examples(asking: Asking, name: str | None, path: PathLike, files: FileO
     if asking.options or asking.options_file or asking.levels or is_yes_no or asking.type not in LISTING_TYPES:
         return replace(asking, label=column)
     options = new_options(written)
+    if not asking.type and len(options) > MANY_NUMBERS and column_kind(options) == "number":
+        raise UserError(f"{column!r} holds numbers, which `triptych mimir train` learns; or pass --type choice")
     logger.info("The options are the %d labels in the column %r. --options names others.", len(options), column)
     return replace(asking, label=column, options=dict.fromkeys(options, ""))
 

@@ -65,6 +65,5 @@ def as_file(data: Data) -> PathLike:
     if keys and not are_requests and all(isinstance(item, Mapping) for item in items):
         return _table(name, keys, [list(map(item.get, keys)) for item in items])
     objects = (item if isinstance(item, Mapping) else {"context": item if item == item else None} for item in items)
-    return held_file(
-        name, "".join(json.dumps(dict(item), default=_plain) + "\n" for item in objects).encode(), ".jsonl"
-    )
+    lines = (json.dumps(dict(item), default=_plain) + "\n" for item in objects)
+    return held_file(name, "".join(lines).encode(), ".jsonl")

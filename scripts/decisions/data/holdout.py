@@ -16,7 +16,6 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from triptych.decisions.data.rows import Row, by_task
 from triptych.errors import UserError
@@ -28,11 +27,6 @@ FEW_ROWS_AN_OPTION = 15
 FREQUENT_COPIES = 10  # from here on, a tenth of the file is expected to hold a copy of the text
 
 logger = logging.getLogger(__name__)
-
-
-class Split(NamedTuple):
-    training: list[Row]
-    held_out: list[Row]
 
 
 def _default_draws(available: int, wanted: int) -> int:
@@ -77,8 +71,8 @@ def _units(rows: Sequence[Row]) -> dict[tuple[object, ...], list[Row]]:
 
 def split(
     rows: Sequence[Row], share: float | None, wanted: int, seed: int, already_trained: set[str], quiet: bool = False
-) -> Split:
-    """Holds out `share` of each task's rows. With None, that is a tenth, or more to get the `wanted` draws.
+) -> tuple[list[Row], list[Row]]:
+    """The rows to train on, and those held out: `share` of each task's, or else a tenth, or the `wanted` draws.
 
     `already_trained` are the digests of the rows that the starting model was trained on.
     """
@@ -126,4 +120,4 @@ def split(
         )  # fmt: skip
     if len(removed) == len(rows):
         raise UserError("the calibration split leaves no rows to train on; lower --holdout, or use a finer --group")
-    return Split([row for row in rows if id(row) not in removed], held_out)
+    return [row for row in rows if id(row) not in removed], held_out

@@ -79,10 +79,6 @@ def _task_of(rows: Sequence[Row]) -> Task:
     return {"decision": decision, "varying": [name for name in fields if name not in shared]}
 
 
-def _is_same(one: Task, other: Task) -> bool:
-    return one["varying"] == other["varying"] and fits_task(other["decision"], one)
-
-
 def assign_tasks(rows: Sequence[Row], tasks: Tasks, default: str | None) -> Tasks:
     """Gives every row a task, and returns `tasks` with the new ones. Those with no name get that of their type."""
     tasks = dict(tasks)
@@ -106,7 +102,8 @@ def assign_tasks(rows: Sequence[Row], tasks: Tasks, default: str | None) -> Task
         for members in groups:
             # Rows like those that made an earlier run's task of this name go on with it.
             task, names = _task_of(members), (kind if number == 1 else f"{kind}_{number}" for number in count(1))
-            name = next(name for name in names if _is_same(tasks.setdefault(name, task), task))
+            alike = (name for name in names if tasks.setdefault(name, task)["varying"] == task["varying"])
+            name = next(name for name in alike if fits_task(task["decision"], tasks[name]))
             named[name] += members
     for name, members in named.items():
         for row in members:

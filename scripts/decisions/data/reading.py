@@ -45,6 +45,7 @@ class Roles(NamedTuple):
     label: str | None = None  # its column of labels, likewise
     others: Sequence[str] = ()  # columns or keys that the caller reads, such as that of --group
     hidden: Sequence[str] = ()  # columns or keys that hold answers, and are never read
+    labelled: bool = False  # whether the labels are read
     is_new: bool = False  # the task is a question that the model has not learned, so the columns that it names are read
     reads_all: bool = False  # the model is for tables, so such a question reads every column
 
@@ -59,11 +60,9 @@ def open_file(path: PathLike, files: FileOptions, required: Sequence[str] = ()) 
     return Objects(path, ((line, {"context": text.strip()}) for line, text in lines if text.strip()))
 
 
-def _table_task(tasks: Tasks, name: str | None) -> str:
-    if name is None and len(tasks) != 1:
-        known = f"name one with --task: {', '.join(tasks)}" if tasks else "train it, or give it JSON Lines requests"
-        raise UserError(f"a table needs a saved task, and this model has {len(tasks)}; {known}")
-    return name or next(iter(tasks))
+def check_task(tasks: Tasks, name: str | None) -> None:
+    if name is not None and name not in tasks:
+        raise UserError(f"this model has no task {name!r}; it has {', '.join(tasks) or 'none'}")
 
 
 def _named(task: Task, kinds: Mapping[str, str]) -> list[str]:
@@ -84,8 +83,24 @@ def _text_columns(table: TableColumns, names: Sequence[str], has_fields: bool) -
     return running or texts
 
 
+def _choose_columns(table: TableColumns, task: Task, roles: Roles) -> None:
+    """Fills in the layout of a task that was not learned from a table."""
+    layout = task["columns"]
+    answers = {*map(column_key, roles.hidden), layout["label"] if roles.labelled else None}
+    names = [name for name in table.names if name not in answers and not written_columns(table.table.columns, name)]
+    kinds = {name: table.kind(name) for name in names} if roles.is_new else {}
+    if roles.reads_all:
+        known = [name for name in kinds if all(table.is_known_beforehand(name, label) for label in roles.hidden)]
+        layout["fields"] = {name: kinds[name] for name in known if not table.identifies_rows(name)}
+        return
+    layout["text"] = layout["text"] or _text_columns(table, names, bool(_named(task, kinds)))
+    # As a number, 7% would become 0.07, and a question about "over 5%" could not be compared with it.
+    named = [name for name in _named(task, kinds) if name not in layout["text"]]
+    layout["fields"] = {name: "text" if "%" in "".join(table.cells(name)) else kinds[name] for name in named}
+
+
 def open_for_task(
-    path: PathLike, tasks: Tasks, roles: Roles, files: FileOptions, *, labelled: bool
+    path: PathLike, tasks: Tasks, roles: Roles, files: FileOptions
 ) -> tuple[TableColumns | Objects, Tasks]:
     """Opens a file of rows for saved tasks. For a table, also gives its one task, with a layout that fits the table."""
     if not is_table(path, files):
@@ -94,24 +109,18 @@ def open_for_task(
         if roles.label not in (None, "label"):
             logger.warning('--label names a table\'s column, so it is not used: %s has them under "label".', path)
         return open_file(path, files), tasks
-    name = _table_task(tasks, roles.task)
-    if name not in tasks:
-        raise UserError(f"this model has no task {name!r}; it has {', '.join(tasks) or 'none'}")
+    if roles.task is None and len(tasks) != 1:
+        known = f"name one with --task: {', '.join(tasks)}" if tasks else "train it, or give it JSON Lines requests"
+        raise UserError(f"a table needs a saved task, and this model has {len(tasks)}; {known}")
+    check_task(tasks, name := roles.task or next(iter(tasks)))
     task = tasks[name].copy()
     plain = TableLayout(text=[], fields={}, label="label", label_separators="|;,", spelling=new_spelling(files))
     layout = task["columns"] = task.get("columns", plain).copy()
     layout["text"] = list(map(column_key, roles.text)) or layout["text"]
     layout["label"] = column_key(roles.label or layout["label"])
-    table = open_file(path, files, [*needed_columns(layout), *([layout["label"]] if labelled else [])])
+    table = open_file(path, files, [*needed_columns(layout), *([layout["label"]] if roles.labelled else [])])
     if isinstance(table, TableColumns) and "columns" not in tasks[name]:
-        answers = {*map(column_key, roles.hidden), layout["label"] if labelled else None}
-        names = [name for name in table.names if name not in answers and not written_columns(table.table.columns, name)]
-        kinds = {name: table.kind(name) for name in names} if roles.is_new else {}
-        named = [name for name in kinds if not table.identifies_rows(name)] if roles.reads_all else _named(task, kinds)
-        layout["text"] = layout["text"] or ([] if roles.reads_all else _text_columns(table, names, bool(named)))
-        # As a number, 7% would become 0.07, and a question about "over 5%" could not be compared with it.
-        as_written = {name: "text" for name in named if "%" in "".join(table.cells(name)) and not roles.reads_all}
-        layout["fields"] = {name: (kinds | as_written)[name] for name in named if name not in layout["text"]}
+        _choose_columns(table, task, roles)
     if task["varying"] and "wording" not in layout:
         raise UserError(f"each row of the task {name!r} has its own {task['varying'][0]}, so give it JSON Lines")
     return table, {name: task}
@@ -140,15 +149,15 @@ def _row(
 
 
 def _table_rows(
-    table: TableColumns, processor: MimirProcessor, name: str, task: Task, roles: Roles, labelled: bool
+    table: TableColumns, processor: MimirProcessor, name: str, task: Task, roles: Roles
 ) -> Iterator[Row | BadRow]:
     layout = task["columns"]
     others = dict.fromkeys(map(column_key, roles.others), "for the split")
     others |= dict.fromkeys(map(column_key, roles.hidden), "label")
-    _report_columns(table, layout, {layout["label"]: "label" if labelled else None} | others)
+    _report_columns(table, layout, {layout["label"]: "label" if roles.labelled else None} | others)
     kinds = dict.fromkeys(needed_columns(layout), "text") | layout["fields"]
     values = {column: table.read(column, kind, layout["spelling"]).values for column, kind in kinds.items()}
-    labels = table.labels(task) if labelled else [NO_LABEL] * len(table.rows)
+    labels = table.labels(task) if roles.labelled else [NO_LABEL] * len(table.rows)
     for index, (line, cells) in enumerate(table.rows):
         row = {column: by_row[index] for column, by_row in values.items()}
         read = [*row.items(), (layout["label"], labels[index])]
@@ -181,7 +190,8 @@ def _object_rows(file: Objects, processor: MimirProcessor, tasks: Tasks, roles: 
             if key not in known and len(known) < NAMED_UNREAD_KEYS:
                 known.add(key)
                 logger.warning("%s: the key %r is not used; only the context is read.", place(file.path, line), key)
-        yield _row(processor, request, written_label(given, tasks.get(request.task or "")), file.path, line, given)
+        label = written_label(given, tasks.get(request.task or "")) if roles.labelled else NO_LABEL
+        yield _row(processor, request, label, file.path, line, given)
 
 
 def label_column(task: Task | None) -> str:
@@ -197,20 +207,18 @@ def written_label(given: Mapping[str, object], task: Task | None) -> object:
 
 
 def rows_of(
-    file: TableColumns | Objects, processor: MimirProcessor, tasks: Tasks, roles: Roles, *, labelled: bool
+    file: TableColumns | Objects, processor: MimirProcessor, tasks: Tasks, roles: Roles
 ) -> Iterator[Row | BadRow]:
     """For a table, `tasks` holds just the table's task. Labels are as the file writes them."""
     if isinstance(file, Objects):
         return _object_rows(file, processor, tasks, roles)
-    return _table_rows(file, processor, *next(iter(tasks.items())), roles, labelled)
+    return _table_rows(file, processor, *next(iter(tasks.items())), roles)
 
 
-def read_rows(
-    path: PathLike, processor: MimirProcessor, roles: Roles, files: FileOptions, *, labelled: bool
-) -> Iterator[Row | BadRow]:
+def read_rows(path: PathLike, processor: MimirProcessor, roles: Roles, files: FileOptions) -> Iterator[Row | BadRow]:
     """The rows of a file, under the processor's saved tasks."""
-    file, tasks = open_for_task(path, processor.tasks, roles, files, labelled=labelled)
-    return rows_of(file, processor, tasks, roles, labelled=labelled)
+    file, tasks = open_for_task(path, processor.tasks, roles, files)
+    return rows_of(file, processor, tasks, roles)
 
 
 def _left_out(rows: Sequence[Row], unwanted: Sequence[bool], what: str, path: PathLike) -> list[Row]:
@@ -254,7 +262,7 @@ def labelled(read: Iterable[Row | BadRow], path: PathLike, *, to_measure: bool =
 
 def read_labelled(path: PathLike, processor: MimirProcessor, roles: Roles, files: FileOptions) -> list[Row]:
     """The rows that can measure a model."""
-    rows = labelled(read_rows(path, processor, roles, files, labelled=True), path, to_measure=True)
+    rows = labelled(read_rows(path, processor, roles._replace(labelled=True), files), path, to_measure=True)
     return answerable(rows, processor.tasks, path)
 
 

@@ -82,7 +82,7 @@ def write_table(draft: Path, table: Table, path: PathLike) -> None:
         return _write_workbook(draft, table, path)
     # Without a byte-order mark, Excel reads the file in the system's own encoding.
     with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        cells = ([cell if isinstance(cell, float) and cell % 1 else spelled(cell) for cell in row] for row in table)
+        cells = ([c if type(c) is int or (type(c) is float and c % 1) else spelled(c) for c in row] for row in table)
         csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",", quoting=csv.QUOTE_NONNUMERIC).writerows(cells)
 
 

@@ -4,9 +4,10 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from statistics import fmean
 
-from triptych.decisions.data.answer_columns import remarks_among
+from triptych.decisions.data.answer_columns import remarks_among, written_columns
 from triptych.decisions.data.held_data import HeldTable
 from triptych.decisions.data.identifiers import identifies_rows
 from triptych.decisions.data.labels import split_labels, without_missing
@@ -70,6 +71,12 @@ class TableColumns:
         if self.kind(name) != "text" or (repeated >= len(cells) / 2 and words < WORDS_OF_A_SENTENCE):
             return "value"
         return "text" if words >= 1.5 else "unread"
+
+    def is_known_beforehand(self, name: str, label: str) -> bool:
+        """Whether any row that awaits its `label` has this column. An earlier column of labels would give it away."""
+        by = written_columns(self.table.columns, label).get("answered_by")
+        awaits = [cell.startswith("model") if by else not cell for cell in self.cells(by or label)]
+        return not any(awaits) or any(compress(self.cells(name), awaits))
 
     def needs_no_encoder(self, apart_from: Iterable[str | None]) -> bool:
         """Whether the other columns have numbers, dates or categories, and no running text."""

@@ -84,9 +84,8 @@ def decision_of_table(table: TableColumns, spec: TableTask) -> DecisionFields:
     label = column_key(spec.label or "")
     table.refuse_totals()
     table.read_strictly(label, "text")  # a broken row is named before anything is concluded from the rest
-    kind = spec.type or (
-        "rate" if spec.levels else "choice" if spec.options or spec.options_file else _guess_type(table, label)
-    )
+    listed = "rate" if spec.levels else "choice" if spec.options or spec.options_file else None
+    kind = spec.type or listed or _guess_type(table, label)
     wording, *others = FIELDS[kind]
     if kind == "verify" and not spec.question_column and not spec.question:
         raise UserError("verify needs the claims: name their column with --question-column")

@@ -72,7 +72,7 @@ def _open(
         raise UserError(f"name the column of {path} to predict with --label")
     if spec != TABLE_DEFAULTS:
         logger.warning("Without --label the saved task stays as it is, so --text and the like are not used.")
-    table, tasks = reading.open_for_task(path, saved, roles, files, labelled=True)
+    table, tasks = reading.open_for_task(path, saved, roles, files)
     ((name, task),) = tasks.items()
     if isinstance(table, TableColumns) and grows and can_grow(task):
         layout = task["columns"]
@@ -113,7 +113,7 @@ def read_labelled(
     files: FileOptions,
 ) -> list[Row]:
     """`source` is what `open_table` gave, or else the path. Also adds the rows' tasks to the processor's config."""
-    config, roles = processor.config, Roles(task, others=[name for name in (recipe.group, recipe.time) if name])
+    config, roles = processor.config, Roles(task, others=[*filter(None, (recipe.group, recipe.time))], labelled=True)
     saved, file = config.tasks or {}, cast(TableColumns | Objects, source)
     if isinstance(source, TableColumns):
         name = task or column_key(str(spec.label))
@@ -124,7 +124,7 @@ def read_labelled(
     if isinstance(file, TableColumns):
         (only,) = tasks.values()
         logger.info("Task: %s of %s.", only["decision"]["type"], only["columns"]["label"])
-    rows = reading.labelled(reading.rows_of(file, processor, tasks, roles, labelled=True), file.path)
+    rows = reading.labelled(reading.rows_of(file, processor, tasks, roles), file.path)
     tasks = add_tasks(processor, assign_tasks(rows, tasks, task), rows)
     rows = reading.answerable(rows, tasks, file.path)
     if recipe.group:
@@ -145,8 +145,8 @@ def read_unlabelled(
     task = task_of_question(asked, default_question(processor.config), files)
     name = name or task["decision"]["type"]
     roles = Roles(name, spec.text, is_new=True)
-    file, tasks = reading.open_for_task(path, {name: task}, roles, files, labelled=False)
-    rows = reading.checked(reading.rows_of(file, processor, tasks, roles, labelled=False))
+    file, tasks = reading.open_for_task(path, {name: task}, roles, files)
+    rows = reading.checked(reading.rows_of(file, processor, tasks, roles))
     if other := next((row for row in rows if row.task != name or row.decision != task["decision"]), None):
         raise UserError(f"{other.where}: the row has a decision or task of its own, so the question cannot apply to it")
     rows = reading.answerable(rows, add_tasks(processor, tasks, rows), path)

@@ -130,9 +130,7 @@ def _observe_batch(model: MimirModel, inputs: Inputs) -> dict[str, Tensor]:
     utilities, scores = torch.zeros_like(found.options).float(), torch.zeros_like(found.tasks).float()
     if not model.head.readout.is_silent():
         both, alone = (model.reason(encoded, inputs, model.config.serving_step + 1, head) for head in (True, False))
-        utilities, abstain, shift = (
-            both[name][-1] - alone[name][-1] for name in ("utilities", "abstain", "ordinal_score")
-        )
+        utilities, abstain, shift = ((both[key] - alone[key])[-1] for key in ("utilities", "abstain", "ordinal_score"))
         scores = torch.where(inputs.decision_type == DECISION_TYPES.index("ordinal"), shift, abstain)
     vectors, pair_cosine, is_pair = context_vectors(encoded, inputs)
     columns, is_given = match.raw_columns(inputs, pair_cosine, is_pair)

@@ -212,11 +212,10 @@ class Stages:
         ]
 
     def _check_rows(self) -> list[Row]:
-        share = min(CHECK_SHARE, MOST_CHECK_ROWS / len(self.rows))
+        share, kept = min(CHECK_SHARE, MOST_CHECK_ROWS / len(self.rows)), set(map(id, self.rows))
         with suppress(UserError):  # all rows are one group
-            kept = set(map(id, holdout.split(self.rows, share, 0, self.run.seed + 1, set(), quiet=True).training))
-            return [row for row in self.rows if id(row) not in kept]
-        return []
+            kept = set(map(id, holdout.split(self.rows, share, 0, self.run.seed + 1, set(), quiet=True)[0]))
+        return [row for row in self.rows if id(row) not in kept]
 
     def _checked(self, rows: Sequence[Row]) -> Losses:
         """Each task's loss at its best temperature, so that mere confidence wins nothing. Accuracy would be noisier."""

@@ -123,10 +123,8 @@ def stand_ins(match: MatchPath, options: Tensor, real: Observed) -> Observed:
     spread = torch.maximum(*variances).sqrt()
     noise = spread * F.normalize(mixtures(residuals) + mixtures(means - means.mean(0)), dim=1)
     like = real.take(real.present.sum(1).argmax().expand(len(labels)))
-    columns = (
-        match.option_columns[labels]
-        + (real.columns - real.columns.mean(0))[torch.randint(len(real.columns), labels.shape, generator=random)]
-    )
+    drawn = torch.randint(len(real.columns), labels.shape, generator=random)
+    columns = match.option_columns[labels] + (real.columns - real.columns.mean(0))[drawn]
     made = like._replace(
         vectors=F.normalize(match.option_means[labels] + noise, dim=1),
         columns=columns,

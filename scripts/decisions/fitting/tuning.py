@@ -6,11 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 
 from triptych.decisions.data.labels import unknown_names
 from triptych.decisions.data.rows import Row
-from triptych.decisions.fitting.option_memory import OptionMemory
 from triptych.decisions.measuring.temperature import label_in_range
 from triptych.decisions.settings import Recipe
 from triptych.hub.checkpoints import load_strictly, read_tensors
@@ -59,8 +57,7 @@ class DecisionTrainer(ClockedTrainer):
         with_head: bool,
     ) -> None:
         model.freeze_lower_layers()
-        self.rows, self.recipe, self.with_head = rows, recipe, with_head
-        self.options = OptionMemory(model, processor, [row.record for row in rows])
+        self.processor, self.rows, self.recipe, self.with_head = processor, rows, recipe, with_head
         default_batch_size = BATCH_SIZE // 2 if len(rows) < SMALL_FILE else BATCH_SIZE
         self.batch_size = min(run.batch_size or default_batch_size, len(rows))
         fewest_steps = min(FEWEST_STEPS, STEPS_BY_ROOT_OF_ROWS * len(rows) ** 0.5)
@@ -74,31 +71,24 @@ class DecisionTrainer(ClockedTrainer):
         """A sample of these rows gives the curve its eval loss."""
         rows = [row for row in rows if not unknown_names(row.record.decision, row.label)]
         order = np.random.default_rng(self.run.seed).permutation(len(rows))[: EVAL_BATCHES * self.batch_size]
-        self.eval_batches = []
-        for first in range(0, len(order), self.batch_size):
-            batch = [rows[index] for index in order[first : first + self.batch_size]]
-            records, labels = [row.record for row in batch], list(map(label_in_range, batch))
-            inputs = self.options.processor.collate(records)._asdict()
-            self.eval_batches.append(inputs | collate_labels(records, labels) | {"with_head": self.with_head})
+        batches = (order[first : first + self.batch_size] for first in range(0, len(order), self.batch_size))
+        self.eval_batches = [self._batch([rows[index] for index in batch]) for batch in batches]
+
+    def _batch(self, rows: Sequence[Row], dropout: np.random.Generator | None = None) -> Batch:
+        records = [_with_tokens_dropped(row.record, dropout) if dropout else row.record for row in rows]
+        labels = collate_labels(records, list(map(label_in_range, rows)))
+        return self.processor.collate(records)._asdict() | labels | {"with_head": self.with_head}
 
     def create_optimizer(self, *_: object, **__: object) -> torch.optim.Optimizer:
         head = (self.model.head.parameters(), self.run.learning_rate or HEAD_LEARNING_RATE)
-        self.optimizer = adamw(
-            [head, (self.model.encoder.parameters(), self.recipe.encoder_learning_rate)], WEIGHT_DECAY
-        )
+        encoder = (self.model.encoder.parameters(), self.recipe.encoder_learning_rate)
+        self.optimizer = adamw([head, encoder], WEIGHT_DECAY)
         return self.optimizer
 
     def next_batch(self) -> Batch:
         chosen = [self.rows[i] for i in batch_indices(len(self.rows), self.batch_size, self.run.seed, self.clock.step)]
-        records = [row.record for row in chosen]
-        labels = collate_labels(records, [row.label for row in chosen])
-        if not self.with_head:
-            random = np.random.default_rng([self.run.seed, self.clock.step, rank()])
-            records = [_with_tokens_dropped(record, random) for record in records]
-        with self.autocast():
-            inputs = self.options.collate(records, self.clock.step)
-        settings = {"value_smoothing": VALUE_SMOOTHING, "guidance_weight": GUIDANCE_WEIGHT, "with_head": self.with_head}
-        return inputs | labels | settings
+        dropout = None if self.with_head else np.random.default_rng([self.run.seed, self.clock.step, rank()])
+        return self._batch(chosen, dropout) | {"value_smoothing": VALUE_SMOOTHING, "guidance_weight": GUIDANCE_WEIGHT}
 
     def _load_from_checkpoint(self, checkpoint: str, model: torch.nn.Module | None = None) -> None:
         """Tuning never changes the match path's tables, so an inherited run keeps today's. Their sizes may differ."""
@@ -106,9 +96,3 @@ class DecisionTrainer(ClockedTrainer):
             return super()._load_from_checkpoint(checkpoint, model)
         stored = read_tensors(Path(checkpoint, "model.safetensors"))
         return load_strictly(self.model, stored | self.model.match.state_dict(prefix="match."), checkpoint)
-
-    def save_own_state(self, folder: Path) -> None:
-        save_file({"vectors": self.options.vectors}, folder / f"options-{rank()}.safetensors")
-
-    def load_own_state(self, folder: Path) -> None:
-        self.options.vectors = load_file(folder / f"options-{rank()}.safetensors")["vectors"]

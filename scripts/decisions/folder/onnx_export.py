@@ -39,9 +39,7 @@ class Network(nn.Module):
 def graphs(model: MimirModel, tokenizer: PreTrainedTokenizerBase) -> list[Graph]:
     if model.reader is not None:
         if model.reader.settings["blends"]:
-            raise UserError(
-                "a task of this model needs its reader, which has no ONNX form; train it with --reader none"
-            )
+            raise UserError("a task needs its reader, which has no ONNX form; train the model with --reader none")
         logger.warning("The graph computes what `forward` does. The reader, which only the pipelines use, is left out.")
         model.set_reader(None)
     processor = MimirProcessor(tokenizer, model.config)

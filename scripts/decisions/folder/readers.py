@@ -39,11 +39,8 @@ def _load_part(
     source = load_pretrained(auto_class, folder, name)
     tokenizer = load_tokenizer(folder, source.config)
     stored = torch.frombuffer(bytearray(tokenizer.backend_tokenizer.to_str(), "utf-8"), dtype=torch.uint8)
-    return (
-        source,
-        stored,
-        part_credit(folder, name) | {"unknown_id": tokenizer.unk_token_id, "tokenizer_bytes": len(stored)},
-    )
+    settings = part_credit(folder, name) | {"unknown_id": tokenizer.unk_token_id, "tokenizer_bytes": len(stored)}
+    return source, stored, settings
 
 
 def _load_judge(name: str) -> Judge:

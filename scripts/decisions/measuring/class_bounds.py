@@ -102,9 +102,7 @@ class ClassBounds:
         self.cutoffs, self.recalls = np.ones((2, len(self.places)))
 
     def _rows(self, place: int, view: np.ndarray) -> ClassRows:
-        return ClassRows(
-            self.chances[:, place] * view, self.is_member[:, place] & view, self.is_exposed[:, place] & view
-        )
+        return ClassRows(*(table[:, place] * view for table in (self.chances, self.is_member, self.is_exposed)))
 
     def fit(self, guarantee: Guarantee, views: Sequence[np.ndarray]) -> tuple[list[float], np.ndarray]:
         """Cutoffs that hold in every view, or none if no class needs one; and the wrong rows that set them.

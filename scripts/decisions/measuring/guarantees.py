@@ -7,6 +7,7 @@ A small sample cannot spare any, so all of its rows are test rows.
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ class Sample(NamedTuple):
     is_test: np.ndarray
 
 
+@cache
 def rows_to_pass(errors: int, risk: float) -> int:
     """The fewest decided rows that pass the test with this many errors among them."""
     return errors + 1 + int(nbinom.ppf(1 - FAILURE_CHANCE, errors + 1, risk))
@@ -86,13 +88,10 @@ def _sequence(samples: Sequence[Sample], risk: float) -> np.ndarray:
     """
     first = samples[0]
     if not first.is_test.all():
-        quantiles = np.quantile(
-            first.confidence[~first.is_test].clip(min=0), np.linspace(0, 1, THRESHOLDS, endpoint=False)
-        )
-        rising = _just_below(quantiles)
-        return rising[
-            int(np.min([_expected_margin(rising, sample, risk) for sample in samples], axis=0).argmax()) :: -1
-        ]
+        shares = np.linspace(0, 1, THRESHOLDS, endpoint=False)
+        rising = _just_below(np.quantile(first.confidence[~first.is_test].clip(min=0), shares))
+        margins = np.min([_expected_margin(rising, sample, risk) for sample in samples], axis=0)
+        return rising[int(margins.argmax()) :: -1]
     counts = [rows_to_pass(errors, risk) for errors in range(SMALL_SAMPLE)]
     decided = max([counts[0], *(count for count in counts if count <= FIRST_SHARE * len(first.wrong))])
     return _just_below(np.sort(first.confidence[first.confidence >= 0])[::-1][decided - 1 :])[::-1]

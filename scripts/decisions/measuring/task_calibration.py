@@ -1,6 +1,7 @@
 """One task's calibration from labelled rows: its temperature, its prediction sets, and its threshold for deciding."""
 
 import hashlib
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
@@ -20,6 +21,8 @@ from triptych.mimir.pipeline_mimir import CALIBRATION_VERSION, NOT_FINITE, Decis
 from triptych.mimir.pipeline_tasks import Calibration
 
 AS_IT_IS = Temperature(1.0, 0.0, math.nan)
+
+logger = logging.getLogger(__name__)
 
 
 def _as_intervals_see(row: Row, score: Scores) -> object:
@@ -181,3 +184,10 @@ def calibrate_tasks(
         except UserError as error:
             refusals.append(f"the task {task!r} cannot be calibrated: {error}")
     return fitted, refusals
+
+
+def log_outcome(fitted: Mapping[str, Calibration], refusals: Sequence[str]) -> None:
+    for task, calibration in fitted.items():
+        logger.info("%s: %s", task, describe(calibration))
+    for refusal in refusals:
+        logger.info("Note: %s.", refusal)
