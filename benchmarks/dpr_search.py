@@ -4,17 +4,21 @@ import json
 import random
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from unittest.mock import patch
 
 from common import RUNS, arguments, record
 from dpr_hybrid import ENCODERS, default_index, model
 
 from triptych.options import FILE_DEFAULTS
 from triptych.retrieval.evaluation import Figures, evaluate
+from triptych.retrieval.index.fusion import LONG_ODDS
+from triptych.retrieval.indexing import build_index
 from triptych.retrieval.questions.datasets import read_evaluation_set
 from triptych.retrieval.settings import Sources
 
 CHOOSING_SPLITS = {"scifact": "train", "cosqa": "dev"}  # nothing is chosen on a test split
 PARTS = {"scifact": (100, 0), "cosqa": (200, 300), "xquad": (100, 80)}  # questions, and the fewest documents
+SUBSETS = {"scifact": 1000, "cosqa": 1500}  # in documents
 WEIGHTS = (0.15, 0.3, 0.5)
 RERANKER, RERANK_DEPTH, RERANKED_QUESTIONS = "cross-encoder/ms-marco-MiniLM-L6-v2", 10, 50
 
@@ -70,6 +74,30 @@ def fusion(data: Path) -> Mapping[str, object]:
     return figures
 
 
+def long_questions(data: Path) -> Mapping[str, object]:
+    """The default beside a fixed weight, and beside the same rules with no odds for long questions."""
+    figures = {}
+    for name, size in SUBSETS.items():
+        corpus = _judged_and_others(data / name, size)
+        for encoder in ("granite", "minilm"):
+            build_index(model(encoder), corpus, index := RUNS / f"{corpus.stem}-{encoder}-index")
+            for split in (CHOOSING_SPLITS[name], "test"):
+                for label, odds, weight in (("default", LONG_ODDS, None), ("no odds", 0, None), ("0.5", 0, 0.5)):
+                    with patch("triptych.retrieval.index.fusion.LONG_ODDS", odds):
+                        settings = {"keyword_weight": weight, "bm25": False, "sources": Sources(split=split)}
+                        found = evaluate(model(encoder), data / name, index=index, **settings)
+                    figures[f"{name} {split} {encoder} {label}"] = found["nDCG@10"]
+    return figures
+
+
+def _judged_and_others(source: Path, size: int) -> Path:
+    rows = [json.loads(line) for line in (source / "corpus.jsonl").read_text().splitlines()]
+    judged = {line.split()[1] for path in source.glob("qrels/*") for line in path.read_text().splitlines()[1:]}
+    others = [row["_id"] for row in rows if row["_id"] not in judged]
+    kept = judged | set(random.Random(0).sample(others, size - len(judged)))
+    return _lines(RUNS / f"data/{source.name}-{size}.jsonl", [row for row in rows if row["_id"] in kept])
+
+
 def test(data: Path) -> Mapping[str, object]:
     return {name: evaluate(model("granite"), data / name, index=default_index(data / name)) for name in CHOOSING_SPLITS}
 
@@ -89,7 +117,7 @@ def reranker(data: Path) -> Mapping[str, object]:
 
 if __name__ == "__main__":
     benchmarks: dict[str, Callable[[Path], Mapping[str, object]]] = {
-        f.__name__: f for f in (encoders, fusion, test, reranker)
+        f.__name__: f for f in (encoders, fusion, long_questions, test, reranker)
     }
     given = arguments(__doc__, list(benchmarks))
     for part in given.only:
