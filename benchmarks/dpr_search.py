@@ -84,8 +84,14 @@ def long_questions(data: Path) -> Mapping[str, object]:
             for split in (CHOOSING_SPLITS[name], "test"):
                 for label, odds, weight in (("default", LONG_ODDS, None), ("no odds", 0, None), ("0.5", 0, 0.5)):
                     with patch("triptych.retrieval.index.fusion.LONG_ODDS", odds):
-                        settings = {"keyword_weight": weight, "bm25": False, "sources": Sources(split=split)}
-                        found = evaluate(model(encoder), data / name, index=index, **settings)
+                        found = evaluate(
+                            model(encoder),
+                            data / name,
+                            index=index,
+                            keyword_weight=weight,
+                            bm25=False,
+                            sources=Sources(split=split),
+                        )
                     figures[f"{name} {split} {encoder} {label}"] = found["nDCG@10"]
     return figures
 

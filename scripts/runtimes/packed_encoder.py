@@ -1,9 +1,8 @@
 """An encoder that computes in another runtime: rows of token ids in, their last states out. It needs no torch."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from triptych.dpr.processing_dpr import batches_by_length
 from triptych.runtimes.packing import FULL, attention_groups, positions_in_rows, starts_of
-from triptych.runtimes.sessions import SESSIONS, GraphSource, Session
+from triptych.runtimes.sessions import SESSIONS, GraphSource
 
 BATCH_TOKENS = 512  # larger batches fall out of a core's cache
 
@@ -46,15 +45,8 @@ class PackedEncoder:
 
     def __init__(self, parts: Parts, backend: str, precision: str, threads: int) -> None:
         graph, self.layout, self.tables, self._singly = parts
-        self._open, self._threads = partial(SESSIONS[backend], graph, precision, threads=threads), threads
-        self._lock, self._workers = threading.Lock(), ThreadPoolExecutor(threads, "triptych-runtime")
-        self._sessions: dict[int, Session] = {}
-
-    def session(self, streams: int = 1) -> Session:
-        with self._lock:
-            if streams not in self._sessions:
-                self._sessions[streams] = self._open(streams)
-            return self._sessions[streams]
+        self.session = cache(partial(SESSIONS[backend], graph, precision, threads=threads))  # by the number of streams
+        self._threads, self._workers = threads, ThreadPoolExecutor(threads, "triptych-runtime")
 
     def _embeddings(self, ids: np.ndarray, lengths: np.ndarray, positions: np.ndarray) -> np.ndarray:
         words = np.asarray(self.tables["words"][ids], np.float32)

@@ -65,7 +65,7 @@ def _tool(function: Callable[..., Fields]) -> Tool:
     """It refuses an argument that it does not know, so that a misspelt filter is not taken for no filter."""
     tool = Tool.from_function(function, annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False))
     closed = type(tool.name, (tool.fn_metadata.arg_model,), {"model_config": {"extra": "forbid"}})
-    tool.fn_metadata = _Arguments(**vars(tool.fn_metadata) | {"arg_model": closed})
+    tool.fn_metadata = _Arguments.model_validate(dict(tool.fn_metadata, arg_model=closed))
     tool.parameters["additionalProperties"] = False
     return tool
 

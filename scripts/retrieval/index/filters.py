@@ -102,7 +102,8 @@ def _rows_under(connection: sqlite3.Connection, patterns: tuple[str, ...]) -> np
     files = [file for (file,) in connection.execute("SELECT DISTINCT file FROM passages WHERE file NOT NULL AND live")]
     if not files:
         raise UserError("--path chooses among a folder's files, but this index holds only rows; use --where")
-    matching = listed(filter(Globs(patterns).matches, files))
+    globs = Globs(patterns)
+    matching = listed(file for file in files if globs.matches(file))
     return rows_of(connection, f"passages WHERE live AND file {IS_LISTED}", matching)
 
 
@@ -120,4 +121,4 @@ def allowed_rows(connection: sqlite3.Connection, wanted: Filter) -> np.ndarray:
     masks = np.zeros((len(conditions), last[0] + 1), bool)
     for mask, rows in zip(masks, conditions):
         mask[rows] = True
-    return masks.all(0)
+    return np.logical_and.reduce(masks)

@@ -103,7 +103,7 @@ def read_graphs(folder: Path, model: PathLike, sides: Sequence[Side]) -> Encoder
             tables = {table: np.load(folder / name, mmap_mode="r") for table, name in own["tables"].items()}
             parts = Parts(str(folder / own["graph"]), Layout(*own["layout"]), tables, own["singly"])
             towers[side] = GraphTower(parts, facts.fingerprint, "onnx", saved["precision"], _threads())
-        towers["question"].encoder.session()
+        towers["question"].encoder.session(1)
         backend = Tokenizer.from_file(str(folder / TOKENIZER))
         tokenizer = SimpleNamespace(backend_tokenizer=backend, truncation_side=saved["truncation_side"])
         return Encoder(facts, tokenizer, towers, Placement(*saved["placement"]), known_scale=Scale(*saved["scale"]))
