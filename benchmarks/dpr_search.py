@@ -75,24 +75,16 @@ def fusion(data: Path) -> Mapping[str, object]:
 
 
 def long_questions(data: Path) -> Mapping[str, object]:
-    """The default beside a fixed weight, and beside the same rules with no odds for long questions."""
+    """On the test splits: the default, the same rules with no odds for long questions, and a fixed weight."""
     figures = {}
     for name, size in SUBSETS.items():
         corpus = _judged_and_others(data / name, size)
         for encoder in ("granite", "minilm"):
             build_index(model(encoder), corpus, index := RUNS / f"{corpus.stem}-{encoder}-index")
-            for split in (CHOOSING_SPLITS[name], "test"):
-                for label, odds, weight in (("default", LONG_ODDS, None), ("no odds", 0, None), ("0.5", 0, 0.5)):
-                    with patch("triptych.retrieval.index.fusion.LONG_ODDS", odds):
-                        found = evaluate(
-                            model(encoder),
-                            data / name,
-                            index=index,
-                            keyword_weight=weight,
-                            bm25=False,
-                            sources=Sources(split=split),
-                        )
-                    figures[f"{name} {split} {encoder} {label}"] = found["nDCG@10"]
+            for label, odds, weight in (("default", LONG_ODDS, None), ("no odds", 0, None), ("0.5", 0, 0.5)):
+                with patch("triptych.retrieval.index.fusion.LONG_ODDS", odds):
+                    found = evaluate(model(encoder), data / name, index=index, keyword_weight=weight, bm25=False)
+                figures[f"{name} {encoder} {label}"] = found["nDCG@10"]
     return figures
 
 
