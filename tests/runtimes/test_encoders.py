@@ -66,7 +66,7 @@ def test_int8_is_near_and_a_row_does_not_depend_on_its_batch(design, backend, mo
     error = np.linalg.norm(np.concatenate(together) - torch.cat(expected).numpy()) / torch.cat(expected).norm()
     assert 1e-4 < error < 0.04
     np.testing.assert_allclose(run([Row(rows[3])])[0], together[3], atol=1e-4)
-    assert run._sessions.keys() == {1, 2}
+    assert run.session.cache_info().currsize == 2  # for one stream, and for two
 
 
 def test_refusals(monkeypatch):
