@@ -13,6 +13,7 @@ import torch
 from byte_quality import books
 from common import RUNS, arguments, record
 from datasets import Dataset
+from huggingface_hub import constants
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
@@ -139,6 +140,7 @@ def stopping(with_trl: bool, data: Path) -> dict[str, Any]:
     tokenizer = AutoTokenizer.from_pretrained(BOOK_MODEL, trust_remote_code=True)
     rows = [{"prompt": f"{text} =", "completion": f" {label}"} for text, label in zip(*read_split(data, "train"))]
     if with_trl:
+        constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report its use
         settings = SFTConfig(str(RUNS / "tuned"), trust_remote_code=True, **TUNING)
         SFTTrainer(model, settings, train_dataset=Dataset.from_list(rows), processing_class=tokenizer).train()
     else:
