@@ -20,7 +20,7 @@ from triptych.mimir.processing_mimir import Record
 from triptych.options import FILE_DEFAULTS
 
 GUARANTEES = {"overall bound alone": Guarantee(recall=("0",)), "default": Guarantee()}
-RARE_INTENTS, RARE_TRAINING_ROWS, CALIBRATION_ROWS, DRAWS = 3, 400, 1000, 5
+RARE_INTENTS, RARE_TRAINING_ROWS, CALIBRATION_ROWS, DRAWS = 3, 400, 1000, 10
 
 
 def compared(name: str, training: Rows, calibration: Rows, test: Rows) -> Figures:
@@ -79,7 +79,7 @@ def rare_yes(data: Path) -> Figures:
         for split in ("train", "test")
     )
     calibration = rows[RARE_TRAINING_ROWS:][: 3 * CALIBRATION_ROWS // 2]
-    return compared("classes-rare-yes", rows[:RARE_TRAINING_ROWS], calibration, test[: len(test) // 2])
+    return compared("classes-rare-yes", rows[:RARE_TRAINING_ROWS], calibration, test)
 
 
 PARTS = {"banking77": banking77, "rare-yes": rare_yes}
