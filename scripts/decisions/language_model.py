@@ -26,6 +26,7 @@ ROW_REFUSED = (400, 413, 422)  # these statuses are about one request, and the o
 # A server would read `<|im_end|>` or `[INST]` in a row as the end of our message. JSON can spell them otherwise.
 _STARTS_A_CONTROL_TOKEN = re.compile(r"<(?=[^\s\d=])|\[(?=/?[A-Z_]{3,}\])")
 _THOUGHTS = re.compile(r".*</think>", re.DOTALL)
+_LEAD_IN = re.compile(r"\A.*\b(answer|option)( is\b:?|:)", re.DOTALL | re.IGNORECASE)
 
 logger = logging.getLogger(__name__)
 
@@ -53,10 +54,12 @@ def _response_format(decision: Decision) -> dict[str, object]:
 
 
 def label_in(reply: str, decision: Decision) -> object:
-    """The reply must be JSON as asked, or an option by itself. One that merely mentions an option is no answer."""
+    """The reply must be JSON as asked, or an option, perhaps after "the answer is". A mere mention is no answer."""
     said: Any = _THOUGHTS.sub("", reply).strip()
-    with suppress(ValueError, KeyError, RecursionError):
+    try:
         said = json.loads(said[said.index("{") : said.rindex("}") + 1])["answer"]
+    except (ValueError, KeyError, RecursionError):  # some servers ignore the schema
+        said = _LEAD_IN.sub("", said, count=1)
     words = zip(decision.texts + decision.ids, 2 * decision.ids)
     names = {label_key(word).casefold(): name for word, name in words}
 

@@ -76,11 +76,9 @@ def _text_columns(table: TableColumns, names: Sequence[str], has_fields: bool) -
     texts = [name for name in names if table.kind(name) == "text" and not table.identifies_rows(name)]
     cells = {name: list(filter(None, table.cells(name))) for name in texts}
     running = [name for name in texts if sum(map(len, cells[name])) >= RUNNING_TEXT * max(1, len(cells[name]))]
-    if has_fields:
-        return running
-    if not running and len(texts) != 1:
+    if not running and not has_fields and len(texts) != 1:
         raise UserError(f"it is not clear which columns of {table.path} to read; name them with --text")
-    return running or texts
+    return running if running or has_fields else texts
 
 
 def _choose_columns(table: TableColumns, task: Task, roles: Roles) -> None:
