@@ -41,7 +41,7 @@ SETFIT_RATE, SETFIT_STEPS, SETFIT_TOKENS = 1e-4, 40, 128
 Learner = Callable[[Sequence[Request], Sequence[Request]], Sequence[object]]  # from examples, to the test rows' answers
 
 
-def _encoder(name: str) -> "torch.nn.Module":
+def _encoder(name: str) -> Any:
     from sentence_transformers import SentenceTransformer
 
     return SentenceTransformer(name, model_kwargs={"dtype": "float32"})

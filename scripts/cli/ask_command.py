@@ -42,15 +42,6 @@ def _cut(text: object, width: int) -> str:
     return line if len(line) <= width else line[: width - 1] + "…"
 
 
-def _print_line(reply: "Reply", width: int, names: int) -> None:
-    row, result = reply.row, reply.result
-    room = max(SHORTEST_TEXT, shutil.get_terminal_size((120, 0)).columns - width - names - 22)
-    text = result.get("error") or getattr(row, "text", "").replace("\n", " | ")
-    sure = result.get("answered_by", "") if result.get("confidence") is None else f"{result.get('confidence'):.2f}"
-    answer = f"{one_line(reply.name or ''):{names}}{one_line(_shown(reply)):{width}}"
-    print(f"{row.line:>5}  {answer}  {sure:>10}  {_cut(text, room)}", flush=True)
-
-
 def _printed(rows: Iterable[list["Reply"]]) -> Iterator[list["Reply"]]:
     width = names = 0
     for row in rows:
@@ -60,8 +51,13 @@ def _printed(rows: Iterable[list["Reply"]]) -> Iterator[list["Reply"]]:
             width = min(ANSWER_WIDTH, max(6, *map(len, ids))) if is_one_word else ANSWER_WIDTH
             names = max(len(reply.name or "") for reply in row) + 2 if row[0].name else 0
             print(f"{'line':>5}  {'':{names}}{'answer':{width}}  confidence  text")
+        room = max(SHORTEST_TEXT, shutil.get_terminal_size((120, 0)).columns - width - names - 22)
         for reply in row:
-            _print_line(reply, width, names)
+            result = reply.result
+            text = result.get("error") or getattr(reply.row, "text", "").replace("\n", " | ")
+            sure = result.get("answered_by", "") if result.get("confidence") is None else f"{result['confidence']:.2f}"
+            answer = f"{one_line(reply.name or ''):{names}}{one_line(_shown(reply)):{width}}"
+            print(f"{reply.row.line:>5}  {answer}  {sure:>10}  {_cut(text, room)}", flush=True)
         yield row
 
 

@@ -195,9 +195,18 @@ def test_replies_are_read_as_models_write_them():
     from triptych.decisions.language_model import label_in
 
     yes_no = parse_decision({"type": "yes_no", "question": "So?"})
-    for reply in ("Yes.", 'The correct answer is "yes".', "It says no.\n\nAnswer: yes", '```json\n{"answer": true}\n```', '<think>{"answer": "no"}</think> **yes**'):
+    for reply in (
+        "Yes.",
+        'The correct answer is "yes".',
+        "It says no.\n\nAnswer: yes",
+        '```json\n{"answer": true}\n```',
+        '<think>{"answer": "no"}</think> **yes**',
+    ):
         assert label_in(reply, yes_no) is True
-    assert all(label_in(reply, yes_no) is NO_LABEL for reply in ("", "yes or no", "The answer is not yes", '{"answer": {}}', "[1]"))
+    assert all(
+        label_in(reply, yes_no) is NO_LABEL
+        for reply in ("", "yes or no", "The answer is not yes", '{"answer": {}}', "[1]")
+    )
     several = parse_decision({"type": "multi_choice", "question": "So?", "options": {"a": "one", "b": "two"}})
     assert [label_in(reply, several) for reply in ('{"answer": []}', "Two, a")] == [[], ["b", "a"]]
 

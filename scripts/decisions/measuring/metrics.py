@@ -210,4 +210,5 @@ def report(judged: Sequence[Judged], trained: Set[str], *, by_option: bool = Fal
     for item in sorted(new, key=lambda item: REQUEST_TYPES.index(item.row.decision["type"])):
         groups[item.row.task or item.row.decision["type"]].append(item)
     tasks = {name: metrics_of(group) | (breakdown(group) if by_option else {}) for name, group in groups.items()}
-    return metrics | (metrics_of(new) | Metrics(tasks=tasks) if len(tasks) > 1 else next(iter(tasks.values()), {}))
+    whole = metrics_of(new) | Metrics(tasks=tasks) if len(tasks) > 1 else next(iter(tasks.values()), Metrics())
+    return metrics | whole
