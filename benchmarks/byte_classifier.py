@@ -48,7 +48,7 @@ TUNING: dict[str, Any] = {
 MOST_WRITTEN = 64  # bytes; the longest intent has 24
 TYPO_RATE = 0.05  # of the letters
 EPOCHS, BATCH_SIZE, WARMUP = 3, 64, 0.1
-RATES = (1e-3, 3e-3)
+RATES = (1e-3, 3e-3, 1e-2)
 COSTS = (0.3, 1.0, 3.0)
 
 Split = tuple[list[str], list[str]]  # texts and labels
