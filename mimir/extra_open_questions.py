@@ -13,7 +13,18 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from .extra_match import EVIDENCE_SCALE, NONE_APPLIES, context_vectors, level_thresholds
-from .extra_reader import EMPTY_CONTEXT, NAMES, SIMILARITY_SCALE, Judge, Prompt, Reader, Weighing, weighing_of, worded
+from .extra_reader import (
+    EMPTY_CONTEXT,
+    LONGEST_MESSAGE,
+    NAMES,
+    SIMILARITY_SCALE,
+    Judge,
+    Prompt,
+    Reader,
+    Weighing,
+    weighing_of,
+    worded,
+)
 from .extra_wording import Unanswerable, catch_alls, computed, rating_ends, spelled_out, statement, without_negation
 from .modeling_mimir import ordinal_log_probs
 from .pipeline_answers import Scores
@@ -133,6 +144,7 @@ JUDGED = {
     "yes_no": (0.73, 0.31, 0.8), "multi_choice": (0.6, 0.25, 0.0), "verify": (0.66, 0.26, 1.7),
     "rate": (0.46, 0.16, -0.1), "choice": (0.85, 0.24, 0.0), "rank": (0.85, 0.24, 0.0),
 }  # fmt: skip
+JUDGED_PASSAGE = (1.1, 0.2, 0.0)  # for a yes or no about more than a message, which the judge is quicker to affirm
 # A catch-all's lead over the best other option, from its lead before judging and from the judge's highest log odds.
 CATCH_ALL_LEAD, CATCH_ALL_ODDS, CATCH_ALL_BIAS = 0.37, -0.22, 0.3
 
@@ -212,6 +224,10 @@ class _Request:
         return len(self.record.candidates) <= MOST_CLASSES
 
     @property
+    def text(self) -> str:
+        return " ".join(part.text for part in self.parts)
+
+    @property
     def vector(self) -> Tensor:
         lengths = torch.tensor([float(len(part.text)) for part in self.parts])
         return F.normalize(lengths @ self.part_vectors, dim=0)
@@ -281,7 +297,7 @@ class OpenQuestions:
         texts = {index: reader.cut(decision.texts[index], LISTED_TOKENS) for index in request.shortlist}
         is_long = kind in LISTS_OPTIONS and sum(map(reader.length, texts.values())) > LISTED_TOKENS
         request.each_alone = kind == "multi_choice" or is_long
-        question, context = decision.question, " ".join(part.text for part in request.parts)
+        question, context = decision.question, request.text
         for group in [[index] for index in request.shortlist] if request.each_alone else [request.shortlist]:
             word = partial(worded, kind, question, [texts[index] for index in group], request.each_alone, len(context))
             of_nothing = word(EMPTY_CONTEXT)
@@ -353,7 +369,8 @@ class OpenQuestions:
     def _weigh_in(request: _Request, odds: Mapping[int, float]) -> None:
         """Adds the judge's log odds of some options to the request's logits."""
         kind, count = request.record.decision.type, len(request.read)
-        share, weight, bias = JUDGED[kind]
+        is_passage = kind == "yes_no" and len(request.text) > LONGEST_MESSAGE
+        share, weight, bias = JUDGED_PASSAGE if is_passage else JUDGED[kind]
         first, judged = request.similarity + request.read, torch.zeros(count)
         if kind == "rate":  # each end speaks for its half, so a middle level wins where neither is entailed
             judged[: count // 2], judged[count - count // 2 :] = odds[0], odds[count - 1]

@@ -17,7 +17,7 @@ from triptych.decisions.folder.readers import add_reader
 from triptych.errors import UserError
 from triptych.initialising import initialise
 from triptych.mimir import extra_open_questions
-from triptych.mimir.extra_reader import Prompt
+from triptych.mimir.extra_reader import Prompt, Weighing
 from triptych.mimir.pipeline_mimir import ZeroShotPipeline
 from triptych.options import Placement
 
@@ -240,6 +240,13 @@ def test_other_and_a_middle_level_win_where_the_judge_finds_nothing(judged, monk
         results = judged([{"context": text, "decision": decision} for text in ("a fig", "a nut", "rain")])
         wrapped = [["fig"], ["nut"]] if isinstance(neither, list) else ["fig", "nut"]
         assert [result["answer"] for result in results] == [*wrapped, neither]
+
+
+def test_a_judge_that_cannot_tell_leaves_a_passage_as_the_reader_has_it(judged, monkeypatch):
+    monkeypatch.setattr(judged.model.reader.judge, "forward", lambda pairs: torch.zeros(len(pairs)))
+    monkeypatch.setattr(judged.model.reader, "forward", lambda prompts: [torch.zeros(2) for _ in prompts])
+    monkeypatch.setattr("triptych.mimir.extra_open_questions.weighing_of", lambda *_: Weighing(1.0, 0.0, bias=-0.2))
+    assert ask(judged, "a fig", "Is it?")["answer"] and not ask(judged, "a fig " * 40, "Is it?")["answer"]
 
 
 def test_what_the_reader_cannot_read_is_refused(judged):
