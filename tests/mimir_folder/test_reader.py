@@ -246,7 +246,7 @@ def test_a_judge_that_cannot_tell_leaves_a_passage_as_the_reader_has_it(judged, 
     monkeypatch.setattr(judged.model.reader.judge, "forward", lambda pairs: torch.zeros(len(pairs)))
     monkeypatch.setattr(judged.model.reader, "forward", lambda prompts: [torch.zeros(2) for _ in prompts])
     monkeypatch.setattr("triptych.mimir.extra_open_questions.weighing_of", lambda *_: Weighing(1.0, 0.0, bias=-0.2))
-    assert ask(judged, "a fig", "Is it?")["answer"] and not ask(judged, "a fig " * 40, "Is it?")["answer"]
+    assert ask(judged, "a fig", "Is it?")["answer"] and not ask(judged, "A Fig " * 40, "Is it?")["answer"]
 
 
 def test_what_the_reader_cannot_read_is_refused(judged):
