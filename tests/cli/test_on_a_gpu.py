@@ -21,7 +21,7 @@ JOBS = {
     "repository": ["init byte-mamba new", "check new", "push new team/new", "export {dpr} graphs"],
     "asking": [
         "ask 'Is it late?' inbox.csv --model {reading}",
-        "ask 'Which team?' some.csv --options billing,security,delivery --label team --model {reading} --save taught",
+        "ask 'Which team?' some.csv --options billing security delivery --label team --model {reading} --save taught",
     ],
     "decisions": [
         "mimir train tickets.csv --label team --from {reading} --out router",
