@@ -20,10 +20,10 @@ def export(model: PathLike, out: PathLike, *, precision: str = "float32", overwr
     """Returns each ONNX file's name, and its largest difference from the model in float32."""
     if precision not in EXPORT_PRECISIONS:
         raise UserError(f"export writes {' or '.join(EXPORT_PRECISIONS)}, not {precision}")
-    if not find_spec("onnxscript"):
-        raise UserError("export needs the onnx extra: pip install onnxscript")
     check_output(out, overwrite)
     folder = local_folder(model)
+    if not find_spec("onnxscript"):
+        raise UserError("export needs the onnx extra: pip install onnxscript")
     if folder.resolve() == Path(out).resolve():
         raise UserError(f"{out} holds the model itself; export to another folder")
     kind = folder_kind(folder)

@@ -1,4 +1,4 @@
-"""The user's cache, `$XDG_CACHE_HOME/triptych`. Only its owner can read it, and anything in it can be made again."""
+"""The user's cache, `$XDG_CACHE_HOME/triptych`. Only its owner can read it."""
 
 import json
 import logging

@@ -4,18 +4,14 @@ Each fold grows trees of its own, from a linear fit that leaves its rows out, an
 The gradients come from the linear fit's own loss, so every type of decision is boosted in the same way.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from sklearn.tree import DecisionTreeRegressor
 
-if TYPE_CHECKING:
-    from triptych.decisions.fitting.linear_fit import Problem, Setting
-
+from triptych.decisions.fitting.linear_fit import Problem, Setting
 from triptych.mimir.extra_match import TREE_DEPTH
 
 FOLDS = 5

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from triptych.decisions.fitting import summaries
-from triptych.decisions.fitting.boosting import add_trees
 from triptych.decisions.fitting.encoded_rows import Observed
 from triptych.mimir.configuration_mimir import DECISION_TYPES
 from triptych.mimir.extra_match import NAME_SCALE, NONE_APPLIES, WAVES, MatchPath, TaskWeights, level_thresholds
@@ -207,6 +206,8 @@ def fit_weights(match: MatchPath, observed: Observed, *, recentre: bool = False)
         setting, loss = problem.best_setting()
         weights = problem.solve(problem.features(setting), problem.rows, setting.penalty)
         if match.has_trees and loss is not None:
+            from triptych.decisions.fitting.boosting import add_trees  # only a table needs scikit-learn
+
             loss = add_trees(problem, setting)
         if problem.kind == "continuous":
             deviation = UNSURE_DEVIATION if loss is None else max(loss**0.5, SMALLEST_DEVIATION)
