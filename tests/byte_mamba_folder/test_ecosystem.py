@@ -209,6 +209,7 @@ def test_a_bad_config_field_is_named(field):
 @pytest.mark.slow
 @torch.no_grad()
 def test_a_device_map_works_for_one_device_and_is_refused_for_several(model, ids, tmp_path):
+    pytest.importorskip("accelerate")
     model.save_pretrained(tmp_path)
     placed = ByteMambaForCausalLM.from_pretrained(tmp_path, device_map="auto")
     close(placed(ids.to(placed.device)).logits.cpu(), model(ids).logits, 1e-9)

@@ -179,6 +179,7 @@ def test_every_lora_adapter_learns_and_merges(task_type):
 
 
 def test_dtype_and_device_map(retriever, tmp_path):
+    pytest.importorskip("accelerate")
     model, tokenizer = retriever
     model.save_pretrained(tmp_path)
     loaded = AutoModel.from_pretrained(tmp_path, trust_remote_code=True, dtype=torch.bfloat16, device_map="auto")

@@ -103,6 +103,7 @@ def test_lora_reaches_every_linear_layer_and_merges(decide):
 
 @pytest.mark.slow
 def test_offloaded_weights_run_in_forward_and_are_refused_by_the_pipeline(decide, tmp_path):
+    pytest.importorskip("accelerate")
     decide.model.save_pretrained(tmp_path / "model")
     placement = {"device_map": {"encoder": "cpu", "head": "disk"}, "offload_folder": tmp_path / "offload"}
     offloaded = AutoModel.from_pretrained(tmp_path / "model", trust_remote_code=True, **placement)
