@@ -386,11 +386,11 @@ class OpenQuestions:
 
     def _judge(self, judge: Judge, requests: Sequence[_Request]) -> None:
         asked = [(request, said) for request in requests if (said := self._statements(request))]
-        pairs = [
-            (self._premise(judge, request, {n: text} if request.each_alone else said), judge.cut(text, LISTED_TOKENS))
-            for request, said in asked
-            for n, text in said.items()
-        ]
+        pairs = []
+        for request, said in asked:
+            for group in [{n: text} for n, text in said.items()] if request.each_alone else [said]:
+                premise = self._premise(judge, request, group)
+                pairs += [(premise, judge.cut(text, LISTED_TOKENS)) for text in group.values()]
         odds = iter(self.model.judge(pairs).tolist())
         for request, said in asked:
             self._weigh_in(request, {index: next(odds) for index in said})

@@ -91,10 +91,11 @@ def _choose_columns(table: TableColumns, task: Task, roles: Roles) -> None:
         known = [name for name in kinds if all(table.is_known_beforehand(name, label) for label in roles.hidden)]
         layout["fields"] = {name: kinds[name] for name in known if not table.identifies_rows(name)}
         return
-    layout["text"] = layout["text"] or _text_columns(table, names, bool(_named(task, kinds)))
+    named = _named(task, kinds)
+    layout["text"] = layout["text"] or _text_columns(table, names, bool(named))
     # As a number, 7% would become 0.07, and a question about "over 5%" could not be compared with it.
-    named = [name for name in _named(task, kinds) if name not in layout["text"]]
-    layout["fields"] = {name: "text" if "%" in "".join(table.cells(name)) else kinds[name] for name in named}
+    fields = [name for name in named if name not in layout["text"]]
+    layout["fields"] = {name: "text" if "%" in "".join(table.cells(name)) else kinds[name] for name in fields}
 
 
 def open_for_task(

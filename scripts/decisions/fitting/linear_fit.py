@@ -4,6 +4,7 @@ For a new option that is its name's vector, so one row, or none, already gives a
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -138,7 +139,7 @@ class Problem:
         """len(tried) x K: the logits of these rows, each from a fit that leaves it out."""
         every, rows = torch.arange(len(self.rows.tasks)), self.rows.take(tried)
         folds = tried.tensor_split(1 if FOLDS * len(tried) <= len(every) else FOLDS)
-        scores = self._left_out_scores(self.best_setting()[0], folds, every)
+        scores = self._left_out_scores(self.best_setting[0], folds, every)
         return option_logits(self.kind, self._outputs(scores, rows), rows.present)
 
     def solve(self, features: Tensor, rows: Observed, penalty: float) -> TaskWeights:
@@ -174,6 +175,7 @@ class Problem:
         folds = [order[fold::FOLDS] for fold in range(FOLDS)]
         return float(self.losses(self._left_out_scores(setting, folds, order), self.rows.take(torch.cat(folds))).mean())
 
+    @cached_property
     def best_setting(self) -> tuple[Setting, float | None]:
         """And its loss on held-out rows, if that was measured. A choice from text alone does well with the defaults."""
         columns = int(self.rows.columns.any(0).sum())
@@ -203,7 +205,7 @@ def fit_weights(match: MatchPath, observed: Observed, *, recentre: bool = False)
     for task, rows in observed.by_task():
         centre = match.task_centres[task] if match.has_learned(task) and not recentre else rows.vectors.mean(0)
         problem = Problem(match, task, rows, centre)
-        setting, loss = problem.best_setting()
+        setting, loss = problem.best_setting
         weights = problem.solve(problem.features(setting), problem.rows, setting.penalty)
         if match.has_trees and loss is not None:
             from triptych.decisions.fitting.boosting import add_trees  # only a table needs scikit-learn

@@ -167,7 +167,7 @@ def try_reader(match: MatchPath, task: int, observed: Observed, rows: Sequence[R
     # Only the match path's own fit keeps what it had learned before, and learns when no option applies.
     if not (is_new and is_fixed and len(order) == len(rows)):
         return trial
-    setting, _ = problem.best_setting()
+    setting, _ = problem.best_setting
     scale, weights = correction(problem, setting, tried, logits)
     blend = Blend(own=1.0, reader=scale, biases={}, whole=True)
     return Trial(blend, trial.gain, (problem.centre, setting.gains, weights))

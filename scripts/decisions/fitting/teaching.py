@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from triptych.decisions.data.labels import as_list
 from triptych.decisions.data.rows import NO_LABEL, Row
 from triptych.decisions.fitting.encoded_rows import Observed, observe, path_of, register
 from triptych.decisions.fitting.linear_fit import Problem
@@ -84,7 +85,7 @@ class _Pupil:
         if known := [index for index, row in enumerate(self.rows[: len(logits)]) if row.label not in (NO_LABEL, None)]:
             examples = seen.take(torch.tensor(known))._replace(chosen=self.targets(known))
             problem = Problem(self.match, int(seen.tasks[0]), examples, examples.vectors.mean(0))
-            setting, _ = problem.best_setting()
+            setting, _ = problem.best_setting
             if self.reads:
                 scale, weights = correction(problem, setting, examples, logits[known])
             else:
@@ -159,7 +160,7 @@ def labelled_by_model(pipeline: DecisionPipeline, rows: Sequence[Row], seed: int
             advance(len(lesson.rows))
     if not (taught := [row for row in rows if row.label is not NO_LABEL]):
         raise UserError(f"the model can answer no row of {rows[0].path}; `triptych ask` shows why")
-    counts = Counter(label for row in taught for label in (row.label if isinstance(row.label, list) else [row.label]))
+    counts = Counter(label for row in taught for label in as_list(row.label))
     commonest = ", ".join(f"{label} {count}" for label, count in counts.most_common(10))
     logger.info("The model has labelled %d of %d rows. The commonest labels: %s.", len(taught), len(rows), commonest)
     return taught
