@@ -91,3 +91,9 @@ def test_the_rules_do_nothing_to_prose(tiny, tmp_path):
 )
 def test_a_path_shows_its_role(role, paths):
     assert {file_roles.role_of(path) for path in paths.split()} == {getattr(file_roles, role)}
+
+
+def test_a_package_for_writing_tests_is_code():
+    library = ["django/test/__init__.py", "django/test/client.py", "django/test/testcases.py"]
+    suite = ["app/test/__init__.py", "app/test/helpers.py", "app/test/test_keys.py"]
+    assert file_roles.roles_of(library + suite) == [file_roles.CODE] * 3 + [file_roles.TESTS] * 3

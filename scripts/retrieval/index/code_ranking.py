@@ -13,7 +13,7 @@ from typing import Self
 
 import numpy as np
 
-from triptych.retrieval.index.file_roles import CODE, GENERATED, TESTS, Role, asked_roles, is_program, role_of
+from triptych.retrieval.index.file_roles import CODE, GENERATED, TESTS, Role, asked_roles, is_program, roles_of
 from triptych.retrieval.index.keywords import Term, occurrences
 from triptych.retrieval.index.store import IS_LISTED, listed, numbers_in
 from triptych.retrieval.index.terms import passage_terms, question_words
@@ -92,7 +92,7 @@ class Repository:
         self.file_of = np.full(last_row + 1, -1)  # by row. A row of no file takes the last of `roles`
         for number, own in enumerate(self.rows):
             self.file_of[own] = number
-        self.roles = [*(GENERATED if path in generated else role_of(path) for path in rows), CODE]
+        self.roles = [*(GENERATED if path in generated else role for path, role in zip(rows, roles_of(rows))), CODE]
         self._weights: dict[tuple[Role, ...], np.ndarray] = {}
         self._files_under = defaultdict(list)  # by the name of a folder or a file
         for number, path in enumerate(rows):

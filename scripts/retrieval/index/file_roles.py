@@ -1,7 +1,9 @@
 """Tells from a path what part a file plays in a repository, and from a question which parts it asks for."""
 
 import re
+from collections.abc import Collection
 from functools import lru_cache
+from posixpath import basename
 from typing import Literal, NamedTuple
 
 from triptych.files.text import format_suffix
@@ -47,7 +49,7 @@ _PATHS = [(role, re.compile(role.path, re.IGNORECASE)) for role in ROLES]
 
 def _content(path: str) -> Literal["program", "data", "prose"]:
     """A file of no known kind, and with no suffix, was read for being a script."""
-    name = path.rpartition("/")[2]
+    name = basename(path)
     kind, suffix = kind_of(name), format_suffix(name)
     if name.lower().endswith(("file", "cmakelists.txt", ".ipynb")) or (kind is None and not suffix):
         return "program"
@@ -65,6 +67,14 @@ def is_program(path: str) -> bool:
 def role_of(path: str) -> Role:
     usual = DOCS if _content(path) == "prose" else CODE
     return next((role for role, pattern in _PATHS if pattern.search(path)), usual)
+
+
+def roles_of(paths: Collection[str]) -> list[Role]:
+    """A Python package called `test` with no tests in it is a library for writing them, as django/test/ is."""
+    packages = [path.removesuffix("__init__.py") for path in paths if path.endswith("/test/__init__.py")]
+    tests = [path for path in paths if path.startswith(tuple(packages)) and role_of(basename(path)) is TESTS]
+    libraries = tuple(one for one in packages if not any(path.startswith(one) for path in tests))
+    return [role_of(path.replace("/test/", "/") if path.startswith(libraries) else path) for path in paths]
 
 
 def asked_roles(question: str) -> tuple[Role, ...]:
