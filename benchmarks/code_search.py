@@ -22,8 +22,7 @@ from typing import NamedTuple
 from common import RUNS, arguments, record
 
 from triptych.retrieval.evaluation import bm25_hits
-from triptych.retrieval.folder_index import FolderIndex
-from triptych.retrieval.folder_search import open_folder
+from triptych.retrieval.folder_search import FolderIndex, open_folder
 from triptych.retrieval.index.encoders import Encoder
 from triptych.retrieval.index.store import STORE_FILE
 from triptych.retrieval.searching import Hit

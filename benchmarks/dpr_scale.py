@@ -24,7 +24,7 @@ from triptych.retrieval.index.kinds import open_vectors
 from triptych.retrieval.index.models import load_encoder
 from triptych.retrieval.index.store import reading
 from triptych.retrieval.index.vectors import ExactVectors
-from triptych.retrieval.index.writer import Source, write_index
+from triptych.retrieval.index.writer import embed_and_publish, updating
 from triptych.retrieval.indexing import build_index
 from triptych.retrieval.searching import Index
 from triptych.retrieval.settings import INDEX_KINDS, Indexing
@@ -105,7 +105,9 @@ def _build(model: Path, corpus: Path, folder: Path) -> dict[str, float]:
     shutil.rmtree(folder, ignore_errors=True)
     encoder, settings = load_encoder(model), Indexing(kind="approximate")
     started = time.perf_counter()
-    write_index(encoder, str(model), Source(Corpus(corpus, FILE_DEFAULTS)), folder, settings)
+    with updating(folder, encoder, str(model), settings) as store:
+        store.stage(Corpus(corpus, FILE_DEFAULTS))
+        embed_and_publish(store, encoder)
     seconds = time.perf_counter() - started
     # Unlike ru_maxrss, this peak does not include the parent process's.
     kilobytes = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
@@ -135,7 +137,7 @@ def _search_one_by_one(vectors: ExactVectors | InvertedLists, queries: np.ndarra
 def index(lines: Lines) -> dict[str, object]:
     """The vector search alone, in each kind of index."""
     encoder = load_encoder(minilm())
-    queries = encoder.encode(encoder.tokenize([row["text"] for row in lines.queries], "question").rows, "question")
+    queries = encoder.embed([row["text"] for row in lines.queries], "question")
     figures: dict[str, object] = {}
     truth: list[set[int]] = []
     for kind in INDEX_KINDS:

@@ -45,7 +45,7 @@ def ours(folder: str, side: Side, backend: str, precision: str) -> Callable[[lis
     encoder = load_encoder(folder, Placement("cpu", precision, backend))
 
     def encode(texts: list[str]) -> object:
-        return encoder.encode(encoder.tokenize(texts, side).rows, side)
+        return encoder.embed(texts, side)
 
     return encode if side == "passage" else lambda texts: [encode([text]) for text in texts]
 

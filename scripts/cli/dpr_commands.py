@@ -35,10 +35,10 @@ def _adapt(arguments: Namespace) -> None:
 
 def _search(arguments: Namespace) -> None:
     with importing():
-        from triptych.cli.dpr_search import run_search
+        from triptych.cli.dpr_search import search_index
 
     choose_progress_bars() if arguments.rerank or arguments.model else no_progress_bars()
-    run_search(arguments)
+    search_index(arguments)
 
 
 def _import(arguments: Namespace) -> None:

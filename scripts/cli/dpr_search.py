@@ -1,34 +1,41 @@
-"""`triptych dpr search`: where its questions come from, and how it prints their hits."""
+"""`triptych search` and `triptych dpr search`: where their questions come from, and how they print the hits."""
 
+import os
 import sys
 import textwrap
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from itertools import pairwise
+from pathlib import Path
 
 from triptych.cli.flags import call_with, read_options
-from triptych.cli.terminal import one_line, print_json, printable
+from triptych.cli.start_up import choose_progress_bars, no_progress_bars
+from triptych.cli.terminal import in_colour, one_line, print_json, printable
 from triptych.errors import UserError
 from triptych.files.text import STANDARD_INPUT, read_lines
 from triptych.options import FileOptions
+from triptych.retrieval.documents.file_kinds import kind_of
+from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.index.ranking import listed
+from triptych.retrieval.index.terms import passage_terms, question_words
 from triptych.retrieval.searching import Hit, Index
 from triptych.retrieval.settings import Sources
-
-if TYPE_CHECKING:
-    from triptych.retrieval.questions.records import Question
+from triptych.retrieval.user_cache import index_of
 
 EXCERPT_CHARACTERS = 300
+SHOWN_LINES, WIDTH = 4, 110
+KINDS_WITH_LINES = ("text", "Markdown", "source code", "plain source")  # a passage has these files' own lines
+BOLD, PLAIN = "\x1b[1m", "\x1b[0m"
 
 Search = Callable[..., Iterator[list[Hit]]]  # `Index.search_all`, with the flags' settings
 
 
-def heading_of(hit: Hit) -> str:
+def _heading_of(hit: Hit) -> str:
     return f"{one_line(hit.passage.title)}{'  (weak match)' * hit.weak}".strip()
 
 
-def report_misses(hits: Sequence[Hit]) -> None:
+def _report_misses(hits: Sequence[Hit]) -> None:
     if all(hit.weak for hit in hits):
         print("Nothing matches the question well." if hits else "No passage was found.", file=sys.stderr)
 
@@ -36,12 +43,12 @@ def report_misses(hits: Sequence[Hit]) -> None:
 def print_hits(hits: Sequence[Hit]) -> None:
     for rank, hit in enumerate(hits, 1):
         score, passage = hit
-        print(f"{rank:2}. {score:.3f}  {one_line(passage.place)}  {heading_of(hit)}".rstrip())
+        print(f"{rank:2}. {score:.3f}  {one_line(passage.place)}  {_heading_of(hit)}".rstrip())
         excerpt = one_line(passage.text[:EXCERPT_CHARACTERS]) + "…" * (len(passage.text) > EXCERPT_CHARACTERS)
         print(textwrap.indent(textwrap.fill(excerpt, 100), "    "))
 
 
-def read_where(conditions: Sequence[str] | None) -> dict[str, list[str]]:
+def _read_where(conditions: Sequence[str] | None) -> dict[str, list[str]]:
     where: dict[str, list[str]] = {}
     for condition in conditions or ():
         key, equals, value = condition.partition("=")
@@ -51,25 +58,25 @@ def read_where(conditions: Sequence[str] | None) -> dict[str, list[str]]:
     return where
 
 
-def answer(search: Search, question: str, as_json: bool) -> None:
+def _answer(search: Search, question: str, as_json: bool) -> None:
     (hits,) = search(questions=[question])
     if as_json:
         print_json(listed(hits))
     else:
         print_hits(hits)
-        report_misses(hits)
+        _report_misses(hits)
 
 
-def _answer_file(search: Search, questions: Sequence["Question"], as_json: bool) -> None:
+def _answer_file(search: Search, questions: Mapping[str, str], as_json: bool) -> None:
+    """`questions` has each one's text, by its id."""
     from triptych.retrieval.questions.trec import run_lines
 
-    results = search(questions=[question.text for question in questions], by_document=not as_json, truncate=True)
-    for question, hits in zip(questions, results):
+    results = search(questions=list(questions.values()), by_document=not as_json, truncate=True)
+    for name, hits in zip(questions, results):
         if as_json:
-            print_json({"id": question.id, "hits": listed(hits)})
+            print_json({"id": name, "hits": listed(hits)})
         else:
-            scores = {hit.passage.ranked_id: hit.score for hit in hits}
-            sys.stdout.writelines(map(printable, run_lines(question.id, scores)))
+            sys.stdout.writelines(map(printable, run_lines(name, {hit.passage.ranked_id: hit.score for hit in hits})))
 
 
 def _answer_standard_input(search: Search, encoding: str, as_json: bool) -> None:
@@ -78,30 +85,97 @@ def _answer_standard_input(search: Search, encoding: str, as_json: bool) -> None
         print("Type a question on each line. Ctrl-D ends.", file=sys.stderr)
     for line in map(str.strip, read_lines(STANDARD_INPUT, encoding)):
         if as_json:
-            answer(search, line, as_json)
+            _answer(search, line, as_json)
         elif line:
             if not is_typed:
                 print(one_line(line))
-            answer(search, line, as_json)
+            _answer(search, line, as_json)
             print(flush=True)
 
 
-def run_search(arguments: Namespace) -> None:
+def search_index(arguments: Namespace) -> None:
     if arguments.query is not None and arguments.queries is not None:
         raise UserError("give either a QUERY or --queries FILE")
     if arguments.query is not None and not arguments.query.strip():
         raise UserError("the QUERY is empty")
-    files, where, questions = read_options(arguments, FileOptions), read_where(arguments.where), []
+    files, where, questions = read_options(arguments, FileOptions), _read_where(arguments.where), {}
     if arguments.queries is not None:
         from triptych.retrieval.questions.records import read_questions  # the readers of tables take long to import
 
         named = Sources(query_column=arguments.query_column, query_id_column=arguments.query_id_column)
-        questions = read_questions(arguments.queries, files, "nothing", named).questions
+        questions = {one.id: one.text for one in read_questions(arguments.queries, files, "nothing", named).questions}
     with call_with(Index, arguments, folder=arguments.index) as index:
         search = partial(call_with, index.search_all, arguments, where=where)
         if arguments.query is not None:
-            answer(search, arguments.query, arguments.json)
+            _answer(search, arguments.query, arguments.json)
         elif arguments.queries is not None:
             _answer_file(search, questions, arguments.json)
         else:
             _answer_standard_input(search, files.encoding, arguments.json)
+
+
+def _excerpt(passage: Passage, asked: set[str]) -> Iterator[str]:
+    """The lines with the most of the `asked` terms, each marked, and as many of the first lines as then fit."""
+    kind = kind_of(Path(passage.file or "").name)
+    has_own_lines = passage.document == passage.file and (kind is None or kind.name in KINDS_WITH_LINES)
+    lines = [
+        (number if has_own_lines else "", part)
+        for number, line in enumerate(passage.text.split("\n"), passage.line or 1)
+        for part in textwrap.wrap(line, WIDTH, tabsize=4)
+    ]
+    counts = [len(asked.intersection(passage_terms("", part))) for _, part in lines]
+    shown = sorted(sorted(range(len(lines)), key=lambda place: -counts[place])[:SHOWN_LINES])
+    for before, place in pairwise([-1, *shown]):
+        if place > before + 1:
+            yield f"{'…':>5}"
+        yield f"{lines[place][0]:>5} {'>' if counts[place] else ' '} {printable(lines[place][1])}"
+
+
+def _print_places(question: str, hits: Sequence[tuple[str, Hit]]) -> None:
+    """Each path starts at the working directory, so that a terminal or an editor can open it."""
+    asked = {term for word in question_words(question) for term in word.terms}
+    bold, plain = (BOLD, PLAIN) if in_colour() else ("", "")
+    for number, (folder, hit) in enumerate(hits):
+        start = "" if Path(folder) == Path() else os.path.join(folder, "")
+        place = printable(start + hit.passage.place).replace("\n", "\\n")
+        print("\n" * bool(number) + f"{bold}{place}{plain}  {_heading_of(hit)}".rstrip())
+        print(*_excerpt(hit.passage, asked), sep="\n")
+
+
+def search_folders(arguments: Namespace) -> None:
+    from triptych.retrieval.folder_search import forget, mending, merged, open_folder  # `dpr search` starts without it
+
+    question, folders = arguments.question, arguments.folders or []
+    if arguments.forget or (arguments.embed_all and (question is None or os.path.isdir(question))):
+        question, folders = None, [question or ".", *folders]  # the first word has gone to the first argument
+    elif not (question or "").strip():
+        raise UserError('give a question, as in `triptych search "how are keys rotated?" docs`')
+    if arguments.forget:
+        if len(folders) > 1 and not os.path.isdir(folders[0]):
+            raise UserError("--forget takes folders, and no question")
+        for folder in folders:
+            print(("Removed the index of {}." if forget(folder) else "{} has no index.").format(one_line(folder)))
+        return
+    folders = list(dict.fromkeys(folders)) or ["."]
+    is_new = not all(index_of(Path(folder)).exists() for folder in folders)
+    may_download = is_new or arguments.model or arguments.multilingual or arguments.rerank
+    choose_progress_bars() if may_download else no_progress_bars()
+    where, embedded = _read_where(arguments.where), {}
+
+    def ask(folder: str) -> list[Hit]:
+        with call_with(open_folder, arguments, folder=folder) as index:
+            hits = [] if question is None else call_with(index.search, arguments, where=where)
+            done, total = index.embedded()
+        if done < total or question is None:
+            advice = " Each search adds some, and --embed-all adds the rest." * (done < total)
+            print(f"{done:,} of {total:,} passages in {one_line(folder)} are embedded.{advice}", file=sys.stderr)
+        embedded[folder] = done / total if total else 1.0
+        return hits
+
+    hits = merged({folder: mending(folder, partial(ask, folder)) for folder in folders}, arguments.k)
+    if question is not None and arguments.json:
+        ranked = zip(hits, listed([hit for _, hit in hits]))
+        print_json([fields | {"folder": name, "embedded": embedded[name]} for (name, _), fields in ranked])
+    elif question is not None:
+        _print_places(question, hits)
+        _report_misses([hit for _, hit in hits])

@@ -1,25 +1,17 @@
 """The user's cache, `$XDG_CACHE_HOME/triptych`. Only its owner can read it."""
 
 import json
-import logging
 import math
 import os
-import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
-from triptych.files.locks import Busy, only_writer
+from triptych.files.locks import only_writer
 from triptych.files.writing import replacing_folder
 
-WAIT_SECONDS, QUIET_ATTEMPTS = 0.05, 20
 SEAL = ".checksums.json"  # for each file of a folder, its checksum and the stamp that it had when that was last right
-
-ResultT = TypeVar("ResultT")
-
-logger = logging.getLogger(__name__)
 
 
 def cache_part(name: str) -> Path:
@@ -33,20 +25,6 @@ def make_private(folder: Path) -> None:
         path.mkdir(0o700, parents=True, exist_ok=True)
         if path.stat().st_mode & 0o077:
             path.chmod(0o700)
-
-
-def in_turn(work: Callable[[], ResultT], patience: float = math.inf) -> ResultT:
-    """Does the work once no other command is writing what it writes. After `patience` seconds, it raises `Busy`."""
-    attempts = 0
-    while True:
-        try:
-            return work()
-        except Busy:
-            if (attempts := attempts + 1) * WAIT_SECONDS > patience:
-                raise
-            if attempts == QUIET_ATTEMPTS:
-                logger.info("Waiting for another command, which has begun the same work.")
-            time.sleep(WAIT_SECONDS)
 
 
 def _checksum(path: Path) -> int:
@@ -86,16 +64,12 @@ def is_intact(folder: Path) -> bool:
 
 def cached_folder(folder: Path, command: str, fill: Callable[[Path], object]) -> Path:
     """If the folder is missing or damaged, `fill` writes its files into an empty one, which then takes its place."""
-
-    def make() -> None:
-        with only_writer(folder):
-            if not is_intact(folder):
+    if not is_intact(folder):
+        make_private(folder)
+        with only_writer(folder, math.inf):
+            if not is_intact(folder):  # the command that we waited for may have made it
                 with replacing_folder(folder, command, overwrite=True) as draft:
                     fill(draft)
                     seal(draft)
                 is_intact(folder)  # setting the files' permissions has changed their stamps
-
-    if not is_intact(folder):
-        make_private(folder)
-        in_turn(make)
     return folder

@@ -10,7 +10,7 @@ from typing import Any
 
 from triptych.errors import UserError, checking
 from triptych.files.tables import Table, is_table
-from triptych.files.text import Json, format_suffix, open_bytes, open_seekable, read_json, read_json_lines
+from triptych.files.text import Json, format_suffix, open_bytes, open_seekable, read_json, read_json_lines, some_of
 
 SHARD_SUFFIXES = (".jsonl", ".ndjson", ".parquet", ".arrow")
 TRAINING_SPLITS = ("train",)
@@ -28,8 +28,7 @@ logger = logging.getLogger(__name__)
 def report(what: str, paths: Sequence[Path]) -> None:
     """Warns about these files in one line, if there are any."""
     if paths:
-        more = f" and {len(paths) - MOST_NAMED:,} more" if len(paths) > MOST_NAMED else ""
-        logger.warning("%s: %s%s", what, ", ".join(map(str, paths[:MOST_NAMED])), more)
+        logger.warning("%s: %s", what, some_of(paths, MOST_NAMED))
 
 
 def _is_shard(path: Path) -> bool:

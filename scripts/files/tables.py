@@ -233,7 +233,7 @@ class Table:
     def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
         return until_error(self.try_rows())
 
-    def records(self) -> Iterator[tuple[int, dict[str, Json]]]:
-        """Like `rows`, but a Parquet file's list and struct cells are lists and dicts, as they are in JSON Lines."""
-        for line, row in self.rows():
-            yield line, {name: cell_value(cell) for name, cell in row.items()}
+    def try_records(self) -> Iterator[tuple[int, dict[str, Json] | UserError]]:
+        """Like `try_rows`, but a Parquet file's list and struct cells are lists and dicts, as in JSON Lines."""
+        for line, row in self.try_rows():
+            yield line, row if isinstance(row, UserError) else {name: cell_value(cell) for name, cell in row.items()}

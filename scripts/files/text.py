@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -84,6 +84,10 @@ def find_file(path: Path) -> Path:
 
 def place(path: PathLike, line: int) -> str:
     return f"{path}, {'row' if format_suffix(path) in (WORKBOOK_SUFFIX, PARQUET_SUFFIX) else 'line'} {line}"
+
+
+def some_of(items: Sequence[object], most: int = 30, separator: str = ", ") -> str:
+    return separator.join(map(str, items[:most])) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
 def _unpacker(packing: str) -> tuple[Callable[[PathLike], PackedFile], type[Exception]]:

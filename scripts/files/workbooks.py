@@ -105,10 +105,8 @@ class _Workbook(Archive):
         """The name of its part."""
         filled, hidden, links = {}, [], self.links(self.main)
         for sheet in self.elements(self.main, "sheet"):
-            name, link = (
-                sheet.get("name", ""),
-                next((links.get(sheet.get(k)) for k in sheet.attrib if "}id" in k), None),
-            )
+            name = sheet.get("name", "")
+            link = next((links.get(sheet.get(key)) for key in sheet.attrib if "}id" in key), None)
             if link and link.kind == "worksheet":  # a chart's sheet is none
                 if wanted is not None and name.casefold() == wanted.casefold():  # Excel itself ignores the case
                     return link.part

@@ -167,8 +167,7 @@ def adapt(
             rows, vectors = store.live_vectors()
             # An index reads a long passage in windows. The model alone reads it as far as its limit, in one piece.
             if len(long := np.flatnonzero(np.isin(rows, store.live_windows()[0]))):
-                tokens_read = encoder.tokenize([passages[place].for_model() for place in long], "passage").rows
-                vectors[long] = encoder.encode(tokens_read, "passage")
+                vectors[long] = encoder.embed([passages[place].for_model() for place in long], "passage")
             pooled = torch.from_numpy(vectors)
         whole = _texts(encoder, [passage.for_model() for passage in passages], "passage", pooled)
         logger.info("Encoding %d questions, made up from %d of %d passages.", len(made_up), len(sample), len(passages))

@@ -85,8 +85,8 @@ class Check:
         """The model computes as it would for an index, which on a CPU is twice as fast as in float32."""
         model = checkpoint.model
         encoder = placed_encoder(checkpoint, Placement(str(model.device)))
-        questions = torch.from_numpy(encoder.encode(encoder.tokenize(self.questions, "question").rows, "question"))
-        passages = torch.from_numpy(encoder.encode(encoder.tokenize(self.passages, "passage").rows, "passage"))
+        questions = torch.from_numpy(encoder.embed(self.questions, "question"))
+        passages = torch.from_numpy(encoder.embed(self.passages, "passage"))
         model.set_precision("float32")
         scores = model.similarity(questions, passages) / model.config.softmax_temperature
         best = scores.masked_fill(~self.relevant, -torch.inf).amax(1)

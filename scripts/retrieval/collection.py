@@ -33,18 +33,13 @@ class Collection:
     def passages(self) -> Iterator[Passage]:
         return self.store.passages()
 
-    @property
-    def is_hybrid(self) -> bool:
-        """Whether it is searched with keywords too, unless a search says otherwise."""
-        return self.store.settings.get("hybrid", True)
-
     def engine(self, encoder: Encoder, keywords: bool = False) -> Index:
         """Embeds the passages, and lists their `keywords` if asked, unless they are an existing index's."""
         if isinstance(self.store, StoreWriter):
-            new = new_settings(encoder, "", Indexing(hybrid=keywords, truncate=self.truncate), {})
+            self.store.new = new_settings(encoder, "", Indexing(hybrid=keywords, truncate=self.truncate), {})
             if not keywords:
-                del new["terms"]
-            embed_and_publish(self.store, encoder, new)
+                del self.store.new["terms"]
+            embed_and_publish(self.store, encoder)
         return Index(self.store.folder, encoder)
 
 
@@ -66,7 +61,7 @@ def open_collection(
         raise UserError(f"the questions in {dataset.path} bring no passages; name some with --corpus or --index")
     name = str(dataset.corpus or dataset.path)
     with tempfile.TemporaryDirectory(prefix="triptych-index-") as scratch, writing(Path(scratch)) as writer:
-        writer.stage(documents, remove=(), sync=False)
+        writer.stage(documents)
         if not writer.count_staying():
             raise UserError(f"{name} has no passages")
         yield Collection(name, writer, sources.truncate)

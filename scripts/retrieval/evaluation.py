@@ -34,6 +34,7 @@ DEPTH = 100  # how many of a question's hits are measured
 # MRR has no cutoff of its own: ir-measures would hand that to another program, which breaks ties unlike trec_eval.
 MEASURES = {"nDCG@10": nDCG @ 10, "recall@10": R @ 10, "recall@100": R @ 100, "MRR": RR, "MAP": AP}
 ANSWER_DEPTHS = (1, 5, 20, 100)
+BY_VECTORS = Request(DEPTH + 1, hybrid=False, by_document=True)  # one hit may be ignored
 
 Metrics = dict[str, float]
 Figures = dict[str, int | float | Metrics]  # `questions`, the search's metrics, and those of `bm25` and the like
@@ -139,25 +140,18 @@ class Judge:
         return Judged(ranking_metrics(qrels, run) | accuracy, run)
 
     def measure(
-        self,
-        encoder: Encoder,
-        bm25: bool = True,
-        hybrid: bool = False,
-        reranker: Reranker | None = None,
-        keyword_weight: float | None = None,
+        self, encoder: Encoder, request: Request = BY_VECTORS, reranker: Reranker | None = None, bm25: bool = True
     ) -> tuple[Figures, Run]:
-        texts, depth = [question.text for question in self.questions], DEPTH + 1  # one hit may be ignored
+        texts, hybrid = [question.text for question in self.questions], bool(request.hybrid)
         with closing(self.collection.engine(encoder, keywords=hybrid)) as engine:
-            request = Request(depth, hybrid=hybrid, by_document=True, keyword_weight=keyword_weight)
             metrics, run = self.judge(engine.results(texts, request, reranker))
             figures: Figures = {**self.counts, **metrics}
             if metrics and (hybrid or reranker):
-                by_vectors = request._replace(hybrid=False, keyword_weight=None)
-                figures["vectors"] = self.judge(engine.results(texts, by_vectors)).metrics
+                figures["vectors"] = self.judge(engine.results(texts, BY_VECTORS)).metrics
             if metrics and hybrid:
                 figures["keywords"] = self.judge(engine.results(texts, request._replace(only_keywords=True))).metrics
         if bm25 and metrics:
-            figures["bm25"] = self.judge(bm25_hits(list(self.collection.passages()), texts, depth)).metrics
+            figures["bm25"] = self.judge(bm25_hits(list(self.collection.passages()), texts, request.k)).metrics
         return figures, run
 
     def measure_run_file(self, path: PathLike, files: FileOptions) -> Metrics:
@@ -218,9 +212,10 @@ def evaluate(
     with open_collection(dataset, index, sources, files) as collection:
         judge = Judge(dataset, collection, ignore_identical_ids, read_trained_rows(Path(model)) or ())
         compared: Figures = {"compared": judge.measure_run_file(compare, files)} if compare else {}
-        is_hybrid = collection.is_hybrid if hybrid is None else hybrid
+        is_hybrid = collection.store.settings.get("hybrid", True) if hybrid is None else hybrid
         check_keyword_weight(keyword_weight, is_hybrid)  # before the corpus is embedded
-        figures, run = judge.measure(encoder, bm25, is_hybrid, reranker, keyword_weight)
+        request = BY_VECTORS._replace(hybrid=is_hybrid, keyword_weight=keyword_weight)
+        figures, run = judge.measure(encoder, request, reranker, bm25)
     if run_file is not None:
         with replacing_file(run_file) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(line for question, scores in run.items() for line in run_lines(question, scores))

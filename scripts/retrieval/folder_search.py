@@ -1,33 +1,103 @@
 """`triptych search`: keeps a folder's index in the user's cache, and brings it up to date before each search."""
 
 import logging
+import math
 import shutil
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 from triptych.errors import UserError
-from triptych.files.cache import in_turn, make_private
+from triptych.files.cache import make_private
 from triptych.files.locks import Busy, only_writer
+from triptych.files.progress import progress
 from triptych.files.text import PathLike
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.retrieval.documents.listing.folders import Listing, report_left_out
-from triptych.retrieval.folder_index import PATIENCE_SECONDS, FolderIndex
 from triptych.retrieval.index.encoders import SIDES, Encoder
 from triptych.retrieval.index.freshness import Naming, Survey
 from triptych.retrieval.index.graph_cache import GRAPHS, open_encoder
+from triptych.retrieval.index.ranking import Request
+from triptych.retrieval.index.staging import writing
 from triptych.retrieval.index.store import INDEX_VERSION, STORE_FILE, Damaged, IndexSettings, is_index, reading
-from triptych.retrieval.index.vector_cache import forget_vectors
-from triptych.retrieval.index.writer import write_index
-from triptych.retrieval.searching import Hit, model_name
+from triptych.retrieval.index.vector_cache import VectorCache, forget_vectors, key_of
+from triptych.retrieval.index.writer import updating
+from triptych.retrieval.searching import Hit, Index, model_name
 from triptych.retrieval.settings import FOLDER_DEFAULTS, RERANK_DEPTH, FolderFiles, Indexing
 from triptych.retrieval.user_cache import default_model, default_model_folder, index_of
+
+SHARE_SECONDS = 1.0  # how long a search spends on embedding, unless its own candidates take longer
+SHARE_STEP = 8  # in passages
+KEYS_AT_ONCE = 2**14
+PATIENCE_SECONDS = 2  # how long a search waits for another writer
 
 ResultT = TypeVar("ResultT")
 
 logger = logging.getLogger(__name__)
+
+
+class FolderIndex(Index):
+    """It is published before its passages have vectors, and embeds them bit by bit.
+
+    Vectors are computed with no lock held, and stored in a short write. So other commands can use the index meanwhile.
+    """
+
+    @cached_property
+    def _cache(self) -> VectorCache:
+        return VectorCache(key_of(self.encoder.facts.fingerprint, self.encoder.placement.precision), self.folder.name)
+
+    def _count_waiting(self) -> int:
+        with self.reading() as store:
+            return store.count_waiting()
+
+    def _store(self, vectors: Mapping[int, bytes], patience: float) -> int:
+        if not vectors:
+            return 0
+        with only_writer(self.folder / STORE_FILE, patience), writing(self.folder) as store:
+            store.require_model(self.encoder.facts.fingerprint)
+            return store.put_awaited(vectors, self.encoder.facts.size)
+
+    def _take_cached(self, patience: float) -> int:
+        """Returns how many passages are still without vectors."""
+        with self.reading() as store:
+            keys = store.waiting_keys()
+        for start in range(0, len(keys), KEYS_AT_ONCE):
+            self._store(self._cache.get(keys[start : start + KEYS_AT_ONCE]), patience)
+        return len(keys) and self._count_waiting()
+
+    def _embed(self, encoder: Encoder, count: int, patience: float, rows: Sequence[int] | None = None) -> int:
+        """Embeds the next `count` waiting passages, or those among `rows`. Returns how many gained their vectors."""
+        with self.reading() as store:
+            passages = store.waiting(count, rows)
+        computed = encoder.embed_windows(passages.values())
+        vectors = {key: own.astype("<f4").tobytes() for key, own in zip(passages, computed)}
+        with self.reading():  # which fails if the folder was forgotten meanwhile
+            self._cache.put(vectors)
+        return self._store(vectors, patience)
+
+    def _prepare_for(self, questions: list[str], request: Request) -> None:
+        """Embeds the keywords' best passages, and then others for a bounded time."""
+        with suppress(Busy):  # the vectors are then in the cache, for the next search
+            if not self._take_cached(PATIENCE_SECONDS):
+                return
+            with self.reading() as store:
+                rows = [row for text in questions for row in self._ranker_of(store).candidates(store, text, request)]
+            deadline = time.monotonic() + SHARE_SECONDS
+            self._embed(self.encoder, len(rows), PATIENCE_SECONDS, rows)
+            while time.monotonic() < deadline and self._embed(self.encoder, SHARE_STEP, PATIENCE_SECONDS):
+                pass
+
+    def embed_all(self, in_background: bool = False) -> None:
+        """In the background it takes short steps, and does not stop to load a faster backend."""
+        count = self._take_cached(math.inf)
+        encoder = self.encoder if in_background else self.encoder.for_passages(count)
+        with progress("Embedding", count, "passages") as advance:
+            while self._count_waiting():
+                advance(self._embed(encoder, SHARE_STEP if in_background else encoder.batch_size, math.inf))
 
 
 def forget(folder: PathLike = ".") -> bool:
@@ -37,13 +107,13 @@ def forget(folder: PathLike = ".") -> bool:
     """
     index = index_of(Path(folder))
     forget_vectors(index.name)
-    return in_turn(partial(_remove, index))
+    return _remove(index)
 
 
 def _remove(index: Path) -> bool:
     if not index.exists():
         return False
-    with only_writer(index / STORE_FILE):
+    with only_writer(index / STORE_FILE, math.inf):
         (index / STORE_FILE).unlink(missing_ok=True)
     shutil.rmtree(index)
     return True
@@ -78,7 +148,7 @@ def _refresh(
     if is_index(index):
         with reading(index, may_be_unfinished=True) as store:
             stored, known = store.settings, store.files() if store.settings else {}
-    listing = Listing(folder, chosen.include, chosen.exclude, ignore=chosen.ignore)
+    listing = Listing(folder, chosen)
     if not stored and not listing.files:
         report_left_out(listing.left_out)
         raise UserError(f"{folder} has no file that can be read")
@@ -89,19 +159,21 @@ def _refresh(
     is_default = Path(name).parent == default_model_folder(False).parent  # all folders then share its graphs
     encoder = open_encoder(name, wanted, Path(name + GRAPHS) if is_default else index / GRAPHS, SIDES)
 
-    def update(how: Indexing) -> None:
-        from triptych.retrieval.index.sources import FolderSource  # the readers take long to import
+    def update(how: Indexing, patience: float) -> None:
+        from triptych.retrieval.index.sources import stage_folder  # the readers take long to import
 
-        write_index(encoder, name, FolderSource(listing, files, is_routine=True), index, how, defers=True)
+        with only_writer(index / STORE_FILE, patience), updating(index, encoder, name, how) as writer:
+            stage_folder(writer, listing, how, files, is_routine=True)
+            writer.publish(defers=True)
 
     survey = Survey(listing, Naming(here, here), known, indexing, files, retry=False)
     if stored.get("fingerprint") != encoder.facts.fingerprint:
         why = " again, with another model" if stored else ""
         logger.info("Indexing %d files in %s%s. Later searches read only what changes.", len(listing.files), here, why)
-        in_turn(partial(update, replace(indexing, overwrite=bool(stored))))
+        update(replace(indexing, overwrite=bool(stored)), math.inf)
     elif survey.to_read or survey.gone or (name, INDEX_VERSION) != (stored["model"], stored["version"]):
         try:
-            in_turn(partial(update, indexing), PATIENCE_SECONDS)
+            update(indexing, PATIENCE_SECONDS)
         except Busy:
             logger.warning("Another command is updating the index, so files that have changed are not searched yet.")
             return encoder, [*survey.passed_over, *survey.gone, *survey.to_read]

@@ -1,17 +1,19 @@
 """Turns DPR checkpoints of transformers, of Facebook and of Cerebras into our folders."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import yaml
 from torch import Tensor
 from transformers import BertConfig, DPRContextEncoder, DPRQuestionEncoder
 
 from triptych.dpr.configuration_dpr import DPRConfig, DPRError
 from triptych.dpr.modeling_dpr import DPRModel
 from triptych.errors import UserError, checking
-from triptych.files.text import PathLike, read_json
+from triptych.files.text import PathLike, read_json, read_lines
 from triptych.files.writing import check_output, replacing_folder
 from triptych.hub import checkpoints
 from triptych.hub.cards import Provenance, as_text, part_credit, read_provenance
@@ -19,12 +21,33 @@ from triptych.hub.downloads import local_folder
 from triptych.hub.encoders import encoder_fields, load_pretrained
 from triptych.hub.kinds import Checkpoint
 from triptych.hub.licences import combined
-from triptych.retrieval import cerebras
-from triptych.retrieval.cerebras import Converted
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import RELEASE_TOKENIZER
 
 COMMAND = "dpr import"
+# The towers of the Cerebras model zoo are BERT under other names.
+WITHOUT_BERT_FORM = {"position_embed_helper": "ALiBi or relative positions", "linear_layer_for_glu": "a gated layer"}
+CEREBRAS_TOWER = {
+    "embedding_layer.word_embeddings": "embeddings.word_embeddings",
+    "embedding_layer.position_embeddings.embed": "embeddings.position_embeddings",
+    "embedding_layer.position_embeddings": "embeddings.position_embeddings",
+    "embedding_layer.segment_embeddings": "embeddings.token_type_embeddings",
+    "embed_ln_f": "embeddings.LayerNorm",
+    "pooler.pooler.ffn.0.linear_layer": "pooler.dense",
+}
+CEREBRAS_LAYER = {
+    "self_attn.proj_q_dense_layer": "attention.self.query",
+    "self_attn.proj_k_dense_layer": "attention.self.key",
+    "self_attn.proj_v_dense_layer": "attention.self.value",
+    "self_attn.proj_output_dense_layer": "attention.output.dense",
+    "norm1": "attention.output.LayerNorm",
+    "ffn.ffn.0.linear_layer": "intermediate.dense",
+    "ffn.ffn.1.linear_layer": "output.dense",
+    "norm2": "output.LayerNorm",
+}
+_NAME = re.compile(r"(?:model\.)?(question_encoder|ctx_encoder)\.(?:transformer_encoder\.layers\.(\d+)\.)?(.+)\.(\w+)")
+
+Converted = tuple[dict[str, Any], dict[str, Tensor]]  # a checkpoint in our terms: fields for DPRConfig, and tensors
 
 
 def _bert_config(folder: Path) -> dict[str, Any]:
@@ -54,6 +77,70 @@ def _from_transformers(questions: Path, passages: Path) -> Converted:
     return _as_published({"encoder": first, "ctx_encoder": None if second == first else second}, tensors)
 
 
+def _bert_name(name: str) -> str:
+    for part, variant in WITHOUT_BERT_FORM.items():
+        if part in name:
+            raise UserError(f"{name} belongs to {variant}, which BERT does not have, so it cannot be imported")
+    match = _NAME.fullmatch(name)
+    if not match or match[3] not in (CEREBRAS_LAYER if match[2] else CEREBRAS_TOWER):
+        raise UserError(f"{name} is not a tensor of Cerebras's DPR")
+    tower, layer, module, parameter = match.groups()
+    renamed = f"encoder.layer.{layer}.{CEREBRAS_LAYER[module]}" if layer else CEREBRAS_TOWER[module]
+    return f"{tower}.{renamed}.{parameter}"
+
+
+def _find(tree: object, key: str, depth: int = 6) -> Any:
+    """The key's value, however deep the run's YAML nests it."""
+    if not isinstance(tree, dict) or not depth:
+        return None
+    if tree.get(key) is not None:
+        return tree[key]
+    return next((found for child in tree.values() if (found := _find(child, key, depth - 1)) is not None), None)
+
+
+def _cerebras_config(tensors: Mapping[str, Tensor], tower: str, settings: object, path: PathLike) -> dict[str, Any]:
+    def shape(module: str) -> tuple[int, ...]:
+        if f"{tower}.{module}.weight" not in tensors:
+            raise UserError(f"the checkpoint has nothing for {tower}.{module}.weight")
+        return tuple(tensors[f"{tower}.{module}.weight"].shape)
+
+    if _find(settings, "num_heads") is None:
+        raise UserError(f"{path} does not state num_heads, which cannot be worked out from the tensors")
+    return {
+        "model_type": "bert",
+        "vocab_size": shape("embeddings.word_embeddings")[0],
+        "hidden_size": shape("embeddings.word_embeddings")[1],
+        "max_position_embeddings": shape("embeddings.position_embeddings")[0],
+        "type_vocab_size": shape("embeddings.token_type_embeddings")[0],
+        "intermediate_size": shape("encoder.layer.0.intermediate.dense")[0],
+        "num_hidden_layers": sum(name.startswith(tower) and name.endswith("query.weight") for name in tensors),
+        "num_attention_heads": _find(settings, "num_heads"),
+        "layer_norm_eps": float(_find(settings, "layer_norm_epsilon") or 1e-5),  # YAML reads 1e-5 as text
+        "hidden_act": _find(settings, "encoder_nonlinearity") or "gelu",
+    }
+
+
+def _from_cerebras(stored: Mapping[str, Tensor], params: PathLike) -> Converted:
+    """`params` is the YAML file of the training run. It has the settings that the tensors' shapes do not show."""
+    tensors = {_bert_name(name): tensor for name, tensor in stored.items()}
+    run = yaml.safe_load("".join(read_lines(params)))
+    pooling = _find(run, "pooler_type") or "cls"
+    if pooling == "mean":
+        tensors = {name: tensor for name, tensor in tensors.items() if ".pooler." not in name}
+    fields = {
+        "encoder": _cerebras_config(tensors, "question_encoder", _find(run, "q_encoder") or run, params),
+        "use_biencoder": any(name.startswith("ctx_encoder.") for name in tensors),
+        "pooler_type": "ffn_pooler" if any(".pooler." in name for name in tensors) else pooling,
+        "pooler_activation": _find(run, "pooler_nonlinearity") or "gelu",
+        "mutual_information": bool(_find(run, "mutual_information")),
+        "softmax_temperature": float(_find(run, "softmax_temperature") or 1),
+    }
+    if fields["use_biencoder"]:
+        passages = _cerebras_config(tensors, "ctx_encoder", _find(run, "ctx_encoder") or run, params)
+        fields["ctx_encoder"] = None if passages == fields["encoder"] else passages
+    return fields, tensors
+
+
 def _from_file(path: PathLike, encoder: Path, params: PathLike | None) -> Converted:
     stored = checkpoints.read_tensors(path)
     if "model_dict" in stored:  # Facebook's towers are `question_model` and `ctx_model`
@@ -65,7 +152,7 @@ def _from_file(path: PathLike, encoder: Path, params: PathLike | None) -> Conver
         raise UserError(f"{path} has neither Facebook's `model_dict` nor Cerebras's `model`")
     if params is None:
         raise UserError(f"{path} is a Cerebras checkpoint, which lacks its sizes; name the run's YAML with --params")
-    return cerebras.convert(checkpoints.as_state_dict(stored["model"], path), params)
+    return _from_cerebras(checkpoints.as_state_dict(stored["model"], path), params)
 
 
 def import_checkpoint(

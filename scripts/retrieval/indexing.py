@@ -9,9 +9,9 @@ from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.index.graph_cache import GRAPHS, read_graphs, save_graphs
 from triptych.retrieval.index.models import load_encoder
 from triptych.retrieval.index.sharing import Sharing, run_shared
-from triptych.retrieval.index.sources import FileSource, FolderSource
+from triptych.retrieval.index.sources import stage_file, stage_folder
 from triptych.retrieval.index.store import is_index, reading
-from triptych.retrieval.index.writer import IndexChange, Source, check_index_output, write_index
+from triptych.retrieval.index.writer import IndexChange, check_index_output, embed_and_publish, updating
 from triptych.retrieval.searching import model_name
 from triptych.retrieval.settings import INDEXING_DEFAULTS, Indexing
 
@@ -45,12 +45,16 @@ def build_index(
             with reading(out):  # which refuses an unfinished index, whose staged passages would be dropped
                 pass
         check_index_output(out, indexing.overwrite)
-        source = Source()
-        if corpus is not None:
-            documents = Corpus(corpus, files, indexing)
-            source = FolderSource(documents.listing, files) if documents.listing else FileSource(documents)
+        given = None if corpus is None else Corpus(corpus, files, indexing)
         encoder = load_encoder(model, Placement(device, precision, backend), None if indexing.overwrite else out)
-        change = write_index(shared(encoder), model_name(model), source, out, indexing)
+        with updating(out, encoder, model_name(model), indexing) as store:
+            if given is None:
+                store.stage((), indexing)
+            elif given.listing:
+                stage_folder(store, given.listing, indexing, files)
+            else:
+                stage_file(store, given, indexing)
+            change = embed_and_publish(store, shared(encoder))
         kept = read_graphs(Path(out, GRAPHS), model, ["question"])
         if kept is None or (kept.facts, kept.placement) != (encoder.facts, encoder.placement):
             save_graphs(encoder, model, Path(out, GRAPHS), ["question"])

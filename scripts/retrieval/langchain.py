@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 from uuid import UUID
 
-from langchain_core.callbacks import AsyncCallbackManagerForRetrieverRun, CallbackManagerForRetrieverRun
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import run_in_executor
@@ -48,17 +47,10 @@ class TriptychRetriever(BaseRetriever):
         )
         return self.index.add(rows)
 
-    def _search(self, query: str, overrides: dict[str, Any]) -> list[Document]:
+    def _get_relevant_documents(self, query: str, *, run_manager: object, **overrides: Any) -> list[Document]:
         settings: dict[str, Any] = {"k": self.k, "hybrid": self.hybrid, "where": self.where, "path": self.path}
         overrides.pop("verbose", None)  # LangChain's own
         return [_document(hit) for hit in self.index.search(query, **settings | overrides)]
 
-    def _get_relevant_documents(
-        self, query: str, *, run_manager: CallbackManagerForRetrieverRun, **overrides: Any
-    ) -> list[Document]:
-        return self._search(query, overrides)
-
-    async def _aget_relevant_documents(
-        self, query: str, *, run_manager: AsyncCallbackManagerForRetrieverRun, **overrides: Any
-    ) -> list[Document]:
-        return await run_in_executor(None, self._search, query, overrides)
+    async def _aget_relevant_documents(self, query: str, **overrides: Any) -> list[Document]:
+        return await run_in_executor(None, self._get_relevant_documents, query, **overrides)

@@ -6,9 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import closing
 
-import numpy as np
-
-from triptych.dpr.processing_dpr import Side, Text, Texts
+from triptych.dpr.processing_dpr import Text
 from triptych.files.text import PathLike
 from triptych.files.writing import check_output_file, replacing_file
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
@@ -28,12 +26,9 @@ logger = logging.getLogger(__name__)
 
 
 def _best_positive_scores(encoder: Encoder, dataset: Dataset) -> list[float]:
-    def encode(texts: Texts, side: Side) -> np.ndarray:
-        return encoder.encode(encoder.tokenize(texts, side).rows, side)
-
     names = sorted({name for question in dataset.questions for name in question.targets})
-    passages = encode([dataset.passages[name].for_model() for name in names], "passage")
-    asked = encode([question.text for question in dataset.questions], "question")
+    passages = encoder.embed([dataset.passages[name].for_model() for name in names], "passage")
+    asked = encoder.embed([question.text for question in dataset.questions], "question")
     row_of = {name: row for row, name in enumerate(names)}
     return [
         float(score_matrix(vector[None], passages[[row_of[name] for name in question.targets]], encoder.metric).max())

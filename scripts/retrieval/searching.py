@@ -15,17 +15,15 @@ from triptych.errors import UserError, checking
 from triptych.files.text import PathLike
 from triptych.options import Placement
 from triptych.retrieval.documents.passages import Passage, checked_text
-from triptych.retrieval.index.encoders import Encoder
+from triptych.retrieval.index.encoders import LONGEST_WINDOW, Encoder
 from triptych.retrieval.index.filters import Filter, Where
-from triptych.retrieval.index.fingerprint import require_same_model
 from triptych.retrieval.index.graph_cache import GRAPHS, open_encoder
 from triptych.retrieval.index.keywords import TERMS
 from triptych.retrieval.index.kinds import copy_index
 from triptych.retrieval.index.ranking import Hit, Ranker, Request, best_of_each_document
 from triptych.retrieval.index.staging import try_to_relist
 from triptych.retrieval.index.store import Store, is_index, reading
-from triptych.retrieval.index.windows import LONGEST_WINDOW
-from triptych.retrieval.index.writer import IndexChange, Source, check_index_output, write_index
+from triptych.retrieval.index.writer import IndexChange, check_index_output, embed_and_publish, updating
 from triptych.retrieval.settings import INDEXING_DEFAULTS, RERANK_DEPTH, Indexing
 from triptych.retrieval.user_cache import default_model
 
@@ -78,7 +76,7 @@ class Index:
         if not isinstance(model, Encoder):
             wanted = Placement(device, precision, backend)
             model = open_encoder(model or recorded, wanted, Path(folder, GRAPHS), ["question"], Path(folder))
-        require_same_model(folder, settings, model.facts.fingerprint)
+        store.require_model(model.facts.fingerprint)
         self.folder, self.encoder = Path(folder).absolute(), model
         self.hidden_files: tuple[str, ...] = ()  # the index holds these, but no search finds them
         self._ranker: Ranker | None = None
@@ -115,7 +113,8 @@ class Index:
             model = model or default_model()
             encoder = load_encoder(model, Placement(device, precision, backend))
             reranker = _reranker(rerank, rerank_depth, device)  # a wrong one is refused before anything is written
-            write_index(encoder, model_name(model), Source(), folder, Indexing(hybrid=hybrid))
+            with updating(folder, encoder, model_name(model), Indexing(hybrid=hybrid)) as store:
+                embed_and_publish(store, encoder)
             index = cls(folder, encoder)
             index._reranker, index._on_close = reranker, stack.pop_all()
         return index
@@ -149,7 +148,7 @@ class Index:
             if self._is_closed:
                 raise UserError(f"this Index of {self.folder} is closed")
             with reading(self.folder) as store:
-                require_same_model(self.folder, store.settings, self.encoder.facts.fingerprint)
+                store.require_model(self.encoder.facts.fingerprint)
                 yield store
 
     def _ranker_of(self, store: Store) -> Ranker:
@@ -243,7 +242,9 @@ class Index:
         with self._writer_lock:
             with self.reading() as store:
                 name = store.settings["model"]
-            return write_index(self.encoder, name, Source(given), self.folder, indexing)
+            with updating(self.folder, self.encoder, name, indexing) as writer:
+                writer.stage(given, indexing)
+                return embed_and_publish(writer, self.encoder)
 
     def remove(self, ids: str | int | Iterable[str | int]) -> IndexChange:
         """Removes documents by their ids, or files by their paths. If the index lacks one, nothing is removed."""

@@ -136,6 +136,11 @@ class Indexing(CorpusColumns):
     sync: bool = option(False, "remove all that is not CORPUS's: other folders' files, and rows that it does not have")
     overwrite: bool = option(False, "replace all that the index holds, even if another model made it")
 
+    @property
+    def replaces_all(self) -> bool:
+        """Whether the index is to hold nothing but the given corpus."""
+        return self.sync or self.overwrite
+
 
 FOLDER_DEFAULTS = FolderFiles()
 SOURCE_DEFAULTS = Sources()

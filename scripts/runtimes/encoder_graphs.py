@@ -1,4 +1,4 @@
-"""Converts an encoder to tables of embeddings, and an ONNX graph on packed tokens. packing.py explains the terms.
+"""Converts an encoder to tables of embeddings, and an ONNX graph on packed tokens, for a `PackedEncoder`.
 
 The graph is written node by node, and not traced. That is quick, a second for a small encoder, so there is no converted
 file to keep up to date. transformers' own layers are its reference, and a test holds it to them.
@@ -18,8 +18,7 @@ from transformers import PreTrainedModel
 from triptych.errors import UserError
 from triptych.mimir import extra_precision
 from triptych.runtimes.nodes import ORT_DOMAIN, PORTABLE_LEVEL, Nodes
-from triptych.runtimes.packed_encoder import Layout, PackedEncoder, Parts
-from triptych.runtimes.packing import FULL, SLIDING
+from triptych.runtimes.packed_encoder import FULL, SLIDING, Layout, PackedEncoder, Parts
 
 OPSET, IR_VERSION = 23, 11  # the first with RotaryEmbedding
 LARGEST_GRAPH = 2**31 - 2**26  # in bytes; protobuf's limit, less room for all but the linear layers' weights
@@ -217,8 +216,8 @@ class _Writer(Nodes):
 
 
 @torch.no_grad()
-def encoder_graph(encoder: PreTrainedModel, rounding: Rounding, injection_layer: int | None = None) -> bytes:
-    """From the tokens' `embeddings` before their norm, N x E, to the last states of the tokens that `wanted` lists.
+def encoder_parts(encoder: PreTrainedModel, rounding: Rounding, injection_layer: int | None = None) -> Parts:
+    """The graph goes from the tokens' `embeddings` before their norm, N x E, to the last states of those `wanted`.
 
     With an `injection_layer`, the input `added` is added to the states before that layer.
     """
@@ -232,14 +231,16 @@ def encoder_graph(encoder: PreTrainedModel, rounding: Rounding, injection_layer:
     output = helper.make_tensor_value_info(x, TensorProto.FLOAT, [None, writer.width])
     graph = helper.make_graph(writer.nodes, design, list(writer.inputs.values()), [output], writer.constants)
     opsets = [helper.make_opsetid("", OPSET), *[helper.make_opsetid(ORT_DOMAIN, 1)] * rounding.one_scale]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION).SerializeToString()
+    stored = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION).SerializeToString()
+    layout, tables = _layout_and_tables(encoder)
+    return Parts(stored, layout._replace(has_injection=injection_layer is not None), tables, rounding.one_scale)
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().float().cpu().numpy()
 
 
-def layout_and_tables(encoder: PreTrainedModel) -> tuple[Layout, dict[str, np.ndarray]]:
+def _layout_and_tables(encoder: PreTrainedModel) -> tuple[Layout, dict[str, np.ndarray]]:
     design, tables = design_of(encoder), {"words": as_array(encoder.get_input_embeddings().weight)}
     if design == MODERNBERT:
         window = encoder.config.local_attention // 2
@@ -259,7 +260,5 @@ def converted(
     encoder: PreTrainedModel, backend: str, precision: str, injection_layer: int | None = None
 ) -> PackedEncoder:
     """It computes with the weights that `encoder` has now."""
-    layout, tables = layout_and_tables(encoder)
-    graph = encoder_graph(encoder, Rounding(precision == "int8"), injection_layer)
-    parts = Parts(graph, layout._replace(has_injection=injection_layer is not None), tables)
+    parts = encoder_parts(encoder, Rounding(precision == "int8"), injection_layer)
     return PackedEncoder(parts, backend, precision, torch.get_num_threads())

@@ -22,8 +22,7 @@ from triptych.errors import UserError
 from triptych.files.progress import WATCHER
 from triptych.files.text import PathLike
 from triptych.options import OPEN_PLACEMENT, Placement
-from triptych.retrieval.folder_index import FolderIndex
-from triptych.retrieval.folder_search import mending, merged, open_folder
+from triptych.retrieval.folder_search import FolderIndex, mending, merged, open_folder
 from triptych.retrieval.searching import Index
 from triptych.server.schemas import DecisionType, Options
 from triptych.server.served import DEFAULT_NAME, folders_by_name

@@ -115,13 +115,20 @@ class Embedded(NamedTuple):
 
 class Embedding:
     def __init__(self, folder: Path, placement: Placement) -> None:
-        from triptych.retrieval.embedding import Embedder
+        from triptych.retrieval.index.models import served_encoder
 
-        self.embedder = Embedder(folder, placement)
+        self.encoder = served_encoder(folder, placement)
+
+    def _tokens(self, row: TextRow) -> list[int]:
+        (tokens,), cut = self.encoder.tokenize([row.text], row.side)
+        if cut and not row.truncate:
+            limit = self.encoder.facts.limits[row.side]
+            raise UserError(f'a {row.side} may have {limit:,} tokens; split this one, or send "truncate": true')
+        return tokens
 
     def __call__(self, rows: Sequence[TextRow]) -> list[Embedded]:
-        tokens = [self.embedder.tokenize(*row) for row in rows]
-        vectors = _in_groups(tokens, [row.side for row in rows], self.embedder.embed)
+        tokens = list(map(self._tokens, rows))
+        vectors = _in_groups(tokens, [row.side for row in rows], self.encoder.encode)
         return [Embedded(vector, len(own)) for vector, own in zip(vectors, tokens)]
 
 
@@ -148,7 +155,7 @@ Loaded = Deciding | Embedding | Searching
 # Importing torch takes seconds, so each kind's code is imported only when a folder of that kind is served.
 MODULES = {
     DECIDES: "triptych.decisions.decider",
-    EMBEDS: "triptych.retrieval.embedding",
+    EMBEDS: "triptych.retrieval.index.models",
     SEARCHES: "triptych.retrieval.searching",
 }
 LOADERS: dict[str, type[Loaded]] = {DECIDES: Deciding, EMBEDS: Embedding, SEARCHES: Searching}

@@ -157,7 +157,7 @@ def test_a_workbooks_number_is_a_time_only_if_its_format_says_so(tmp_path, epoch
 def test_parquet_lists_and_structs_arrive_as_json_would(tmp_path):
     columns = {"query": ["[1]"], "neg": [["Cows", "Café"]], "pos": [[{"title": "Bees", "text": "Honey."}]]}
     path = parquet(tmp_path / "t.parquet", columns)
-    assert list(Table(path).records()) == [(1, {name: cells[0] for name, cells in columns.items()})]
+    assert list(Table(path).try_records()) == [(1, {name: cells[0] for name, cells in columns.items()})]
     assert next(Table(path).rows())[1]["neg"] == '["Cows", "Café"]'
 
 
@@ -191,7 +191,7 @@ class Absent:
 sys.meta_path.insert(0, Absent())
 zoneinfo.reset_tzpath([])
 from triptych.files.tables import Table
-print(json.dumps([row for _, row in Table(sys.argv[1]).records()]))
+print(json.dumps([row for _, row in Table(sys.argv[1]).try_records()]))
 """
 
 

@@ -1,7 +1,9 @@
 import errno
+import math
 import os
 import shutil
 import stat
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -59,6 +61,22 @@ def test_a_second_writer_of_a_file_is_refused(tmp_path):
         with pytest.raises(UserError, match="another command"):
             elsewhere(lambda: write_text(tmp_path / "run.txt", "second"))
     assert (tmp_path / "run.txt").read_text() == "first" and os.listdir(tmp_path) == ["run.txt"]
+
+
+def test_a_patient_writer_waits_for_its_turn_and_says_so(tmp_path, caplog, monkeypatch):
+    def second(patience):
+        with only_writer(tmp_path / "out", patience):
+            return "written"
+
+    monkeypatch.setattr("triptych.files.locks.QUIET_SECONDS", 0.01)
+    with caplog.at_level("INFO", "triptych"), ThreadPoolExecutor(1) as pool:
+        with only_writer(tmp_path / "out"):
+            with pytest.raises(UserError, match="another command"):
+                pool.submit(second, 0.05).result()
+            waiting = pool.submit(second, math.inf)
+            time.sleep(0.2)
+            assert not waiting.done()
+        assert waiting.result() == "written" and "Waiting for another command" in caplog.text
 
 
 def test_an_inner_block_does_not_free_the_outer_ones_lock(tmp_path):

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from triptych.hub.encoders import MULTILINGUAL_ENCODER
-from triptych.retrieval import folder_index, presets
+from triptych.retrieval import folder_search, presets
 from triptych.retrieval.documents.corpus import FolderReader
 from triptych.retrieval.folder_search import open_folder
 from triptych.retrieval.index import freshness, vector_cache
@@ -99,6 +99,14 @@ def test_a_damaged_file_is_named_each_time_and_read_once(docs, cli, reads):
     assert reads.count("bad.txt") == 1
 
 
+def test_a_table_with_no_text_is_named_only_at_first(docs, cli):
+    (docs / "sums.csv").write_text("a,b\n1,2\n")
+    assert "sums.csv (no column 'text'" in cli("search", "moon", docs)[2]
+    assert not cli("search", "moon", docs)[2]
+    (docs / "tides.txt").write_text("the sun")
+    assert not cli("search", "sun", docs)[2]
+
+
 def test_what_git_ignores_leaves_the_index(docs, found):
     (docs / "notes.txt").write_text("the password is hunter2")
     assert "notes.txt" in found()
@@ -143,15 +151,15 @@ def test_only_its_owner_can_read_the_index_and_forget_removes_it(docs, found, cl
 @pytest.fixture
 def embedded(monkeypatch):
     """The texts that were embedded. A search embeds two candidates, and two other passages."""
-    texts, compute = [], folder_index.embedded
+    texts, compute = [], Encoder.embed_windows
 
-    def counting(passages, encoder):
+    def counting(encoder, passages):
         texts.extend(passage.text for passage in passages)
-        return compute(passages, encoder)
+        return compute(encoder, passages)
 
-    monkeypatch.setattr(folder_index, "embedded", counting)
-    monkeypatch.setattr(folder_index, "SHARE_STEP", 2)
-    monkeypatch.setattr(folder_index, "time", SimpleNamespace(monotonic=count(0, 0.6).__next__))
+    monkeypatch.setattr(Encoder, "embed_windows", counting)
+    monkeypatch.setattr(folder_search, "SHARE_STEP", 2)
+    monkeypatch.setattr(folder_search, "time", SimpleNamespace(monotonic=count(0, 0.6).__next__))
     monkeypatch.setattr("triptych.retrieval.index.ranking.CANDIDATES", 2)
     return texts
 

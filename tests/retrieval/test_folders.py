@@ -45,10 +45,10 @@ def test_every_file_left_out_is_named_and_none_stops_the_rest(tmp_path, caplog):
         passages, corpus = read(tmp_path)
     assert [passage.id for passage in passages] == ["README#1", "z.md#1"]
     skipped = {".env": "passwords", ".git/": "hidden", "~$a.docx": "lock file", "empty.txt": "no text", "loop/": "link"}
-    skipped |= {"pipe.txt": "not a regular file", "gone.md": "link to nothing"} | {
+    skipped |= {"pipe.txt": "not a regular file", "gone.md": "link to nothing", "sums.csv": "no column 'text'"} | {
         f"pictures/{n}.png": "unknown kind" for n in range(9)
     }
-    failed = {"latin.txt": "not utf-8 text", "bad.docx": "damaged", "sums.csv": "no column 'text'"}
+    failed = {"latin.txt": "not utf-8 text", "bad.docx": "damaged"}
     failed |= {"\\xff.md": "the file's name"}
     assert {entry.file for entry in corpus.left_out} == {*skipped, *failed}
     for file, reason, _ in corpus.left_out:

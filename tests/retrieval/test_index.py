@@ -13,7 +13,7 @@ from support import edit_json, edit_weights, write_lines
 
 from triptych.initialising import initialise
 from triptych.retrieval.documents.passages import Passage
-from triptych.retrieval.index import writer
+from triptych.retrieval.index import encoders
 from triptych.retrieval.index.inverted_lists import InvertedLists
 from triptych.retrieval.index.staging import StoreWriter, writing
 from triptych.retrieval.index.store import reading
@@ -93,7 +93,7 @@ def test_an_interrupted_writer_leaves_the_index_and_a_rerun_continues(victim, ti
         real(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(writer, "PASSAGES_AT_ONCE", 2)
+        patch.setattr(encoders, "PASSAGES_AT_ONCE", 2)
         patch.setattr(StoreWriter, victim, interrupted)
         build_index(tiny["dpr"], corpus(tmp_path, **texts), tmp_path / "index")
     assert contents(Index(tmp_path / "index")) == {"a": "old"}

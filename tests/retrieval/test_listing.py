@@ -14,7 +14,7 @@ from triptych.options import FILE_DEFAULTS
 from triptych.retrieval.documents.corpus import Corpus
 from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES
 from triptych.retrieval.documents.listing.folders import IGNORED, Fate, Listing
-from triptych.retrieval.settings import CorpusColumns
+from triptych.retrieval.settings import CorpusColumns, FolderFiles
 
 KEY = "-----BEGIN PRIVATE KEY-----\n" + "MadeUp0Key1" * 6 + "\nshort\n-----END PRIVATE KEY-----\n"
 
@@ -70,7 +70,7 @@ def test_every_source_of_rules_counts_and_tracked_files_are_shown(tmp_path, own_
     git(fill(tmp_path, texts=rules), "add", "-f", "build/keep.md", "b.txt")
     assert {"build/keep.md", "b.txt"} < set(Listing(tmp_path).files) == shown_by_git(tmp_path)
     assert list(Listing(tmp_path / "docs").files) == ["a.md", "deep/docs/b.txt"]
-    assert len(Listing(tmp_path, ignore=False).files) == 15
+    assert len(Listing(tmp_path, FolderFiles(ignore=False)).files) == 15
     git(fill(own_home, texts={"other": "A.MD"}), "config", "--global", "core.excludesFile", "~/other")
     git(tmp_path, "config", "core.ignoreCase", "true")
     assert set(Listing(tmp_path / "docs").files) == shown_by_git(tmp_path / "docs") == {"mine.md", "deep/docs/b.txt"}
@@ -129,7 +129,7 @@ def test_the_fate_of_a_file(tmp_path, monkeypatch):
     (tmp_path / "loop.md").symlink_to("loop.md")
     (tmp_path / "far.md").symlink_to("unplugged/a.md")
     (tmp_path / "near.md").symlink_to("deleted.md")
-    listing = Listing(tmp_path, ["*.md"], ["old"])
+    listing = Listing(tmp_path, FolderFiles(include="*.md", exclude="old"))
     expected = {
         Fate.LISTED: "a.md",
         Fate.GONE: "z.md z.txt gone/z.md old/z.md .notes/z.md now_a_folder.md a.md/z.md near.md",
@@ -154,10 +154,10 @@ def test_a_link_reaches_only_what_is_in_sight(tmp_path):
         (folder / name).symlink_to(target)
     (tmp_path / "alias").symlink_to(folder)
     for include in ((), ["*.md"], ["*"]):
-        listing = Listing(tmp_path / "alias", include, ["old"])
+        listing = Listing(tmp_path / "alias", FolderFiles(include=include, exclude="old"))
         assert set(listing.files) == {"a.md", *read}
         assert {listing.fate(name) for name in [*barred, "dead.md"]} == {Fate.BARRED}  # so an index forgets them
-    assert list(Listing(folder, ["up.md"]).files) == ["up.md"]
+    assert list(Listing(folder, FolderFiles(include="up.md")).files) == ["up.md"]
     (folder / "corpus.jsonl").symlink_to("../token.txt")
     with pytest.raises(UserError, match="link out of its folder"):
         list(Corpus(folder, FILE_DEFAULTS))

@@ -57,7 +57,7 @@ def test_a_model_that_is_no_cross_encoder_is_refused(tiny, folder, cli, tmp_path
     cross_encoder(tmp_path / "encoder", model_class=BertModel)
     cross_encoder(tmp_path / "three", labels=3)
     for name, message in (
-        (tmp_path / "encoder", "no weights for classifier"),
+        (tmp_path / "encoder", "such as classifier"),
         (tmp_path / "three", "3 classes"),
         (tiny["dpr"], "is not a cross-encoder"),
         (tmp_path / "nothing", "no such folder"),

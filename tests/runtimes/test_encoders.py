@@ -9,7 +9,7 @@ from support import close, randomise
 from transformers import AutoConfig, AutoModel
 
 from triptych import UserError
-from triptych.runtimes import encoder_graphs, packed_encoder, packing
+from triptych.runtimes import encoder_graphs, packed_encoder
 from triptych.runtimes.encoder_graphs import converted
 from triptych.runtimes.packed_encoder import Row
 
@@ -81,7 +81,7 @@ def test_refusals(monkeypatch):
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.none() | st.integers(1, 9))
 def test_each_token_attends_to_just_those_in_its_reach(lengths, window):
-    groups = packing.attention_groups(np.array(lengths), window)
+    groups = packed_encoder.attention_groups(np.array(lengths), window)
     row = np.arange(len(lengths)).repeat(lengths)
     allowed = np.broadcast_to(groups.bias[:, 0] == 0, (*groups.queries.shape, groups.keys.shape[1]))
     for token, (group, query) in enumerate(divmod(place, groups.queries.shape[1]) for place in groups.order):

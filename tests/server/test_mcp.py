@@ -114,7 +114,7 @@ def test_a_folder_is_embedded_between_calls(tiny, tmp_path, monkeypatch):
     (tmp_path / "docs").mkdir()
     (tmp_path / "docs/a.md").write_text("".join(f"# {number}\n" for number in range(40)))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr("triptych.retrieval.folder_index.SHARE_SECONDS", 0)
+    monkeypatch.setattr("triptych.retrieval.folder_search.SHARE_SECONDS", 0)
     with closing(Tools([tmp_path / "docs", tiny["dpr"]], OPEN_PLACEMENT)) as tools:
         assert anyio.run(anyio.to_thread.run_sync, tools.search, Call(), "7")["embedded"] == 1 / 40
         tools._embedding["docs"].result(timeout=60)

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from triptych.mimir.modeling_mimir import Encoded, Inputs, MimirModel, pooled_tokens
 from triptych.runtimes.encoder_graphs import converted
-from triptych.runtimes.packed_encoder import BATCH_TOKENS, Row
-from triptych.runtimes.packing import starts_of
+from triptych.runtimes.packed_encoder import BATCH_TOKENS, Row, starts_of
 
 BATCHES_A_THREAD = 8  # in a batch of the pipeline's. With fewer, the threads would often wait for the slowest one
 

@@ -15,10 +15,12 @@ from triptych.retrieval.documents.listing.folders import SECRET, LeftOut, Listin
 from triptych.retrieval.documents.listing.globs import Globs
 from triptych.retrieval.documents.passages import Document
 from triptych.retrieval.documents.reading import KeyFile, file_document
+from triptych.retrieval.documents.tables.columns import NoColumn
 from triptych.retrieval.documents.tables.rows import try_row_documents
 from triptych.retrieval.settings import INDEXING_DEFAULTS, CorpusColumns
 
 BEIR_FILES = ("corpus.jsonl", "queries.jsonl", "qrels")
+NO_TEXT_COLUMN = "no column 'text'; `dpr index --text-column` can name another"
 NAMED_ROWS = 10  # of a file's bad rows, this many are described, and the others only numbered
 
 logger = logging.getLogger(__name__)
@@ -87,8 +89,8 @@ class FolderReader:
             for document in self._table(path, name) if format_suffix(path) in ROW_SUFFIXES else self._whole(path, name):
                 self.has_given_text = True
                 yield document
-        except KeyFile:
-            self.left_out.append(LeftOut(name, SECRET))
+        except (KeyFile, NoColumn) as error:  # neither is a fault, so a search does not name it again
+            self.left_out.append(LeftOut(name, SECRET if isinstance(error, KeyFile) else NO_TEXT_COLUMN))
         except Exception as error:  # a library may raise anything on a damaged file, and the others must still be read
             logger.debug("Reading %s failed.", path, exc_info=True)
             self.left_out.append(LeftOut(name, _reason(error, path), failed=True))
@@ -99,8 +101,8 @@ class FolderReader:
         return UserError(f"{self._listing.folder} has no corpus.jsonl, and no file that can be read{example}")
 
 
-class Corpus(Iterator[Document]):
-    """Gives each document once. After the last, `left_out` has every file of a folder that was not read wholly.
+class Corpus:
+    """A loop gives its documents. After the last, `left_out` has every file of a folder that was not read wholly.
 
     A file of `questions` is left out if it lies in the folder.
     """
@@ -117,50 +119,37 @@ class Corpus(Iterator[Document]):
         self._files, self._settings = files, settings
         self.left_out: list[LeftOut] = []
         self.listing: Listing | None = None  # of a folder, unless that is BEIR's
-        self.is_one_document = False
-        beir_corpus = find_file(path / "corpus.jsonl")
+        self._rows = find_file(path / "corpus.jsonl") if path.is_dir() else path  # the file to read, if it has rows
+        # Many a corpus of JSON Lines is named .json.
+        is_document = not path.is_dir() and kind_of_file(path) is not None and format_suffix(path) != ".json"
+        self.is_one_document = is_document and not is_table(path, files)
         if not path.is_dir():
             if settings.include or settings.exclude:
                 raise UserError(f"--include and --exclude choose among a folder's files, but {path} is not a folder")
-            # Many a corpus of JSON Lines is named .json.
-            self.is_one_document = (
-                bool(kind_of_file(path)) and format_suffix(path) != ".json" and not is_table(path, files)
-            )
-            self._documents = self._one_document() if self.is_one_document else self._rows(path)
-        elif beir_corpus.is_file() and not settings.include and not Globs(settings.exclude).matches(beir_corpus.name):
-            self._documents = self._beir_folder(beir_corpus)
+        elif not self._rows.is_file() or settings.include or Globs(settings.exclude).matches(self._rows.name):
+            self.listing = Listing(path, settings, questions)
+        elif self._rows.resolve().parent != path.resolve():
+            raise UserError(f"{self._rows} is a link out of its folder; to read it, name that file as the corpus")
         else:
-            self.listing = Listing(path, settings.include, settings.exclude, questions, settings.ignore)
-            self._documents = self._folder(self.listing)
+            reason = f"beside {self._rows.name}; --include '*' reads the whole folder"
+            others = (one for one in sorted(path.iterdir()) if unpacked_name(one) not in BEIR_FILES)
+            self.left_out = [LeftOut(printable_name(one.name) + "/" * os.path.isdir(one), reason) for one in others]
 
-    def __next__(self) -> Document:
-        return next(self._documents)
-
-    def _rows(self, path: Path) -> Iterator[Document]:
-        return (document for _, document in until_error(try_row_documents(path, self._files, self._settings)))
-
-    def _one_document(self) -> Iterator[Document]:
-        limit = self._settings.passage_characters
-        yield file_document(self.path, self.path.name, self._files.encoding, limit, keep_keys=True)
-
-    def _beir_folder(self, corpus: Path) -> Iterator[Document]:
-        if corpus.resolve().parent != self.path.resolve():
-            raise UserError(f"{corpus} is a link out of its folder; to read it, name that file as the corpus")
-        yield from self._rows(corpus)
-        for path in sorted(self.path.iterdir()):
-            if unpacked_name(path) not in BEIR_FILES:
-                name = printable_name(path.name) + "/" * os.path.isdir(path)
-                self.left_out.append(LeftOut(name, f"beside {corpus.name}; --include '*' reads the whole folder"))
-        report_left_out(self.left_out)
-
-    def _folder(self, listing: Listing) -> Iterator[Document]:
-        reader = FolderReader(listing, self._files, self._settings)
-        for name in listing.files:
-            yield from reader.documents(name)
-        self.left_out = [*listing.left_out, *reader.left_out]
-        report_left_out(self.left_out)
-        if not reader.has_given_text:
-            raise reader.nothing_to_read(self.left_out)
+    def __iter__(self) -> Iterator[Document]:
+        path, files, settings = self.path, self._files, self._settings
+        if self.is_one_document:
+            yield file_document(path, path.name, files.encoding, settings.passage_characters, keep_keys=True)
+        elif self.listing is None:
+            yield from (document for _, document in until_error(try_row_documents(self._rows, files, settings)))
+            report_left_out(self.left_out)
+        else:
+            reader = FolderReader(self.listing, files, settings)
+            for name in self.listing.files:
+                yield from reader.documents(name)
+            self.left_out = [*self.listing.left_out, *reader.left_out]
+            report_left_out(self.left_out)
+            if not reader.has_given_text:
+                raise reader.nothing_to_read(self.left_out)
 
 
 def require_corpus(path: PathLike) -> None:

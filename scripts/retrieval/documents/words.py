@@ -9,7 +9,7 @@ import regex
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u30fc\uff70]"
 # A token is one character of such a script with its marks, or a run of other letters and digits, or one symbol.
 _TOKEN = regex.compile(rf"(?={UNSPACED})\X|[[\p{{L}}\p{{N}}\p{{M}}]--{UNSPACED}]+|[^\p{{Z}}\p{{C}}]", regex.V1)
-_UNSPACED_RUN = regex.compile(f"{UNSPACED}+")
+UNSPACED_RUN = regex.compile(f"{UNSPACED}+")
 
 
 def _spaced_tokens(text: str) -> str:
@@ -29,4 +29,4 @@ def with_spaces(text: str) -> str:
     def pairs(run: regex.Match[str]) -> str:
         return f" {' '.join(run[0][start : start + 2] for start in range(max(1, len(run[0]) - 1)))} "
 
-    return text if text.isascii() else _UNSPACED_RUN.sub(pairs, text)
+    return text if text.isascii() else UNSPACED_RUN.sub(pairs, text)

@@ -5,7 +5,6 @@ second folder is called something like `../other/README.md`, and can take no oth
 """
 
 import json
-import logging
 import os
 import posixpath
 import time
@@ -17,14 +16,12 @@ from typing import NamedTuple
 from triptych.options import FileOptions
 from triptych.retrieval.documents.file_kinds import READING_VERSION
 from triptych.retrieval.documents.listing.folders import Fate, LeftOut, Listing
-from triptych.retrieval.index.store import IndexSettings, KnownFile
+from triptych.retrieval.index.store import IndexSettings, KnownFile, Store
 from triptych.retrieval.settings import Indexing
 
 SECOND = 10**9
 # A file can be written twice within one tick of its clock. So the stamp of a file this young proves nothing.
 FINE_TICK, COARSE_TICK = SECOND // 50, 2 * SECOND
-
-logger = logging.getLogger(__name__)
 
 
 def _relative(path: str, start: str) -> str:
@@ -59,12 +56,10 @@ class Naming(NamedTuple):
         return {"root": self.root, "root_from_index": _relative(self.root, os.path.realpath(index))}
 
 
-def naming_for(
-    folder: Path, index: Path, settings: IndexSettings, known: Mapping[str, KnownFile], is_only: bool
-) -> Naming:
+def naming_for(folder: Path, store: Store, known: Mapping[str, KnownFile], is_only: bool) -> Naming:
     """`is_only` says that the index will hold nothing but this folder."""
-    here = folder.resolve().as_posix()
-    if _relative(here, os.path.realpath(index)) == settings.get("root_from_index"):  # they may have moved together
+    here, settings = folder.resolve().as_posix(), store.settings
+    if _relative(here, os.path.realpath(store.folder)) == settings.get("root_from_index"):  # they may have moved too
         return Naming(here, here)
     if "root" in settings and known:
         naming = Naming(here, settings["root"])

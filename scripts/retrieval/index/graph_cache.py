@@ -102,7 +102,7 @@ def read_graphs(folder: Path, model: PathLike, sides: Sequence[Side]) -> Encoder
         for side, own in saved["towers"].items():
             tables = {table: np.load(folder / name, mmap_mode="r") for table, name in own["tables"].items()}
             parts = Parts(str(folder / own["graph"]), Layout(*own["layout"]), tables, own["singly"])
-            towers[side] = GraphTower(parts, facts.fingerprint, "onnx", saved["precision"], _threads())
+            towers[side] = GraphTower(parts, facts, "onnx", saved["precision"], _threads())
         towers["question"].encoder.session(1)
         backend = Tokenizer.from_file(str(folder / TOKENIZER))
         tokenizer = SimpleNamespace(backend_tokenizer=backend, truncation_side=saved["truncation_side"])

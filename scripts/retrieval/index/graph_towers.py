@@ -1,13 +1,11 @@
-"""A tower in ONNX Runtime or OpenVINO. numpy computes the little that follows the encoder, as dpr/towers.py does."""
+"""A tower in ONNX Runtime or OpenVINO. numpy computes the little that follows the encoder, as `run_tower` does."""
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
-from triptych.retrieval.index.encoders import Rows
-from triptych.retrieval.index.fingerprint import Fingerprint, field_of
+from triptych.retrieval.index.encoders import Facts, Rows
 from triptych.runtimes.packed_encoder import PackedEncoder, Parts, Row
 
 POOLER_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -28,8 +26,8 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 class GraphTower:
     """Beside the encoder's tables, its `parts` have the tensors of what follows it, under their own names."""
 
-    def __init__(self, parts: Parts, fingerprint: Fingerprint, backend: str, precision: str, threads: int) -> None:
-        self.tables, self.field = parts.tables, partial(field_of, fingerprint)
+    def __init__(self, parts: Parts, facts: Facts, backend: str, precision: str, threads: int) -> None:
+        self.tables, self.config = parts.tables, facts.config
         self.encoder = PackedEncoder(parts, backend, precision, threads)
 
     def _linear(self, name: str, x: np.ndarray) -> np.ndarray:
@@ -40,18 +38,18 @@ class GraphTower:
         return np.sqrt(counts) @ self.tables["token_vectors.weight"][ids]
 
     def __call__(self, rows: Rows) -> np.ndarray:
-        pooler, is_cosine = self.field("pooler_type"), self.field("similarity") == "cosine"
-        wanted = slice(None) if pooler == "mean" else slice(1)
+        config, is_cosine = self.config, self.config.similarity == "cosine"
+        wanted = slice(None) if config.pooler_type == "mean" else slice(1)
         vectors = np.stack(self.encoder([Row(ids, wanted) for ids in rows], _mean))
-        if pooler == "ffn_pooler":
-            vectors = POOLER_ACTIVATIONS[self.field("pooler_activation")](self._linear("pooler.dense", vectors))
+        if config.pooler_type == "ffn_pooler":
+            vectors = POOLER_ACTIVATIONS[config.pooler_activation](self._linear("pooler.dense", vectors))
         if "encode_proj.weight" in self.tables:
             vectors = self._linear("encode_proj", vectors)
-        vectors = (_unit(vectors) if self.field("normalize") else vectors)[:, : self.field("truncate_dim")]
+        vectors = (_unit(vectors) if config.normalize else vectors)[:, : config.truncate_dim]
         vectors = _unit(vectors) if is_cosine else vectors
-        if self.field("token_vector_size"):
-            weight = self.field("token_vector_weight")
+        if config.token_vector_size:
+            weight = config.token_vector_weight
             sums = _unit(np.stack([self._sum_of_tokens(np.array(row, np.int64)) for row in rows]))
             vectors = np.concatenate([vectors, sums * weight**0.5], axis=1)
-            vectors = vectors / (1 + weight) ** 0.5 if self.field("normalize") or is_cosine else vectors
+            vectors = vectors / (1 + weight) ** 0.5 if config.normalize or is_cosine else vectors
         return vectors.astype(np.float32)

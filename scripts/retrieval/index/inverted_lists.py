@@ -32,10 +32,10 @@ def _sample(rows: np.ndarray, count: int, seed: int) -> np.ndarray:
 
 
 class InvertedLists:
-    """FAISS's id for a vector is its row in the store. `windows` counts the vectors that are not their row's first."""
+    """FAISS's id for a vector is its row in the store. A long passage has several, so `passages` counts the rows."""
 
-    def __init__(self, index: faiss.IndexIVF, windows: int = 0) -> None:
-        self.index, self.windows = index, windows
+    def __init__(self, index: faiss.IndexIVF, passages: int = 0) -> None:
+        self.index, self.passages = index, passages
 
     @classmethod
     def fitted(cls, kind: str, metric: str, rows: np.ndarray, read: ReadVectors) -> Self:
@@ -55,10 +55,10 @@ class InvertedLists:
 
     # Python opens the files, because FAISS's own code cannot open a path that is not ASCII on Windows.
     @classmethod
-    def read(cls, path: Path, windows: int = 0) -> Self:
+    def read(cls, path: Path, passages: int = 0) -> Self:
         try:
             with path.open("rb") as file:
-                return cls(faiss.read_index(faiss.PyCallbackIOReader(file.read)), windows)
+                return cls(faiss.read_index(faiss.PyCallbackIOReader(file.read)), passages)
         except (FileNotFoundError, RuntimeError):
             raise UserError(f"{path} is missing or damaged; `triptych dpr index` makes it again") from None
 
@@ -73,7 +73,7 @@ class InvertedLists:
             owners, further = read_windows(some) if read_windows else (some[:0], some[:0])
             if len(owners):
                 self.index.add_with_ids(further, owners)
-                self.windows += len(owners)
+        self.passages += len(rows)
 
     def _probe(self, queries: np.ndarray, k: int, probes: int, allowed: Allowed) -> tuple[np.ndarray, np.ndarray]:
         selector = None if allowed is None else faiss.IDSelectorBitmap(np.packbits(allowed, bitorder="little"))
@@ -91,18 +91,17 @@ class InvertedLists:
                 return scores[firsts], rows[firsts]
 
     def search(self, queries: np.ndarray, k: int, probes: int | None = None, allowed: Allowed = None) -> Nearest:
-        passages = self.index.ntotal - self.windows
-        count = passages if allowed is None else int(np.count_nonzero(allowed))
+        count = self.passages if allowed is None else int(np.count_nonzero(allowed))
         if not (k := min(k, count)):
             return Nearest(np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64))
         # Under a filter, more lists are read, so that about as many vectors are scored as without one.
-        probes = min(math.ceil((probes or self.index.nprobe) * passages / count), self.index.nlist)
+        probes = min(math.ceil((probes or self.index.nprobe) * self.passages / count), self.index.nlist)
         scores, rows = self._probe(queries, k, probes, allowed)
         # FAISS fills up with -1 where the probed lists hold fewer than k vectors. Such a query gets all the lists.
         if (short := rows[:, -1] < 0).any():
             scores[short], rows[short] = self._probe(queries[short], k, self.index.nlist, allowed)
         require_finite(np.where(rows < 0, np.nan, scores))  # FAISS passes over a score that is NaN
-        for number in range(len(queries) if self.windows else 0):
+        for number in range(len(queries) if self.index.ntotal > self.passages else 0):
             if len(np.unique(rows[number])) < k:
                 scores[number], rows[number] = self._distinct(queries[number], k, probes, allowed)
         if self.index.metric_type == faiss.METRIC_L2:

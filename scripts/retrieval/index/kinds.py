@@ -9,7 +9,7 @@ import sqlite3
 from contextlib import closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from triptych.errors import UserError
 from triptych.retrieval.index.graph_cache import GRAPHS
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from triptych.retrieval.index.inverted_lists import InvertedLists
 
 REFIT_FACTOR = 2  # inverted lists are fitted again once the index has grown or shrunk by this factor
+
+Vectors: TypeAlias = "ExactVectors | InvertedLists"
 
 
 def lists_file(folder: Path, generation: int | str) -> Path:
@@ -35,21 +37,21 @@ def require_possible(kind: str, metric: str) -> None:
         raise UserError(f"an index of kind {kind} needs the package faiss-cpu; install it, or index with --kind exact")
 
 
-def open_vectors(store: Store, metric: str) -> "ExactVectors | InvertedLists":
+def open_vectors(store: Store, metric: str) -> Vectors:
     """Reads the live passages' vectors into memory."""
     if store.settings["kind"] == "exact" or not store.settings["fitted_rows"]:  # an empty index has no lists
         return ExactVectors(*store.live_vectors(), store.live_windows(), metric)
     require_possible(store.settings["kind"], metric)
     from triptych.retrieval.index.inverted_lists import InvertedLists
 
-    return InvertedLists.read(lists_file(store.folder, store.settings["generation"]), store.count_live_windows())
+    return InvertedLists.read(lists_file(store.folder, store.settings["generation"]), store.count())
 
 
-def write_lists(store: StoreWriter, new: IndexSettings, metric: str) -> int:
-    """Writes the FAISS file of the `new` generation. Returns the number of passages that its lists were fitted to."""
+def write_lists(store: StoreWriter, metric: str) -> int:
+    """Writes the FAISS file of the new generation. Returns the number of passages that its lists were fitted to."""
     from triptych.retrieval.index.inverted_lists import InvertedLists
 
-    old, rows = store.settings, store.staying()
+    old, new, rows = store.settings, store.new, store.staying()
     fitted, old_file = old.get("fitted_rows", 0), lists_file(store.folder, old.get("generation", 0))
     is_alike, lists = new["kind"] == old.get("kind") and new["salt"] == old["salt"], None
     if is_alike and fitted / REFIT_FACTOR < len(rows) < fitted * REFIT_FACTOR:

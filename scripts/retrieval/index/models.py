@@ -17,21 +17,17 @@ from triptych.hub.devices import BACKEND_PRECISIONS, find_device, place_model
 from triptych.hub.kinds import Checkpoint
 from triptych.mimir.pipeline_tasks import weights_digest
 from triptych.options import OPEN_PLACEMENT, TORCH, Placement
-from triptych.retrieval.index.encoders import SIDES, Encoder, Facts, Tower
-from triptych.retrieval.index.fingerprint import OPTIONAL_FIELDS, VECTOR_FIELDS, Fingerprint
+from triptych.retrieval.index.encoders import OPTIONAL_FIELDS, SIDES, Encoder, Facts, Fingerprint, Tower
 from triptych.retrieval.index.graph_towers import POOLER_ACTIVATIONS, GraphTower
 from triptych.retrieval.index.store import placement_of
 from triptych.retrieval.kind import DPR
-from triptych.runtimes.encoder_graphs import (
-    Rounding,
-    as_array,
-    design_of,
-    encoder_graph,
-    fits_a_graph,
-    layout_and_tables,
-)
+from triptych.runtimes.encoder_graphs import Rounding, as_array, design_of, encoder_parts, fits_a_graph
 from triptych.runtimes.packed_encoder import Parts
 
+VECTOR_FIELDS = (
+    "pooler_type", "pooler_activation", "normalize", "question_prefix", "passage_prefix", "max_question_length",
+    "max_passage_length", "title_format", "lower_case",
+)  # fmt: skip
 AFTER_THE_ENCODER = ("pooler.dense.", "encode_proj.", "token_vectors.")
 
 
@@ -66,26 +62,25 @@ def tower_parts(model: DPRModel, side: Side, backend: str, precision: str) -> Pa
     """Questions come one at a time, so in ONNX Runtime theirs is the graph that is quicker for a single text."""
     tower, is_int8 = model.tower(side), precision == "int8"
     singly = is_int8 and side == "question" and backend == "onnx"
-    layout, tables = layout_and_tables(tower)
-    tables |= {name: as_array(own) for name, own in tower.named_parameters() if name.startswith(AFTER_THE_ENCODER)}
-    graph = encoder_graph(tower, Rounding(is_int8, is_portable=backend == "onnx", one_scale=singly))
-    return Parts(graph, layout, tables, singly)
+    parts = encoder_parts(tower, Rounding(is_int8, is_portable=backend == "onnx", one_scale=singly))
+    after = {name: as_array(own) for name, own in tower.named_parameters() if name.startswith(AFTER_THE_ENCODER)}
+    return parts._replace(tables={**parts.tables, **after})
 
 
-def _tower(model: DPRModel, side: Side, made_by: Fingerprint, backend: str) -> Tower:
+def _tower(model: DPRModel, side: Side, facts: Facts, backend: str) -> Tower:
     """Another backend's is converted on its first use."""
     if backend == TORCH:
         return lambda rows: model.encode_tokens(rows, side).numpy()
     parts = partial(tower_parts, model, side, backend, precision := model.precision)
-    tower = cache(lambda: GraphTower(parts(), made_by, backend, precision, torch.get_num_threads()))
+    tower = cache(lambda: GraphTower(parts(), facts, backend, precision, torch.get_num_threads()))
     return lambda rows: tower()(rows)
 
 
 def as_encoder(checkpoint: Checkpoint[DPRModel], backend: str = TORCH, for_questions: str | None = None) -> Encoder:
     """The model stays on its device, in its precision. `for_questions` is their backend, if they have their own."""
     model, made_by = checkpoint.model, fingerprint(checkpoint)
-    towers = {side: _tower(model, side, made_by, own) for side, own in zip(SIDES, (for_questions or backend, backend))}
     facts = Facts(made_by, {side: model.length_limit(side) for side in SIDES}, model.config.embedding_size)
+    towers = {side: _tower(model, side, facts, own) for side, own in zip(SIDES, (for_questions or backend, backend))}
     placement = Placement(str(model.device), model.precision, backend)
     return Encoder(facts, checkpoint.tokenizer, towers, placement, checkpoint)
 
@@ -126,3 +121,17 @@ def placed_encoder(checkpoint: Checkpoint[DPRModel], wanted: Placement, index: P
 
 def load_encoder(name: PathLike, wanted: Placement = OPEN_PLACEMENT, index: PathLike | None = None) -> Encoder:
     return placed_encoder(checkpoints.load(DPR, name), wanted, index)
+
+
+def served_encoder(name: PathLike, wanted: Placement) -> Encoder:
+    """For a process that runs long, and embeds other people's texts. It needs its folder only while it loads.
+
+    Callers store its vectors, and compare them with later ones from other machines. So it computes in float32, as
+    `model.encode_passages` does, unless something faster is `wanted`.
+    """
+    checkpoint, is_open = checkpoints.load(DPR, name), wanted.precision is None and wanted.backend is None
+    checkpoints.detach_from_files(checkpoint.model)
+    encoder = placed_encoder(checkpoint, Placement(wanted.device, "float32", TORCH) if is_open else wanted)
+    for side in SIDES:  # this finds damaged weights, and converts the towers if the backend needs that
+        encoder.embed("A trial.", side)
+    return encoder

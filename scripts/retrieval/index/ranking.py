@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -12,15 +12,11 @@ from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.index.code_ranking import CodeRanking, Repository
 from triptych.retrieval.index.encoders import Encoder
 from triptych.retrieval.index.filters import Filter, allowed_rows
-from triptych.retrieval.index.fingerprint import field_of
 from triptych.retrieval.index.fusion import FUSION_DEPTH, WEAK, by_keywords, fuse, fuse_by_evidence, strengths
 from triptych.retrieval.index.keywords import TERMS, Keywords, private_copy
-from triptych.retrieval.index.kinds import open_vectors
+from triptych.retrieval.index.kinds import Vectors, open_vectors
 from triptych.retrieval.index.store import Store
-from triptych.retrieval.index.vectors import Allowed, ExactVectors, Nearest
-
-if TYPE_CHECKING:
-    from triptych.retrieval.index.inverted_lists import InvertedLists
+from triptych.retrieval.index.vectors import Allowed, Nearest
 
 MEAN_SAMPLE = 1024  # the index's mean vector is taken from at most this many passages
 FILTERS_KEPT = 32
@@ -85,7 +81,7 @@ class Ranker:
     def __init__(self, store: Store, encoder: Encoder) -> None:
         self.revision, self.is_whole = store.settings["revision"], not store.count_waiting()
         self._encoder = encoder
-        self._vectors: ExactVectors | InvertedLists | None = None
+        self._vectors: Vectors | None = None
         self._keywords: Keywords | None = None
         self._repository: Repository | None = None
         self._own_words: sqlite3.Connection | None = None  # if the index's were listed by other rules
@@ -103,9 +99,8 @@ class Ranker:
 
     def _typicality(self, store: Store, everyone: np.ndarray, rows: np.ndarray) -> np.ndarray | float:
         """A mean says little of a few passages, and its scores are comparable only among vectors of length 1."""
-        made_by = store.settings["fingerprint"]
-        similarity = field_of(made_by, "similarity")
-        is_unit = similarity == "cosine" or (similarity == "dot" and made_by["normalize"])
+        config = self._encoder.facts.config
+        is_unit = config.similarity == "cosine" or (config.similarity == "dot" and config.normalize)
         if len(everyone) < FUSION_DEPTH or not is_unit or not self.is_whole:
             return 0.0
         if self._mean is None:

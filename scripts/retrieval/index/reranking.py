@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from pickle import UnpicklingError
 
 import torch
 from transformers import AutoModelForSequenceClassification
@@ -14,6 +13,7 @@ from triptych.files.text import PathLike
 from triptych.hub.checkpoints import load_tokenizer
 from triptych.hub.devices import find_device
 from triptych.hub.downloads import local_folder
+from triptych.hub.encoders import load_pretrained
 from triptych.hub.repository import stated_model_type
 from triptych.retrieval.index.ranking import Hit
 
@@ -31,14 +31,10 @@ class Reranker:
             raise UserError("--rerank-depth must be 1 or more")
         folder = local_folder(name, torch_files=True)
         stated_model_type(folder)  # names a missing config.json
-        with checking(f"--rerank {name} is not a cross-encoder such as {EXAMPLE}", (ValueError, UnpicklingError)):
-            model, info = AutoModelForSequenceClassification.from_pretrained(
-                folder, dtype=torch.float32, trust_remote_code=False, weights_only=True, output_loading_info=True
-            )
-            if info["missing_keys"]:
-                raise ValueError(f"it has no weights for {min(info['missing_keys'])}")
+        with checking(f"--rerank {name} is not a cross-encoder such as {EXAMPLE}", UserError):
+            model = load_pretrained(AutoModelForSequenceClassification, folder, name)
             if model.config.num_labels > 2:
-                raise ValueError(f"it tells {model.config.num_labels} classes apart, where one score is needed")
+                raise UserError(f"it tells {model.config.num_labels} classes apart, where one score is needed")
         self.name, self.depth, self.model = name, depth, model.to(find_device(device)).eval()
         self.tokenizer = load_tokenizer(folder, model.config)
         self.limit = min(self.tokenizer.model_max_length, position_limit(model.base_model))

@@ -20,8 +20,7 @@ from triptych.dpr.processing_dpr import Side
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import Placement
-from triptych.retrieval.index.encoders import SIDES, Encoder, Rows, Tower
-from triptych.retrieval.index.fingerprint import Fingerprint
+from triptych.retrieval.index.encoders import SIDES, Encoder, Fingerprint, Rows, Tower
 from triptych.retrieval.index.models import load_encoder
 from triptych.trainer.batch_order import rank, world_size
 

@@ -41,6 +41,7 @@ from triptych.retrieval.index.store import (
     naming_damage,
 )
 from triptych.retrieval.index.vector_cache import key_of
+from triptych.retrieval.settings import INDEXING_DEFAULTS, Indexing
 
 PASSAGES_A_COMMIT = 8192
 SCRUBBED_SINCE_VERSION = 4  # an earlier index may hold traces of deleted text
@@ -65,14 +66,12 @@ _SCHEMA = """
 
     -- One writer's change: the documents that it gives or removes, the rows that hold a given document under a former
     -- id, the rows that hold the given documents' passages, those of them whose details are new, and the rows that it
-    -- will delete. Then the files that it has read, and those that it will forget.
+    -- will delete.
     CREATE TEMP TABLE named (document TEXT PRIMARY KEY, digest BLOB);
     CREATE TEMP TABLE former (row INTEGER PRIMARY KEY);
     CREATE TEMP TABLE kept (row INTEGER PRIMARY KEY, page INTEGER, metadata TEXT);
     CREATE TEMP TABLE revised (row INTEGER PRIMARY KEY);
     CREATE TEMP TABLE dropped (row INTEGER PRIMARY KEY);
-    CREATE TEMP TABLE read_files (name TEXT PRIMARY KEY, stamp TEXT, reason TEXT, failed INTEGER);
-    CREATE TEMP TABLE forgotten (name TEXT PRIMARY KEY);
 """
 _STAYING = "row NOT IN dropped"
 # This order decides which passages share a batch, and which ones the inverted lists are fitted to. With another, the
@@ -91,7 +90,10 @@ class StoreWriter(Store):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.salt = ""  # set before anything is staged
+        self.new = IndexSettings(salt="")  # the settings that it will publish. The salt is set before any staging
+        self.read_files: dict[str, KnownFile] = {}  # the records that it will write, and those that it will delete
+        self.forgotten_files: set[str] = set()
+        self.left_out: Sequence[tuple[str, str, bool]] = ()  # a `LeftOut` for each file that it did not read wholly
 
     def begin(self) -> None:
         self.execute("PRAGMA journal_mode = WAL")
@@ -136,7 +138,7 @@ class StoreWriter(Store):
     def _stage_document(self, document: Document) -> bool:
         """Returns whether the document only repeats an earlier one of this change."""
         stored = [(one.id, one.title, one.text, one.file, one.line) for one in document.passages]
-        digests = [digest_of([self.salt, *fields]) for fields in stored]
+        digests = [digest_of([self.new["salt"], *fields]) for fields in stored]
         whole = hashlib.blake2b(b"".join(digests), digest_size=16).digest()
         earlier = self.execute("SELECT digest FROM named WHERE document = ?", (document.id,)).fetchone()
         if earlier and earlier[0] != whole:
@@ -161,18 +163,15 @@ class StoreWriter(Store):
                 "INSERT OR IGNORE INTO kept SELECT row, ?, ? FROM passages WHERE document = ? AND digest = ?",
                 (passage.page, json.dumps(passage.metadata) if passage.metadata else None, *key),
             )
-        if new and self.salt == self.settings.get("salt"):
+        if new and self.new["salt"] == self.settings.get("salt"):
             self._inherit_vectors(document.id, new)
         return earlier is not None
 
-    def stage(self, documents: Iterable[Document], remove: Sequence[str], sync: bool) -> None:
-        """Stores the new passages as not yet live, and works out which rows the change will delete.
-
-        With `sync` those are all rows but the given documents'. `remove` has documents' ids and files' paths.
-        """
-        repeats, first_repeat, uncommitted, unwanted = 0, "", 0, set(remove)
+    def stage(self, documents: Iterable[Document], indexing: Indexing = INDEXING_DEFAULTS) -> None:
+        """Stores the new passages as not yet live, and works out which rows the change will delete."""
+        repeats, first_repeat, uncommitted, unwanted = 0, "", 0, set(indexing.remove)
         with self.connection:
-            for name in remove:
+            for name in indexing.remove:
                 query = "REPLACE INTO named SELECT document, NULL FROM passages WHERE live AND "
                 if not self.execute(query + "(document = ?1 OR file = ?1)", (name,)).rowcount:
                     raise UserError(f"the index has no document {name!r} to remove")
@@ -187,9 +186,10 @@ class StoreWriter(Store):
             self.execute(
                 "INSERT INTO dropped SELECT row FROM passages WHERE row NOT IN (SELECT row FROM kept) "
                 "AND (? OR NOT live OR document IN (SELECT document FROM named) OR row IN former)",
-                (sync,),
+                (indexing.replaces_all,),
             )
-            self.execute("INSERT OR IGNORE INTO forgotten SELECT name FROM files WHERE ?", (sync,))
+        if indexing.replaces_all:
+            self.forgotten_files.update(super().files())
         if repeats:
             logger.warning(
                 "%d rows repeat an earlier row's id, title and text, and are stored once, with the earlier row's "
@@ -198,30 +198,19 @@ class StoreWriter(Store):
                 first_repeat,
             )
 
-    def note_files(self, files: Mapping[str, KnownFile]) -> None:
-        with self.connection:
-            rows = ((name, *known) for name, known in files.items())
-            self.connection.executemany("REPLACE INTO read_files VALUES (?, ?, ?, ?)", rows)
-
     def drop_files(self, names: Iterable[str]) -> None:
         """The change will delete the passages of these files, but for those that it has staged."""
         query = f"REPLACE INTO dropped SELECT row FROM passages WHERE file {IS_LISTED}"
         with self.connection:
             self.execute(f"{query} AND row NOT IN (SELECT row FROM kept)", (listed(names),))
 
-    def forget_files(self, names: Iterable[str]) -> None:
-        with self.connection:
-            self.connection.executemany("REPLACE INTO forgotten VALUES (?)", zip(names))
-
-    def spare(self, names: Iterable[str]) -> int:
+    def spare(self, names: Sequence[str]) -> int:
         """Keeps what the index has of these files, unless the change names it. Returns how many passages those are."""
-        if (spared := listed(names)) == "[]":
-            return 0
+        self.forgotten_files.difference_update(names)
         theirs = f"FROM passages WHERE file {IS_LISTED} AND live AND document NOT IN (SELECT document FROM named)"
         with self.connection:
-            self.execute(f"DELETE FROM forgotten WHERE name {IS_LISTED}", (spared,))
-            self.execute(f"DELETE FROM dropped WHERE row IN (SELECT row {theirs})", (spared,))
-        return self.execute(f"SELECT count(*) {theirs}", (spared,)).fetchone()[0]
+            self.execute(f"DELETE FROM dropped WHERE row IN (SELECT row {theirs})", (listed(names),))
+        return self.execute(f"SELECT count(*) {theirs}", (listed(names),)).fetchone()[0]
 
     def passages(self) -> Iterator[Passage]:
         """Those that will be live once the change is published. The new ones lack their details until then."""
@@ -268,8 +257,9 @@ class StoreWriter(Store):
     def _publish_files(self) -> None:
         """A file that loses a passage in any other way than by being read is read again next time."""
         self.execute("UPDATE files SET stamp = '' WHERE name IN (SELECT file FROM passages WHERE row IN dropped)")
-        self.execute("DELETE FROM files WHERE name IN forgotten")
-        self.execute("REPLACE INTO files SELECT * FROM read_files")
+        self.execute(f"DELETE FROM files WHERE name {IS_LISTED}", (listed(self.forgotten_files),))
+        records = ((name, *known) for name, known in self.read_files.items())
+        self.connection.executemany("REPLACE INTO files VALUES (?, ?, ?, ?)", records)
         removed = "SELECT file FROM passages JOIN named USING (document) WHERE named.digest IS NULL"
         self.execute(f"UPDATE files SET stamp = '' WHERE name IN ({removed})")
 
@@ -280,10 +270,10 @@ class StoreWriter(Store):
         new = "FROM passages WHERE NOT live AND row NOT IN (SELECT row FROM vectors)"
         self.execute(f"INSERT INTO waiting SELECT row, key_of(title, text), is_late(file) {new}")
 
-    def publish(self, settings: IndexSettings, defers: bool = False) -> None:
+    def publish(self, defers: bool = False) -> None:
         """Makes the change visible, in one transaction, and leaves nothing behind of what it deletes.
 
-        With `defers`, passages may still lack their vectors.
+        With `defers`, the new passages may lack their vectors, and are left for a `FolderIndex` to embed.
         """
         is_unscrubbed = self.settings.get("version", INDEX_VERSION) < SCRUBBED_SINCE_VERSION
         query = "SELECT document FROM passages WHERE row IN dropped AND document NOT IN (SELECT document FROM named"
@@ -296,12 +286,12 @@ class StoreWriter(Store):
                 self._defer()
             self.execute("UPDATE passages SET live = 1 WHERE NOT live")
             filters.update(self.connection)
-            if "terms" in settings:
-                keywords.update(self.connection, anew=settings["terms"] != self.settings.get("terms"))
+            if "terms" in self.new:
+                keywords.update(self.connection, anew=self.new["terms"] != self.settings.get("terms"))
             if is_unscrubbed or self.execute("SELECT 1 FROM dropped LIMIT 1").fetchall():
                 # FTS5 only marks a passage's words as deleted, until it merges its lists.
                 self.execute("INSERT INTO keywords (keywords) VALUES ('optimize')")
-            self.put_settings({**settings, "version": INDEX_VERSION})
+            self.put_settings({**self.new, "version": INDEX_VERSION})
         if is_unscrubbed or loses_document:
             # `secure_delete` wipes a row, but not the copy that may have stayed behind when it once moved to another
             # page. Rewriting the whole file is too slow to do after every edit.

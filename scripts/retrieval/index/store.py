@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple, TypedDict, cast
 from urllib.parse import quote
 
 import numpy as np
@@ -21,7 +21,6 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import OPEN_PLACEMENT, Placement
 from triptych.retrieval.documents.passages import Passage
-from triptych.retrieval.index.fingerprint import Fingerprint
 from triptych.retrieval.index.migration import as_of_today
 
 STORE_FILE = "passages.sqlite"
@@ -66,7 +65,7 @@ class IndexSettings(TypedDict, total=False):
 
     version: int
     model: str  # the folder or repo id where a search finds the model
-    fingerprint: Fingerprint
+    fingerprint: dict[str, Any]
     salt: str  # goes into each passage's digest. It changes when all the passages need new vectors
     precision: str  # what the latest vectors were computed in
     backend: str  # and with
@@ -106,6 +105,15 @@ class Store:
         if version < INDEX_VERSION:
             settings = as_of_today(self.connection, settings, self.path)
         self.settings = cast(IndexSettings, settings)
+
+    def require_model(self, fingerprint: dict[str, Any]) -> None:
+        """Vectors of two different models cannot be compared."""
+        model, stored = self.settings["model"], self.settings["fingerprint"]
+        if changed := [name for name in stored | fingerprint if stored.get(name) != fingerprint.get(name)]:
+            raise UserError(
+                f"{self.folder} was made by another model ({model}, as it was then; it differs in "
+                f"{', '.join(changed)}). Use that model, or index again with --overwrite"
+            )
 
     def _passages(self, condition: str, *values: object) -> Iterator[Passage]:
         query = (
@@ -176,9 +184,6 @@ class Store:
     def live_windows(self) -> tuple[np.ndarray, np.ndarray]:
         """The same for all further windows. A row recurs for each."""
         return self._vectors("windows", IS_LIVE)
-
-    def count_live_windows(self) -> int:
-        return self.execute(f"SELECT count(*) FROM windows WHERE {IS_LIVE}").fetchone()[0]
 
 
 def is_index(folder: PathLike) -> bool:

@@ -14,7 +14,7 @@ import regex
 from Stemmer import Stemmer
 
 from triptych.retrieval.documents.spellings import plain_forms, typed_spellings
-from triptych.retrieval.documents.words import UNSPACED, with_spaces
+from triptych.retrieval.documents.words import UNSPACED, UNSPACED_RUN, with_spaces
 
 TERMS_VERSION = 2  # an index records this. Raise it when a text's terms change, and the next update lists them anew
 JOINERS = "._-/:"
@@ -24,7 +24,6 @@ _RUN = rf"[[\p{{L}}\p{{N}}\p{{M}}_]--{UNSPACED}]{{1,128}}"
 _JOINED = "{0}(?:(?:[./-]|::?){0}){{0,15}}"
 _WORD = regex.compile(_JOINED.format(_RUN), regex.V1)
 _ASCII_WORD = re.compile(_JOINED.format(r"\w{1,128}"), re.ASCII)  # the same words, found in a third of the time
-_UNSPACED_RUN = regex.compile(f"{UNSPACED}+")
 _PART_EDGE = regex.compile(rf"[{regex.escape(JOINERS)}]+|(?<=\p{{Ll}}{{2}})(?=\p{{Lu}})", regex.V1)
 # Identifiers inside a longer one: `errors.NO_KEY`, `pkg-v2.4.1.tar`, `wiki/CVE-2021-44228.html`.
 _INNER_IDENTIFIERS = tuple(
@@ -75,7 +74,7 @@ def _spelled_words(text: str) -> tuple[list[str], list[str]]:
     if text.isascii():
         return _ASCII_WORD.findall(text), []
     text = plain_forms(text)
-    return _WORD.findall(text), _UNSPACED_RUN.findall(text)
+    return _WORD.findall(text), UNSPACED_RUN.findall(text)
 
 
 def passage_terms(title: str, text: str) -> list[str]:

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from triptych.errors import UserError
@@ -13,21 +13,11 @@ from triptych.options import FileOptions
 from triptych.retrieval.documents.corpus import Corpus, require_corpus
 from triptych.retrieval.documents.passages import Document, Passage
 from triptych.retrieval.documents.tables.rows import given_documents
-from triptych.retrieval.questions.records import Question, Wanted, read_questions
+from triptych.retrieval.questions.records import Dataset, Question, Wanted, read_questions
 from triptych.retrieval.questions.trec import decode_id, read_qrels
 from triptych.retrieval.settings import Sources
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class Dataset:
-    path: PathLike  # of the questions
-    questions: list[Question]
-    passages: dict[str, Passage]  # those that the questions name, as far as they have been read
-    corpus: PathLike | None
-    inline: bool  # true if the questions brought their passages' texts; false if judgements name them by id
-    given: PathLike = ""  # as the user named it, which for a BEIR folder is not `path`
 
 
 def _with_judgements(questions: list[Question], path: PathLike, files: FileOptions) -> list[Question]:
@@ -72,9 +62,9 @@ def read_dataset(
         if sources.corpus is not None:
             require_corpus(sources.corpus)
         wanted: Wanted = "answers and passages" if qrels is None else "answers"
-        questions, passages = read_questions(path, files, wanted, sources, must_have_named, shards)
-    judged = questions if qrels is None else _with_judgements(questions, qrels, files)
-    return Dataset(path, judged, passages, corpus, inline=bool(passages), given=given)
+        dataset = read_questions(path, files, wanted, sources, must_have_named, shards)
+    judged = dataset.questions if qrels is None else _with_judgements(dataset.questions, qrels, files)
+    return replace(dataset, questions=judged, corpus=corpus, given=given)
 
 
 def corpus_documents(dataset: Dataset, corpus: PathLike, sources: Sources, files: FileOptions) -> Iterable[Document]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from triptych.errors import UserError, checking
 from triptych.files.shards import read_rows
 from triptych.files.tables import Table, is_table
-from triptych.files.text import Json, format_suffix, place, read_json, read_json_lines, read_lines
+from triptych.files.text import Json, format_suffix, place, read_json, read_json_lines, read_lines, until_error
 from triptych.options import FileOptions
 from triptych.retrieval.documents.tables.columns import name_key
 from triptych.retrieval.documents.tables.rows import Row
@@ -63,7 +63,7 @@ def _table_rows(path: Path, files: FileOptions, named: QueryColumns, with_passag
     table = Table(path, (), files, likely)
     is_named = named.query_column or files.columns or format_suffix(path) == ".parquet"
     if is_named or len(table.columns) > (3 if with_passages else 2) or any(map(is_known_name, table.columns)):
-        return table.records()
+        return until_error(table.try_records())
     table.read_without_header([f"column_{number}" for number in range(len(table.columns))])
     rows = {line: list(row.values()) for line, row in table.rows()}
     names = _headerless_names(path, list(rows.values()), with_passages)

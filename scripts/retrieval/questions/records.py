@@ -57,9 +57,14 @@ class Question:
         return hashlib.blake2b(" ".join(words).encode(), digest_size=8).hexdigest()
 
 
-class QuestionFile(NamedTuple):
+@dataclass
+class Dataset:
+    path: PathLike  # of the questions
     questions: list[Question]
-    passages: dict[str, Passage]  # those that the rows bring, by their digests
+    passages: dict[str, Passage]  # those that the questions name, as far as they have been read
+    corpus: PathLike | None
+    inline: bool  # true if the questions brought their passages' texts; false if judgements name them by id
+    given: PathLike = ""  # as the user named it, which for a BEIR folder is not `path`
 
 
 class _Entry(NamedTuple):
@@ -218,7 +223,7 @@ def read_questions(
     named: Sources = SOURCE_DEFAULTS,
     must_have_named: bool = True,
     shards: Sequence[Path] = (),
-) -> QuestionFile:
+) -> Dataset:
     """`named` has the flags that name columns. Without `must_have_named`, they apply only if the file has them.
 
     If `path` is a folder, `shards` are its files to read.
@@ -236,4 +241,4 @@ def read_questions(
         for one in unread:
             columns.take_back(one)
     layouts.report(path, rule)
-    return QuestionFile(_join(entries, grade_of, path), reader.passages)
+    return Dataset(path, _join(entries, grade_of, path), reader.passages, None, inline=bool(reader.passages))

@@ -53,8 +53,9 @@ def give_roles(columns: ColumnRoles, named: Sources) -> None:
     columns.give_first(EASY_NEGATIVES, ["negative_ctxs"])
     if not has_negatives:
         columns.give(NEGATIVES, columns.free(NEGATIVE_NAME))
-    if not has_passages and not columns.give(POSITIVES, columns.free(POSITIVE_NAME)):
-        columns.give_first(PASSAGES, PASSAGE_NAMES)
+    if not has_passages:
+        columns.give(POSITIVES, columns.free(POSITIVE_NAME))
+        columns.give_first(PASSAGES, () if columns.all_for(POSITIVES) else PASSAGE_NAMES)
     columns.give_first(ANSWERS, ["answers"])
     columns.give_first(ID, [*PLAIN_IDS, *QUERY_IDS])
     if not (columns.all_for(POSITIVES) or columns.all_for(PASSAGES)):

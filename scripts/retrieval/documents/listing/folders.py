@@ -8,16 +8,17 @@ import os
 import stat
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
-from triptych.files.text import PathLike, format_suffix
+from triptych.files.text import PathLike, format_suffix, some_of
 from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, is_generated, kind_of, script_language
 from triptych.retrieval.documents.listing.globs import Globs
 from triptych.retrieval.documents.listing.ignoring import IgnoreRules
 from triptych.retrieval.documents.listing.secret_files import is_secret
+from triptych.retrieval.settings import FOLDER_DEFAULTS, FolderFiles
 
 IGNORED = "ignored; --no-ignore reads them"
 SECRET = "keys or passwords; --include can name them"
@@ -52,10 +53,6 @@ def printable_name(name: str) -> str:
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
-def some_of(items: Sequence[str], most: int = 30, separator: str = ", ") -> str:
-    return separator.join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
-
-
 def report_left_out(left_out: Iterable[LeftOut]) -> None:
     """One line for all that was skipped, and one for all that failed."""
     skipped, failures = defaultdict(list), []
@@ -85,23 +82,18 @@ class Listing:
     """
 
     def __init__(
-        self,
-        folder: PathLike,
-        include: Sequence[str] = (),
-        exclude: Sequence[str] = (),
-        questions: PathLike | None = None,
-        ignore: bool = True,
+        self, folder: PathLike, chosen: FolderFiles = FOLDER_DEFAULTS, questions: PathLike | None = None
     ) -> None:
         self.folder = Path(folder)
         self.files: dict[str, os.stat_result] = {}
         self._left_out: dict[str, LeftOut] = {}
         self._root = f"{self.folder.resolve().as_posix().rstrip('/')}/"
-        self._include, self._exclude = Globs(include), Globs(exclude)
-        self._include_hidden = Globs(name for pattern in include for name in _dot_names(pattern))
+        self._include, self._exclude = Globs(chosen.include), Globs(chosen.exclude)
+        self._include_hidden = Globs(name for pattern in chosen.include for name in _dot_names(pattern))
         self._questions = os.stat(questions) if questions and os.path.exists(questions) else None
         self._matched: set[str] = set()
         self._links: dict[str, str] = {}  # the real path of each link to a file
-        self._walk("", IgnoreRules.above(Path(self._root)) if ignore else None)
+        self._walk("", IgnoreRules.above(Path(self._root)) if chosen.ignore else None)
         for name, target in self._links.items():
             if not self._may_follow(target) and not self._is_named(name):
                 self._leave_out(name, LEADS_OUT)

@@ -47,10 +47,8 @@ def _headings(tokens: Sequence[Token], lines: Sequence[str]) -> Iterator[tuple[i
             # A heading in a quotation, or after a list's bullet, is not one of this document's own sections.
             is_own = token.level == 0 or lines[token.map[0]][:4].lstrip().startswith("#")
             if is_own and lines[token.map[0]].strip():  # or else it is hidden
-                yield (
-                    token.map[0],
-                    " ".join(line.strip() for line in shown_markdown(inside.content).split("\n")).strip(),
-                )
+                parts = shown_markdown(inside.content).split("\n")
+                yield token.map[0], " ".join(map(str.strip, parts)).strip()
 
 
 def _renumber(tokens: Sequence[Token], lines: list[str]) -> None:

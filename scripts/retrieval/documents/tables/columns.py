@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from triptych.errors import UserError
 from triptych.files.tables import column_key
-from triptych.files.text import PathLike
-from triptych.retrieval.documents.listing.folders import some_of
+from triptych.files.text import PathLike, some_of
 
 NONE = "none"  # as a flag's value, it says that no column has that role
 
@@ -27,6 +26,10 @@ LABELS = (
 logger = logging.getLogger(__name__)
 
 
+class NoColumn(UserError):
+    """A file has no column for a role that must be filled."""
+
+
 def name_key(name: str) -> str:
     """A column's name, whatever its case, spaces and hyphens."""
     return column_key(name).replace("-", "_")
@@ -41,20 +44,17 @@ class ColumnRoles:
     def __init__(self, path: PathLike, names: Iterable[str], must_have_named: bool = True) -> None:
         self.path, self.names, self.must_have_named = path, list(names), must_have_named
         self.roles: dict[str, list[str]] = {}
-        self._taken: set[str] = set()
 
     def free(self, known: Sequence[str] | re.Pattern[str]) -> list[str]:
         """The columns without a role that have one of the `known` names, in that order, or that match the pattern."""
-        names = [name for name in self.names if name not in self._taken]
+        names = self.unused()
         if isinstance(known, re.Pattern):
             return [name for name in names if known.fullmatch(name_key(name))]
         exact = [key for key in known if key in names]
         return exact + [name for key in known for name in names if name_key(name) == key and name not in exact]
 
-    def give(self, role: str, names: Sequence[str]) -> list[str]:
+    def give(self, role: str, names: Sequence[str]) -> None:
         self.roles.setdefault(role, []).extend(names)
-        self._taken.update(names)
-        return list(names)
 
     def give_named(self, role: str, wanted: str | Sequence[str] | None, flag: str) -> bool:
         """Gives the role to the columns that a flag names. Returns whether that has settled the role."""
@@ -90,17 +90,18 @@ class ColumnRoles:
         self.give_first(role, known)
         if (name := self.one_for(role)) is None:
             remedy = "" if flag == "--columns" else f"Name the {role}'s column with {flag}. "
-            raise UserError(
+            raise NoColumn(
                 f"{self.path} has no column {known[0]!r}; it has {some_of(self.names)}. "
                 f"{remedy}If it has no header, name its columns with --columns"
             )
         return name
 
     def take_back(self, role: str) -> None:
-        self._taken.difference_update(self.roles.pop(role, ()))
+        self.roles.pop(role, None)
 
     def unused(self) -> list[str]:
-        return [name for name in self.names if name not in self._taken]
+        taken = {name for names in self.roles.values() for name in names}
+        return [name for name in self.names if name not in taken]
 
     def report(self, note: str = "") -> None:
         used = "; ".join(f"{role} from {some_of(names)}" for role, names in self.roles.items() if names)

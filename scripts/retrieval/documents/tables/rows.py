@@ -7,7 +7,6 @@ from itertools import chain, islice
 from pathlib import Path
 
 from triptych.errors import UserError
-from triptych.files.cells import cell_value
 from triptych.files.tables import Table, is_table
 from triptych.files.text import place, try_json_lines
 from triptych.options import FileOptions
@@ -85,16 +84,6 @@ def _document(row: Row, columns: ColumnRoles, where: str, named: CorpusColumns) 
     return Document(name, passages, where)
 
 
-def _rows(
-    path: Path, files: FileOptions, required: Sequence[str], likely: Sequence[str]
-) -> Iterator[tuple[int, Row | UserError]]:
-    if not is_table(path, files):
-        yield from try_json_lines(path, files.encoding)
-        return
-    for line, row in Table(path, required, files, (*likely, *TEXTS, *OTHER_TEXTS)).try_rows():
-        yield line, row if isinstance(row, UserError) else {name: cell_value(cell) for name, cell in row.items()}
-
-
 def try_row_documents(
     path: Path, files: FileOptions, named: CorpusColumns, must_have_named: bool = True
 ) -> Iterator[tuple[int, Document | UserError]]:
@@ -102,8 +91,11 @@ def try_row_documents(
 
     Without `must_have_named`, the flags that name columns apply only if the file has those columns.
     """
-    rows = _rows(path, files, named.text_column if must_have_named else (), named.text_column)
-    sample, in_table = _sample(rows), is_table(path, files)
+    rows = try_json_lines(path, files.encoding)
+    if in_table := is_table(path, files):
+        likely = (*named.text_column, *TEXTS, *OTHER_TEXTS)
+        rows = Table(path, named.text_column if must_have_named else (), files, likely).try_records()
+    sample = _sample(rows)
     good_rows = [row for _, row in sample if not isinstance(row, UserError)]
     layouts = Layouts(partial(_roles, named=named, sample=good_rows), must_have_named)
     for line, row in chain(sample, rows):
