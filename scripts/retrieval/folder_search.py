@@ -19,7 +19,7 @@ from triptych.files.text import PathLike
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.retrieval.documents.listing.folders import Listing, report_left_out
 from triptych.retrieval.index.encoders import SIDES, Encoder
-from triptych.retrieval.index.freshness import Naming, Survey
+from triptych.retrieval.index.freshness import Naming, Survey, stage_folder
 from triptych.retrieval.index.graph_cache import GRAPHS, open_encoder
 from triptych.retrieval.index.ranking import Request
 from triptych.retrieval.index.staging import writing
@@ -160,8 +160,6 @@ def _refresh(
     encoder = open_encoder(name, wanted, Path(name + GRAPHS) if is_default else index / GRAPHS, SIDES)
 
     def update(how: Indexing, patience: float) -> None:
-        from triptych.retrieval.index.sources import stage_folder  # the readers take long to import
-
         with only_writer(index / STORE_FILE, patience), updating(index, encoder, name, how) as writer:
             stage_folder(writer, listing, how, files, is_routine=True)
             writer.publish(defers=True)

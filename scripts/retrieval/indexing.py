@@ -6,10 +6,10 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import FILE_DEFAULTS, FileOptions, Placement
 from triptych.retrieval.documents.corpus import Corpus
+from triptych.retrieval.index.freshness import stage_file, stage_folder
 from triptych.retrieval.index.graph_cache import GRAPHS, read_graphs, save_graphs
 from triptych.retrieval.index.models import load_encoder
 from triptych.retrieval.index.sharing import Sharing, run_shared
-from triptych.retrieval.index.sources import stage_file, stage_folder
 from triptych.retrieval.index.store import is_index, reading
 from triptych.retrieval.index.writer import IndexChange, check_index_output, embed_and_publish, updating
 from triptych.retrieval.searching import model_name

@@ -1,8 +1,8 @@
 import pytest
 
+from triptych.retrieval.documents.corpus import file_document
 from triptych.retrieval.documents.file_kinds import LANGUAGES
 from triptych.retrieval.documents.plain.code_files import outline
-from triptych.retrieval.documents.reading import file_document
 
 CODE = {
     "a.py": (

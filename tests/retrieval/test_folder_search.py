@@ -62,7 +62,7 @@ def found(cli, docs):
 @pytest.fixture
 def reads(monkeypatch):
     names, documents = [], FolderReader.documents
-    monkeypatch.setattr(FolderReader, "documents", lambda self, name: names.append(name) or documents(self, name))
+    monkeypatch.setattr(FolderReader, "documents", lambda *given: names.append(given[1]) or documents(*given))
     return names
 
 

@@ -17,9 +17,9 @@ from pptx.enum.chart import XL_CHART_TYPE
 from reportlab.pdfbase.rl_codecs import RL_Codecs
 
 from triptych import UserError
+from triptych.retrieval.documents.corpus import file_document
 from triptych.retrieval.documents.layout.notation import in_font
 from triptych.retrieval.documents.office.package import NAMESPACES
-from triptych.retrieval.documents.reading import file_document
 
 DECLARED = " ".join(f'xmlns:{prefix}="{name}"' for prefix, name in NAMESPACES.items()) + ' xmlns:v="urn:vml"'
 

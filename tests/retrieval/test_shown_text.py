@@ -15,7 +15,7 @@ from reportlab.pdfbase.pdfmetrics import registerFont
 from reportlab.pdfgen.canvas import Canvas
 
 from triptych import UserError
-from triptych.retrieval.documents.reading import file_document
+from triptych.retrieval.documents.corpus import file_document
 
 DATA = base64.b64encode(random.Random(0).randbytes(3001)).decode()
 

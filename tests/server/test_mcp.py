@@ -86,7 +86,7 @@ def test_an_agent_searches_reads_and_decides(folders, tmp_path, each_device):
 
 
 def test_a_cancelled_search_stops(tiny, tmp_path, monkeypatch):
-    def cancelling(self, name):
+    def cancelling(self, name, stored):
         read.append(name)
         from_thread.run_sync(scope.cancel)
         return iter(())

@@ -1,20 +1,37 @@
-"""Streams the documents of a corpus: a folder of files, one file, a table, JSON Lines, or a BEIR folder."""
+"""Streams the documents of a corpus: a folder of files, one file, a table, JSON Lines, or a BEIR folder.
+
+The library that reads a kind of file is imported only when it is needed.
+"""
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 from triptych.errors import UserError
 from triptych.files.tables import is_table
-from triptych.files.text import PathLike, find_file, format_suffix, unpacked_name, until_error
+from triptych.files.text import (
+    MEBIBYTE,
+    PathLike,
+    find_file,
+    format_suffix,
+    is_packed,
+    open_bytes,
+    unpacked_name,
+    until_error,
+)
 from triptych.options import FileOptions
-from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, kind_of_file
+from triptych.retrieval.documents.content import Content
+from triptych.retrieval.documents.embedded_data import without_data
+from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, TEXT, Kind, kind_of_file
 from triptych.retrieval.documents.listing.folders import SECRET, LeftOut, Listing, printable_name, report_left_out
 from triptych.retrieval.documents.listing.globs import Globs
-from triptych.retrieval.documents.passages import Document
-from triptych.retrieval.documents.reading import KeyFile, file_document
+from triptych.retrieval.documents.listing.secret_files import PRIVATE_KEY
+from triptych.retrieval.documents.metadata import shared_metadata
+from triptych.retrieval.documents.passages import Document, Passage, checked_text
+from triptych.retrieval.documents.splitting import split_text
 from triptych.retrieval.documents.tables.columns import NoColumn
 from triptych.retrieval.documents.tables.rows import try_row_documents
 from triptych.retrieval.settings import INDEXING_DEFAULTS, CorpusColumns
@@ -24,6 +41,40 @@ NO_TEXT_COLUMN = "no column 'text'; `dpr index --text-column` can name another"
 NAMED_ROWS = 10  # of a file's bad rows, this many are described, and the others only numbered
 
 logger = logging.getLogger(__name__)
+
+
+class KeyFile(UserError):
+    """A file of text or settings that holds a private key, whatever its name."""
+
+
+def _require_within_limit(path: Path, kind: Kind) -> None:
+    size, limit = path.stat().st_size, kind.max_mebibytes * MEBIBYTE
+    if size <= limit and is_packed(path) and path.is_file():
+        with open_bytes(path) as file:
+            size = file.seek(limit + 1)  # this unpacks no further than that, and keeps nothing
+    if size > limit:
+        raise UserError(f"{path} is larger than the limit of {kind.max_mebibytes} MiB for {kind.name} files")
+
+
+def file_document(path: Path, name: str, encoding: str, limit: int, keep_keys: bool = False) -> Document:
+    """`name` is its id, and `limit` the most characters in a passage. A file of no known kind is read as text."""
+    name, kind = checked_text(name, "the file's name", ascii(str(path))), kind_of_file(path) or TEXT
+    _require_within_limit(path, kind)
+    content: Content = import_module(f".{kind.reader}", __package__).read(path, encoding)
+    if not keep_keys and kind.reader == TEXT.reader and PRIVATE_KEY.search("".join(content.lines)):
+        raise KeyFile(f"{path} holds a private key")
+    title = content.title[:limit] or (path.with_suffix("") if is_packed(path) else path).stem
+    pieces = list(split_text(without_data(content.lines, keep_keys), limit, content.headings))
+    shared = shared_metadata(content.metadata, len(pieces), str(path))
+    passages = []
+    for number, piece in enumerate(pieces, 1):
+        line, page, cell = content.origin(piece.line)
+        metadata = shared if cell is None else shared | {"cell": cell}
+        heading = piece.heading or title
+        if head := content.table_heads.get(piece.line):  # the names of the columns lie in an earlier passage
+            heading = f"{heading}: {head}"[:limit]
+        passages.append(Passage(f"{name}#{number}", heading, piece.text, name, line, page=page, metadata=metadata))
+    return Document(name, passages, str(path))
 
 
 def _reason(error: Exception, path: Path) -> str:
@@ -43,14 +94,14 @@ def _in_folder(row: Document, name: str, line: int) -> Document:
 
 
 class FolderReader:
-    """Reads the files of a listing, one by one. `left_out` collects those that it could not read wholly."""
+    """Reads the files of a listing, one by one. `left_out` has all that were not listed, or not read wholly."""
 
     def __init__(self, listing: Listing, files: FileOptions, settings: CorpusColumns) -> None:
         self._listing, self._files, self._settings = listing, files, settings
-        self.left_out: list[LeftOut] = []
+        self.left_out = list(listing.left_out)
         self.has_given_text = False
 
-    def _table(self, path: Path, name: str) -> Iterator[Document]:
+    def _table(self, path: Path, name: str, stored: str) -> Iterator[Document]:
         """A bad row is left out, and the others go on."""
         contents: dict[str, int] = {}  # by id, a hash of the row's passages
         faults: list[str] = []
@@ -60,7 +111,7 @@ class FolderReader:
                 fault = row
             elif row.id not in contents:
                 contents[row.id] = hash(tuple(row.passages))
-                yield _in_folder(row, name, line)
+                yield _in_folder(row, stored, line)
                 continue
             elif contents[row.id] == hash(tuple(row.passages)):
                 repeats += 1
@@ -75,18 +126,19 @@ class FolderReader:
         elif not contents:
             self.left_out.append(LeftOut(name, "has no text"))
 
-    def _whole(self, path: Path, name: str) -> Iterator[Document]:
+    def _whole(self, path: Path, name: str, stored: str) -> Iterator[Document]:
         keep_keys = self._listing.is_asked_secret(name)
-        document = file_document(path, name, self._files.encoding, self._settings.passage_characters, keep_keys)
+        document = file_document(path, stored, self._files.encoding, self._settings.passage_characters, keep_keys)
         if document.passages:
             yield document
         else:
             self.left_out.append(LeftOut(name, "has no text"))
 
-    def documents(self, name: str) -> Iterator[Document]:
-        path = self._listing.folder / name
+    def documents(self, name: str, stored: str) -> Iterator[Document]:
+        """`name` is the file's path in the folder, and `stored` is what its documents call it."""
+        path, read = self._listing.folder / name, self._table if format_suffix(name) in ROW_SUFFIXES else self._whole
         try:
-            for document in self._table(path, name) if format_suffix(path) in ROW_SUFFIXES else self._whole(path, name):
+            for document in read(path, name, stored):
                 self.has_given_text = True
                 yield document
         except (KeyFile, NoColumn) as error:  # neither is a fault, so a search does not name it again
@@ -95,8 +147,8 @@ class FolderReader:
             logger.debug("Reading %s failed.", path, exc_info=True)
             self.left_out.append(LeftOut(name, _reason(error, path), failed=True))
 
-    def nothing_to_read(self, left_out: Sequence[LeftOut]) -> UserError:
-        worst = max(left_out, key=lambda entry: entry.failed, default=None)
+    def nothing_to_read(self) -> UserError:
+        worst = max(self.left_out, key=lambda entry: entry.failed, default=None)
         example = f" (such as {worst.file}: {worst.reason})" if worst else ""
         return UserError(f"{self._listing.folder} has no corpus.jsonl, and no file that can be read{example}")
 
@@ -116,6 +168,7 @@ class Corpus:
     ) -> None:
         require_corpus(path)
         self.path = path = Path(path)
+        self.name = path.name  # what the passages call their file, if the corpus is one document
         self._files, self._settings = files, settings
         self.left_out: list[LeftOut] = []
         self.listing: Listing | None = None  # of a folder, unless that is BEIR's
@@ -138,18 +191,18 @@ class Corpus:
     def __iter__(self) -> Iterator[Document]:
         path, files, settings = self.path, self._files, self._settings
         if self.is_one_document:
-            yield file_document(path, path.name, files.encoding, settings.passage_characters, keep_keys=True)
+            yield file_document(path, self.name, files.encoding, settings.passage_characters, keep_keys=True)
         elif self.listing is None:
             yield from (document for _, document in until_error(try_row_documents(self._rows, files, settings)))
             report_left_out(self.left_out)
         else:
             reader = FolderReader(self.listing, files, settings)
             for name in self.listing.files:
-                yield from reader.documents(name)
-            self.left_out = [*self.listing.left_out, *reader.left_out]
+                yield from reader.documents(name, name)
+            self.left_out = reader.left_out
             report_left_out(self.left_out)
             if not reader.has_given_text:
-                raise reader.nothing_to_read(self.left_out)
+                raise reader.nothing_to_read()
 
 
 def require_corpus(path: PathLike) -> None:
