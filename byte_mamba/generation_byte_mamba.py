@@ -1,7 +1,7 @@
 """The cache, and what transformers' `generate` needs to know about a model whose cache is a recurrent state."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -28,13 +28,6 @@ def map_tensors(function: Callable[..., Tensor], tree: Tree, *others: Tree) -> T
     return cast(Tree, type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches))
 
 
-class Columns(NamedTuple):
-    """Some consecutive columns of the input."""
-
-    embeddings: Tensor  # B x T x D
-    mask: Tensor  # B x T: true at real bytes
-
-
 class ByteMambaCache:
     """Holds the state from one call of `forward` to the next, and each call updates it in place.
 
@@ -42,24 +35,22 @@ class ByteMambaCache:
 
     Assisted decoding has to take back the drafted bytes that it rejects, and a recurrence cannot run backwards. So
     while the cache records, it keeps an earlier state, the *anchor*, and the input since then. `crop` returns to the
-    anchor and leaves the input that still stands as `unread`, which the next `forward` reads before its own.
+    anchor, and has the model read again the input that still stands.
     """
 
     is_compileable = False
 
     def __init__(self, state: "State | None" = None) -> None:
         self.state = state
-        self.length = 0  # the columns of input seen so far, with padding and `unread`
-        self.unread: Columns | None = None
+        self.length = 0  # the columns of input seen so far, with padding
         self.is_recording = False
         self._anchor: State | None = None
-        self._since_anchor: tuple[Columns, ...] = ()
+        self._since_anchor: tuple[tuple[Tensor, Tensor], ...] = ()  # embeddings, B x T x D, and their B x T mask
+        self._read: Callable[..., State] | None = None
 
     @property
     def rows(self) -> int:
         """The size of its batch, or 0 before it has seen any input."""
-        if self.unread is not None:
-            return len(self.unread.mask)
         return 0 if self.state is None else len(self.state.position)
 
     @property
@@ -70,8 +61,8 @@ class ByteMambaCache:
         return self.length
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> None:
-        held = (self.state, self.unread, self._anchor, self._since_anchor)
-        self.state, self.unread, self._anchor, self._since_anchor = map_tensors(function, held)
+        held = (self.state, self._anchor, self._since_anchor)
+        self.state, self._anchor, self._since_anchor = map_tensors(function, held)
 
     def reorder_cache(self, rows: Tensor) -> None:
         self._map(lambda tensor: tensor[rows.to(tensor.device)])
@@ -92,15 +83,11 @@ class ByteMambaCache:
             self.is_recording, self._anchor = True, self.state
 
     def stop_recording(self) -> None:
-        self.is_recording, self._anchor, self._since_anchor = False, None, ()
+        self.is_recording, self._anchor, self._since_anchor, self._read = False, None, (), None
 
-    def record(self, columns: Columns) -> None:
-        self._since_anchor += (columns,)
-
-    def catch_up(self, state: "State") -> None:
-        """`state` is the one after `unread`."""
-        self.state, self.unread = state, None
-        self._anchor = state if self.is_recording else None
+    def record(self, embeddings: Tensor, mask: Tensor, read: Callable[..., "State"]) -> None:
+        """`read` gives the state that follows from an earlier one, some embeddings and their mask."""
+        self._since_anchor, self._read = (*self._since_anchor, (embeddings, mask)), read
 
     def crop(self, columns: int) -> None:
         """As in transformers, `-n` takes back the last n columns, and `n` above 0 keeps the first n.
@@ -108,15 +95,15 @@ class ByteMambaCache:
         What stays is then final: a later call can take back only what is read after this one.
         """
         removed = max(0, self.length - int(columns)) if columns > 0 else -int(columns)
-        recorded = sum(part.mask.shape[1] for part in self._since_anchor)
+        recorded = sum(mask.shape[1] for _, mask in self._since_anchor)
         if removed > recorded:
             raise ValueError(
                 f"the byte model's cache cannot take back {removed} bytes. It can take back only those read since "
                 f"activate_past_recording() or the last crop(), and there are {recorded}"
             )
-        if removed:
+        if removed and self._read:
             kept, joined = recorded - removed, (torch.cat(parts, dim=1) for parts in zip(*self._since_anchor))
-            self.state, self.unread = self._anchor, Columns(*(part[:, :kept] for part in joined)) if kept else None
+            self.state = self._read(self._anchor, *(part[:, :kept] for part in joined)) if kept else self._anchor
             self.length -= removed
         self._anchor, self._since_anchor = self.state if self.is_recording else None, ()
 

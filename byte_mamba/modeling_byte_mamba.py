@@ -34,14 +34,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput
 
 from .configuration_byte_mamba import LEVELS, ByteMambaConfig, require_filled
-from .generation_byte_mamba import (
-    CACHE_KEYWORDS,
-    ByteGenerationMixin,
-    ByteMambaCache,
-    Columns,
-    as_byte_cache,
-    map_tensors,
-)
+from .generation_byte_mamba import CACHE_KEYWORDS, ByteGenerationMixin, ByteMambaCache, as_byte_cache, map_tensors
 
 # Every file is named here, and none is run by it. transformers copies the files that an entry file names, and after a
 # download was interrupted, it looks no further than those.
@@ -1165,10 +1158,8 @@ class ByteMambaPreTrainedModel(PreTrainedModel):
                 f"the byte model must be on a single device, but device_map puts it on {', '.join(sorted(places))}; "
                 "name one that it fits on, as in device_map='cpu'"
             )
-        for kind, fault in (
-            ("missing_keys", "the checkpoint lacks"),
-            ("unexpected_keys", "the config has no place for"),
-        ):
+        faults = {"missing_keys": "the checkpoint lacks", "unexpected_keys": "the config has no place for"}
+        for kind, fault in faults.items():
             if names := sorted(name for name in info[kind] if not name.startswith(cls._new_tensors)):
                 saved_from = "".join(f". It was saved from a {name}" for name in model.config.architectures or ())
                 raise ValueError(f"{fault} {len(names)} tensors: {', '.join(names[:5])}{saved_from}")
@@ -1304,12 +1295,8 @@ class ByteMambaPreTrainedModel(PreTrainedModel):
         hidden, closes, *states = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1) for parts in zip(*results))
         return Reading(hidden, closes, states, done)
 
-    def _catch_up(self, cache: ByteMambaCache) -> None:
-        """Reads again what a cropped cache has kept."""
-        if cache.unread is not None:
-            embeddings, mask = cache.unread
-            state = self._starting_state(len(mask), cache.state, None)
-            cache.catch_up(self._read(embeddings, Packing(mask, embeddings), state).last_pass.state)
+    def _state_after(self, state: State | None, inputs: Tensor, mask: Tensor) -> State:
+        return self._read(inputs, Packing(mask, inputs), self._starting_state(len(mask), state, None)).last_pass.state
 
     def score_lines(self, lines: Iterable[str | bytes], digits_alike: bool = False) -> list[Tensor]:
         """For each line, read alone: the surprise in bits of each of its bytes, and then of its end.
@@ -1404,15 +1391,14 @@ class ByteMambaPreTrainedModel(PreTrainedModel):
         cache = as_byte_cache(cache) or as_byte_cache(past_key_values) or as_byte_cache(cache_params)
         if cache is None and use_cache:
             cache = ByteMambaCache()
-        if cache is not None:
-            self._catch_up(cache)
         state = self._starting_state(batch, cache.state if cache else None, restart)
         reading = self._read(inputs, packing, state, closes, output_hidden_states)
         if cache is not None:
             cache.state, cache.length = reading.last_pass.state, cache.length + length
             if cache.is_recording:
                 mask = valid_items(packing.counts, length) if packing.mask is None else packing.mask
-                cache.record(Columns(self.context.embed(inputs), mask))
+                # A deep copy of the cache shares a lambda, but would copy the model behind a method.
+                cache.record(self.context.embed(inputs), mask, lambda *kept: self._state_after(*kept))
 
         targets = labels if shift_labels is None else shift_labels
         targets = None if targets is None else targets.to(reading.hidden.device)

@@ -24,7 +24,6 @@ PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 SMALLEST_WEIGHT = 2**16  # a layer with fewer weights gains nothing from a lower format, so it stays exact
 LEAST_WORK = 2**20  # with fewer multiplications than this, torch's own float32 product is as quick as any
 FEW_ROWS = 8  # for fewer, rearranging a weight for oneDNN gains nothing
-ALL = slice(None)
 
 
 def cpu_feature(name: str) -> object:
@@ -92,19 +91,15 @@ def has_kernels() -> bool:
         fault = "one gave a wrong result"
     except Exception as error:  # there is no telling how a later torch will refuse
         fault = str(error).partition("\n")[0]
-    message = (
-        f"The quick kernels do not work in torch {torch.__version__} ({fault}). Slower ones give the same results."
-    )
+    message = f"The quick kernels do not work in torch {torch.__version__} ({fault}). Slower ones give equal results."
     warnings.warn(message, RuntimeWarning, stacklevel=2)
     return False
 
 
 def round_weight(weight: Tensor, largest: int | None = None) -> tuple[Tensor, Tensor]:
     """The int8 levels, and for each output the size of one level. `largest` is by default what this CPU allows."""
-    levels, scales = (
-        weight.new_empty(weight.shape, dtype=torch.int8),
-        weight.new_empty(len(weight), dtype=torch.float32),
-    )
+    levels = weight.new_empty(weight.shape, dtype=torch.int8)
+    scales = weight.new_empty(len(weight), dtype=torch.float32)
     rows = max(1, 2**18 // weight.shape[1])  # so many stay in the CPU's cache through all the steps
     for part, level, scale in zip(weight.detach().split(rows), levels.split(rows), scales.split(rows)):
         scale.copy_(part.abs().amax(1).float().clamp_(min=1e-30) / (largest or largest_level()))
@@ -154,7 +149,7 @@ class FastLinear(nn.Linear):
         narrow = weight[:, columns].bfloat16() if self.precision == "bfloat16" else weight[:, columns]
         return partial(F.linear, weight=narrow, bias=bias)
 
-    def product(self, columns: slice = ALL, with_bias: bool = True) -> Product:
+    def product(self, columns: slice = slice(None), with_bias: bool = True) -> Product:
         """The layer as a function, for the present mode. With `columns`, it takes only those of its inputs."""
         weight, bias, is_compiling = self.weight, self.bias if with_bias else None, torch.compiler.is_compiling()
         if not is_inferring(self):

@@ -161,7 +161,7 @@ def test_a_cropped_cache_goes_on_from_the_bytes_that_it_kept(model, greedy):
     for part in (greedy[:, 10:14], greedy[:, 14:18], greedy[:, :5]):
         model(part, cache=cache)
     cache.crop(-7)
-    assert cache.get_seq_length() == 16
+    assert cache.get_seq_length() == 16 and cache.state.position.tolist() == [16]
     cache.batch_repeat_interleave(2)
     close(model(greedy[:, 16:].expand(2, -1), cache=cache).logits[1], model(greedy).logits[0, 16:], 1e-9)
 
