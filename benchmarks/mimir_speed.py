@@ -60,11 +60,13 @@ def peer_contestant(python: str, work: Path, processor: MimirProcessor, calls: l
         records = [processor.record(request["context"], request["decision"]) for request in call]
         lengths = [([*map(len, r.chunks)], [len(row.tokens) for row in r.candidates]) for r in records]
         (work / "lengths.json").write_text(json.dumps(lengths))
-        groups = ask_peer(python, "batches", work, processor.crossing_tokens) if len(call) > 1 else [[0]]
+        groups = ask_peer(python, "batches", work, processor.config.crossing_tokens) if len(call) > 1 else [[0]]
         files.append([f"{len(files)}-{number}.npz" for number in range(len(groups))])
         for name, group in zip(files[-1], groups):
             np.savez(work / name, **processor.collate([records[index] for index in group])._asdict())
-    return Contestant("mimir_peer_worker", "contestant", (str(work), processor.question_cap, device), python, files)
+    return Contestant(
+        "mimir_peer_worker", "contestant", (str(work), processor.config.question_cap, device), python, files
+    )
 
 
 def ours(folder: str, through_forward: bool, backend: str, precision: str) -> Callable[[Call], object]:

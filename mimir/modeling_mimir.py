@@ -21,7 +21,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -56,27 +56,29 @@ logger = logging.get_logger("transformers.mimir")
 
 
 class Inputs(NamedTuple):
-    chunk_ids: Tensor  # C x L: the token ids of every record's chunks, padded with [PAD]
-    chunk_mask: Tensor  # C x L: true at real tokens, and false at padding
-    chunk_record: Tensor  # C: the record that each chunk belongs to
-    question_length: Tensor  # C: the question fills each chunk from position 1 to this one
-    key_chunk: Tensor  # R x S: the chunk that each key lies in
-    key_position: Tensor  # R x S: the key's position in that chunk
-    key_mask: Tensor  # R x S: true at real keys, and false at padding
-    candidate_ids: Tensor  # U x M: the token ids of the candidate rows, padded with [PAD]
-    candidate_mask: Tensor  # U x M: true at real tokens, and false at padding
-    candidate_text_mask: Tensor  # U x M: true at the option's own tokens, whose mean becomes the option's vector
-    candidate_index: Tensor  # R x K: the candidate row of each of a record's options
-    candidate_present: Tensor  # R x K: true at real options, which come first, and false at padding
-    decision_type: Tensor  # R: what each record asks for, as an index into DECISION_TYPES
-    typed_kind: Tensor  # V: 0 for a number, and 1 for a date
-    typed_number: Tensor  # V: the number, as a float; NaN for a date
-    typed_year: Tensor  # V: the date's year; 0 for a number
-    typed_month: Tensor  # V: its month, from 1 to 12; 0 for a number
-    typed_day: Tensor  # V: its day of the month, from 1 to 31; 0 for a number
-    typed_second: Tensor  # V: its time of day, in seconds since midnight; 0 for a number or a plain date
-    typed_chunk: Tensor  # V: the chunk with the token that the value's vector is added to
-    typed_position: Tensor  # V: that token's position in the chunk
+    """Each tensor is annotated with its axes."""
+
+    chunk_ids: Annotated[Tensor, "C", "L"]  # the token ids of every record's chunks, padded with [PAD]
+    chunk_mask: Annotated[Tensor, "C", "L"]  # true at real tokens, and false at padding
+    chunk_record: Annotated[Tensor, "C"]  # the record that each chunk belongs to
+    question_length: Annotated[Tensor, "C"]  # the question fills each chunk from position 1 to this one
+    key_chunk: Annotated[Tensor, "R", "S"]  # the chunk that each key lies in
+    key_position: Annotated[Tensor, "R", "S"]  # the key's position in that chunk
+    key_mask: Annotated[Tensor, "R", "S"]  # true at real keys, and false at padding
+    candidate_ids: Annotated[Tensor, "U", "M"]  # the token ids of the candidate rows, padded with [PAD]
+    candidate_mask: Annotated[Tensor, "U", "M"]  # true at real tokens, and false at padding
+    candidate_text_mask: Annotated[Tensor, "U", "M"]  # true at the option's own tokens, whose mean becomes its vector
+    candidate_index: Annotated[Tensor, "R", "K"]  # the candidate row of each of a record's options
+    candidate_present: Annotated[Tensor, "R", "K"]  # true at real options, which come first, and false at padding
+    decision_type: Annotated[Tensor, "R"]  # what each record asks for, as an index into DECISION_TYPES
+    typed_kind: Annotated[Tensor, "V"]  # 0 for a number, and 1 for a date
+    typed_number: Annotated[Tensor, "V"]  # the number, as a float; NaN for a date
+    typed_year: Annotated[Tensor, "V"]  # the date's year; 0 for a number
+    typed_month: Annotated[Tensor, "V"]  # its month, from 1 to 12; 0 for a number
+    typed_day: Annotated[Tensor, "V"]  # its day of the month, from 1 to 31; 0 for a number
+    typed_second: Annotated[Tensor, "V"]  # its time of day, in seconds since midnight; 0 for a number or a plain date
+    typed_chunk: Annotated[Tensor, "V"]  # the chunk with the token that the value's vector is added to
+    typed_position: Annotated[Tensor, "V"]  # that token's position in the chunk
 
     def with_bool_masks(self) -> "Inputs":
         return self._replace(**{name: getattr(self, name).bool() for name in MASKS})
@@ -87,22 +89,7 @@ class Inputs(NamedTuple):
 
 INPUTS = Inputs._fields
 MASKS = ("chunk_mask", "key_mask", "candidate_mask", "candidate_text_mask", "candidate_present")
-AXES: dict[str, tuple[str, ...]] = {
-    "chunk_ids": ("C", "L"),
-    "chunk_mask": ("C", "L"),
-    "chunk_record": ("C",),
-    "question_length": ("C",),
-    "key_chunk": ("R", "S"),
-    "key_position": ("R", "S"),
-    "key_mask": ("R", "S"),
-    "candidate_ids": ("U", "M"),
-    "candidate_mask": ("U", "M"),
-    "candidate_text_mask": ("U", "M"),
-    "candidate_index": ("R", "K"),
-    "candidate_present": ("R", "K"),
-    "decision_type": ("R",),
-    **{name: ("V",) for name in INPUTS if name.startswith("typed_")},
-}
+AXES = {name: hint.__metadata__ for name, hint in Inputs.__annotations__.items()}
 
 
 def check_inputs(inputs: Inputs, vocab_size: int) -> None:
@@ -751,33 +738,16 @@ def gather_records(encoded: Encoded, inputs: Inputs, question_positions: int) ->
 
 
 # ---- Answer distributions ----
-# Options are the last axis, and any axes may come before it. `present` is true at a record's real options. A
-# `temperature` above 1 flattens a distribution; calibration fits it.
+# Options are the last axis, and any axes may come before it. `present` is true at a record's real options.
 
+SCORES = ("utilities", "thresholds", "abstain", "ordinal_score", "histogram_logits")  # the outputs that make an answer
 PADDING = -100.0  # what Trainer pads with when it joins batches of unequal width
 IMPOSSIBLE = -1e30  # finite, so that a masked entry gives a zero gradient and not NaN
 
 
-def choice_log_probs(utilities: Tensor, abstain: Tensor, present: Tensor, temperature: float = 1.0) -> Tensor:
-    """K + 1 entries; the last is "none applies"."""
-    logits = torch.cat(
-        [(utilities / temperature).masked_fill(~present, IMPOSSIBLE), abstain[..., None] / temperature], -1
-    )
-    return logits.log_softmax(-1)
-
-
-def ranking_log_probs(utilities: Tensor, present: Tensor, temperature: float = 1.0) -> Tensor:
-    return (utilities / temperature).masked_fill(~present, IMPOSSIBLE).log_softmax(-1)
-
-
-def multilabel_logits(utilities: Tensor, abstain: Tensor, temperature: float = 1.0, bias: float = 0.0) -> Tensor:
-    """Each option has a sigmoid of its own, and applies when its utility is above `abstain`."""
-    return (utilities - abstain[..., None]) / temperature + bias
-
-
-def ordinal_log_probs(thresholds: Tensor, score: Tensor, present: Tensor, temperature: float = 1.0) -> Tensor:
+def ordinal_log_probs(thresholds: Tensor, score: Tensor, present: Tensor) -> Tensor:
     """The chance of a level or a lower one is sigmoid(its threshold - score), so each level lies between two cuts."""
-    cuts = ((thresholds - score[..., None]) / temperature).masked_fill(~present[..., 1:], -IMPOSSIBLE)
+    cuts = (thresholds - score[..., None]).masked_fill(~present[..., 1:], -IMPOSSIBLE)
     upper = F.pad(cuts, (0, 1), value=-IMPOSSIBLE)  # the top level has no upper bound
     lower = F.pad(cuts, (1, 0), value=IMPOSSIBLE)  # and the bottom level no lower one
     # log(sigmoid(upper) - sigmoid(lower)), in a form that keeps its precision in both tails.
@@ -785,22 +755,28 @@ def ordinal_log_probs(thresholds: Tensor, score: Tensor, present: Tensor, temper
     return (F.logsigmoid(upper) + F.logsigmoid(-lower) + gap).masked_fill(~present, IMPOSSIBLE)
 
 
+def log_probs(kind: str, output: Mapping[str, Tensor], present: Tensor) -> Tensor:
+    """Of the options, for records of one type. A choice has "none applies" after them, and an estimate has bins."""
+    if kind == "continuous":
+        return output["histogram_logits"].log_softmax(-1)
+    if kind == "ordinal":
+        return ordinal_log_probs(output["thresholds"], output["ordinal_score"], present)
+    utilities, abstain = output["utilities"].masked_fill(~present, IMPOSSIBLE), output["abstain"][..., None]
+    if kind == "multilabel":  # each option has a sigmoid of its own, and applies when its utility is above `abstain`
+        return F.logsigmoid(utilities - abstain)
+    return (utilities if kind == "ranking" else torch.cat([utilities, abstain], -1)).log_softmax(-1)
+
+
 def answer_log_probs(output: Mapping[str, Tensor], step: int, decision_type: Tensor, present: Tensor) -> Tensor:
     """R x N: each record's log-probabilities at one step, padded with PADDING.
 
     A row has the record's options, and right after them "none applies" if its type has that. An estimate has its bins.
     """
-    utilities, abstain = output["utilities"][step], output["abstain"][step]
-    with_none = choice_log_probs(utilities, abstain, present)
+    at_step = {name: output[name][step] for name in SCORES}
+    by_type = {kind: log_probs(kind, at_step, present) for kind in DECISION_TYPES}
+    with_none = by_type["categorical"]
     choice = F.pad(with_none[:, :-1], (0, 1), value=IMPOSSIBLE).scatter(1, present.sum(1, True), with_none[:, -1:])
-    by_type = {
-        "binary": choice,
-        "categorical": choice,
-        "multilabel": F.logsigmoid(multilabel_logits(utilities, abstain)).masked_fill(~present, IMPOSSIBLE),
-        "ranking": ranking_log_probs(utilities, present),
-        "ordinal": ordinal_log_probs(output["thresholds"][step], output["ordinal_score"][step], present),
-        "continuous": output["histogram_logits"][step].log_softmax(-1),
-    }
+    by_type |= {"binary": choice, "categorical": choice}
     rows = [by_type[DECISION_TYPES[kind]][record] for record, kind in enumerate(decision_type.tolist())]
     return pad_sequence(rows, batch_first=True, padding_value=PADDING).clamp(min=PADDING)
 
@@ -826,18 +802,12 @@ def _histogram_target(positions: Tensor, bins: int, smoothing: float) -> Tensor:
 
 def option_loss(kind: str, output: Mapping[str, Tensor], present: Tensor, chosen: Tensor) -> Tensor:
     """Each record's negative log-likelihood, taking all of them to be of this type, which is one that has options."""
-    utilities, abstain = output["utilities"], output["abstain"]
     if kind == "multilabel":
-        signed_logits = multilabel_logits(utilities, abstain) * torch.where(chosen, 1.0, -1.0)
+        signed_logits = (output["utilities"] - output["abstain"][..., None]) * torch.where(chosen, 1.0, -1.0)
         return -(F.logsigmoid(signed_logits) * present).sum(-1)
-    if kind == "ranking":
-        log_probs = ranking_log_probs(utilities, present)
-    elif kind == "ordinal":
-        log_probs = ordinal_log_probs(output["thresholds"], output["ordinal_score"], present)
-    else:
-        log_probs = choice_log_probs(utilities, abstain, present)
+    if kind not in ("ranking", "ordinal"):
         chosen = torch.cat([chosen, ~chosen.any(-1, keepdim=True)], -1)
-    return -log_probs.masked_fill(~chosen, IMPOSSIBLE).logsumexp(-1)  # any of the right entries will do
+    return -log_probs(kind, output, present).masked_fill(~chosen, IMPOSSIBLE).logsumexp(-1)  # any right entry will do
 
 
 def negative_log_likelihood(
@@ -850,14 +820,9 @@ def negative_log_likelihood(
 ) -> Tensor:
     """I x R: the loss of every record at every step. The labels are as in `MimirModel.forward`."""
     chosen = option_labels & present
-    losses = {
-        name: option_loss(name, output, present, chosen) for name in ("categorical", "multilabel", "ranking", "ordinal")
-    }
+    losses = {kind: option_loss(kind, output, present, chosen) for kind in DECISION_TYPES if kind != "continuous"}
     target = _histogram_target(value_labels.nan_to_num(), output["histogram_logits"].shape[-1], value_smoothing)
-    losses |= {
-        "binary": losses["categorical"],
-        "continuous": -(output["histogram_logits"].log_softmax(-1) * target).sum(-1),
-    }
+    losses["continuous"] = -(log_probs("continuous", output, present) * target).sum(-1)
     # Every record has been scored as every type. Now each takes the loss of its own.
     by_type = torch.stack([losses[name] for name in DECISION_TYPES], dim=-1)
     return by_type.take_along_dim(decision_type[None, :, None], dim=-1)[..., 0]

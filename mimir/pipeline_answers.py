@@ -1,18 +1,18 @@
 """From one record's network outputs to its answer, with or without a calibration."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .modeling_mimir import choice_log_probs, multilabel_logits, ordinal_log_probs, ranking_log_probs
+from .modeling_mimir import SCORES, log_probs
 from .pipeline_tasks import Calibration
 from .processing_mimir import Record
 from .processing_requests import NULLABLE_TYPES, Decision
 
-READOUTS = ("utilities", "thresholds", "abstain", "ordinal_score", "histogram_logits", "evidence")
+READOUTS = (*SCORES, "evidence")
 MANY_OPTIONS = 4096  # more are never learned, and a result has the probabilities of only the likeliest
 LISTED_OF_MANY = 100
 
@@ -64,20 +64,16 @@ class Scores(NamedTuple):
         return bool(torch.cat([getattr(self, name).flatten() for name in READOUTS]).isfinite().all())
 
 
+def tempered(output: Mapping[str, Tensor], temperature: float, bias: float) -> dict[str, Tensor]:
+    """A `temperature` above 1 flattens any type's distribution. `bias` is added to each logit of a multi_choice."""
+    scaled = {name: output[name].double() / temperature for name in SCORES}
+    return scaled | {"abstain": scaled["abstain"] - bias}
+
+
 def distribution(decision: Decision, scores: Scores, temperature: float = 1.0, bias: float = 0.0) -> np.ndarray:
     """The probability of each option, followed by "none applies" if the type has it. For an estimate, of each bin."""
-    utilities, present = scores.utilities.double(), torch.ones_like(scores.utilities, dtype=torch.bool)
-    if decision.type == "multi_choice":
-        return multilabel_logits(utilities, scores.abstain, temperature, bias).sigmoid().numpy()
-    if decision.type == "estimate":
-        log_probs = (scores.histogram_logits.double() / temperature).log_softmax(-1)
-    elif decision.type == "rate":
-        log_probs = ordinal_log_probs(scores.thresholds.double(), scores.ordinal_score, present, temperature)
-    elif decision.type == "rank":
-        log_probs = ranking_log_probs(utilities, present, temperature)
-    else:
-        log_probs = choice_log_probs(utilities, scores.abstain.double(), present, temperature)
-    return log_probs.exp().numpy()
+    present = torch.ones_like(scores.utilities, dtype=torch.bool)
+    return log_probs(decision.network_type, tempered(scores._asdict(), temperature, bias), present).exp().numpy()
 
 
 def cumulative(decision: Decision, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -30,7 +30,7 @@ from .pipeline_tasks import (
 )
 from .processing_context import DataFrame, RequestError
 from .processing_mimir import Candidate, MimirProcessor, Record, batches_by_length, distinct_candidates
-from .processing_requests import default_question, many_requests, parse_decision, resolve_request, series_as_row
+from .processing_requests import default_question, many_requests, parse_decision, series_as_row
 
 # Every file is named here, and none is run by it. transformers copies the files that an entry file names, and after a
 # download was interrupted, it looks no further than those.
@@ -150,24 +150,21 @@ class DecisionPipeline(Pipeline):
         before, _, after = self._sanitize_parameters(**kwargs)
         before, after = self._preprocess_params | before, self._postprocess_params | after
 
-        def answers(given: Iterable[object]) -> Iterator[Result | Failure]:
-            for group in self._groups(given, batch_size):
-                yield from self.answer([self.preprocess(item, **before) for item in group], **after)
+        def answers(group: list[object]) -> list[Result | Failure]:
+            return self.answer([self.preprocess(item, **before) for item in group], **after)
 
-        requests = series_as_row(requests, self.tasks)
-        if (many := many_requests(requests)) is None:
-            return next(answers([requests]))
-        return list(answers(many)) if isinstance(requests, Sequence | DataFrame) else answers(many)
+        return self._in_groups(answers, series_as_row(requests, self.tasks), batch_size)
 
-    def _groups(self, given: Iterable[object], batch_size: int | None) -> Iterator[list[object]]:
-        remaining = iter(given)
-        while group := list(islice(remaining, batch_size or self._batch_size or REQUESTS_AT_ONCE)):
-            yield group
+    def _in_groups(self, work: Callable[[list[object]], Iterable[Any]], given: object, size: int | None) -> Any:
+        """The result of one input, a list for a list or a DataFrame, and an iterator for any other iterable."""
+        if (many := many_requests(given)) is None:
+            return next(iter(work([given])))
+        remaining, size = iter(many), size or self._batch_size or REQUESTS_AT_ONCE
+        results = (result for group in iter(lambda: list(islice(remaining, size)), []) for result in work(group))
+        return list(results) if isinstance(given, Sequence | DataFrame) else results
 
     def preprocess(self, request: object, task_name: str | None = None) -> Prepared:
-        resolved = resolve_request(request, self.tasks, task_name)
-        resolved.warn_of_unread()
-        return Prepared(self.layout.record(resolved.context, resolved.decision, resolved.task), resolved.task)
+        return Prepared(*self.layout.prepare(request, task_name))
 
     def answer(self, prepared: Sequence[Prepared], max_evidence: int | None = None) -> list[Result | Failure]:
         return self.postprocess(self._forward(prepared), max_evidence)
@@ -201,7 +198,7 @@ class DecisionPipeline(Pipeline):
         # A saved task's one fixed question is only its name, of which the beginning is enough.
         saved = (self.model.config.tasks or {}).get(item.task)
         if item.record.question_tokens_cut and (saved is None or saved["varying"]):
-            return LONG_QUESTION.format(self.layout.question_cap)
+            return LONG_QUESTION.format(self.model.config.question_cap)
         if decision.type == "estimate" and scores.vector is not None and item.task is None and self.tasks:
             # The match path gives a place in the range that it learned, and is not told the request's own.
             asked = {"type": "estimate", "question": decision.question, "low": decision.low, "high": decision.high}
@@ -408,26 +405,21 @@ class ZeroShotPipeline(DecisionPipeline):
         saved = self._saved_task(labels) if template is None else None
         asking = saved or self._new_decision(labels, each_alone, "{}" if template is None else template)
 
-        def classify(given: Iterable[object]) -> Iterator[Classification]:
-            for group in self._groups(given, batch_size):
-                texts = list(map(_sequence, group))
-                prepared = [
-                    Prepared(self.layout.record(text, asking.decision, asking.task), asking.task) for text in texts
-                ]
-                for text, (item, scores) in zip(texts, self._forward(prepared)):
-                    if scores.refusal:
-                        yield {"sequence": text, "labels": [], "scores": [], "error": scores.refusal}
-                        continue
-                    chances = self._chances(item, scores, asking.places)
-                    total = 1.0 if each_alone else sum(chances.values())
-                    ranked = sorted(chances, key=chances.__getitem__, reverse=True)
-                    yield {"sequence": text, "labels": ranked, "scores": [chances[label] / total for label in ranked]}
+        def classify(group: list[object]) -> Iterator[Classification]:
+            texts = list(map(_sequence, group))
+            prepared = [Prepared(self.layout.record(text, asking.decision, asking.task), asking.task) for text in texts]
+            for text, (item, scores) in zip(texts, self._forward(prepared)):
+                if scores.refusal:
+                    yield {"sequence": text, "labels": [], "scores": [], "error": scores.refusal}
+                    continue
+                chances = self._chances(item, scores, asking.places)
+                total = 1.0 if each_alone else sum(chances.values())
+                ranked = sorted(chances, key=chances.__getitem__, reverse=True)
+                yield {"sequence": text, "labels": ranked, "scores": [chances[label] / total for label in ranked]}
 
         if isinstance(sequences, DataFrame):
             raise RequestError("pass the DataFrame's column of texts, not the whole DataFrame")
-        if (many := many_requests(sequences)) is None:
-            return next(classify([sequences]))
-        return list(classify(many)) if isinstance(sequences, Sequence) else classify(many)
+        return self._in_groups(classify, sequences, batch_size)
 
     def _saved_task(self, labels: list[str]) -> Asking | None:
         """The first task that has every label as an option's id or text."""

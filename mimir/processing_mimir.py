@@ -16,7 +16,7 @@ import torch
 from tokenizers import Encoding
 from torch import Tensor
 from transformers import AutoTokenizer, BatchFeature, PreTrainedTokenizerBase
-from transformers.utils import PushToHubMixin
+from transformers.utils import PushToHubMixin, logging
 
 from .configuration_mimir import DECISION_TYPES, LAYOUT_FIELDS, MimirConfig, require_filled
 from .modeling_mimir import DATE, NUMBER, Inputs
@@ -39,6 +39,8 @@ HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "r
 CHARACTERS_PER_TOKEN_BOUND = 32  # a text with more characters than this for each allowed token is refused unread
 OPTIONS_A_LIMIT = 8192  # each so many options may together be as long as a context
 COUNTED_CHARACTERS = 2**16  # a long text's tokens are counted in pieces of this size
+
+logger = logging.get_logger("transformers.mimir")
 
 # ---- Records ----
 # One request as token rows, which is a record, and many records as the network's tensors.
@@ -241,17 +243,10 @@ def batches_by_length(lengths: Sequence[int], budget: int) -> list[list[int]]:
 
 
 class MimirProcessor(PushToHubMixin):
-    """Takes its limits, text layout and tasks from the model's config. `tasks` and LAYOUT_FIELDS override that."""
+    """Takes its limits and its text layout from the model's config, and its tasks too, unless it is given others."""
 
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, config: MimirConfig, tasks: Tasks | None = None, **layout: int
-    ) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: MimirConfig, tasks: Tasks | None = None) -> None:
         self.tokenizer, self.config, self._tasks = tokenizer, config, tasks
-        self.question_cap: int = layout.pop("question_cap", config.question_cap)
-        self.chunk_tokens: int = layout.pop("chunk_tokens", config.chunk_tokens)
-        self.crossing_tokens: int = layout.pop("crossing_tokens", config.crossing_tokens)
-        if layout:
-            raise TypeError(f"unknown layout fields: {', '.join(layout)}")
         # A private copy: text that spells [SEP] stays text, and no other caller can switch truncation on.
         self._backend = copy.deepcopy(tokenizer.backend_tokenizer)
         self._set_up()
@@ -286,9 +281,10 @@ class MimirProcessor(PushToHubMixin):
     def from_pretrained(cls, name_or_path: str | PathLike[str], **kwargs: Any) -> "MimirProcessor":
         require_filled(name_or_path)
         hub = {name: kwargs[name] for name in HUB_KEYWORDS if name in kwargs}
-        config = MimirConfig.from_pretrained(name_or_path, **hub)
+        layout = {name: kwargs[name] for name in LAYOUT_FIELDS if name in kwargs}
+        config = MimirConfig.from_pretrained(name_or_path, **hub, **layout)
         tokenizer = AutoTokenizer.from_pretrained(name_or_path, config=config, trust_remote_code=False, **hub)
-        return cls(tokenizer, config, **{name: kwargs[name] for name in LAYOUT_FIELDS if name in kwargs})
+        return cls(tokenizer, config)
 
     def save_pretrained(self, directory: str | PathLike[str], **_: Any) -> None:
         """Saves the tokenizer. The layout and this code are saved with the model."""
@@ -301,11 +297,7 @@ class MimirProcessor(PushToHubMixin):
         given = [requests] if many is None else list(many)
         if not given:
             raise RequestError("there are no requests")
-        records = []
-        for request in given:
-            resolved = resolve_request(request, self.tasks)
-            resolved.warn_of_unread()
-            records.append(self.record(resolved.context, resolved.decision, resolved.task))
+        records = [self.prepare(request)[0] for request in given]
         tensors = self.collate(records)._asdict()
         if with_labels:
             labels = [request["label"] for request in given if isinstance(request, Mapping) and "label" in request]
@@ -314,22 +306,29 @@ class MimirProcessor(PushToHubMixin):
             tensors |= collate_labels(records, labels)
         return BatchFeature(tensors, tensor_type=return_tensors)
 
+    def prepare(self, request: object, default_task: str | None = None) -> tuple[Record, str | None]:
+        """A request's record, and the saved task that it falls under."""
+        context, decision, task, unread = resolve_request(request, self.tasks, default_task)
+        for key in unread:
+            logger.warning_once(f"The key or column {key!r} is no part of the request, so the model does not read it.")
+        return self.record(context, decision, task), task
+
     def collate(self, records: Sequence[Record]) -> Inputs:
         return collate(records, self._cls, self._sep, self._pad)
 
     def record(self, context: object, decision: object, task: str | None = None) -> Record:
         """Lays one request out as token rows. `task` is the saved task that it falls under."""
-        parsed = parse_decision(decision)
+        parsed, config = parse_decision(decision), self.config
         if task in self.tasks and (tag := self.tasks[task].get("tag")):
             parsed = replace(parsed, question=f"{tag}: {parsed.question}")
         prefix, cut, uncrossed = self._asked(parsed)
         question_length = len(prefix) - 2  # without [CLS] and [SEP]
-        room = self.chunk_tokens - 3 - question_length  # a chunk has one [CLS] and two [SEP]
+        room = config.chunk_tokens - 3 - question_length  # a chunk has one [CLS] and two [SEP]
         if room < 1:
             raise RequestError(
-                f"a question of {question_length} tokens leaves no room in chunk_tokens={self.chunk_tokens}"
+                f"a question of {question_length} tokens leaves no room in chunk_tokens={config.chunk_tokens}"
             )
-        if _has_longer_list(context, limit := self.config.max_context_tokens):
+        if _has_longer_list(context, limit := config.max_context_tokens):
             raise RequestError(f"the context has more items than max_context_tokens ({limit:,} tokens)")
         to_tokenize, to_keep = tee(read_segments(context))  # nothing past the limit is ever read
         encodings = self._tokenize_within((segment.text for segment in to_tokenize), "the context", limit)
@@ -337,7 +336,7 @@ class MimirProcessor(PushToHubMixin):
         ids = [encoding.ids for encoding in encodings]
         layout = fill_chunks([len(tokens) for tokens in ids], [segment.head for segment in segments], room)
         is_pair = len(segments) == 2 and all(segment.source.startswith("passages") for segment in segments)
-        if self.config.match and is_pair and all(0 < len(tokens) <= room for tokens in ids):
+        if config.match and is_pair and all(0 < len(tokens) <= room for tokens in ids):
             # The match path compares two texts by their vectors, so each gets a chunk of its own.
             layout = [[Piece(index, 0, len(tokens))] for index, tokens in enumerate(ids)]
 
@@ -354,14 +353,12 @@ class MimirProcessor(PushToHubMixin):
 
         # Crossing puts the whole first chunk before each option, in place of the question alone.
         first = chunks[0]
-        is_few = self.config.crossing_options is None or len(uncrossed) <= self.config.crossing_options
+        is_few = config.crossing_options is None or len(uncrossed) <= config.crossing_options
         crossed_tokens = (len(row.tokens) + len(first) - len(prefix) for row in uncrossed)
         # The match path compares a context with each option by itself, so it crosses nothing.
-        crossed = (
-            not self.config.match and is_few and sum(map(len, chunks)) + sum(crossed_tokens) <= self.crossing_tokens
-        )
+        crossed = not config.match and is_few and sum(map(len, chunks)) + sum(crossed_tokens) <= config.crossing_tokens
         rows = [Candidate(first + row.tokens[len(prefix) :], len(first)) for row in uncrossed] if crossed else uncrossed
-        values = _place_values(segments, encodings, layout, len(prefix)) if self.config.use_typed_values else []
+        values = _place_values(segments, encodings, layout, len(prefix)) if config.use_typed_values else []
         return Record(parsed, segments, chunks, question_length, cut, key_segments, values, rows, crossed)
 
     def _tokenize(self, texts: list[str]) -> list[Encoding]:
@@ -406,13 +403,13 @@ class MimirProcessor(PushToHubMixin):
         texts = [decision.question, *decision.texts]
         tokens = self.config.max_context_tokens * math.ceil(len(texts) / OPTIONS_A_LIMIT)
         question, *options = self._tokenize_within(texts, "the question with its options", tokens)
-        prefix = (self._cls, *question.ids[: self.question_cap], self._sep)
+        prefix = (self._cls, *question.ids[: self.config.question_cap], self._sep)
         rows = [Candidate((*prefix, *option.ids, self._sep), len(prefix)) for option in options]
         if any(len(row.tokens) > self.config.max_position_embeddings for row in rows):
             raise RequestError(
                 f"an option is longer than the encoder's {self.config.max_position_embeddings} positions"
             )
-        return prefix, max(0, len(question) - self.question_cap), rows
+        return prefix, max(0, len(question) - self.config.question_cap), rows
 
 
 def _has_longer_list(value: object, limit: int, depth: int = 3) -> bool:

@@ -7,7 +7,6 @@ from numbers import Integral, Real
 from typing import NamedTuple
 
 from torch.utils.data import Dataset
-from transformers.utils import logging
 
 from .configuration_mimir import MimirConfig
 from .pipeline_tasks import DecisionFields, TableLayout, Task, Tasks, matching_task, needed_columns
@@ -159,8 +158,6 @@ def default_question(config: MimirConfig) -> str:
 
 REQUEST_KEYS = ("id", "label", "task", "decision")  # never part of a context, unless a task has such a column
 
-logger = logging.get_logger("transformers.mimir")
-
 
 class Request(NamedTuple):
     """A request with its gaps filled in from its task. The processor checks its context and its decision."""
@@ -169,10 +166,6 @@ class Request(NamedTuple):
     decision: DecisionFields
     task: str | None
     unread: tuple[str, ...] = ()  # the caller's keys that play no part
-
-    def warn_of_unread(self) -> None:
-        for key in self.unread:
-            logger.warning_once(f"The key or column {key!r} is no part of the request, so the model does not read it.")
 
 
 def column_key(name: object) -> str:
@@ -185,20 +178,20 @@ def series_as_row(given: object, tasks: Tasks) -> object:
     if hasattr(given, "to_frame") and hasattr(given, "index"):
         columns = {name for task in tasks.values() if "columns" in task for name in needed_columns(task["columns"])}
         if (columns | {"context", "text"}) & set(map(column_key, given.index)):
-            return next(_frame_requests(given.to_frame().T))
+            return next(frame_requests(given.to_frame().T))
     return given
 
 
 def many_requests(given: object) -> Iterable[object] | None:
     """The requests in a collection, or None if `given` is one request. Each row of a DataFrame is a request."""
     if isinstance(given, DataFrame):
-        return _frame_requests(given)
+        return frame_requests(given)
     if isinstance(given, Dataset) and isinstance(given, Sized) and not isinstance(given, Iterable):
         return (given[index] for index in range(len(given)))
     return given if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping) else None
 
 
-def _frame_requests(frame: DataFrame) -> Iterator[dict[object, object]]:
+def frame_requests(frame: DataFrame) -> Iterator[dict[object, object]]:
     names = list(frame.columns)
     if len(set(names)) < len(names):
         raise RequestError("two of the DataFrame's columns have the same name")

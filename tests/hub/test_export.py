@@ -35,7 +35,8 @@ def test_mimir(tiny, cli, tmp_path):
     assert status == 0 and "model.onnx" in out, err
     decision = {"type": "rank", "question": "Best?", "candidates": list("abcdefg")}
     requests = [{"context": {"n": n, "on": "1969-12-31"}, "decision": decision} for n in range(5)]
-    inputs = MimirProcessor(tokenizer, model.config, crossing_tokens=2048)(requests)
+    model.config.crossing_tokens = 2048
+    inputs = MimirProcessor(tokenizer, model.config)(requests)
     close(run(tmp_path / "onnx/model.onnx", {name: inputs[name] for name in INPUTS}), dict(model(**inputs)))
 
 

@@ -22,7 +22,7 @@ YES_NO = {"type": "yes_no", "question": "Is it?"}
 
 @pytest.fixture(scope="module")
 def processor():
-    return MimirProcessor(published_tokenizer(str(GOLDENS / "mimir/tokenizer")), MimirConfig(), **GOLDEN["layout"])
+    return MimirProcessor(published_tokenizer(str(GOLDENS / "mimir/tokenizer")), MimirConfig(**GOLDEN["layout"]))
 
 
 @pytest.mark.parametrize("name", GOLDEN["cases"])

@@ -3,7 +3,7 @@
 import pytest
 from support import OptionalModule
 
-from triptych.mimir import processing_requests
+from triptych.mimir import processing_mimir
 
 pd = OptionalModule("pandas")
 CHOICE = {"type": "choice", "question": "Team?", "options": ["a", "b", "c"]}
@@ -41,7 +41,7 @@ def test_a_context_beside_part_of_a_row_is_refused(decide):
 
 def test_each_row_of_a_dataframe_is_a_request(decide, monkeypatch):
     warnings = []
-    monkeypatch.setattr(processing_requests.logger, "warning_once", warnings.append)
+    monkeypatch.setattr(processing_mimir.logger, "warning_once", warnings.append)
     save_task(decide, ["message_text"], {"kg": "number", "sent": "datetime", "zip": "text"})
     frame = pd.DataFrame(
         {

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from triptych.errors import UserError
+from triptych.errors import UserError, checking
 from triptych.files.cells import to_cell
 from triptych.files.text import PARQUET_SUFFIX, HeldFile, PathLike, held_file
-from triptych.mimir.processing_context import DataFrame, frame_rows
+from triptych.mimir.processing_context import DataFrame, RequestError, frame_rows
+from triptych.mimir.processing_requests import frame_requests
 
 Data = PathLike | Iterable[str | Mapping[str, object]] | DataFrame
 
@@ -42,9 +43,8 @@ def _table(name: str, names: Sequence[object], rows: Sequence[Sequence[object]])
 
 def _items(data: Any) -> list[Any]:
     if isinstance(data, DataFrame):
-        if len(set(data.columns)) < len(list(data.columns)):
-            raise UserError("two of the DataFrame's columns have the same name")
-        return [dict(zip(data.columns, row)) for row in frame_rows(data)]
+        with checking(refusal=RequestError):
+            return list(frame_requests(data))
     if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
         raise UserError(f"the data must be a path, a list, a DataFrame or one Dataset, not a {type(data).__name__}")
     if hasattr(data, "to_frame"):  # a Series, which has its own ways to spell an empty cell

@@ -13,7 +13,7 @@ from triptych.decisions.data.rows import Row
 from triptych.decisions.measuring.judging import as_number
 from triptych.mimir.configuration_mimir import DECISION_TYPES
 from triptych.mimir.modeling_mimir import negative_log_likelihood
-from triptych.mimir.pipeline_answers import Scores
+from triptych.mimir.pipeline_answers import Scores, tempered
 from triptych.mimir.processing_mimir import collate_labels
 
 LOG_TEMPERATURE_BOUNDS = (math.log(0.25), math.log(20))  # without a floor, faultless rows would drive it to zero
@@ -44,11 +44,11 @@ def fit_temperature(rows: Sequence[Row], scores: Sequence[Scores]) -> Temperatur
     outputs |= {name: pad_sequence(list(columns[name]), batch_first=True) for name in ("utilities", "thresholds")}
     if decision.type == "estimate":
         outputs["utilities"] = torch.zeros(len(records), 1)
+    one_step = {name: tensor[None] for name, tensor in outputs.items()}
     targets = labels["option_labels"], labels["value_labels"]
 
     def loss(parameters: np.ndarray) -> float:
-        scaled = {name: tensor[None].double() / math.exp(parameters[0]) for name, tensor in outputs.items()}
-        scaled["abstain"] = scaled["abstain"] - parameters[1]  # which adds the bias to every option's logit
+        scaled = tempered(one_step, math.exp(parameters[0]), parameters[1])
         return negative_log_likelihood(scaled, types, present, *targets).mean().item()
 
     bounds = [LOG_TEMPERATURE_BOUNDS, BIAS_BOUNDS if decision.type == "multi_choice" else (0, 0)]
