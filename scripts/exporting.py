@@ -1,5 +1,6 @@
 """`triptych export`: writes a model's networks as ONNX, with its tokenizer, config, card and licence beside them."""
 
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -26,9 +27,10 @@ def export(model: PathLike, out: PathLike, *, precision: str = "float32", overwr
         raise UserError("export needs the onnx extra: pip install onnxscript")
     if folder.resolve() == Path(out).resolve():
         raise UserError(f"{out} holds the model itself; export to another folder")
-    kind = folder_kind(folder)
+    if (kind := folder_kind(folder)).onnx_module is None:
+        raise UserError(f"a {kind.name} model has no ONNX form")
     checkpoint = checkpoints.load(kind, folder)
-    graphs = kind.onnx_graphs(checkpoint)
+    graphs = import_module(kind.onnx_module).graphs(checkpoint.model, checkpoint.tokenizer)
     checkpoints.require_finite(kind, checkpoint)
     differences = {}
     with replacing_folder(out, COMMAND, overwrite) as draft:

@@ -1,15 +1,15 @@
 """A new byte model at a preset's sizes, and its tokenizer."""
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from triptych.byte_mamba.configuration_byte_mamba import BYTE_OFFSET, ByteMambaConfig
+from triptych.byte_mamba.configuration_byte_mamba import ByteMambaConfig
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
 from triptych.errors import UserError
 from triptych.hub.cards import Provenance
 from triptych.hub.checkpoints import Checkpoint
+from triptych.hub.encoders import byte_tokenizer
 
 # Our design: little work at each byte, and one level of wide blocks that run about once a word.
 _LIGHT = {
@@ -38,18 +38,11 @@ LONGEST_CONTEXT = 2**30  # there is no limit, but evaluation harnesses assume 2,
 
 
 def release_tokenizer() -> PreTrainedTokenizerBase:
-    """A BPE tokenizer without merges, so each byte is a token."""
-    vocabulary = {token: index for index, token in enumerate(SPECIAL_TOKENS.values())}
-    vocabulary |= {character: byte + BYTE_OFFSET for byte, character in bytes_to_unicode().items()}
-    backend = Tokenizer(models.BPE(vocabulary, merges=[]))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.decoder = decoders.ByteLevel()
-    bos = SPECIAL_TOKENS["bos_token"]
-    backend.post_processor = processors.TemplateProcessing(
-        single=f"{bos} $A", pair=f"{bos} $A $B", special_tokens=[(bos, vocabulary[bos])]
-    )
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
+    characters, bos = bytes_to_unicode(), SPECIAL_TOKENS["bos_token"]
+    return byte_tokenizer(
+        [*SPECIAL_TOKENS.values(), *(characters[byte] for byte in range(256))],
+        single=f"{bos} $A",
+        pair=f"{bos} $A $B",
         clean_up_tokenization_spaces=False,
         padding_side="left",
         model_max_length=LONGEST_CONTEXT,

@@ -57,7 +57,6 @@ SMALL_OF_0_1 = {
     "hidden_size": 192, "blocks": (2, 1, 1), "headdim": 64, "d_state": 32, "context_conv_width": 8,
     "close_rates": (0.16, 0.22, 0.3),
 }  # fmt: skip
-# A model of logs or genomes cannot continue a story. Given no prompt, any model writes what it was trained on.
 
 logger = logging.getLogger(__name__)
 
@@ -134,11 +133,6 @@ class ByteTrainer(ClockedTrainer):
         with self.autocast():
             output = self.model.train()(**self._prepare_inputs(batch))
         return {"loss": output.lm_loss.item(), **_figures([_totals(output)])}
-
-    def log_details(self, logs: Point) -> str:
-        lengths = " / ".join(f"{logs[f'{name}_pool']:.1f}" for name in LEVEL_NAMES if f"{name}_pool" in logs)
-        measured = f", eval {logs['eval_bits_per_byte']:.3f}" if "eval_bits_per_byte" in logs else ""
-        return f"  {logs['bits_per_byte']:.3f} bits per byte{measured}{'  pools of ' if lengths else ''}{lengths}"
 
     def save_own_state(self, folder: Path) -> None:
         """The state's tensors are numbered in the order in which `map_tensors` meets them."""

@@ -9,11 +9,11 @@ from contextlib import closing
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, read_options
+from triptych.cli.flags import Commands, add_command, add_placement, read_options, read_placement
 from triptych.cli.start_up import importing
 from triptych.cli.terminal import one_line, print_json, stop_printing
 from triptych.decisions.settings import Answers, Asking, Question, Teaching
-from triptych.options import FileOptions, Placement
+from triptych.options import FileOptions
 
 if TYPE_CHECKING:
     from triptych.decisions.serving import Job, Reply
@@ -91,8 +91,7 @@ def _job(arguments: Namespace) -> "Job":
     files = read_options(arguments, FileOptions)
     with importing():
         from triptych.decisions.serving import Job
-    placement = Placement(arguments.device, arguments.precision, arguments.backend)
-    return Job(arguments.out, arguments.overwrite, arguments.evidence, placement, files)
+    return Job(arguments.out, arguments.overwrite, arguments.evidence, read_placement(arguments), files)
 
 
 def _ask(arguments: Namespace) -> int:
@@ -128,5 +127,4 @@ def add_commands(commands: Commands) -> None:
     ask.add_argument("--model", metavar="DIR", help="a MIMIR model (default: one that is built on first use)")
     ask.add_argument("--json", action="store_true", help="print a result a line, as `mimir decide` does")
     add_output(ask)
-    add_device_and_precision(ask, "bfloat16 where the hardware has it, else float32")
-    add_backend(ask, "torch")
+    add_placement(ask, "bfloat16 where the hardware has it, else float32", "torch")

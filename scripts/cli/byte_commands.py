@@ -7,24 +7,19 @@ from pathlib import Path
 
 from triptych.byte_lm.settings import CorpusOptions, LineScoring, Recipe, Sampling
 from triptych.cli.allocator import keep_freed_memory
-from triptych.cli.flags import Commands, add_command, add_device_and_precision, read_options
+from triptych.cli.flags import Commands, add_command, add_placement, read_options, read_placement, run_function
 from triptych.cli.start_up import importing
 from triptych.cli.terminal import in_colour, print_figures, printable
 from triptych.errors import UserError
 from triptych.files.writing import check_report, write_text
-from triptych.options import ConfigOptions, Placement, RunOptions
+from triptych.options import ConfigOptions, RunOptions
 
 SUMMARY = "train the byte model, score lines and files, generate, and see its pools"
 
 
 def _train(arguments: Namespace) -> None:
-    corpus, recipe = read_options(arguments, CorpusOptions), read_options(arguments, Recipe)
-    config, run = read_options(arguments, ConfigOptions), read_options(arguments, RunOptions)
-    from triptych.byte_lm.training import train
-
     keep_freed_memory()
-    data, out, start, test = arguments.data, arguments.out, arguments.start, arguments.eval_data
-    print_figures(train(data, out, start=start, eval_data=test, corpus=corpus, recipe=recipe, config=config, run=run))
+    print_figures(run_function("byte_lm.training:train", arguments))
 
 
 def _generate(arguments: Namespace) -> None:
@@ -33,8 +28,7 @@ def _generate(arguments: Namespace) -> None:
         from triptych.byte_lm.sampling import as_characters, generate_bytes
         from triptych.byte_lm.scoring import load_model
 
-    model = load_model(arguments.model, Placement(arguments.device, arguments.precision))
-    pieces = generate_bytes(model, prompt, sampling)
+    pieces = generate_bytes(load_model(arguments.model, read_placement(arguments)), prompt, sampling)
     if arguments.raw:
         for piece in pieces:
             sys.stdout.buffer.write(piece)
@@ -46,41 +40,30 @@ def _generate(arguments: Namespace) -> None:
     print()
 
 
-def _score_lines(arguments: Namespace, settings: LineScoring) -> None:
-    from triptych.byte_lm.lines import score_lines
-    from triptych.byte_lm.sources import name_of
-    from triptych.cli.byte_lines import Page, show
-
-    page = None
-    if arguments.html:
-        check_report(arguments.html, [arguments.file], arguments.overwrite)
-        page = Page(arguments.html, f"{'The oddest' if settings.top else 'The'} lines of {name_of(arguments.file)}")
-    model, file = arguments.model, arguments.file
-    scores = score_lines(model, file, settings, precision=arguments.precision, device=arguments.device)
-    show(scores, arguments.json, in_colour(), page)
-
-
 def _score(arguments: Namespace) -> None:
-    settings, corpus = read_options(arguments, LineScoring), read_options(arguments, CorpusOptions)
-    if arguments.lines and corpus.text_column:
+    settings, file = read_options(arguments, LineScoring), arguments.file
+    if not arguments.lines:
+        if settings != LineScoring(adapt=settings.adapt) or arguments.rank_by or arguments.html:
+            raise UserError("--top, --rank-by, --in-context, --digits-alike and --html go only with --lines")
+        figures = run_function("byte_lm.scoring:score", arguments, path=file, adapt=settings.adapt)
+        return print_figures(figures, arguments.json)
+    if arguments.text_column:
         raise UserError("--lines scores a file's own lines, so it does not go with --text-column")
-    if arguments.lines:
-        _score_lines(arguments, settings)
-        return
-    if settings != LineScoring(adapt=settings.adapt) or arguments.rank_by or arguments.html:
-        raise UserError("--top, --rank-by, --in-context, --digits-alike and --html go only with --lines")
-    from triptych.byte_lm.scoring import score
+    if arguments.html:
+        check_report(arguments.html, [file], arguments.overwrite)
+    scores = run_function("byte_lm.lines:score_lines", arguments, source=file)
+    from triptych.byte_lm.sources import name_of
+    from triptych.cli.byte_views import Page, show_lines
 
-    placement = {"precision": arguments.precision, "device": arguments.device}
-    figures = score(arguments.model, arguments.file, adapt=settings.adapt, corpus=corpus, **placement)
-    print_figures(figures, arguments.json)
+    title = f"{'The oddest' if settings.top else 'The'} lines of {name_of(file)}"
+    show_lines(scores, arguments.json, in_colour(), Page(arguments.html, title) if arguments.html else None)
 
 
 def _pools(arguments: Namespace) -> None:
     from triptych.byte_lm.pools import MOST_BYTES, check_length, find_pools
     from triptych.byte_lm.scoring import load_model
     from triptych.byte_lm.sources import blocks_of, check_exists
-    from triptych.cli.byte_pools import as_page, for_terminal
+    from triptych.cli.byte_views import pools_for_terminal, pools_page
 
     data = os.fsencode(arguments.text)
     if os.path.isfile(arguments.text):
@@ -89,10 +72,10 @@ def _pools(arguments: Namespace) -> None:
     check_length(data)
     if arguments.html:
         check_report(arguments.html, [arguments.text], arguments.overwrite)
-    pools = find_pools(load_model(arguments.model, Placement(arguments.device, arguments.precision)), data)
+    pools = find_pools(load_model(arguments.model, read_placement(arguments)), data)
     if arguments.html:
-        write_text(arguments.html, as_page(pools))
-    print(for_terminal(pools, colour=in_colour()))
+        write_text(arguments.html, pools_page(pools))
+    print(pools_for_terminal(pools, colour=in_colour()))
 
 
 def add_commands(commands: Commands) -> None:
@@ -109,7 +92,7 @@ def add_commands(commands: Commands) -> None:
     pools = add_command(commands, "pools", "show the three levels' pools and each byte's surprise", _pools)
     for parser in (generate, score, pools):
         parser.add_argument("model", metavar="DIR", help="a byte model's folder, or its repo id")
-        add_device_and_precision(parser, "that of the weights")
+        add_placement(parser, "that of the weights")
     generate.add_argument("prompt", metavar="PROMPT", help="the text to continue")
     generate.add_argument("--raw", action="store_true", help="write only the new bytes, as they are")
     score.add_argument("file", metavar="FILE", help="a file, data set or folder, or - for standard input")

@@ -10,7 +10,7 @@ from triptych.byte_lm.sampling import generate_bytes
 from triptych.byte_lm.scoring import load_model
 from triptych.byte_lm.settings import Sampling
 from triptych.byte_lm.training import train
-from triptych.cli import byte_pools, log_report
+from triptych.cli import byte_views, log_report
 from triptych.options import Placement, RunOptions
 
 TITLE = "What went wrong in a log, and a byte model that learns it"
@@ -56,4 +56,4 @@ def demonstrate(folder: Path, pages: Path, run: RunOptions) -> None:
     model = load_model(folder, Placement(run.device))
     text = b"".join(generate_bytes(model, b"\n", Sampling(max_bytes=150, temperature=0.6, ignore_eos=True, seed=0)))
     print("\nIt writes such lines, shown here with its pools:\n")
-    print(byte_pools.for_terminal(find_pools(model, text), colour))
+    print(byte_views.pools_for_terminal(find_pools(model, text), colour))

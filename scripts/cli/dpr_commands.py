@@ -4,7 +4,7 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from functools import partial
 from pkgutil import resolve_name
 
-from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, call_with
+from triptych.cli.flags import Commands, add_command, add_placement, call_with
 from triptych.cli.start_up import choose_progress_bars, importing, no_progress_bars
 from triptych.cli.terminal import one_line, print_figures
 from triptych.options import PRESETS, ConfigOptions, FileOptions, RunOptions
@@ -115,8 +115,7 @@ def add_commands(commands: Commands) -> None:
     for parser in (index, search, evaluate):
         parser.add_argument("--json", action="store_true", help="print JSON")
     for parser in (mine, index, search, evaluate):
-        add_device_and_precision(parser, "the index's, or int8 on a CPU")
-        add_backend(parser, "the index's, or the fastest here")
+        add_placement(parser, "the index's, or int8 on a CPU", "the index's, or the fastest here")
     for parser in (search, evaluate):
         add_ranking(parser)
     mine.add_argument("--out", required=True, metavar="FILE", help="JSON Lines that `train` reads")

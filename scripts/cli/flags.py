@@ -4,9 +4,11 @@ import argparse
 from collections.abc import Callable
 from dataclasses import fields
 from inspect import signature
-from typing import TypeAlias, TypeVar
+from pkgutil import resolve_name
+from typing import Any, TypeAlias, TypeVar
 
-from triptych.options import BACKENDS, PRECISIONS, Options, flag_of
+from triptych.cli.start_up import importing
+from triptych.options import BACKENDS, PRECISIONS, Options, Placement, flag_of
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 ResultT = TypeVar("ResultT")
@@ -34,27 +36,27 @@ def add_command(
 ) -> argparse.ArgumentParser:
     """Each field of each of the `groups` becomes a flag."""
     parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    parser.set_defaults(handler=handler)
+    parser.set_defaults(handler=handler, groups=groups)
     for options in groups:
         _add_options(parser, options)
     return parser
 
 
-def add_device_and_precision(parser: argparse.ArgumentParser, default_precision: str) -> None:
-    """The two flags of every command that runs a model without training it."""
+def add_placement(parser: argparse.ArgumentParser, precision: str, backend: str | None = None) -> None:
+    """The flags of every command that runs a model without training it. The arguments describe their defaults."""
     parser.add_argument("--device", help="such as cpu, cuda:1 or mps (default: the accelerator, if there is one)")
-    parser.add_argument(
-        "--precision", choices=PRECISIONS, help=f"the number format to compute in (default: {default_precision})"
-    )
-
-
-def add_backend(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument("--backend", choices=BACKENDS, help=f"the library that runs the encoder (default: {default})")
+    parser.add_argument("--precision", choices=PRECISIONS, help=f"the number format to use (default: {precision})")
+    if backend:
+        parser.add_argument("--backend", choices=BACKENDS, help=f"the library for the encoder (default: {backend})")
 
 
 def read_options(arguments: argparse.Namespace, options: type[OptionsT]) -> OptionsT:
     given = {item.name: getattr(arguments, item.name) for item in fields(options)}
     return options(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None})
+
+
+def read_placement(arguments: argparse.Namespace) -> Placement:
+    return Placement(*map(vars(arguments).get, Placement._fields))
 
 
 def call_with(function: Callable[..., ResultT], arguments: argparse.Namespace, **given: object) -> ResultT:
@@ -67,3 +69,12 @@ def call_with(function: Callable[..., ResultT], arguments: argparse.Namespace, *
         elif name in flags:
             given[name] = flags[name]
     return function(**given)
+
+
+def run_function(name: str, arguments: argparse.Namespace, /, **given: object) -> Any:
+    """`call_with` for a function such as `exporting:export`. A wrong flag is refused before its slow import."""
+    for options in arguments.groups:
+        read_options(arguments, options)
+    with importing():
+        function = resolve_name(f"triptych.{name}")
+    return call_with(function, arguments, **given)

@@ -1,59 +1,79 @@
 """The `triptych mimir` commands."""
 
 from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from triptych.cli.ask_command import add_output, run_decide
-from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision, call_with, read_options
-from triptych.cli.mimir_figures import print_classes, print_report
-from triptych.cli.start_up import importing
-from triptych.cli.terminal import one_line, print_json
+from triptych.cli.flags import Commands, add_command, add_placement, read_options, run_function
+from triptych.cli.terminal import one_line, print_figures, print_json
 from triptych.decisions.settings import Guarantee, Question, Recipe, TableTask
-from triptych.options import ConfigOptions, FileOptions, Options, RunOptions
+from triptych.options import ConfigOptions, FileOptions, RunOptions
 
 SUMMARY = "train, calibrate and use the decision model"
-TRAINING: dict[str, type[Options]] = {
-    "table": TableTask, "recipe": Recipe, "guarantee": Guarantee, "run": RunOptions, "files": FileOptions,
-    "config": ConfigOptions,
-}  # fmt: skip
+OPTION_COLUMNS = ("option", "label", "answer")  # of the tables of figures; the other columns hold numbers
 
 
-def _flags(arguments: Namespace, **settings: type[Options]) -> Namespace:
-    """The flags that are given, and the `settings` that they make. A wrong one is refused before any slow import."""
-    given = {name: value for name, value in vars(arguments).items() if value is not None}
-    return Namespace(**given | {name: read_options(arguments, options) for name, options in settings.items()})
+def _shown(column: str, value: object) -> str:
+    if value is None:
+        return "(none applies)" if column in OPTION_COLUMNS else "-"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.4f}" if isinstance(value, float) else one_line(value)
+
+
+def _print_table(title: str, rows: Sequence[Mapping[str, object]], indent: str) -> None:
+    if not rows:
+        return
+    header = list(rows[0])
+    lines = [header, *([_shown(column, row[column]) for column in header] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    print(f"\n{indent}{title}:")
+    sides = ["<" if column in OPTION_COLUMNS else ">" for column in header]
+    for line in lines:
+        print(f"{indent}  " + "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, sides, widths)))
+
+
+def _print_classes(task: str, classes: Sequence[Mapping[str, object]]) -> None:
+    _print_table(f"classes of {one_line(task)}, on the rows that calibrated it", classes, "")
+
+
+def _print_report(metrics: Mapping[str, Any], indent: str = "") -> None:
+    print_figures({name: value for name, value in metrics.items() if not isinstance(value, list | dict)}, indent=indent)
+    weakest_first = sorted(metrics.get("options", ()), key=lambda row: (row["f1"] is None, row["f1"] or 0))
+    _print_table("options, the weakest first", weakest_first, indent)
+    _print_table("most confused", metrics.get("confusions", ()), indent)
+    for task, classes in metrics.get("classes", {}).items():
+        _print_classes(task, classes)
+    if "tasks" in metrics:
+        print("tasks:")
+        for name, figures in metrics["tasks"].items():
+            print(f"  {one_line(name)}:")
+            _print_report(figures, "    ")
 
 
 def _train(arguments: Namespace) -> None:
-    flags = _flags(arguments, **TRAINING)
-    with importing():
-        from triptych.decisions.training import train
-    print_report(call_with(train, flags))
+    _print_report(run_function("decisions.training:train", arguments))
 
 
 def _calibrate(arguments: Namespace) -> None:
-    flags = _flags(arguments, guarantee=Guarantee, files=FileOptions)
-    with importing():
-        from triptych.decisions.calibration import calibrate
-        from triptych.decisions.measuring.task_calibration import describe
-    for task, calibration in call_with(calibrate, flags).items():
+    calibrations = run_function("decisions.calibration:calibrate", arguments)
+    from triptych.decisions.measuring.task_calibration import describe
+
+    for task, calibration in calibrations.items():
         print(one_line(f"{task}: {describe(calibration)}"))
-        print_classes(task, calibration.get("classes", ()))
+        _print_classes(task, calibration.get("classes", ()))
 
 
 def _evaluate(arguments: Namespace) -> None:
-    flags = _flags(arguments, files=FileOptions)
-    with importing():
-        from triptych.decisions.evaluation import evaluate
-    (print_json if arguments.json else print_report)(call_with(evaluate, flags))
+    metrics = run_function("decisions.evaluation:evaluate", arguments, **vars(read_options(arguments, Question)))
+    (print_json if arguments.json else _print_report)(metrics)
 
 
 def _suggest(arguments: Namespace) -> None:
-    flags = _flags(arguments, files=FileOptions)
     if arguments.random is not None:
-        flags.count, flags.at_random = arguments.random, True
-    with importing():
-        from triptych.decisions.suggesting import suggest
-    suggestions = call_with(suggest, flags)
+        arguments.count, arguments.at_random = arguments.random, True
+    suggestions = run_function("decisions.suggesting:suggest", arguments, **vars(read_options(arguments, Question)))
     if arguments.out is not None:
         return print(f"Wrote {len(suggestions)} rows to {one_line(arguments.out)}")
     for suggestion in suggestions:
@@ -61,14 +81,13 @@ def _suggest(arguments: Namespace) -> None:
 
 
 def _import(arguments: Namespace) -> None:
-    from triptych.decisions.importing import import_release
-
-    print(f"Wrote {one_line(call_with(import_release, arguments))}")
+    print(f"Wrote {one_line(run_function('decisions.importing:import_release', arguments))}")
 
 
 def add_commands(commands: Commands) -> None:
     summary = "train on a table or JSON Lines, with labels or without"
-    train = add_command(commands, "train", summary, _train, *TRAINING.values())
+    groups = TableTask, Recipe, Guarantee, RunOptions, FileOptions, ConfigOptions
+    train = add_command(commands, "train", summary, _train, *groups)
     train.add_argument("data", metavar="DATA")
     train.add_argument("--out", required=True, metavar="DIR")
     start = train.add_mutually_exclusive_group()
@@ -82,8 +101,7 @@ def add_commands(commands: Commands) -> None:
     suggest = add_command(commands, "suggest", "pick the rows most worth labelling", _suggest, Question, FileOptions)
     for parser in (calibrate, decide, evaluate, suggest):
         parser.add_argument("folder" if parser is calibrate else "model", metavar="DIR")
-        add_device_and_precision(parser, "the calibration's, or float32")
-        add_backend(parser, "the calibration's, or torch")
+        add_placement(parser, "the calibration's, or float32", "the calibration's, or torch")
     for parser in (train, calibrate, decide, evaluate, suggest):
         parser.add_argument("--task", metavar="NAME", help="the task of rows that name none")
     for parser in (calibrate, evaluate):

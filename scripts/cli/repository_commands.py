@@ -2,30 +2,25 @@
 
 import argparse
 import os
+from functools import partial
 
 from triptych.catalog import KINDS
 from triptych.cli.dpr_commands import add_pooler
-from triptych.cli.flags import Commands, add_command, call_with
+from triptych.cli.flags import Commands, add_command, run_function
 from triptych.cli.terminal import one_line
 from triptych.options import BYTE_PRESETS, EXPORT_PRECISIONS, ConfigOptions
 
 
 def _init(arguments: argparse.Namespace) -> None:
-    from triptych.initialising import initialise
-
-    print(f"Wrote {one_line(call_with(initialise, arguments))}")
+    print(f"Wrote {one_line(run_function('initialising:initialise', arguments))}")
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    from triptych.check_round_trip import check
-
-    print(one_line(call_with(check, arguments)))
+    print(one_line(run_function("check_round_trip:check", arguments)))
 
 
 def _push(arguments: argparse.Namespace) -> None:
-    from triptych.push_to_hub import push
-
-    report = call_with(push, arguments)
+    report = run_function("push_to_hub:push", arguments)
     for verb, names in (("send", report.sent), ("remove", report.removed)):
         for name in names:
             print(f"{verb}  {one_line(name)}")
@@ -33,20 +28,13 @@ def _push(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from triptych.exporting import export
-
-    for name, difference in call_with(export, arguments).items():
+    for name, difference in run_function("exporting:export", arguments).items():
         print(f"Wrote {one_line(os.path.join(arguments.out, name))}; ONNX Runtime agrees to {difference:.1e}.")
 
 
-def _demo(arguments: argparse.Namespace) -> None:
-    from triptych.cli.demo import run_demo
-
-    run_demo(arguments.out, arguments.minutes, arguments.overwrite)
-
-
 def add_commands(commands: Commands) -> None:
-    demo = add_command(commands, "demo", "build all three models, check them, and run them on real text", _demo)
+    summary = "build all three models, check them, and run them on real text"
+    demo = add_command(commands, "demo", summary, partial(run_function, "cli.demo:run_demo"))
     demo.add_argument("--out", help="keep the three folders here")
     demo.add_argument("--minutes", type=float, default=1.25, help="how long each training takes (default: 1.25)")
 

@@ -3,7 +3,7 @@
 from argparse import BooleanOptionalAction, Namespace
 
 from triptych.cli.dpr_commands import add_filters, add_optional_argument, add_ranking
-from triptych.cli.flags import Commands, add_backend, add_command, add_device_and_precision
+from triptych.cli.flags import Commands, add_command, add_placement
 from triptych.cli.start_up import importing
 from triptych.options import FileOptions
 from triptych.retrieval.settings import FolderFiles
@@ -35,5 +35,4 @@ def add_commands(commands: Commands) -> None:
         action=BooleanOptionalAction,
         help="use a model for many languages; the folder's index then keeps it",
     )
-    add_device_and_precision(parser, "the index's, or int8 on a CPU")
-    add_backend(parser, "the fastest here")
+    add_placement(parser, "the index's, or int8 on a CPU", "the fastest here")

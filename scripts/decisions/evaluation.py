@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from triptych.decisions.data.review_files import TABLE_SUFFIXES, check_review_fi
 from triptych.decisions.measuring.judging import Judged, as_number, judge, plausibility
 from triptych.decisions.measuring.metrics import Metrics, confidences, reliability, report
 from triptych.decisions.serving import load_for_questions
-from triptych.decisions.settings import Listed, Question
+from triptych.decisions.settings import Question
 from triptych.errors import UserError
 from triptych.files.text import PathLike, format_suffix
 from triptych.files.writing import check_output_file, replacing_file
@@ -113,12 +114,6 @@ def evaluate(
     *,
     task: str | None = None,
     label: str | None = None,
-    options: Listed = (),
-    options_file: PathLike | None = None,
-    levels: Listed = (),
-    question: str | None = None,
-    type: str | None = None,
-    text: Sequence[str] = (),
     plots: PathLike | None = None,
     errors: PathLike | None = None,
     overwrite: bool = False,
@@ -126,19 +121,20 @@ def evaluate(
     precision: str | None = None,
     backend: str | None = None,
     files: FileOptions = FILE_DEFAULTS,
+    **question: Any,
 ) -> Metrics:
     """Returns the metrics of the rows that the model was not trained on. With `plots`, it draws two charts there.
 
     With `errors`, it writes all wrong rows to that .csv, .xlsx or .jsonl file, the likeliest label mistakes first.
-    `question`, `options` and the like ask something other than a saved task, as in `decide`.
+    `question` is as for `decide`.
     """
     data = as_file(data)
     if errors is not None:
         check_review_file(errors, data, overwrite)
     for name in () if plots is None else PLOTS:
         check_output_file(Path(str(plots), name), overwrite)
-    asked = Question(question=question, options=options, options_file=options_file, levels=levels, type=type, text=text)
-    pipeline, (roles,) = load_for_questions(model, Placement(device, precision, backend), task, {None: asked}, files)
+    asked, placement = Question(**question), Placement(device, precision, backend)
+    pipeline, (roles,) = load_for_questions(model, placement, task, {None: asked}, files)
     judged = judge(pipeline, read_labelled(data, pipeline.layout, roles._replace(label=label), files))
     trained = read_trained_rows(Path(model)) or set()
     if errors is not None:

@@ -55,10 +55,8 @@ def _weights(release: Path, variants: dict[str, dict[str, str]], variant: str | 
 
 
 def _tokenizer(path: Path, special: dict[str, int]) -> PreTrainedTokenizerFast:
-    try:
+    with checking(f"{path} is not a tokenizer file", Exception):  # tokenizers raises nothing narrower
         backend = Tokenizer.from_file(str(path))
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise UserError(f"{path} is not a tokenizer file ({error})") from None
     if backend.encode("\n", add_special_tokens=False).ids != [special["newline"]]:
         raise UserError(f"{path} does not give a line feed the id {special['newline']} that the layout states")
     tokens = {

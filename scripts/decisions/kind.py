@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from triptych.hub.checkpoints import Checkpoint
-    from triptych.hub.onnx_graphs import Graph
     from triptych.mimir.modeling_mimir import MimirModel
 
 
@@ -20,6 +19,7 @@ class MimirKind(ModelKind["MimirModel"]):
     model_type = "mimir"
     class_name = "MimirModel"
     package = mimir
+    onnx_module = "triptych.decisions.folder.onnx_export"
     only_for_new_weights = ("crossing_options",)
     learned_fields = ("tasks", "match", "reader")
 
@@ -36,11 +36,6 @@ class MimirKind(ModelKind["MimirModel"]):
 
         request = {"context": {"kg": 2.5, "note": "late"}, "decision": {"type": "yes_no", "question": "Heavy?"}}
         return list(model(**MimirProcessor(tokenizer, model.config)([request]).to(model.device)).values())
-
-    def onnx_graphs(self, checkpoint: Checkpoint[MimirModel]) -> list[Graph]:
-        from triptych.decisions.folder.onnx_export import graphs
-
-        return graphs(checkpoint.model, checkpoint.tokenizer)
 
 
 MIMIR = MimirKind()

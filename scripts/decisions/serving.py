@@ -23,7 +23,7 @@ from triptych.decisions.folder.cache import default_model, kept_on_disk
 from triptych.decisions.folder.readers import read_quickly
 from triptych.decisions.kind import MIMIR
 from triptych.decisions.measuring.drift import Drift
-from triptych.decisions.settings import Asking, Listed, Question
+from triptych.decisions.settings import Asking, Question
 from triptych.errors import UserError, checking
 from triptych.files.journals import Journal, key_of
 from triptych.files.progress import progress
@@ -260,12 +260,6 @@ def decide(
     requests: Data,
     *,
     task: str | None = None,
-    options: Listed = (),
-    options_file: PathLike | None = None,
-    levels: Listed = (),
-    question: str | None = None,
-    type: str | None = None,
-    text: Sequence[str] = (),
     out: PathLike | None = None,
     overwrite: bool = False,
     max_evidence: int | None = 5,
@@ -273,12 +267,13 @@ def decide(
     precision: str | None = None,
     backend: str | None = None,
     files: FileOptions = FILE_DEFAULTS,
+    **question: Any,
 ) -> Iterator[dict[str, Any]]:
     """One result a request, in order. A bad row gives `{"id", "line", "error"}`, and the rest go on.
 
     `out` gets the rows with their answers added. It is written before this returns; otherwise rows are answered lazily.
+    `question` has the fields of `Question`, such as `options`. They ask something other than a saved task.
     """
-    asked = Question(question=question, options=options, options_file=options_file, levels=levels, type=type, text=text)
     job = Job(out, overwrite, max_evidence, Placement(device, precision, backend), files)
-    rows = answer_rows(model, as_file(requests), task, {None: asked}, job)
+    rows = answer_rows(model, as_file(requests), task, {None: Question(**question)}, job)
     return (reply.result for (reply,) in (rows if out is None else list(rows)))

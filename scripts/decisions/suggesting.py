@@ -12,7 +12,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import Any, TypedDict, cast
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from triptych.decisions.data.labels import is_blank
 from triptych.decisions.data.reading import label_column, read_rows, written_label
 from triptych.decisions.data.rows import BadRow, Row
 from triptych.decisions.serving import load_for_questions
-from triptych.decisions.settings import Listed, Question
+from triptych.decisions.settings import Question
 from triptych.errors import UserError
 from triptych.files.tables import is_table
 from triptych.files.text import PathLike, format_suffix
@@ -169,22 +169,16 @@ def suggest(
     out: PathLike | None = None,
     overwrite: bool = False,
     task: str | None = None,
-    options: Listed = (),
-    options_file: PathLike | None = None,
-    levels: Listed = (),
-    question: str | None = None,
-    type: str | None = None,
-    text: Sequence[str] = (),
     device: str | None = None,
     precision: str | None = None,
     backend: str | None = None,
     files: FileOptions = FILE_DEFAULTS,
+    **question: Any,
 ) -> list[Suggestion]:
     """The `count` rows of `data` whose labels would teach the model most, the most useful first.
 
     Rows that have a label, or that the model was trained on, are left out. With `out`, the chosen rows are also
-    written to that .csv, .xlsx or .jsonl file, ready to be labelled and trained on. `question`, `options`
-    and the like ask something other than a saved task, as in `decide`.
+    written to that .csv, .xlsx or .jsonl file, ready to be labelled and trained on. `question` is as for `decide`.
 
     `at_random` draws a fair sample of all the rows instead. Its labels show how often the model is wrong.
     """
@@ -194,8 +188,8 @@ def suggest(
     if out is not None:  # `train` must be able to read the rows again. A line of text fits any format
         of_objects = review_files.SUFFIXES if format_suffix(data) == ".txt" else (".jsonl",)
         review_files.check_review_file(out, data, overwrite, review_files.TABLE_SUFFIXES if from_table else of_objects)
-    asked = Question(question=question, options=options, options_file=options_file, levels=levels, type=type, text=text)
-    pipeline, (roles,) = load_for_questions(model, Placement(device, precision, backend), task, {None: asked}, files)
+    asked, placement = Question(**question), Placement(device, precision, backend)
+    pipeline, (roles,) = load_for_questions(model, placement, task, {None: asked}, files)
     read = list(read_rows(data, pipeline.layout, roles, files))
     faults = [row.error for row in read if isinstance(row, BadRow)]
     rows = [row for row in read if isinstance(row, Row)]

@@ -66,18 +66,18 @@ def published_tokenizer(name: str) -> PreTrainedTokenizerBase:
     return load_tokenizer(local_folder(name, weights=False), None)
 
 
-def offline_tokenizer() -> PreTrainedTokenizerBase:
-    """One token a byte, with BERT's special tokens: what the tiny presets use, since it needs no download."""
-    special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
-    vocabulary = {
-        token: index for index, token in enumerate([*special.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())])
-    }
-    backend = Tokenizer(models.BPE(vocabulary, merges=[]))
+def byte_tokenizer(tokens: Sequence[str], single: str, pair: str, **settings: Any) -> PreTrainedTokenizerBase:
+    """A BPE tokenizer without merges, so each byte is a token. `single` and `pair` say where the special ones go."""
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
-    backend.post_processor = processors.TemplateProcessing(
-        single="[CLS] $A [SEP]",
-        pair="[CLS] $A [SEP] $B [SEP]",
-        special_tokens=[(token, vocabulary[token]) for token in ("[CLS]", "[SEP]")],
-    )
-    return PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+    added = [(token, tokens.index(token)) for token in single.split() if token != "$A"]
+    backend.post_processor = processors.TemplateProcessing(single, pair, added)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
+
+
+def offline_tokenizer() -> PreTrainedTokenizerBase:
+    """With BERT's special tokens: what the tiny presets use, since it needs no download."""
+    special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+    tokens = [*special.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    return byte_tokenizer(tokens, "[CLS] $A [SEP]", "[CLS] $A [SEP] $B [SEP]", **special)

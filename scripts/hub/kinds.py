@@ -8,7 +8,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-from triptych.errors import UserError
 from triptych.options import PRESETS
 
 if TYPE_CHECKING:
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from triptych.hub.cards import Provenance
-    from triptych.hub.onnx_graphs import Graph
 
 ModelT = TypeVar("ModelT", bound="PreTrainedModel")
 
@@ -41,6 +39,7 @@ class ModelKind(ABC, Generic[ModelT]):
     package: ModuleType  # the model folder, as it is installed
     presets: tuple[str, ...] = PRESETS
     only_for_new_weights: tuple[str, ...] = ()  # config fields that `init --weights` leaves unset
+    onnx_module: str | None = None  # its `graphs(model, tokenizer)` gives the networks that `export` writes
     learned_fields: tuple[str, ...] = ()  # config fields that describe weights, so that `--set` cannot give them
 
     @property
@@ -72,7 +71,3 @@ class ModelKind(ABC, Generic[ModelT]):
     @abstractmethod
     def sample_outputs(self, checkpoint: Checkpoint[ModelT]) -> list[Tensor]:
         """The model's outputs for a short fixed input. A model is saved only if they are all finite."""
-
-    def onnx_graphs(self, checkpoint: Checkpoint[ModelT]) -> list[Graph]:
-        """The networks that `triptych export` writes."""
-        raise UserError(f"a {self.name} model has no ONNX form")

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
     from triptych.dpr.modeling_dpr import DPRModel
     from triptych.hub.kinds import Checkpoint
-    from triptych.hub.onnx_graphs import Graph
 
 
 class DPRKind(ModelKind["DPRModel"]):
@@ -20,6 +19,7 @@ class DPRKind(ModelKind["DPRModel"]):
     model_type = "dpr_dual"
     class_name = "DPRModel"
     package = dpr
+    onnx_module = "triptych.retrieval.onnx_export"
 
     def sample_outputs(self, checkpoint: Checkpoint[DPRModel]) -> list[Tensor]:
         from triptych.dpr.modeling_dpr import pad
@@ -28,11 +28,6 @@ class DPRKind(ModelKind["DPRModel"]):
         ids, mask = pad(model.tokenize("Who makes honey?", tokenizer, "question").rows, 0, model.device)
         output = model(ids, mask, ctx_input_ids=ids[None], ctx_attention_mask=mask[None], return_dict=True)
         return [output.question_embeddings, output.ctx_embeddings, output.q2c_scores]
-
-    def onnx_graphs(self, checkpoint: Checkpoint[DPRModel]) -> list[Graph]:
-        from triptych.retrieval.onnx_export import graphs
-
-        return graphs(checkpoint.model, checkpoint.tokenizer)
 
 
 DPR = DPRKind()

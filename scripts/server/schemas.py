@@ -39,15 +39,10 @@ class ChoiceQuestion(Closed):
     criteria: Annotated[dict[str, Wording | None], Field(min_length=1), _at_most(MOST_SERVED_OPTIONS)]
 
 
-class NoulCriteria(Closed):
-    true: Wording | None = None
-    false: Wording | None = None
-
-
 class NoulQuestion(Closed):
     type: Literal["noul"]
     instructions: Wording | None = None
-    criteria: NoulCriteria | None = None
+    criteria: dict[Literal["true", "false"], Wording | None] | None = None
 
 
 class ScoreQuestion(Closed):

@@ -63,8 +63,7 @@ class Asked:
             return is_same and all(as_text(text) in ("", name, options[name]) for name, text in described)
         if isinstance(question, ScoreQuestion):
             return list(map(as_text, question.criteria)) in (list(options), list(options.values()))
-        has_criteria = question.criteria is not None and bool(as_text(question.criteria.model_dump()))
-        return not has_criteria and (bool(instructions) or self.name == task)
+        return not as_text(question.criteria) and (bool(instructions) or self.name == task)
 
     def _decision(self, default_question: str) -> Fields:
         question, instructions = self.question, as_text(self.question.instructions)
@@ -75,7 +74,7 @@ class Asked:
             levels = _distinct({str(level): as_text(text) for level, text in enumerate(question.criteria)})
             kind, key = ("rate", "levels") if len(levels) > 2 else ("choice", "options")  # a rating needs three
             return {"type": kind, "question": instructions or default_question, key: levels}
-        meanings = {"Yes": question.criteria.true, "No": question.criteria.false} if question.criteria else {}
+        meanings = {"Yes": given.get("true"), "No": given.get("false")} if (given := question.criteria) else {}
         parts = [f"{word} means: {text}" for word, meaning in meanings.items() if (text := as_text(meaning))]
         return {"type": "yes_no", "question": " ".join([instructions or f"{_as_words(self.name)}?", *parts])}
 

@@ -30,7 +30,7 @@ from triptych.mimir.extra_precision import has_bfloat16
 from triptych.options import RunOptions
 from triptych.trainer.batch_order import rank, world_size
 from triptych.trainer.clock import Clock
-from triptych.trainer.curves import EVAL, Point, points_of, write_history
+from triptych.trainer.curves import EVAL, NOT_SHOWN, Point, points_of, write_history
 from triptych.trainer.workspace import Workspace
 
 LOG_SECONDS = 15
@@ -140,12 +140,10 @@ class _Pacer(TrainerCallback):
             return
         if not math.isfinite(logs["loss"]):
             raise UserError(f"the loss is no longer finite at step {clock.step}; try a lower --learning-rate")
-        minutes, seconds = divmod(round(clock.seconds_left), 60)
-        details = f"loss {logs['loss']:.4f}{self.trainer.log_details(logs)}"
+        left = divmod(round(clock.seconds_left), 60)
+        figures = "  ".join(f"{name.replace('_', ' ')} {logs[name]:.4g}" for name in logs if name not in NOT_SHOWN)
         if rank() == 0:
-            logger.info(
-                "step %d  %3.0f%%  %s  %d:%02d left", clock.step, 100 * clock.progress, details, minutes, seconds
-            )
+            logger.info("step %d  %3.0f%%  %s  %d:%02d left", clock.step, 100 * clock.progress, figures, *left)
 
 
 class ClockedTrainer(Trainer):
@@ -226,10 +224,6 @@ class ClockedTrainer(Trainer):
     def training_figures(self) -> Point:
         """What this model has to say about the steps since the last line of the log, besides their loss."""
         return {}
-
-    def log_details(self, logs: Point) -> str:
-        """What follows the loss in a line of the log."""
-        return f"  eval {logs['eval_loss']:.4f}" if "eval_loss" in logs else ""
 
     def log(self, logs: Point, *args: object, **kwargs: object) -> None:
         if "loss" in logs:

@@ -27,7 +27,7 @@ from triptych.byte_lm.presets import build
 from triptych.byte_lm.settings import RANKINGS, LineScoring, Recipe
 from triptych.byte_lm.training import train
 from triptych.byte_mamba import extra_lines
-from triptych.cli import byte_lines, main
+from triptych.cli import byte_views, main
 from triptych.options import RunOptions
 
 LINES = [b"GET /index 200", b"", "東京 café".encode(), b"\xff\x00 a\rb", b"GET /index 200", b"long " * 14, b"x"]
@@ -213,7 +213,9 @@ def test_a_huge_line_is_cut_and_says_so_and_the_next_is_scored(score, tmp_path, 
 def test_the_terminal_shows_the_surroundings_of_a_long_lines_span():
     bits = np.zeros(1002)
     bits[500] = 9
-    shown = byte_lines.for_terminal(summarise(Line(1, b"a" * 500 + b"X" + b"b" * 500, 0), bits, "bits"), colour=False)
+    shown = byte_views.line_for_terminal(
+        summarise(Line(1, b"a" * 500 + b"X" + b"b" * 500, 0), bits, "bits"), colour=False
+    )
     assert shown.split() == ["1", "9.0", "0.01", f"…{'a' * 200}«X»{'b' * 200}…"]
 
 
@@ -280,9 +282,9 @@ def test_the_page_shades_by_surprise_and_says_what_it_lacks(tmp_path, monkeypatc
         yield from [summarise(Line(1, b"abcd", 0), np.array([0, 0.2, 4, 20, 1]), "bits")] * 3
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(byte_lines, "PAGE_LINES", 1)
+    monkeypatch.setattr(byte_views, "PAGE_LINES", 1)
     with pytest.raises(KeyboardInterrupt):
-        byte_lines.show(interrupted(), False, False, byte_lines.Page(tmp_path / "page", "title"))
+        byte_views.show_lines(interrupted(), False, False, byte_views.Page(tmp_path / "page", "title"))
     tags, text = parsed(tmp_path / "page")
     shades = [(found["class"], found["title"]) for tag, found in tags if tag == "span"]
     assert shades == [("s0", "0.2 bits"), ("s4", "4.0 bits"), ("s8", "20.0 bits"), ("s1", "1.0 bits")]

@@ -13,7 +13,7 @@ import sys
 from triptych.cli import main
 from triptych.server import serving
 
-def multiply(*_):
+def multiply(**_):
     import torch
     from triptych.mimir.extra_precision import float32_kernel
 

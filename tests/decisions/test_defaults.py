@@ -11,7 +11,7 @@ from openpyxl import Workbook
 from safetensors.torch import load_file
 from support import read_json, write_lines
 
-from triptych.decisions.data.identifiers import identifies_rows
+from triptych.decisions.data.table_columns import identifies_rows
 from triptych.decisions.serving import load_pipeline
 from triptych.mimir.modeling_mimir import blurred_quantiles
 

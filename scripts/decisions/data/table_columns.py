@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 from itertools import compress
 from statistics import fmean
 
+import numpy as np
+
 from triptych.decisions.data.answer_columns import remarks_among, written_columns
 from triptych.decisions.data.held_data import HeldTable
-from triptych.decisions.data.identifiers import identifies_rows
 from triptych.decisions.data.labels import split_labels, without_missing
 from triptych.decisions.data.rows import NO_LABEL
 from triptych.errors import UserError
@@ -24,6 +25,12 @@ from triptych.options import FileOptions
 TOTALS = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 WORDS_OF_A_SENTENCE = 6
 UNSPACED_SCRIPTS = "\u0e00"  # from Thai on, a script may have no spaces between its words
+DISTINCT_SHARE = 0.9  # less than all, since some rows may be there twice
+FEWEST_ROWS = 10  # to judge by the cells alone
+TELLING_REPEATS = 5
+_NAME = re.compile(r"(^|[\W_])(id|uuid|guid|key|index|idx|no|nr|number|ref|reference|row)\.?$|^id[\W_]|^unnamed|#$")
+_CODE = re.compile(r"\S*[0-9]\S*")  # such as T-1042, 00731 or a UUID
+_WHOLE = re.compile(r"#?([0-9]{1,15})(\.0)?")
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +44,29 @@ def _rules(spelling: Spelling, column: str) -> ColumnRules:
         raise UserError("the task's rules for dates are of a newer version than this code reads; upgrade it")
     dates = DateRules(spelling["date_rules"], spelling["first_year"])
     return ColumnRules(dates, spelling["scales_percent"], spelling["columns"].get(column))
+
+
+def _are_too_distinct(numbers: np.ndarray) -> bool:
+    """Whole numbers that were measured repeat now and then. Those that were handed out never do, however close."""
+    lower, upper = np.quantile(numbers, [0.25, 0.75])
+    expected = len(numbers) ** 2 / (4 * max(1, upper - lower))  # pairs of equal numbers, if they were drawn evenly
+    return bool(expected >= TELLING_REPEATS and len(numbers) - len(set(numbers)) <= expected / 10)
+
+
+def identifies_rows(name: str, kind: str, cells: Sequence[str]) -> bool:
+    """In a file that is sorted by label, such a column gives the label away, and a model would know nothing."""
+    present = [cell for cell in cells if not is_missing(cell)]
+    if kind == "datetime" or len(set(present)) < max(2, DISTINCT_SHARE * len(present)):
+        return False
+    whole = [int(match[1]) for cell in present if (match := _WHOLE.fullmatch(cell))]
+    if kind == "number" and len(whole) < len(present):
+        return False
+    if _NAME.search(name):
+        return all(len(cell.split()) <= 2 for cell in present)  # a `reference` may also be a text
+    if kind == "number":
+        return len(present) >= FEWEST_ROWS and _are_too_distinct(np.array(whole))
+    codes = sum(bool(_CODE.fullmatch(cell)) for cell in present)
+    return len(present) >= FEWEST_ROWS and codes >= DISTINCT_SHARE * len(present)
 
 
 class TableColumns:

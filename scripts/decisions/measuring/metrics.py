@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
 from itertools import chain, product
 from statistics import fmean
-from typing import NotRequired, TypedDict, cast
+from typing import Any, TypedDict, cast
 
 import numpy as np
 from scipy.stats import spearmanr
@@ -20,25 +20,6 @@ MOST_CONFUSIONS = 20
 FATES = ("decided_rightly", "decided_wrongly", "deferred")
 
 logger = logging.getLogger(__name__)
-
-
-class OptionFigures(TypedDict):
-    option: Option
-    rows: int  # that have it as their label
-    answered: int  # rows that got it as their answer
-    precision: float | None  # None where there is nothing to divide by
-    recall: float | None
-    f1: float | None
-    # What became of its rows, if any answer is calibrated.
-    decided_rightly: NotRequired[int]
-    decided_wrongly: NotRequired[int]
-    deferred: NotRequired[int]
-
-
-class Confusion(TypedDict):
-    label: Option
-    answer: Option
-    rows: int
 
 
 class Metrics(TypedDict, total=False):
@@ -61,8 +42,8 @@ class Metrics(TypedDict, total=False):
     error_among_decided: float | None
     set_coverage: float | None
     out_of_scope: float
-    options: list[OptionFigures]
-    confusions: list[Confusion]  # which options are taken for which
+    options: list[dict[str, Any]]  # these two are tables, whose columns docs/mimir-labels.md explains
+    confusions: list[dict[str, Any]]
     classes: dict[str, list[ClassFigures]]  # from `train`: each task's, on the rows that calibrated it
     tasks: dict[str, "Metrics"]
 
@@ -125,18 +106,18 @@ def breakdown(judged: Sequence[Judged]) -> Metrics:
     position = {option: index for index, option in enumerate(options)}
     commonest = sorted(pairs, key=lambda pair: (-pairs[pair], position[pair[0]], position[pair[1]]))
     figures = [
-        OptionFigures(
-            option=option,
-            rows=labelled[option],
-            answered=answered[option],
-            precision=_share(right[option], answered[option]),
-            recall=_share(right[option], labelled[option]),
-            f1=_share(2 * right[option], labelled[option] + answered[option]),
-        )
-        | cast(OptionFigures, {fate: fates[option, fate] for fate in FATES if fates})
+        {
+            "option": option,
+            "rows": labelled[option],
+            "answered": answered[option],
+            "precision": _share(right[option], answered[option]),
+            "recall": _share(right[option], labelled[option]),
+            "f1": _share(2 * right[option], labelled[option] + answered[option]),
+            **{fate: fates[option, fate] for fate in FATES if fates},  # only if any answer is calibrated
+        }
         for option in options
     ]
-    confusions = [Confusion(label=pair[0], answer=pair[1], rows=pairs[pair]) for pair in commonest[:MOST_CONFUSIONS]]
+    confusions = [{"label": pair[0], "answer": pair[1], "rows": pairs[pair]} for pair in commonest[:MOST_CONFUSIONS]]
     return Metrics(options=figures, confusions=confusions)
 
 
