@@ -9,18 +9,8 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
-from triptych.catalog import BYTE_MAMBA, DPR, MIMIR
-from triptych.cli import (
-    ask_command,
-    byte_commands,
-    dpr_commands,
-    logs_command,
-    mimir_commands,
-    repository_commands,
-    search_command,
-    serve_commands,
-)
 from triptych.cli.start_up import choose_progress_bars
 from triptych.cli.terminal import one_line, printable, stop_printing
 from triptych.errors import UserError
@@ -30,16 +20,20 @@ INTERRUPTED = 130  # the shell's status for a program that Ctrl-C ended
 # What these libraries raise is about the user's files, disk or network.
 OUTSIDE_LIBRARIES = ("huggingface_hub", "safetensors", "sqlite3", "yaml")
 NETWORK_LIBRARIES = ("httpx", "httpcore")
-MODEL_COMMANDS = {MIMIR.name: mimir_commands, DPR.name: dpr_commands, BYTE_MAMBA.name: byte_commands}
+JOBS = ("ask", "search", "logs")
+MODEL_COMMANDS = {"mimir": "mimir_commands", "dpr": "dpr_commands", "byte-mamba": "byte_commands"}
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(command: str = "") -> argparse.ArgumentParser:
+    """With one of the JOBS as `command`, it knows only that one. Loading all others would add a tenth of a second."""
     parser = argparse.ArgumentParser(prog="triptych", description="Build, train, check and publish three models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (ask_command, search_command, logs_command, serve_commands, repository_commands):
-        module.add_commands(commands)
-    for name, module in MODEL_COMMANDS.items():
-        group = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
+    modules = [*(f"{job}_command" for job in JOBS), "serve_commands", "repository_commands"]
+    for name in [f"{command}_command"] if command in JOBS else modules:
+        import_module(f"triptych.cli.{name}").add_commands(commands)
+    for model, name in {} if command in JOBS else MODEL_COMMANDS.items():
+        module = import_module(f"triptych.cli.{name}")
+        group = commands.add_parser(model, help=module.SUMMARY, description=module.SUMMARY)
         module.add_commands(group.add_subparsers(required=True, metavar="COMMAND"))
     return parser
 
@@ -62,7 +56,8 @@ def _explain(error: BaseException) -> str | None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    arguments = build_parser(*argv[:1]).parse_args(argv)
     if not getattr(arguments, "chooses_bars", False):
         choose_progress_bars(getattr(arguments, "uploads", False) and sys.stderr.isatty())
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # we report what matters ourselves, in one line
