@@ -35,7 +35,7 @@ def _window_sums(surprises: list[float]) -> list[float]:
 
 def _score(name: str, surprises: list[float]) -> float:
     """The same surprise counts for more in a terse line than in a dump of settings."""
-    return math.sqrt(max(_window_sums(surprises))) * (76 / (16 + min(len(name), 400))) ** 0.15
+    return math.sqrt(max(_window_sums(surprises))) * (76 / (16 + min(len(name), 400))) ** 0.3
 
 
 class Judge:
