@@ -12,17 +12,24 @@ from typing import Any, TypeVar
 
 import numpy as np
 from common import arguments, record
-from scipy.special import softmax
+from scipy.special import expit, logit, softmax
 from sklearn.metrics import f1_score
 
 from triptych.decisions.folder.cache import default_model
 from triptych.decisions.measuring.metrics import reliability
 from triptych.decisions.presets import ASKING_ENCODER
 from triptych.decisions.serving import load_pipeline
+from triptych.mimir.extra_wording import affirmation, statement, with_speaker
 from triptych.mimir.processing_requests import VERDICTS
 
 PEER = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
+PEER_BIAS = 2.7  # is added to its log odds of a yes. It was chosen on the dev rows
 COSINE_SCALE = 50
+NEGATED = {
+    "angry": "Is the writer not angry?",
+    "complaint": "Is this NOT a complaint?",
+    "suggestion": "Does the writer make no suggestion?",
+}
 FIGURES = ("accuracy", "macro_f1", "commonest", "calibration_error", "refused", "seconds")
 
 Request = dict[str, Any]
@@ -80,23 +87,34 @@ def cosine(rows: Sequence[Request]) -> list[Guess]:
 def _peer() -> Any:
     from transformers import pipeline
 
-    return pipeline("zero-shot-classification", model=PEER, dtype=default_pipeline().model.precision)
+    return pipeline("zero-shot-classification", model=PEER, dtype=default_pipeline().model.precision, batch_size=16)
 
 
 def _peer_guess(row: Request) -> Guess:
-    """It has only "entailed" and "not entailed", so it never answers `contradicted`."""
-    decision = row["decision"]
-    if options := _options(row):
-        template = "{}" if options[0].endswith(".") else "This example is {}."
-        result = _peer()(row["context"], options, hypothesis_template=template, batch_size=16)
-        return result["labels"][0], result["scores"][0]
-    chance = _peer()(row["context"], [decision["question"]], hypothesis_template="{}")["scores"][0]
-    yes, no = (True, False) if decision["type"] == "yes_no" else list(VERDICTS)[::2]
+    """It is asked in the words that suit our own judge best. It never answers `contradicted`, which it lacks."""
+    kind, question = row["decision"]["type"], row["decision"]["question"]
+    claim = question if kind == "verify" else affirmation(question) or f"{question} Yes."
+    said = {statement(question, option): option for option in _options(row)}
+    result = _peer()(with_speaker(question, row["context"]), list(said or [claim]), hypothesis_template="{}")
+    if said:
+        return said[result["labels"][0]], result["scores"][0]
+    chance = expit(logit(result["scores"][0]) + PEER_BIAS)
+    yes, no = (True, False) if kind == "yes_no" else list(VERDICTS)[::2]
     return (yes, chance) if chance > 0.5 else (no, 1 - chance)
 
 
 def peer(rows: Sequence[Request]) -> list[Guess]:
     return list(map(_peer_guess, rows))
+
+
+def negated(data: Path, split: str) -> dict[str, Any]:
+    """Macro-F1 for a question, and for its opposite against the opposite labels."""
+    tasks, figures = tasks_of(data, split, "skewed") | tasks_of(data, split), {}
+    for task, question in NEGATED.items():
+        decision = {"type": "yes_no", "question": question}
+        opposite = [row | {"decision": decision, "label": not row["label"]} for row in tasks[task]]
+        figures[task] = [_figures(rows, ours(rows), 0)["macro_f1"] for rows in (tasks[task], opposite)]
+    return figures
 
 
 def _figures(rows: Sequence[Request], guesses: Sequence[Guess], seconds: float) -> dict[str, float]:
@@ -155,10 +173,11 @@ if __name__ == "__main__":
         "every": "use only every Nth row (default: 1)",
         "tasks": "only these, as one text with spaces",
     }
-    given = arguments(__doc__, ["ours", "peer", "esco"], **flags)
+    given = arguments(__doc__, ["ours", "peer", "negated", "esco"], **flags)
     split, every = given.split or "test", int(given.every or 1)
-    if "esco" in given.only:
-        record(f"mimir-esco-{split}", esco(given.data, split))
+    for part in (negated, esco):
+        if part.__name__ in given.only:
+            record(f"mimir-{part.__name__}-{split}", part(given.data, split))
     sides = [side for side in (ours, peer) if side.__name__ in given.only]
     for suite in (given.suites or "skewed questions").split() if sides else ():
         tasks = tasks_of(given.data, split, suite)

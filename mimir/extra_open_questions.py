@@ -15,7 +15,6 @@ from transformers import PreTrainedModel
 from .extra_match import EVIDENCE_SCALE, NONE_APPLIES, context_vectors, level_thresholds
 from .extra_reader import (
     EMPTY_CONTEXT,
-    LONGEST_MESSAGE,
     NAMES,
     SIMILARITY_SCALE,
     Judge,
@@ -25,7 +24,17 @@ from .extra_reader import (
     weighing_of,
     worded,
 )
-from .extra_wording import Unanswerable, catch_alls, computed, rating_ends, spelled_out, statement, without_negation
+from .extra_wording import (
+    Unanswerable,
+    affirmation,
+    catch_alls,
+    computed,
+    rating_ends,
+    spelled_out,
+    statement,
+    with_speaker,
+    without_negation,
+)
 from .modeling_mimir import ordinal_log_probs
 from .pipeline_answers import Scores
 from .processing_context import Segment
@@ -141,12 +150,14 @@ HOPELESS = -2.5  # below this logit, no judge could make a multi_choice's option
 # With a judge: how much the logits of T5 and similarity then count, how much its log odds do, and a bias for the
 # options that it judged. They were fitted on the dev rows of the tasks in Triptych's docs/measurements.md.
 JUDGED = {
-    "yes_no": (0.73, 0.31, 0.8), "multi_choice": (0.6, 0.25, 0.0), "verify": (0.66, 0.26, 1.7),
-    "rate": (0.46, 0.16, -0.1), "choice": (0.85, 0.24, 0.0), "rank": (0.85, 0.24, 0.0),
+    "yes_no": (0.41, 0.25, 0.0), "multi_choice": (0.6, 0.25, 0.0), "verify": (0.66, 0.26, 1.7),
+    "rate": (0.3, 0.18, 0.0), "choice": (0.9, 0.24, 0.0), "rank": (0.9, 0.24, 0.0),
 }  # fmt: skip
-JUDGED_PASSAGE = (1.1, 0.2, 0.0)  # for a yes or no about more than a message, which the judge is quicker to affirm
+JUDGED_QUESTION = (0.6, 0.44, 1.3)  # for a question followed by "Yes.", of which it is less sure than of a statement
+JUDGED_SIMILARITY = 0.7  # beside a judge, similarity has less to add
+PARTLY_SEEN = 0.5  # scales the logits if the judge saw only a part of the context, since the rest may say otherwise
 # A catch-all's lead over the best other option, from its lead before judging and from the judge's highest log odds.
-CATCH_ALL_LEAD, CATCH_ALL_ODDS, CATCH_ALL_BIAS = 0.37, -0.22, 0.3
+CATCH_ALL_LEAD, CATCH_ALL_ODDS, CATCH_ALL_BIAS = 0.63, -0.22, 0.6
 
 
 class Reading(NamedTuple):
@@ -211,6 +222,7 @@ class _Request:
     right: list[bool] | None = None  # K: which options are right, if that could be computed
     is_negated: bool = False  # the record then has the plain question
     is_readable: bool = True
+    is_partly_seen: bool = False  # by the judge
     catch_alls: list[int] = field(default_factory=list)  # options such as "other"
     shortlist: list[int] = field(default_factory=list)  # the options that the reader weighs
     weighing: Weighing = NAMES
@@ -346,7 +358,7 @@ class OpenQuestions:
         if kind == "verify":
             return {0: decision.question.removeprefix(VERIFY_PREFIX)}
         if kind == "yes_no":
-            return {1: decision.question}
+            return {1: affirmation(decision.question) or f"{decision.question} Yes."}
         if kind == "rate":
             ends = zip((0, len(texts) - 1), rating_ends(decision.question, texts))
             return {index: statement(decision.question, end) for index, end in ends}
@@ -363,15 +375,17 @@ class OpenQuestions:
     def _premise(self, judge: Judge, request: _Request, statements: Mapping[int, str]) -> str:
         """What the judge is shown of the context. Its passes share one window, unless each has to stand alone."""
         room = JUDGED_TOKENS // (MOST_JUDGED if request.record.decision.type == "multi_choice" else len(statements))
-        return self._shown(judge, request, list(statements), room, with_opening=True)
+        shown = self._shown(judge, request, list(statements), room, with_opening=True)
+        request.is_partly_seen = len(shown) < len(request.text)
+        return with_speaker(request.record.decision.question, shown)
 
     @staticmethod
     def _weigh_in(request: _Request, odds: Mapping[int, float]) -> None:
         """Adds the judge's log odds of some options to the request's logits."""
         kind, count = request.record.decision.type, len(request.read)
-        is_passage = kind == "yes_no" and len(request.text) > LONGEST_MESSAGE
-        share, weight, bias = JUDGED_PASSAGE if is_passage else JUDGED[kind]
-        first, judged = request.similarity + request.read, torch.zeros(count)
+        is_question = kind == "yes_no" and not affirmation(request.record.decision.question)
+        share, weight, bias = JUDGED_QUESTION if is_question else JUDGED[kind]
+        first, judged = JUDGED_SIMILARITY * request.similarity + request.read, torch.zeros(count)
         if kind == "rate":  # each end speaks for its half, so a middle level wins where neither is entailed
             judged[: count // 2], judged[count - count // 2 :] = odds[0], odds[count - 1]
         elif kind not in ("yes_no", "verify"):
@@ -382,7 +396,7 @@ class OpenQuestions:
         for index in request.catch_alls:
             lead = CATCH_ALL_LEAD * (first[index] - first[list(odds)].max()) + CATCH_ALL_ODDS * max(odds.values())
             logits[index] = logits[list(odds)].max() + lead + CATCH_ALL_BIAS
-        request.read = logits - request.similarity
+        request.read = logits * (PARTLY_SEEN if request.is_partly_seen else 1) - request.similarity
 
     def _judge(self, judge: Judge, requests: Sequence[_Request]) -> None:
         asked = [(request, said) for request in requests if (said := self._statements(request))]

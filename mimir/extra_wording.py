@@ -46,10 +46,17 @@ def spelled_out(text: str, is_known: Callable[[str], bool]) -> str:
 
 _AUXILIARY = "is|are|was|were|am|do|does|did|has|have|had|can|could|will|would|should|shall|may|might|must"
 _TEXTS = "text|message|review|tweet|e?mail|ticket|comment|post|article|question|issue|request|customer|person|product"
+_SPEAKERS = "customer|client|user|passenger|guest|caller|buyer|patient|sender|reviewer|employee|student|applicant"
+_NOUN_ENDS = r"(?![\w'’]| (?:service|support|experience|interface|id|name|number|type)\b)"
+_SPEAKER = re.compile(rf"(?i)\b(?:{_AUXILIARY}) (?:the|this) ({_SPEAKERS}){_NOUN_ENDS}")
 # Only a question whose subject is one word, or one after "the", is turned round. Others are too easily garbled.
 _INVERTED = re.compile(
     r"(?i)(?P<asked>(?:what|which|how)\b.*?) (?P<verb>is|are|was|does) "
     rf"(?P<subject>the \w+|this(?: (?:{_TEXTS}))?|it)\b ?(?P<rest>.*?)[?. ]*"
+)
+_FOR_YES_OR_NO = re.compile(
+    rf"(?i)(?P<verb>{_AUXILIARY}) (?P<subject>(?:the|this) (?:{_TEXTS}|{_SPEAKERS}|writer|author|intent)|this|it)"
+    rf"{_NOUN_ENDS} (?P<rest>.*?)[?. ]*"
 )
 _CONTRACTIONS = {r"\b(c)an(?:'t|not)": r"\1an not", r"\b(w)on't": r"\1ill not", "n't": " not"}
 # Each negation, and what stands in its place in the plain question.
@@ -104,6 +111,14 @@ def without_negation(question: str) -> tuple[str, bool]:
     return simpler, not is_opposite
 
 
+def _sentence(subject: str, verb: str, rest: str) -> str:
+    """Turns a question's words round. "the guest", "does" and "want tea" give "The guest wants tea."."""
+    if (verb := verb.lower()) == "does" and not re.match(r"(?:\w+ly|ever|also|still|often)\b", rest):
+        main, _, rest = rest.partition(" ")
+        verb = "has" if main == "have" else main + ("es" if main.endswith(("s", "sh", "ch", "x", "o")) else "s")
+    return " ".join(f"{subject[0].upper()}{subject[1:]} {verb} {rest}".split()) + "."
+
+
 def statement(question: str, option: str) -> str:
     """What is true if the option is the answer. "What does the guest want?" and "tea" give "The guest wants tea."."""
     last = _last_sentence(question)[1]
@@ -112,13 +127,23 @@ def statement(question: str, option: str) -> str:
     if not (parts := _INVERTED.fullmatch(last)) or (parts["verb"] == "does" and not parts["rest"]):
         return f"{last} {option}" if " " in last else f"This text is about {option}."
     asked, verb, subject, rest = parts.groups()
-    if verb == "does":
-        main, _, rest = rest.partition(" ")
-        verb = "has" if main == "have" else main + ("es" if main.endswith(("s", "sh", "ch", "x", "o")) else "s")
-    elif subject.startswith("the ") and not rest.startswith(("about", "for", "to ")):
+    if verb != "does" and subject.startswith("the ") and not rest.startswith(("about", "for", "to ")):
         subject, rest = f"{subject} {rest}", ""  # as in "What is the cause of it?"
-    words = [subject, verb, option, rest] if asked.lower().startswith("how") else [subject, verb, rest, option]
-    return f"{subject[0].upper()}{' '.join(' '.join(words).split())[1:]}."
+    main, _, after = rest.partition(" ") if verb == "does" else ("", "", rest)
+    said = f"{main} {option} {after}" if asked.lower().startswith("how") else f"{rest} {option}"
+    return _sentence(subject, verb, said)
+
+
+def affirmation(question: str) -> str | None:
+    """What is true if the answer is yes. None if it is not clear where the question's subject ends."""
+    before, last = _last_sentence(question)
+    parts = _FOR_YES_OR_NO.fullmatch(last)
+    return parts and before + _sentence(parts["subject"], parts["verb"], parts["rest"])
+
+
+def with_speaker(question: str, text: str) -> str:
+    """A message does not say that a customer wrote it. The judge has to be told, or finds nothing about one in it."""
+    return f'The {speaker[1].lower()} says: "{text}"' if (speaker := _SPEAKER.search(question)) else text
 
 
 def rating_ends(question: str, levels: Sequence[str]) -> list[str]:

@@ -242,11 +242,28 @@ def test_other_and_a_middle_level_win_where_the_judge_finds_nothing(judged, monk
         assert [result["answer"] for result in results] == [*wrapped, neither]
 
 
-def test_a_judge_that_cannot_tell_leaves_a_passage_as_the_reader_has_it(judged, monkeypatch):
-    monkeypatch.setattr(judged.model.reader.judge, "forward", lambda pairs: torch.zeros(len(pairs)))
+@pytest.mark.parametrize(
+    ("question", "pair"),
+    [
+        ("Is the customer angry?", ('The customer says: "a fig"', "The customer is angry.")),
+        ("Is the customer not angry?", ('The customer says: "a fig"', "The customer is angry.")),
+        ("Is this about a customer?", ("a fig", "This is about a customer.")),
+        ("Is the fig tree old?", ("a fig", "Is the fig tree old? Yes.")),
+    ],
+)
+def test_the_judge_is_told_what_yes_would_mean_and_who_speaks(judged, monkeypatch, question, pair):
+    asked = []
+    monkeypatch.setattr(judged.model.reader.judge, "forward", lambda pairs: asked.extend(pairs) or torch.zeros(1))
+    ask(judged, "a fig", question)
+    assert asked == [pair]
+
+
+def test_an_answer_is_less_sure_if_the_judge_saw_only_part_of_the_context(judged, monkeypatch):
+    monkeypatch.setattr(judged.model.reader.judge, "forward", lambda pairs: torch.full((len(pairs),), 12.0))
     monkeypatch.setattr(judged.model.reader, "forward", lambda prompts: [torch.zeros(2) for _ in prompts])
-    monkeypatch.setattr("triptych.mimir.extra_open_questions.weighing_of", lambda *_: Weighing(1.0, 0.0, bias=-0.2))
-    assert ask(judged, "a fig", "Is it?")["answer"] and not ask(judged, "A Fig " * 40, "Is it?")["answer"]
+    monkeypatch.setattr("triptych.mimir.extra_open_questions.weighing_of", lambda *_: Weighing(1.0, 0.0))
+    whole, part = (ask(judged, "A Fig. " * count, "Is it Old?") for count in (2, 300))
+    assert whole["answer"] and part["answer"] and part["confidence"] < whole["confidence"] - 0.1
 
 
 def test_what_the_reader_cannot_read_is_refused(judged):

@@ -183,6 +183,28 @@ def test_a_question_becomes_a_statement():
     assert wording.statement("Which team should handle this?", "sales") == "Which team should handle this? sales"
 
 
+@pytest.mark.parametrize(
+    ("question", "said"),
+    [
+        ("Does the writer make a suggestion?", "The writer makes a suggestion."),
+        ("Does the guest really want it?", "The guest does really want it."),
+        ("does this ticket have a date", "This ticket has a date."),
+        ("Refunds count too. Is it about money?", "Refunds count too. It is about money."),
+        ("Is the customer service bad?", None),
+        ("Is the isle of dogs in London?", None),
+        ("Angry?", None),
+    ],
+)
+def test_a_question_is_affirmed_only_if_its_subject_is_plain(question, said):
+    assert wording.affirmation(question) == said
+
+
+def test_only_a_person_who_is_the_questions_subject_speaks():
+    assert wording.with_speaker("How does the Guest feel?", "Cold.") == 'The guest says: "Cold."'
+    for question in ("Is the customer service bad?", "Is the customer's bag lost?", "Does it thank the guest?"):
+        assert wording.with_speaker(question, "Cold.") == "Cold."
+
+
 def test_levels_that_say_only_how_much_borrow_the_questions_word():
     assert wording.rating_ends("How urgent is it?", ["5", "3", "1"]) == ["very urgent", "not urgent"]
     assert wording.rating_ends("How urgent is it?", ["low", "medium", "high"]) == ["not urgent", "very urgent"]

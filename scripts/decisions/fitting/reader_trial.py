@@ -33,9 +33,9 @@ UNJUDGED_GAIN = 0.8
 MOST_BIASES = 10
 FIRST_WEIGHTS = (0.05, 1.0)  # a blend is drawn towards these. At zero, the match path's weight would get no gradient
 # On half the squared change, against the sum of the rows' losses. They were chosen on the dev parts of `skewed`.
-SCALE_PENALTY, BIAS_PENALTY, VECTOR_PENALTY = 20.0, 4.0, 0.4
+SCALE_PENALTY, BIAS_PENALTY, VECTOR_PENALTY = 50.0, 1.5, 0.4
 # Few labels would teach that a rare option is never right. So this share of its log frequency is not learned.
-RARITY, MOST_RARITY = 0.5, {"multilabel": 1.0}
+RARITY, MOST_RARITY = 0.25, {"multilabel": 1.0}
 NAME_SHARE = 0.25  # of the weight that its name gives a new option of a choice; it helps those with no label yet
 
 logger = logging.getLogger(__name__)
