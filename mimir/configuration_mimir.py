@@ -82,6 +82,7 @@ class MimirConfig(ModernBertConfig):
     # token id of a "line_feed".
     # A table model also has the rows of its "trees" and "nodes".
     match: dict[str, int] | None = None
+    centred_estimates: bool = False  # whether the match path keeps an estimate's mean in place near its range's ends
     # None without a reader. With one: its "name" and "licence", its "network" as fields of a T5Config, the
     # "output_scale" of its decoder, its tokenizer's "unknown_id" and "tokenizer_bytes", and the "blends" of
     # extra_open_questions.py, by the row of each learned task that uses it. From format 4 it has a "judge": None, or a

@@ -129,6 +129,7 @@ NONE_APPLIES = -10.0  # the score of that answer, until rows show that it occurs
 NEAR_THE_BEST = 0.7  # an unlearned multi_choice picks the options with this share of the best one's score
 EVIDENCE_SCALE = 20.0
 TREE_DEPTH = 6
+CENTRING_STEPS = 4
 # Scope is judged with this share of the task's centre removed. With none removed, distances say little about what sets
 # the classes apart. With all of it, they no longer say how far a context is from the task as a whole.
 SCOPE_CENTRING = 0.75
@@ -457,6 +458,24 @@ class MatchPath(nn.Module):
         cosines = (F.normalize(tokens.vectors.float(), dim=-1) * direction).sum(-1)
         return (EVIDENCE_SCALE * cosines).masked_fill(~tokens.mask, IMPOSSIBLE).softmax(-1)
 
+    def _bell(self, mean: Tensor, scale: Tensor) -> Tensor:
+        """R x bins: the logits of a normal distribution over an estimate's range, which runs from 0 to 1.
+
+        The range cuts off a tail, and that would push a mean near one end inwards. Newton's method moves the peak
+        outwards until the mean is the wanted one. That is kept a little way from the ends, so that some spread remains.
+        """
+        bins, peak = self.config.histogram_bins, mean
+        centres = (torch.arange(bins, device=mean.device).float() + 0.5) / bins
+        margin = (0.5 / bins + 0.2 / scale).clamp(max=0.25)
+        if self.config.centred_estimates:
+            peak = mean = torch.minimum(torch.maximum(mean, margin), 1 - margin)
+            for _ in range(CENTRING_STEPS):
+                shares = (-0.5 * ((centres - peak) * scale).square()).softmax(1)
+                now = (shares * centres).sum(1, keepdim=True)
+                slope = (shares * ((centres - now) * scale).square()).sum(1, keepdim=True)
+                peak = peak + (mean - now) / slope.clamp(min=0.01)
+        return -0.5 * ((centres - peak) * scale).square()
+
     def forward(self, encoded: Encoded, inputs: Inputs, tokens: Rows, options: Rows, found: Found) -> MatchScores:
         tasks, is_learned = found.tasks, found.tasks > 0
         vector, pair_cosine, is_pair = context_vectors(encoded, inputs)
@@ -475,10 +494,8 @@ class MatchPath(nn.Module):
         best = utilities.masked_fill(~options.mask, 0.0).amax(1)
         abstain = torch.where(is_learned, score, torch.where(is_multilabel, NEAR_THE_BEST * best, NONE_APPLIES))
 
-        bins = self.config.histogram_bins
-        centres = (torch.arange(bins, device=score.device).float() + 0.5) / bins
         is_estimate = is_learned & (inputs.decision_type == DECISION_TYPES.index("continuous"))
-        histogram = -0.5 * ((centres - score[:, None]) * scale * is_estimate[:, None]).square()
+        histogram = self._bell(score[:, None], torch.where(is_estimate[:, None], scale, 1.0)) * is_estimate[:, None]
 
         if self.has_trees:
             weights = F.embedding(found.options, self.option_weights).abs().sum(1) + self.task_weights[tasks].abs()

@@ -8,7 +8,7 @@ from transformers import pipeline
 from triptych.decisions.asking import ask
 from triptych.decisions.data.training_rows import open_table
 from triptych.decisions.evaluation import evaluate
-from triptych.decisions.serving import load_pipeline
+from triptych.decisions.serving import decide, load_pipeline
 from triptych.decisions.settings import Recipe, TableTask
 from triptych.decisions.training import _table_model, train
 from triptych.errors import UserError
@@ -88,6 +88,18 @@ def test_training_does_not_learn_to_ignore_a_rare_class(tmp_path):
 
     figures = train(rows(0), tmp_path / "out", table=TableTask(label="y"), recipe=ALL_ROWS, eval_data=rows(1))
     assert figures["options"][0]["recall"] >= 0.35 and figures["accuracy"] > 0.85
+
+
+@pytest.mark.slow
+def test_the_small_values_of_a_skewed_number_are_not_overestimated(tmp_path):
+    random = np.random.default_rng(0)
+    is_large = np.arange(400) % 4 == 0
+    spent = np.where(is_large, 1000, 100) * random.lognormal(0, 0.4, 400)
+    rows = pd.DataFrame({"plan": np.where(is_large, "large", "small"), "spent": spent.round(2)})
+    train(rows, tmp_path / "out", table=TableTask(label="spent"), recipe=ALL_ROWS)
+    large, small = (result["answer"] for result in decide(tmp_path / "out", rows[:2]))
+    assert small == pytest.approx(spent[~is_large].mean(), rel=0.2)
+    assert large == pytest.approx(spent[is_large].mean(), rel=0.1)
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ MOST_ROUNDS, PATIENCE = 400, 20
 STEP = 0.12
 LEAST_CURVATURE = 0.01  # keeps a leaf of sure rows from taking a huge step
 MOST_ROWS_A_TREE = 4000
-TREE = {"max_depth": TREE_DEPTH, "max_leaf_nodes": 12, "min_samples_leaf": 8, "max_features": 0.5}
+TREE = {"max_depth": TREE_DEPTH, "max_leaf_nodes": 6, "min_samples_leaf": 15}
 
 
 def add_trees(problem: Problem, setting: Setting) -> float:
