@@ -62,7 +62,8 @@ _CONTRACTIONS = {r"\b(c)an(?:'t|not)": r"\1an not", r"\b(w)on't": r"\1ill not", 
 # Each negation, and what stands in its place in the plain question.
 _NEGATIONS = {
     "(?:false|untrue) that": "true that", "(?:not|never)(?! only| just)": "", "no longer": "still",
-    "no(?! longer| (?:more|less|fewer) than)": "any", "nothing": "anything", "nobody": "anybody", "fails? to": "",
+    r"no(?= \w+[^s\W]s\b)": "", r"no(?= one\b)": "any", "no(?= [aeio])": "an", "no(?! (?:more|less|fewer) than)": "a",
+    "nothing": "anything", "nobody": "anybody", "fails? to": "", "lack": "have",
     "unrelated to": "related to", "(?:anything|something) (?:other than|but|except)": "", "free (?:of|from)": "with",
 }  # fmt: skip
 # After one of these, a negation is another clause's, as in "Do they say that it is not working?"
@@ -105,7 +106,7 @@ def without_negation(question: str) -> tuple[str, bool]:
         or re.search(r"\b(?:but|and)\b", re.sub("between .*? and", "", rest))
         or (" about " in opening and "thing " not in negation[0])
     )
-    if is_a_part or _NEW_CLAUSE.search(subject) or len(subject.split()) > LONGEST_SUBJECT:
+    if is_a_part or _NEW_CLAUSE.search(subject.removesuffix(" have")) or len(subject.split()) > LONGEST_SUBJECT:
         return question, False
     simpler, is_opposite = without_negation(before + " ".join(f"{opening}{plain} {rest}".split()))
     return simpler, not is_opposite
