@@ -7,7 +7,7 @@ A date needs none, since its ISO spelling can be read in only one way.
 import json
 import math
 import re
-from datetime import date, datetime
+from datetime import datetime
 from decimal import Decimal
 
 from triptych.files.text import Json
@@ -70,11 +70,9 @@ def to_cell(value: object) -> str:
         return NumberCell(value)
     if isinstance(value, datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
-    if isinstance(value, date):
-        return value.isoformat()
     if isinstance(value, list | dict):
         return JsonCell(json.dumps(value, ensure_ascii=False, default=to_cell))
-    return str(value)  # a time of day, or a duration
+    return str(value)  # a date, a time of day, or a duration
 
 
 def cell_value(cell: str) -> Json:

@@ -148,8 +148,8 @@ def _moments(
     if options.first_year and column.dates.version == 1:
         logger.warning("%s: --first-year is not used, since this task reads dates as it was trained to.", where)
     rules = column.dates._replace(first_year=options.first_year or column.dates.first_year)
-    orders = [order for order in dates.ORDERS if order in (*dates.possible_orders(cells, rules), column.spelling)]
-    orders = [options.date_order] if options.date_order else orders
+    may_be_ymd = column.spelling == "ymd" or (rules.version > 1 and dates.may_start_with_year(cells))
+    orders = [options.date_order] if options.date_order else dates.ORDERS if may_be_ymd else ["dmy", "mdy"]
     readings = {order: {cell: dates.read_date(cell, order, rules) for cell in cells} for order in orders}
     best, order = _best_reading(readings, column.spelling, "--date-order", where)
     found = {cell: date for cell, date in best.items() if isinstance(date, Date)}

@@ -49,10 +49,6 @@ class Date(NamedTuple):
     had_zone: bool = False
 
 
-class UnknownZoneError(UserError):
-    pass
-
-
 def _full_year(short_year: int, first_year: int) -> int:
     return first_year + (short_year - first_year) % 100
 
@@ -77,7 +73,7 @@ def _zone_seconds(name: str | None, offset: int | None) -> int | None:
     if offset is not None or name is None:
         return offset
     if name not in ZONE_HOURS:
-        raise UnknownZoneError(f"the zone {name} is unknown or has several meanings; write its offset, such as -06:00")
+        raise UserError(f"the zone {name} is unknown or has several meanings; write its offset, such as -06:00")
     return 3600 * ZONE_HOURS[name]
 
 
@@ -95,12 +91,8 @@ def _parse(text: str, default: datetime, rules: DateRules, year_first: bool = Fa
 
 def _date_in_digits(match: re.Match[str], order: str, rules: DateRules) -> Date | None:
     first, _, second, third, clock = match.groups()
-    if len(first) == 4 or order == "ymd":
-        year, month, day = first, second, third
-    elif order == "dmy":
-        day, month, year = first, second, third
-    else:
-        month, day, year = first, second, third
+    parts = dict(zip("ymd" if len(first) == 4 else order, (first, second, third)))
+    year, month, day = parts["y"], parts["m"], parts["d"]
     if len(year) not in (2, 4):
         return None
     short_year = int(year) if len(year) == 2 else None
@@ -116,7 +108,7 @@ def _date_with_month_name(cell: str, order: str, rules: DateRules) -> Date | Non
     return one if one == other else None
 
 
-def read_date(cell: str, order: str, rules: DateRules) -> Date | UnknownZoneError | None:
+def read_date(cell: str, order: str, rules: DateRules) -> Date | UserError | None:
     """A date with a day, a month and a year, and perhaps a time. None if the cell is not one in this `order`."""
     if len(cell) > LONGEST_DATE:
         return None
@@ -126,16 +118,14 @@ def read_date(cell: str, order: str, rules: DateRules) -> Date | UnknownZoneErro
                 return _date_in_digits(match, order, rules)
             if re.search("[A-Za-z]{3}", cell) and re.search("[0-9]{2}", cell):
                 return _date_with_month_name(cell, order, rules)
-        except UnknownZoneError as error:
+        except UserError as error:
             return error if read_date(cell, order, DateRules(version=1)) else None  # is it a date, but for the zone?
     return None
 
 
-def possible_orders(cells: Collection[str], rules: DateRules) -> list[str]:
-    """The orders that a column may be in, where the user has named none."""
-    matches = filter(None, map(_ALL_DIGITS.fullmatch, cells))
-    may_start_with_year = rules.version > 1 and any(len(match[1]) == 2 and len(match[4]) <= 2 for match in matches)
-    return [order for order in ORDERS if order != "ymd" or may_start_with_year]
+def may_start_with_year(cells: Collection[str]) -> bool:
+    """Whether a year of two digits could come first in a column, as in 26/03/04."""
+    return any(len(match[1]) == 2 and len(match[4]) <= 2 for match in filter(None, map(_ALL_DIGITS.fullmatch, cells)))
 
 
 def check_century(dates: Mapping[str, Date], where: str) -> None:
@@ -148,12 +138,9 @@ def check_century(dates: Mapping[str, Date], where: str) -> None:
         return
     full_years = {date.moment.year for date in dates.values() if date.short_year is None}
 
-    def years_from(first_year: int) -> list[int]:
-        return sorted(full_years | {_full_year(year, first_year) for year in short})
-
     def span(first_year: int) -> int:
-        years = years_from(first_year)
-        return years[-1] - years[0]
+        years = full_years | {_full_year(year, first_year) for year in short}
+        return max(years) - min(years)
 
     closest = min(range(1900, 2001), key=span)
     if span(closest) < span(DEFAULT_FIRST_YEAR):
@@ -165,8 +152,6 @@ def check_century(dates: Mapping[str, Date], where: str) -> None:
 
 
 def warn_of_missing_zones(dates: Mapping[str, Date], where: str) -> None:
-    if any(date.had_zone for date in dates.values()):
-        for cell, date in dates.items():
-            if not date.had_zone and date.moment.time() != time.min:
-                logger.warning("%s: %r names no zone, though other times do. Such times are taken as UTC.", where, cell)
-                return
+    bare = [cell for cell, date in dates.items() if not date.had_zone and date.moment.time() != time.min]
+    if bare and any(date.had_zone for date in dates.values()):
+        logger.warning("%s: %r names no zone, though other times do. Such times are taken as UTC.", where, bare[0])

@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import IO, Any, TypeAlias
 from urllib.parse import unquote
 
 from lxml import etree
@@ -19,11 +19,6 @@ OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"  # starts both a file in the old format and 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, etree.Error, EOFError, LookupError, ValueError, OverflowError, RuntimeError)
 
 Element: TypeAlias = Any  # lxml has no type annotations
-
-
-class Link(NamedTuple):
-    kind: str  # the last word of the relationship's type, such as `footnotes`
-    part: str
 
 
 def _part_name(path: str) -> str:
@@ -41,7 +36,7 @@ class Archive:
         self.xml_parts = [name for name in self.parts if name.endswith((".xml", ".rels"))]
         if sum(self.parts[name].file_size for name in self.xml_parts) > limit:
             raise too_large(path, limit)
-        self._links: dict[str, dict[str, Link]] = {}
+        self._links: dict[str, dict[str, dict[str, str]]] = {}  # by the part, the kind and the id
         self.main = next(iter(self.linked("", "officeDocument")), "")
 
     def open(self, name: str) -> IO[bytes]:
@@ -60,21 +55,21 @@ class Archive:
                 while element.getprevious() is not None:
                     del element.getparent()[0]
 
-    def links(self, name: str) -> dict[str, Link]:
-        """The parts that this one refers to, by the id that it uses for each."""
+    def links(self, name: str, kind: str = "any") -> dict[str, str]:
+        """The parts that this one refers to, by its id for each. A `kind`, such as `footnotes`, ends a link's type."""
         if name not in self._links:
             folder, file = posixpath.split(name)
-            listing, links = posixpath.join(folder, "_rels", f"{file}.rels"), self._links.setdefault(name, {})
+            listing, by_kind = posixpath.join(folder, "_rels", f"{file}.rels"), self._links.setdefault(name, {})
             for link in self.elements(listing, "Relationship") if listing in self.parts else ():
                 if link.get("TargetMode") != "External":
                     part = _part_name(posixpath.join("/", folder, link.get("Target", "")))
-                    links[link.get("Id")] = Link(link.get("Type", "").rpartition("/")[2], part)
-        return self._links[name]
+                    for own in ("any", link.get("Type", "").rpartition("/")[2]):
+                        by_kind.setdefault(own, {})[link.get("Id")] = part
+        return self._links[name].get(kind, {})
 
     def linked(self, name: str, kind: str) -> list[str]:
         """Some writers refer to a part, such as the styles, that they leave out."""
-        parts = (link.part for link in self.links(name).values() if link.kind == kind)
-        return [part for part in dict.fromkeys(parts) if part in self.parts]
+        return [part for part in dict.fromkeys(self.links(name, kind).values()) if part in self.parts]
 
 
 @contextmanager
@@ -85,9 +80,7 @@ def open_office_file(path: PathLike, kind: str) -> Iterator[IO[bytes]]:
             raise UserError(f"{path} is encrypted, or in Office's old format; save it anew with no password")
         try:
             yield file
-        except UserError:
+        except (UserError, RecursionError):  # these are no damage, though their base classes are
             raise
-        except RecursionError:
-            raise UserError(f"{path} is nested too deeply") from None
         except _DAMAGE as error:
             raise UserError(f"{path} is damaged, too large, or not {kind} ({error})") from None

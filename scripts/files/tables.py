@@ -6,28 +6,16 @@ Cells stay text here. `column_values` reads numbers and dates from them.
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from triptych.errors import UserError
+from triptych.files import text
 from triptych.files.cells import ERROR_CELLS, Row, cell_value, read_cell, to_cell
 from triptych.files.delimited import SAMPLE_LINES, split_rows
-from triptych.files.text import (
-    MAX_LINE_CHARACTERS,
-    PARQUET_SUFFIX,
-    STANDARD_INPUT,
-    WORKBOOK_SUFFIX,
-    Json,
-    PathLike,
-    format_suffix,
-    marked_encoding,
-    open_bytes,
-    place,
-    read_lines,
-    until_error,
-)
+from triptych.files.text import PARQUET_SUFFIX, WORKBOOK_SUFFIX, Json, PathLike, format_suffix, place, read_lines
 from triptych.options import FILE_DEFAULTS, FileOptions
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", WORKBOOK_SUFFIX, PARQUET_SUFFIX)
@@ -52,16 +40,15 @@ def is_table(path: PathLike, options: FileOptions = FILE_DEFAULTS) -> bool:
     suffix, delimiter = format_suffix(path), _given_delimiter(options)
     if suffix in TABLE_SUFFIXES:
         return True
-    if path == STANDARD_INPUT or Path(path).is_fifo():  # looking into a pipe would use it up
+    if path == text.STANDARD_INPUT or Path(path).is_fifo():  # looking into a pipe would use it up
         return delimiter is not None and suffix in ("", ".txt")
     if suffix != ".txt" or not Path(path).is_file():
         return False
     if delimiter is None:
-        with open_bytes(path) as file:
-            if marked_encoding(file) != "utf-16":  # Excel's "Unicode Text" is UTF-16 with tabs, in a .txt file
+        with text.open_bytes(path) as file:
+            if text.marked_encoding(file) != "utf-16":  # Excel's "Unicode Text" is UTF-16 with tabs, in a .txt file
                 return False
-    with closing(read_lines(path, options.encoding)) as lines:
-        first = next(filter(str.strip, lines), "")
+    first = next(filter(str.strip, read_lines(path, options.encoding)), "")
     return (delimiter or "\t") in first.lstrip()  # a tab that only indents a line makes no table
 
 
@@ -70,20 +57,22 @@ def column_key(name: str) -> str:
     return "_".join(name.removeprefix("\ufeff").casefold().split())
 
 
-def _stored_rows(path: PathLike, sheet: str | None) -> Iterator[Row]:
+def stored_values(path: PathLike, sheet: str | None) -> Iterator[tuple[int, list[object]]]:
     """Of a workbook or a Parquet file, whose cells are apart already. The two libraries load only when needed."""
     if format_suffix(path) == WORKBOOK_SUFFIX:
         from triptych.files.workbooks import workbook_values
 
-        rows = workbook_values(path, sheet)
-    else:
-        from triptych.files.parquet import parquet_values
+        return workbook_values(path, sheet)
+    from triptych.files.parquet import parquet_values
 
-        rows = parquet_values(path)
-    for number, values in rows:
+    return parquet_values(path)
+
+
+def _stored_rows(path: PathLike, sheet: str | None) -> Iterator[Row]:
+    for number, values in stored_values(path, sheet):
         cells = list(map(to_cell, values))
-        if sum(map(len, cells)) > MAX_LINE_CHARACTERS:
-            raise UserError(f"{place(path, number)}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+        if sum(map(len, cells)) > text.MAX_LINE_CHARACTERS:
+            raise UserError(f"{place(path, number)}: longer than the limit of {text.MAX_LINE_CHARACTERS:,} characters")
         if any(cells) or not number:
             yield number, cells
 
@@ -105,9 +94,7 @@ class Table:
     ) -> None:
         self.path, self._quotes, self._is_read, suffix = path, options.quotes, False, format_suffix(path)
         is_stored = suffix in (WORKBOOK_SUFFIX, PARQUET_SUFFIX)
-        self._rest: Iterator[Any] = (
-            _stored_rows(path, options.sheet) if is_stored else read_lines(path, options.encoding)
-        )
+        self._rest = _stored_rows(path, options.sheet) if is_stored else read_lines(path, options.encoding)
         self._start: list[Any] = list(islice(self._rest, 2 * SAMPLE_LINES))  # several separators are tried on it
         if not any(is_stored or line.strip() for line in self._start):
             raise UserError(f"{path} is empty")
@@ -231,7 +218,7 @@ class Table:
             yield line, self._by_column(line, cells)
 
     def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
-        return until_error(self.try_rows())
+        return text.until_error(self.try_rows())
 
     def try_records(self) -> Iterator[tuple[int, dict[str, Json] | UserError]]:
         """Like `try_rows`, but a Parquet file's list and struct cells are lists and dicts, as in JSON Lines."""

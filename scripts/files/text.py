@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -46,11 +47,12 @@ class HeldFile(str):
 
     content: bytes
     suffix: str
+    length: int  # if it is a table made of a caller's rows, how many they were
 
 
-def held_file(name: PathLike, content: bytes, suffix: str) -> HeldFile:
+def held_file(name: PathLike, content: bytes, suffix: str, length: int = 0) -> HeldFile:
     held = HeldFile(name)
-    held.content, held.suffix = content, suffix
+    held.content, held.suffix, held.length = content, suffix, length
     return held
 
 
@@ -191,11 +193,8 @@ def read_lines(
 
 def _without_repeats(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
     """Python would keep only the last value of a repeated key."""
-    result: dict[str, Json] = {}
-    for key, value in pairs:
-        if key in result:
-            raise UserError(f"the key {key!r} occurs twice in one object")
-        result[key] = value
+    if len(result := dict(pairs)) < len(pairs):
+        raise UserError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} occurs twice in one object")
     return result
 
 
@@ -237,6 +236,12 @@ def try_json_lines(path: PathLike, encoding: str = "utf-8") -> Iterator[tuple[in
         except UserError as error:
             value = error
         yield number, value
+
+
+def try_objects(path: PathLike, encoding: str, key: str) -> Iterator[tuple[int, dict[str, Json] | UserError]]:
+    """Like `try_json_lines`, but each line of a .txt file is an object that has its text under `key`."""
+    lines = ((number, {key: line.strip()}) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip())
+    return lines if format_suffix(path) == ".txt" else try_json_lines(path, encoding)
 
 
 def until_error(rows: Iterable[tuple[int, RowT | UserError]]) -> Iterator[tuple[int, RowT]]:

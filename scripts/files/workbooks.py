@@ -53,23 +53,23 @@ class _Workbook(Archive):
         counts_from_1904 = any(one.get("date1904") in ("1", "true") for one in self.elements(self.main, "workbookPr"))
         self.lacks_results = False  # libraries such as openpyxl write a formula, but cannot work out its result
         self._epoch = MAC_EPOCH if counts_from_1904 else WINDOWS_EPOCH
-        self._texts = [
-            _text(si) for part in self.linked(self.main, "sharedStrings") for si in self.elements(part, "si")
-        ]
-        self._date_styles: dict[str, bool] = {}  # a style that shows a number as a time, and whether as a duration
-        for part in self.linked(self.main, "styles"):
-            self._read_styles(part)
+        self._texts = list(map(_text, self._linked_elements("sharedStrings", "si")))
+        self._date_styles = self._read_date_styles()
 
-    def _read_styles(self, part: str) -> None:
+    def _linked_elements(self, kind: str, *tags: str) -> Iterator[Element]:
+        return (element for part in self.linked(self.main, kind) for element in self.elements(part, *tags))
+
+    def _read_date_styles(self) -> dict[str, bool]:
+        """Each style that shows a number as a time, and whether as a duration."""
         formats = {str(number): code for number, code in BUILTIN_FORMATS.items()}
         styles = []
-        for element in self.elements(part, "numFmt", "xf"):
+        for element in self._linked_elements("styles", "numFmt", "xf"):
             if element.getparent().tag.endswith("numFmts"):
                 formats[element.get("numFmtId")] = element.get("formatCode")
             elif element.getparent().tag.endswith("cellXfs"):
                 styles.append(formats.get(element.get("numFmtId")))
         kinds = {code: is_timedelta_format(code) for code in set(styles) if is_date_format(code)}
-        self._date_styles = {str(style): kinds[code] for style, code in enumerate(styles) if code in kinds}
+        return {str(style): kinds[code] for style, code in enumerate(styles) if code in kinds}
 
     def _value(self, cell: Element) -> object:
         """A formula has the result that was last saved with it."""
@@ -103,15 +103,14 @@ class _Workbook(Archive):
 
     def chosen_sheet(self, wanted: str | None) -> str:
         """The name of its part."""
-        filled, hidden, links = {}, [], self.links(self.main)
+        filled, hidden, parts = {}, [], self.links(self.main, "worksheet")  # a chart's sheet is none
         for sheet in self.elements(self.main, "sheet"):
             name = sheet.get("name", "")
-            link = next((links.get(sheet.get(key)) for key in sheet.attrib if "}id" in key), None)
-            if link and link.kind == "worksheet":  # a chart's sheet is none
+            if part := next((parts.get(sheet.get(key)) for key in sheet.attrib if "}id" in key), None):
                 if wanted is not None and name.casefold() == wanted.casefold():  # Excel itself ignores the case
-                    return link.part
-                if any(not isinstance(value, range) for *_, value in self.cells(link.part)):
-                    filled[name] = link.part
+                    return part
+                if any(not isinstance(value, range) for *_, value in self.cells(part)):
+                    filled[name] = part
                     hidden += [name] * (sheet.get("state", "visible") != "visible")
         shown = [name for name in filled if name not in hidden] or hidden
         if not shown:
@@ -139,9 +138,8 @@ def _filled_rows(book: _Workbook, sheet: str) -> tuple[dict[int, list[object]], 
         values[column - 1] = value
         characters += len(value) if isinstance(value, str) else 0
         if characters + BYTES_A_CELL * width * len(rows) > book.limit:
-            raise too_large(
-                book.path, book.limit, f" by row {row:,}; its cells reach column {get_column_letter(width)}"
-            )
+            reason = f" by row {row:,}; its cells reach column {get_column_letter(width)}"
+            raise too_large(book.path, book.limit, reason)
 
     merges: dict[int, dict[int, range]] = defaultdict(dict)  # by the top row and the column
     for row, column, value in book.cells(sheet):

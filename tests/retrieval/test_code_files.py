@@ -1,8 +1,8 @@
 import pytest
 
+from triptych.retrieval.documents.code_files import outline
 from triptych.retrieval.documents.corpus import file_document
 from triptych.retrieval.documents.file_kinds import LANGUAGES
-from triptych.retrieval.documents.plain.code_files import outline
 
 CODE = {
     "a.py": (

@@ -294,3 +294,12 @@ def test_a_kinds_library_is_imported_only_for_such_a_file(tmp_path):
     )
     loaded = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).split()
     assert not {"docx", "lxml", "markdown_it", "pygments", "pypdfium2", "torch"} & set(loaded)
+
+
+def test_a_file_that_is_too_deep_for_its_reader_is_refused_by_name(read):
+    equation = "<math>" + "<mrow>" * 1500
+    output = {"output_type": "display_data", "data": {"text/html": equation}}
+    notebook = json.dumps({"cells": [{"cell_type": "code", "source": "", "outputs": [output]}]})
+    for name, written in {"a.html": equation, "b.html": f'<iframe srcdoc="{equation}">', "a.ipynb": notebook}.items():
+        with pytest.raises(UserError, match=f"{name} is nested too deeply"):
+            read(name, written)

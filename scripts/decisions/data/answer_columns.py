@@ -32,10 +32,6 @@ def written_columns(names: Sequence[str], answer_column: str) -> dict[str, str]:
     return {ANSWER: span[0]} | found if "confidence" in found else {}
 
 
-def remarks_among(names: Sequence[str]) -> set[str]:
-    return {column for name in names for role, column in written_columns(names, name).items() if role != ANSWER}
-
-
 def columns_to_write(names: Sequence[str], name: str, label: str | None, roles: Iterable[str]) -> dict[str, str]:
     """The columns by their role. Those of the `label` are used again if `--out` wrote them, and never any others."""
     taken, written = set(map(column_key, names)), written_columns(names, label) if label else {}

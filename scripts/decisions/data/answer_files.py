@@ -19,8 +19,8 @@ from triptych.errors import UserError
 from triptych.files.delimited import SpelledFile
 from triptych.files.journals import Journal
 from triptych.files.locks import only_writer
-from triptych.files.tables import Table, column_key
-from triptych.files.text import PARQUET_SUFFIX, WORKBOOK_SUFFIX, PathLike, hold, read_lines, try_json_lines
+from triptych.files.tables import Table, column_key, stored_values
+from triptych.files.text import WORKBOOK_SUFFIX, PathLike, hold, read_lines, try_json_lines
 from triptych.files.writing import replacing_file
 from triptych.options import FileOptions
 
@@ -99,12 +99,13 @@ class AnswerFile:
         is_plain = self.source.content == "".join(lines).encode()
         draft.write_bytes(file.text().encode("utf-8" if is_plain else "utf-8-sig", "backslashreplace"))
 
-    def _write_workbook(self, draft: Path, table: Table) -> None:
-        from triptych.files.workbooks import copy_workbook, workbook_values  # slow to import
-
-        grid = dict(workbook_values(self.source, self.files.sheet))
-        if self.suffix != WORKBOOK_SUFFIX:
+    def _write_stored(self, draft: Path, table: Table) -> None:
+        """From a workbook or a Parquet file. Only a workbook can keep its format."""
+        grid = dict(stored_values(self.source, self.files.sheet))
+        if self.suffix != self.source.suffix:
             return self._write_grid(draft, table, grid, is_guarded=False)
+        from triptych.files.workbooks import copy_workbook  # slow to import
+
         edits = {
             line: {place: value if isinstance(value, float) else spelled(value) for place, value in values.items()}
             for line, values in self._edits(table, grid.values()).items()
@@ -137,12 +138,8 @@ class AnswerFile:
         with replacing_file(self.path) as draft:
             if table is None:
                 self._write_objects(draft)
-            elif self.source.suffix == PARQUET_SUFFIX:
-                from triptych.files.parquet import parquet_values  # slow to import
-
-                self._write_grid(draft, table, dict(parquet_values(self.source)), is_guarded=False)
             else:
-                (self._write_workbook if self.source.suffix == WORKBOOK_SUFFIX else self._write_delimited)(draft, table)
+                (self._write_delimited if table.delimiter else self._write_stored)(draft, table)
         self.journal.path.unlink(missing_ok=True)
 
 

@@ -8,7 +8,6 @@ from triptych.decisions.data.answer_columns import ANSWER, is_models_own, writte
 from triptych.decisions.data.labels import YES_NO, as_list, is_blank, label_key, new_options, read_label, split_labels
 from triptych.decisions.data.reading import open_file
 from triptych.decisions.data.rows import NO_LABEL, Row
-from triptych.decisions.data.table_columns import TableColumns
 from triptych.decisions.data.table_tasks import MANY_NUMBERS
 from triptych.decisions.settings import Asking
 from triptych.errors import UserError, checking
@@ -44,8 +43,7 @@ def with_examples(asking: Asking, name: str | None, path: PathLike, files: FileO
     if asking.label is None and name is None:
         return asking
     file = open_file(path, files, [asking.label] if asking.label else [])
-    lines = file.rows if isinstance(file, TableColumns) else file.lines
-    rows = {line: cells for line, cells in lines if isinstance(cells, Mapping)}
+    rows = {line: cells for line, cells in file.rows if isinstance(cells, Mapping)}
     names = list(dict.fromkeys(key for cells in rows.values() for key in cells))
     if (label := name if name and written_columns(names, name) else asking.label) is None:
         return asking

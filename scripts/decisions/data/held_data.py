@@ -16,16 +16,12 @@ from triptych.mimir.processing_requests import frame_requests
 Data = PathLike | Iterable[str | Mapping[str, object]] | DataFrame
 
 
-class HeldTable(HeldFile):
-    length: int  # in rows, with the empty ones
-
-
 def _plain(value: Any) -> object:
     """For what JSON has no spelling: NumPy's arrays and numbers, and dates."""
     return value.tolist() if hasattr(value, "tolist") else to_cell(value)
 
 
-def _table(name: str, names: Sequence[object], rows: Sequence[Sequence[object]]) -> HeldTable:
+def _table(name: str, names: Sequence[object], rows: Sequence[Sequence[object]]) -> HeldFile:
     import pyarrow as pa  # slow to import
     import pyarrow.parquet as pq
 
@@ -36,9 +32,7 @@ def _table(name: str, names: Sequence[object], rows: Sequence[Sequence[object]])
 
     columns = [column([row[index] for row in rows]) for index in range(len(names))]
     pq.write_table(pa.table(columns, names=list(map(str, names))), content := io.BytesIO())
-    held = HeldTable(name)
-    held.content, held.suffix, held.length = content.getvalue(), PARQUET_SUFFIX, len(rows)
-    return held
+    return held_file(name, content.getvalue(), PARQUET_SUFFIX, len(rows))
 
 
 def _items(data: Any) -> list[Any]:

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 def _default_draws(available: int, wanted: int) -> int:
-    """As many as calibration wants, within a third of the file. None if that leaves it too few to pass."""
+    """As many as calibration wants, within a third of the file. Zero if that leaves it too few to pass."""
     draws = min(wanted, int(LARGEST_DEFAULT_SHARE * available))
     return draws if draws >= LEAST_OF_WANTED * wanted else 0
 
@@ -50,14 +50,8 @@ def _wanted_rows(task: str, rows: Sequence[Row], share: float | None, wanted: in
     return 0
 
 
-def _in_drawing_order(units: dict[tuple[object, ...], list[Row]], seed: int) -> list[list[Row]]:
-    """Shuffled by a hash of each unit's key. If the rows have times, the latest come first."""
-    order = [units[key] for key in sorted(units, key=lambda key: hashlib.sha256(f"{seed} {key}".encode()).digest())]
-    return sorted(order, key=lambda unit: min(row.time or 0 for row in unit), reverse=True)
-
-
-def _units(rows: Sequence[Row]) -> dict[tuple[object, ...], list[Row]]:
-    """What can be drawn: each group, and each row outside any group."""
+def _units(rows: Sequence[Row], seed: int) -> list[list[Row]]:
+    """Each group, and each row outside any group, in the order of drawing: shuffled, but the latest first."""
     units: dict[tuple[object, ...], list[Row]] = defaultdict(list)
     earlier_copies = Counter[str]()
     for row in rows:
@@ -66,7 +60,8 @@ def _units(rows: Sequence[Row]) -> dict[tuple[object, ...], list[Row]]:
         else:
             units["row", row.digest, earlier_copies[row.digest]].append(row)
             earlier_copies[row.digest] += 1
-    return units
+    shuffled = [units[key] for key in sorted(units, key=lambda key: hashlib.sha256(f"{seed} {key}".encode()).digest())]
+    return sorted(shuffled, key=lambda unit: min(row.time or 0 for row in unit), reverse=True)
 
 
 def split(
@@ -90,7 +85,7 @@ def split(
     held_out: list[Row] = []
     removed: set[int] = set()
     known_copies_drawn = Counter[str]()
-    for unit in _in_drawing_order(_units(rows), seed):
+    for unit in _units(rows, seed):
         first, tasks = unit[0], {str(row.task) for row in unit}
         known = [row.digest for row in unit if row.digest in already_trained]
         if all(rows_lacking[task] <= 0 and draws_lacking[task] <= 0 for task in tasks) or not frequent >= set(known):

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import count
 
 from triptych.decisions.data.labels import new_options
@@ -12,14 +12,7 @@ from triptych.errors import UserError, checking
 from triptych.files.text import read_lines
 from triptych.mimir.pipeline_tasks import DecisionFields, Task, Tasks, fits_task, fixed_options, same_field
 from triptych.mimir.processing_context import RequestError
-from triptych.mimir.processing_requests import (
-    FIELDS,
-    NETWORK_TYPES,
-    VERDICTS,
-    Decision,
-    parse_decision,
-    resolve_request,
-)
+from triptych.mimir.processing_requests import FIELDS, NETWORK_TYPES, VERDICTS, parse_decision, resolve_request
 from triptych.options import FileOptions
 
 ROWS_OF_A_FIXED_TASK = 10  # decisions with fewer rows than this each, on average, are one task whose wording varies
@@ -83,7 +76,7 @@ def assign_tasks(rows: Sequence[Row], tasks: Tasks, default: str | None) -> Task
     """Gives every row a task, and returns `tasks` with the new ones. Those with no name get that of their type."""
     tasks = dict(tasks)
     named: dict[str, list[Row]] = defaultdict(list)
-    unnamed: dict[str, dict[Decision | None, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    unnamed: dict[str, dict[Hashable, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in (row for row in rows if row.task is None):
         kind, name = row.decision["type"], row.given.get("task") or default
         if not isinstance(name, str):

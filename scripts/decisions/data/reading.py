@@ -15,7 +15,7 @@ from triptych.decisions.data.table_columns import TableColumns, new_spelling
 from triptych.errors import UserError, checking
 from triptych.files.column_values import column_kind
 from triptych.files.tables import Table, column_key, is_table
-from triptych.files.text import PathLike, format_suffix, place, read_lines, try_json_lines
+from triptych.files.text import PathLike, place, try_objects
 from triptych.mimir.extra_wording import named_columns
 from triptych.mimir.pipeline_tasks import TableLayout, Task, Tasks, needed_columns
 from triptych.mimir.processing_context import RequestError
@@ -31,10 +31,10 @@ logger = logging.getLogger(__name__)
 
 
 class Objects(NamedTuple):
-    """A file that is no table. Its lines are read lazily."""
+    """A file that is no table. Its rows are read lazily."""
 
     path: PathLike
-    lines: Iterable[tuple[int, Mapping[str, object] | ValueError]]  # each with its number
+    rows: Iterable[tuple[int, Mapping[str, object] | ValueError]]  # each with its line
 
 
 class Roles(NamedTuple):
@@ -54,10 +54,7 @@ def open_file(path: PathLike, files: FileOptions, required: Sequence[str] = ()) 
     """`required` are the columns that it must have if it is a table."""
     if is_table(path, files):
         return TableColumns(Table(path, required, files, likely=TEXT_COLUMNS), files)
-    if format_suffix(path) != ".txt":
-        return Objects(path, try_json_lines(path, files.encoding))
-    lines = enumerate(read_lines(path, files.encoding), 1)
-    return Objects(path, ((line, {"context": text.strip()}) for line, text in lines if text.strip()))
+    return Objects(path, try_objects(path, files.encoding, "context"))
 
 
 def check_task(tasks: Tasks, name: str | None) -> None:
@@ -170,7 +167,7 @@ def _table_rows(
 
 def _object_rows(file: Objects, processor: MimirProcessor, tasks: Tasks, roles: Roles) -> Iterator[Row | BadRow]:
     known = {*roles.others, *roles.hidden}
-    for line, given in file.lines:
+    for line, given in file.rows:
         if isinstance(given, ValueError):
             yield BadRow(line, {}, str(given))
             continue

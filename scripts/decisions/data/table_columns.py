@@ -9,15 +9,14 @@ from statistics import fmean
 
 import numpy as np
 
-from triptych.decisions.data.answer_columns import remarks_among, written_columns
-from triptych.decisions.data.held_data import HeldTable
+from triptych.decisions.data.answer_columns import ANSWER, written_columns
 from triptych.decisions.data.labels import split_labels, without_missing
 from triptych.decisions.data.rows import NO_LABEL
 from triptych.errors import UserError
 from triptych.files.column_values import NEW_COLUMN, Column, ColumnRules, column_kind, is_missing, read_column
 from triptych.files.dates import DATE_RULES_VERSION, DateRules
 from triptych.files.tables import Table, column_key
-from triptych.files.text import place
+from triptych.files.text import HeldFile, place
 from triptych.mimir.extra_match import FEWEST_VALUES
 from triptych.mimir.pipeline_tasks import Spelling, Task, fixed_options
 from triptych.options import FileOptions
@@ -73,10 +72,11 @@ class TableColumns:
     def __init__(self, table: Table, files: FileOptions) -> None:
         self.table, self.path, self.delimiter, self.files = table, table.path, table.delimiter, files
         # What `--out` wrote beside an answer would give that answer away.
-        remarks = remarks_among(table.columns)
+        written = (written_columns(table.columns, name) for name in table.columns)
+        remarks = {column for by_role in written for role, column in by_role.items() if role != ANSWER}
         self.names = [name for name in table.columns if name not in remarks]
         self.rows = list(table.try_rows())
-        if isinstance(self.path, HeldTable):  # its caller counts on a result for every row, even an empty one
+        if isinstance(self.path, HeldFile) and self.path.length:  # its caller counts on a result even for an empty row
             filled, empty = dict(self.rows), dict.fromkeys(table.columns, "")
             self.rows = [(line, filled.get(line, empty)) for line in range(1, self.path.length + 1)]
 

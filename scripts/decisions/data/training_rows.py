@@ -19,7 +19,7 @@ from triptych.errors import UserError, checking
 from triptych.files.cells import to_cell
 from triptych.files.column_values import column_kind, read_column
 from triptych.files.tables import column_key, is_table
-from triptych.files.text import PathLike, place
+from triptych.files.text import PathLike, place, some_of
 from triptych.mimir.pipeline_answers import MANY_OPTIONS
 from triptych.mimir.pipeline_tasks import DecisionFields, Task, Tasks, fixed_options
 from triptych.mimir.processing_context import RequestError
@@ -63,9 +63,7 @@ def _open(
     if not is_table(path, files):
         if spec != TABLE_DEFAULTS:
             raise UserError(f"--label, --text and the like describe a table, but {path} is read as JSON Lines")
-        file = reading.open_file(path, files)
-        assert isinstance(file, Objects)
-        lines = list(file.lines)
+        lines = list(reading.open_file(path, files).rows)
         objects = ((place(path, line), given) for line, given in lines)
         return Objects(path, lines), new_tasks.grown_by_objects(saved, objects, roles.task) if grows else saved
     if not saved:
@@ -178,7 +176,7 @@ def check_labels(rows: Sequence[Row], tasks: Tasks, saved: Tasks) -> None:
         uses = Counter(label for row in members for label in as_list(row.label))
         earlier = fixed_options(saved[name]) if name in saved else {}
         if unused := [option for option in options if option not in uses and option not in earlier]:
-            shown = ", ".join(map(repr, unused[:10])) + (", ..." if len(unused) > 10 else "")
+            shown = some_of(list(map(repr, unused)), 10)
             logger.warning("In the task %r, %d options have no examples: %s.", name, len(unused), shown)
         if (once := sum(count == 1 for count in uses.values())) > max(2, uses.total() / 2):
             logger.warning(

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from triptych.errors import UserError
-from triptych.files.text import read_lines
+from triptych.files.text import MEBIBYTE, is_packed, open_bytes, read_lines
+from triptych.retrieval.documents.file_kinds import Kind
 from triptych.retrieval.documents.layout.grids import CELL_SEPARATOR
 from triptych.retrieval.documents.passages import Metadata
 from triptych.retrieval.documents.splitting import lines_of
@@ -57,12 +59,12 @@ class Content:
                 self.add_line(line, origin)
 
     def add_table(self, rows: Sequence[tuple[str, Origin]]) -> None:
-        head = next((text[:LONGEST_TABLE_HEAD] for text, _ in rows if CELL_SEPARATOR in text), "")
-        is_below = False
+        head = ""  # the first row of several cells
         for text, origin in rows:
-            if is_below:
+            if head:
                 self.table_heads[len(self.lines) + 1] = head
-            is_below = is_below or CELL_SEPARATOR in text
+            elif CELL_SEPARATOR in text:
+                head = text[:LONGEST_TABLE_HEAD]
             self.add_paragraph(text, origin)
 
     def origin(self, line: int) -> Origin:
@@ -78,3 +80,17 @@ class Content:
 def read(path: Path, encoding: str) -> Content:
     """Plain text, which has no headings."""
     return Content(file_lines(path, encoding))
+
+
+def content_of(path: Path, kind: Kind, encoding: str) -> Content:
+    """What the kind's own reader gives, if the file is within the limits."""
+    size, limit = path.stat().st_size, kind.max_mebibytes * MEBIBYTE
+    if size <= limit and is_packed(path) and path.is_file():
+        with open_bytes(path) as file:
+            size = file.seek(limit + 1)  # this unpacks no further than that, and keeps nothing
+    if size > limit:
+        raise UserError(f"{path} is larger than the limit of {kind.max_mebibytes} MiB for {kind.name} files")
+    try:
+        return import_module(f".{kind.reader}", __package__).read(path, encoding)
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply") from None

@@ -7,25 +7,15 @@ import logging
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 
 from triptych.errors import UserError
 from triptych.files.tables import is_table
-from triptych.files.text import (
-    MEBIBYTE,
-    PathLike,
-    find_file,
-    format_suffix,
-    is_packed,
-    open_bytes,
-    unpacked_name,
-    until_error,
-)
+from triptych.files.text import PathLike, find_file, format_suffix, is_packed, unpacked_name, until_error
 from triptych.options import FileOptions
-from triptych.retrieval.documents.content import Content
+from triptych.retrieval.documents.content import content_of
 from triptych.retrieval.documents.embedded_data import without_data
-from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, TEXT, Kind, kind_of_file
+from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, TEXT, kind_of_file
 from triptych.retrieval.documents.listing.folders import SECRET, LeftOut, Listing, printable_name, report_left_out
 from triptych.retrieval.documents.listing.globs import Globs
 from triptych.retrieval.documents.listing.secret_files import PRIVATE_KEY
@@ -47,20 +37,10 @@ class KeyFile(UserError):
     """A file of text or settings that holds a private key, whatever its name."""
 
 
-def _require_within_limit(path: Path, kind: Kind) -> None:
-    size, limit = path.stat().st_size, kind.max_mebibytes * MEBIBYTE
-    if size <= limit and is_packed(path) and path.is_file():
-        with open_bytes(path) as file:
-            size = file.seek(limit + 1)  # this unpacks no further than that, and keeps nothing
-    if size > limit:
-        raise UserError(f"{path} is larger than the limit of {kind.max_mebibytes} MiB for {kind.name} files")
-
-
 def file_document(path: Path, name: str, encoding: str, limit: int, keep_keys: bool = False) -> Document:
     """`name` is its id, and `limit` the most characters in a passage. A file of no known kind is read as text."""
     name, kind = checked_text(name, "the file's name", ascii(str(path))), kind_of_file(path) or TEXT
-    _require_within_limit(path, kind)
-    content: Content = import_module(f".{kind.reader}", __package__).read(path, encoding)
+    content = content_of(path, kind, encoding)
     if not keep_keys and kind.reader == TEXT.reader and PRIVATE_KEY.search("".join(content.lines)):
         raise KeyFile(f"{path} holds a private key")
     title = content.title[:limit] or (path.with_suffix("") if is_packed(path) else path).stem
@@ -101,46 +81,40 @@ class FolderReader:
         self.left_out = list(listing.left_out)
         self.has_given_text = False
 
-    def _table(self, path: Path, name: str, stored: str) -> Iterator[Document]:
-        """A bad row is left out, and the others go on."""
+    def _table(self, path: Path, stored: str) -> Iterator[Document]:
+        """The bad rows are raised as one error, once the others have been given."""
         contents: dict[str, int] = {}  # by id, a hash of the row's passages
         faults: list[str] = []
         repeats = 0
         for line, row in try_row_documents(path, self._files, self._settings, must_have_named=False):
-            if isinstance(row, UserError):
-                fault = row
-            elif row.id not in contents:
+            if isinstance(row, Document) and row.id not in contents:
                 contents[row.id] = hash(tuple(row.passages))
                 yield _in_folder(row, stored, line)
-                continue
-            elif contents[row.id] == hash(tuple(row.passages)):
+            elif isinstance(row, Document) and contents[row.id] == hash(tuple(row.passages)):
                 repeats += 1
-                continue
             else:
-                fault = UserError(f"{row.where}: the id {row.id!r} belongs to an earlier, different row")
-            faults.append(_reason(fault, path) if len(faults) < NAMED_ROWS else f"line {line}")
+                if isinstance(row, Document):
+                    row = UserError(f"{row.where}: the id {row.id!r} belongs to an earlier, different row")
+                faults.append(_reason(row, path) if len(faults) < NAMED_ROWS else f"line {line}")
         if repeats:
             logger.warning("%s: %d rows repeat an earlier row's id, title and text, and are read once.", path, repeats)
         if faults:
-            self.left_out.append(LeftOut(name, f"{len(faults)} of its rows ({'; '.join(faults)})", failed=True))
-        elif not contents:
-            self.left_out.append(LeftOut(name, "has no text"))
+            raise UserError(f"{len(faults)} of its rows ({'; '.join(faults)})")
 
-    def _whole(self, path: Path, name: str, stored: str) -> Iterator[Document]:
-        keep_keys = self._listing.is_asked_secret(name)
+    def _whole(self, path: Path, stored: str, keep_keys: bool) -> list[Document]:
         document = file_document(path, stored, self._files.encoding, self._settings.passage_characters, keep_keys)
-        if document.passages:
-            yield document
-        else:
-            self.left_out.append(LeftOut(name, "has no text"))
+        return [document] if document.passages else []
 
     def documents(self, name: str, stored: str) -> Iterator[Document]:
         """`name` is the file's path in the folder, and `stored` is what its documents call it."""
-        path, read = self._listing.folder / name, self._table if format_suffix(name) in ROW_SUFFIXES else self._whole
+        path, document = self._listing.folder / name, None
+        has_rows, keep_keys = format_suffix(name) in ROW_SUFFIXES, self._listing.is_asked_secret(name)
         try:
-            for document in read(path, name, stored):
+            for document in self._table(path, stored) if has_rows else self._whole(path, stored, keep_keys):
                 self.has_given_text = True
                 yield document
+            if document is None:
+                self.left_out.append(LeftOut(name, "has no text"))
         except (KeyFile, NoColumn) as error:  # neither is a fault, so a search does not name it again
             self.left_out.append(LeftOut(name, SECRET if isinstance(error, KeyFile) else NO_TEXT_COLUMN))
         except Exception as error:  # a library may raise anything on a damaged file, and the others must still be read
@@ -179,7 +153,7 @@ class Corpus:
         if not path.is_dir():
             if settings.include or settings.exclude:
                 raise UserError(f"--include and --exclude choose among a folder's files, but {path} is not a folder")
-        elif not self._rows.is_file() or settings.include or Globs(settings.exclude).matches(self._rows.name):
+        elif not self._rows.is_file() or settings.include or Globs(settings.exclude).matching(self._rows.name):
             self.listing = Listing(path, settings, questions)
         elif self._rows.resolve().parent != path.resolve():
             raise UserError(f"{self._rows} is a link out of its folder; to read it, name that file as the corpus")

@@ -29,7 +29,7 @@ class Kind(NamedTuple):
 
 
 TEXT = Kind("text", "content", 256)
-SOURCE_CODE = Kind("source code", "plain.code_files", 4)
+SOURCE_CODE = Kind("source code", "code_files", 4)
 PLAIN_SOURCE = Kind("plain source", "content", 4)  # settings, data, and code whose definitions are not sought
 _SUFFIXES_OF_KIND = {
     TEXT: ".txt .text .rst .adoc .asciidoc .org .tex .bib .textile .wiki .pod .srt .vtt",
@@ -51,7 +51,7 @@ _TEXT_NAME = re.compile(
     r"readme|licen[cs]e(-\w+)?|copying|changelog|changes|news|notice|authors|contributing|codeowners|todo|install"
     r"|(gnu)?makefile|(docker|container)file(\.\w+)?|(just|proc|gem|rake|vagrant|jenkins|pip|brew|caddy)file|go\.mod"
 )
-_GENERATED_NAME = re.compile(r"package-lock\.json|npm-shrinkwrap\.json|pnpm-lock\.yaml|.*\.(min\.(js|css)|lock\.json)")
+GENERATED_NAME = re.compile(r"package-lock\.json|npm-shrinkwrap\.json|pnpm-lock\.yaml|.*\.(min\.(js|css)|lock\.json)")
 _INTERPRETERS = {
     "bash": "sh bash zsh dash ksh ash bats", "python": "python pypy uv", "javascript": "node nodejs bun zx",
     "typescript": "deno tsx", "perl": "perl", "ruby": "ruby", "php": "php", "lua": "lua luajit", "r": "rscript",
@@ -81,7 +81,3 @@ def kind_of_file(path: Path) -> Kind | None:
     if format_suffix(path.name) in KINDS or (language := script_language(path)) is None:
         return kind_of(path.name)
     return PLAIN_SOURCE if language == "text" else SOURCE_CODE
-
-
-def is_generated(name: str) -> bool:
-    return _GENERATED_NAME.fullmatch(name) is not None

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from datetime import date, time
 from decimal import Decimal
+from itertools import accumulate
 from pathlib import PurePath
 from uuid import UUID
 
@@ -50,9 +51,9 @@ def plain_metadata(fields: Mapping[str, object], where: str) -> Metadata:
     """BEIR and LangChain put a row's fields in an object called `metadata`. Those come up one level, if they can."""
     others = {name: value for name, value in fields.items() if name != "metadata"}
     inner = fields.get("metadata")
-    return _plain(
-        others | dict(inner) if isinstance(inner, Mapping) and not others.keys() & inner else fields, where, 0
-    )
+    if isinstance(inner, Mapping) and not others.keys() & inner:
+        fields = others | dict(inner)
+    return _plain(fields, where, 0)
 
 
 def shared_metadata(metadata: Metadata, passages: int, where: str) -> Metadata:
@@ -60,12 +61,9 @@ def shared_metadata(metadata: Metadata, passages: int, where: str) -> Metadata:
     if passages < 2 or not metadata:
         return metadata
     sizes = {name: len(json.dumps({name: value}, ensure_ascii=False)) for name, value in metadata.items()}
-    excess, dropped = sum(sizes.values()) - MAX_SHARED_CHARACTERS, set()
-    for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        if excess > 0:
-            excess -= sizes[name]
-            dropped.add(name)
-    if dropped:
+    smallest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)[::-1]  # of two equals, the later is kept
+    totals = accumulate(sizes[name] for name in smallest_first)
+    if dropped := {name for name, total in zip(smallest_first, totals) if total > MAX_SHARED_CHARACTERS}:
         logger.warning(
             "%s: the metadata of a document with several passages may have %d characters, so it is kept without %s.",
             where, MAX_SHARED_CHARACTERS, ", ".join(sorted(dropped)),

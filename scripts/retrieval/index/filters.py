@@ -103,7 +103,7 @@ def _rows_under(connection: sqlite3.Connection, patterns: tuple[str, ...]) -> np
     if not files:
         raise UserError("--path chooses among a folder's files, but this index holds only rows; use --where")
     globs = Globs(patterns)
-    matching = listed(file for file in files if globs.matches(file))
+    matching = listed(file for file in files if globs.matching(file))
     return rows_of(connection, f"passages WHERE live AND file {IS_LISTED}", matching)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from triptych.errors import UserError, checking
 from triptych.files.shards import read_rows
 from triptych.files.tables import Table, is_table
-from triptych.files.text import Json, format_suffix, place, read_json, read_json_lines, read_lines, until_error
+from triptych.files.text import Json, format_suffix, place, read_json, try_objects, until_error
 from triptych.options import FileOptions
 from triptych.retrieval.documents.tables.columns import name_key
 from triptych.retrieval.documents.tables.rows import Row
@@ -104,9 +104,6 @@ def question_rows(
         rows = _table_rows(path, files, named, with_passages)
     elif format_suffix(path) == ".json":
         return _json_rows(path, files)
-    elif format_suffix(path) == ".txt":
-        lines = enumerate(read_lines(path, files.encoding), 1)
-        rows = ((line, {"query": text.strip()}) for line, text in lines if text.strip())
     else:
-        rows = read_json_lines(path, files.encoding)
+        rows = until_error(try_objects(path, files.encoding, "query"))
     return ((place(path, line), row) for line, row in rows)

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from triptych.errors import UserError
 from triptych.files.column_values import is_missing, parse_number
-from triptych.retrieval.documents.tables.columns import GRADES, name_key
+from triptych.files.text import some_of
+from triptych.retrieval.documents.tables.columns import name_key
+from triptych.retrieval.questions.roles import GRADES
 from triptych.retrieval.settings import Sources
 
 RELEVANT_WORDS = ("true", "yes", "relevant", "positive", "pos")
@@ -33,8 +35,7 @@ def is_label(cell: str) -> bool:
 
 
 def shown(labels: Iterable[Label]) -> str:
-    texts = [f"{label:g}" if isinstance(label, float) else label[:30] for label in labels]
-    return ", ".join(texts[:LISTED_VALUES]) + " and others" * (len(texts) > LISTED_VALUES)
+    return some_of([f"{label:g}" if isinstance(label, float) else label[:30] for label in labels], LISTED_VALUES)
 
 
 def grading(labels: Mapping[Label, str], column: str, named: Sources) -> tuple[dict[Label, int], str]:

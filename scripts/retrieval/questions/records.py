@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import regex
 
@@ -67,21 +67,6 @@ class Dataset:
     given: PathLike = ""  # as the user named it, which for a BEIR folder is not `path`
 
 
-class _Entry(NamedTuple):
-    """One row, read. What its labels mean is known only once all rows are."""
-
-    where: str
-    columns: ColumnRoles
-    id: str | None
-    text: str
-    answers: list[str]
-    is_pair: bool  # whether the row has a passage, even if that was not wanted
-    offered: list[str]  # positives, or passages with labels
-    labels: list[Label]  # one for each of those, or none at all
-    negatives: list[str]
-    easy_negatives: list[str]
-
-
 def _listed(value: object) -> list[object]:
     return value if isinstance(value, list) else [] if value in (None, "") else [value]
 
@@ -93,7 +78,7 @@ class _RowReader:
     named: Sources
     passages: dict[str, Passage] = field(default_factory=dict)
 
-    def _passages(self, row: Row, columns: ColumnRoles, where: str, *roles: str) -> Iterator[str]:
+    def passages_in(self, row: Row, columns: ColumnRoles, where: str, *roles: str) -> Iterator[str]:
         title_column = columns.one_for(role.TITLE)
         row_title = row[title_column] if title_column and role.PASSAGES in roles else ""
         for name in (name for one in roles for name in columns.all_for(one)):
@@ -106,7 +91,7 @@ class _RowReader:
                 passage = new_passage(fields.get("title"), fields.get("text", fields.get("contents")), where)
                 yield self.passages.setdefault(passage.id, passage).id
 
-    def _answers(self, value: object, where: str) -> list[str]:
+    def answers_in(self, value: object, where: str) -> list[str]:
         if isinstance(value, dict) and "text" in value:  # the Hub's SQuAD keeps the answers' positions beside them
             value = value["text"]
         elif self.in_table and (listed := list_in_cell(value)) is not None:
@@ -116,18 +101,25 @@ class _RowReader:
             raise UserError(f"{where}: the answers must be a list, such as ['Paris']; {remedy}")
         return [checked_text(answer, "an answer", where) for answer in _listed(value)]
 
-    def entry(self, row: Row, columns: ColumnRoles, where: str) -> _Entry:
-        id_column, answer_column, label_column = map(columns.one_for, (role.ID, role.ANSWERS, role.LABEL))
-        text = checked_text(row[columns.all_for(role.QUESTION)[0]], 'the "query"', where)
-        name = checked_id(row[id_column] if id_column else None, where)
-        answers = self._answers(row[answer_column], where) if answer_column and self.wanted != "nothing" else []
-        is_pair = any(_listed(row[name]) for one in PASSAGE_ROLES for name in columns.all_for(one))
-        if self.wanted != "answers and passages":
-            return _Entry(where, columns, name, text, answers, is_pair, [], [], [], [])
-        groups = [(role.POSITIVES, role.PASSAGES), (role.NEGATIVES,), (role.EASY_NEGATIVES,)]
-        offered, negatives, easy = (list(self._passages(row, columns, where, *roles)) for roles in groups)
-        labels = _labels(row[label_column], len(offered), where) if label_column else []
-        return _Entry(where, columns, name, text, answers, is_pair, offered, labels, negatives, easy)
+
+class _Entry:
+    """One row, read. What its labels mean is known only once all rows are."""
+
+    def __init__(self, reader: _RowReader, row: Row, columns: ColumnRoles, where: str) -> None:
+        self.where, self.columns = where, columns
+        id_column, answers, labels = map(columns.one_for, (role.ID, role.ANSWERS, role.LABEL))
+        self.text = checked_text(row[columns.all_for(role.QUESTION)[0]], 'the "query"', where)
+        self.id = checked_id(row[id_column] if id_column else None, where)
+        self.answers = reader.answers_in(row[answers], where) if answers and reader.wanted != "nothing" else []
+        # A row with a passage is a pair, even if that passage is not wanted.
+        self.is_pair = any(_listed(row[name]) for one in PASSAGE_ROLES for name in columns.all_for(one))
+        is_wanted = reader.wanted == "answers and passages"
+        # The offered passages are positives, or else they have one label each.
+        self.offered, self.negatives, self.easy_negatives = (
+            list(reader.passages_in(row, columns, where, *roles)) if is_wanted else []
+            for roles in ((role.POSITIVES, role.PASSAGES), (role.NEGATIVES,), (role.EASY_NEGATIVES,))
+        )
+        self.labels = _labels(row[labels], len(self.offered), where) if labels and is_wanted else []
 
 
 def _labels(value: object, count: int, where: str) -> list[Label]:
@@ -232,7 +224,7 @@ def read_questions(
     with_passages = wanted == "answers and passages"
     layouts = Layouts(partial(role.give_roles, named=named), must_have_named)
     rows = question_rows(Path(path), shards, files, named, with_passages)
-    entries = [reader.entry(row, layouts.of(row, path if reader.in_table else where), where) for where, row in rows]
+    entries = [_Entry(reader, row, layouts.of(row, path if reader.in_table else where), where) for where, row in rows]
     if not entries:
         raise UserError(f"{path} has no questions")
     grade_of, rule = _grades_by_label(entries, path, named) if with_passages else ({}, "")

@@ -2,14 +2,7 @@
 
 import re
 
-from triptych.retrieval.documents.tables.columns import (
-    DOCUMENT_IDS,
-    LABELS,
-    PLAIN_IDS,
-    QUERY_IDS,
-    ColumnRoles,
-    name_key,
-)
+from triptych.retrieval.documents.tables.columns import DOCUMENT_IDS, PLAIN_IDS, ColumnRoles, name_key
 from triptych.retrieval.settings import Sources
 
 # The roles, as the log calls them.
@@ -17,6 +10,12 @@ QUESTION, ID, ANSWERS, LABEL, TITLE = "question", "id", "answers", "label", "tit
 POSITIVES, NEGATIVES, EASY_NEGATIVES = "positives", "hard negatives", "random negatives"
 PASSAGES = "passages"  # these are positives too, unless a label says otherwise
 
+QUERY_IDS = ("qid", "query_id", "question_id", "queryid", "questionid", "q_id", "topic_id")
+GRADES = ("relevance", "grade", "rel")  # as in TREC's judgements, a whole number that is relevant above 0
+LABELS = (
+    "label", "labels", *GRADES, "relevant", "is_relevant", "is_positive", "is_selected", "is_duplicate", "is_match",
+    "match", "gold_label", "score", "scores", "relevance_score", "similarity", "similarity_score",
+)  # fmt: skip
 # In a file of two texts a row, the first is the question and the second its passage.
 TWINS = {
     "sentence1": "sentence2", "sentence_1": "sentence_2", "sentence_a": "sentence_b", "question1": "question2",
@@ -46,14 +45,14 @@ def give_roles(columns: ColumnRoles, named: Sources) -> None:
     columns.give_named(ID, named.query_id_column, "--query-id-column")
     columns.give_named(ANSWERS, named.answer_column, "--answer-column")
     columns.give_named(LABEL, named.label_column, "--label-column")
-    has_passages = columns.give_named(PASSAGES, named.passage_column, "--passage-column")
-    has_negatives = columns.give_named(NEGATIVES, named.negative_column, "--negative-column")
+    columns.give_named(PASSAGES, named.passage_column, "--passage-column")
+    columns.give_named(NEGATIVES, named.negative_column, "--negative-column")
 
     columns.require(QUESTION, QUESTIONS, "--query-column")
     columns.give_first(EASY_NEGATIVES, ["negative_ctxs"])
-    if not has_negatives:
+    if NEGATIVES not in columns.roles:
         columns.give(NEGATIVES, columns.free(NEGATIVE_NAME))
-    if not has_passages:
+    if PASSAGES not in columns.roles:
         columns.give(POSITIVES, columns.free(POSITIVE_NAME))
         columns.give_first(PASSAGES, () if columns.all_for(POSITIVES) else PASSAGE_NAMES)
     columns.give_first(ANSWERS, ["answers"])

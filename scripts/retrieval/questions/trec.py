@@ -4,14 +4,14 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
-from contextlib import closing
 from urllib.parse import quote, unquote
 
 from triptych.errors import UserError, checking
 from triptych.files.tables import Table
 from triptych.files.text import PathLike, format_suffix, place, read_lines
 from triptych.options import FileOptions
-from triptych.retrieval.documents.tables.columns import DOCUMENT_IDS, LABELS, QUERY_IDS, ColumnRoles
+from triptych.retrieval.documents.tables.columns import DOCUMENT_IDS, ColumnRoles
+from triptych.retrieval.questions.roles import LABELS, QUERY_IDS
 
 RUN_TAG = "triptych"
 QRELS_COLUMNS = {"question": QUERY_IDS, "passage": ("docid", *DOCUMENT_IDS), "grade": ("score", *LABELS)}
@@ -58,8 +58,7 @@ def _number(text: str, path: PathLike, line: int) -> float:
 def _judgements(path: PathLike, files: FileOptions) -> Iterator[tuple[int, list[str]]]:
     """The file's name does not tell its format: MS MARCO's judgements are in TREC's, and end in .tsv like BEIR's."""
     if format_suffix(path) not in (".xlsx", ".parquet"):
-        with closing(read_lines(path, files.encoding)) as lines:
-            first = next((text for text in lines if text.strip()), "")
+        first = next(filter(str.strip, read_lines(path, files.encoding)), "")
         if re.fullmatch(r"\s*\S+\s+\S+\s+\S+\s+-?\d+\s*", first):
             rows = _fields(path, files, "query, 0, document, grade")
             return ((line, [query, name, grade]) for line, (query, _, name, grade) in rows)

@@ -9,24 +9,15 @@ from xml.etree.ElementTree import Element
 
 from w3lib.encoding import html_body_declared_encoding
 
-from triptych.errors import UserError
 from triptych.files.text import MEBIBYTE, open_bytes, read_lines
 from triptych.retrieval.documents.content import Content, Origin
 from triptych.retrieval.documents.html import html_styles
 from triptych.retrieval.documents.html.html_source import MAX_ELEMENTS, Source
 from triptych.retrieval.documents.html.html_styles import Declarations, Style
+from triptych.retrieval.documents.layout import notation
 from triptych.retrieval.documents.layout.equations import tidy, web_equation
 from triptych.retrieval.documents.layout.grids import CELL_SEPARATOR, Cell, table_lines
-from triptych.retrieval.documents.layout.notation import (
-    LOWERED,
-    RAISED,
-    READING,
-    STRUCK,
-    check_box,
-    counted,
-    in_font,
-    spelled,
-)
+from triptych.retrieval.documents.layout.notation import LOWERED, RAISED, READING, STRUCK
 from triptych.retrieval.documents.splitting import lines_of
 
 MAX_LINE_CHARACTERS = 64 * MEBIBYTE  # a whole page may be one line
@@ -78,7 +69,7 @@ def _stand_in(element: Element) -> str | None:
             shown = chosen or (options if "multiple" in element.attrib else options[:1])
             return f" {', '.join(option.get('label') or (option.text or '').strip() for option in shown)} "
         case "input" if kind in ("checkbox", "radio"):
-            return f" {check_box('checked' in element.attrib)} "
+            return f" {notation.check_box('checked' in element.attrib)} "
         case "input":
             return "" if kind in ("hidden", "password") else f" {element.get('value') or element.get('alt', '')} "
     return None
@@ -87,9 +78,8 @@ def _stand_in(element: Element) -> str | None:
 def is_hidden(tag: str, attributes: Mapping[str, str], style: Style) -> bool:
     if tag in ("html", "body"):  # a page hides itself only until it has loaded
         return False
-    is_closed = attributes.get("hidden", "until-found") != "until-found" or (
-        tag == "dialog" and "open" not in attributes
-    )
+    is_closed = tag == "dialog" and "open" not in attributes
+    is_closed |= attributes.get("hidden", "until-found") != "until-found"
     has_class = not UNSHOWN_CLASSES.isdisjoint(attributes.get("class", "").split())
     return tag in UNSHOWN or is_closed or has_class or html_styles.is_removed(style)
 
@@ -147,13 +137,13 @@ class _Page:
         self._label = ""  # the number of a list's item, until its first text comes
         self._in_heading = self._in_cell = False
         self._rows: list[tuple[list[Cell], Origin]] | None = None  # of the open table, if it holds data
-        for self._line, opened, text in source.events:
-            if opened is not None:
-                self._start(opened)
-            elif text is not None:
-                self._text(text)
-            else:
+        for self._line, event in source.events:
+            if isinstance(event, str):
+                self._text(event)
+            elif event is None:
                 self._end()
+            else:
+                self._start(event)
         self._end_block()
 
     def _add(self, text: str) -> None:
@@ -166,14 +156,14 @@ class _Page:
     def _text(self, text: str) -> None:
         state = self._open[-1]
         if not state.is_removed and state.is_visible and state.has_size:
-            self._add(in_font(text, state.font))
+            self._add(notation.in_font(text, state.font))
 
     def _taken(self) -> str:
         """A mark may be open across blocks, as in a struck list. Each block is then marked whole."""
         text, self._parts = "".join(self._parts), []
         if self._open[-1].is_struck and text.strip():
             text = STRUCK[0] + text.replace(STRUCK[0], "").replace(STRUCK[1], "") + STRUCK[1]
-        return spelled(text)
+        return notation.spelled(text)
 
     def _end_block(self, tag: str = "") -> None:
         if self._in_cell:
@@ -225,7 +215,7 @@ class _Page:
             number = _number(element, "value", items.next_number)
             items.next_number = number + items.step
             shown_as = _list_style(element, style, items.style)
-            self._label = "" if shown_as in BULLETS else f"{counted(number, shown_as, repeats=False)}. "
+            self._label = "" if shown_as in BULLETS else f"{notation.counted(number, shown_as, repeats=False)}. "
         return items
 
     def _start(self, element: Element) -> None:
@@ -285,15 +275,12 @@ class _Page:
 
 def _content(lines: Iterable[str], path: Path) -> Content:
     source = Source(lines, path)
-    try:
-        sheets = html_styles.sheet_declarations(source.root)
-        content = _Page(source, sheets).content
-        shown = sum(map(len, content.lines))
-        if sheets and shown < LEAST_SHOWN_SHARE * sum(len(event.text or "") for event in source.events):
-            plain = _Page(source, {}).content
-            return plain if shown < LEAST_SHOWN_SHARE * sum(map(len, plain.lines)) else content
-    except RecursionError:
-        raise UserError(f"{path} is nested too deeply") from None
+    sheets = html_styles.sheet_declarations(source.root)
+    content = _Page(source, sheets).content
+    shown = sum(map(len, content.lines))
+    if sheets and shown < LEAST_SHOWN_SHARE * sum(len(text) for _, text in source.events if isinstance(text, str)):
+        plain = _Page(source, {}).content
+        return plain if shown < LEAST_SHOWN_SHARE * sum(map(len, plain.lines)) else content
     return content
 
 

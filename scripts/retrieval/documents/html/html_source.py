@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 
 from lxml import etree
@@ -14,11 +13,7 @@ from triptych.retrieval.documents.content import require_few_lines
 MAX_DEPTH = 2000
 MAX_ELEMENTS = 2_000_000
 
-
-class Event(NamedTuple):
-    line: int
-    opened: Element | None = None
-    text: str | None = None  # with neither, an element ends
+Event = tuple[int, Element | str | None]  # a line, and the element that opens or the text there. None ends an element
 
 
 class Source:
@@ -45,17 +40,17 @@ class Source:
             raise UserError(f"{self._path} has more than the limit of {MAX_ELEMENTS:,} elements")
         element = SubElement(self._open[-1][0], tag, dict(attributes))
         self._open.append((element, []))
-        self.events.append(Event(self._line, element))
+        self.events.append((self._line, element))
 
     def end(self, tag: str) -> None:
         self._line = self._fed_line
         if len(self._open) > 1:
             element, texts = self._open.pop()
             element.text = "".join(texts)
-            self.events.append(Event(self._line))
+            self.events.append((self._line, None))
 
     def data(self, text: str) -> None:
-        self.events.append(Event(self._line, text=text))
+        self.events.append((self._line, text))
         self._open[-1][1].append(text)
         self._line += text.count("\n")
 

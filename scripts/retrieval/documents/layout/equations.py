@@ -1,6 +1,6 @@
 """Writes an equation on one line, such as `(a+b)/2`. Office stores equations as OMML, and web pages as MathML."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from triptych.retrieval.documents.layout.notation import APART, LOWERED, RAISED, grouped, marked, spelled
@@ -23,10 +23,6 @@ def fraction(above: str, below: str) -> str:
 
 def root(inside: str, degree: str = "") -> str:
     return f"{' ' * bool(degree)}{_scripts(upper=degree)}√{grouped(spelled(inside))} "
-
-
-def _matrix(rows: Iterable[Iterable[str]]) -> str:
-    return "; ".join(", ".join(row) for row in rows)
 
 
 def tidy(equation: str) -> str:
@@ -79,7 +75,7 @@ def office_equation(element: Element, text_of: Callable[[Element], str]) -> str:
         case "bar":
             return grouped(part("e")) + ("\u0305" if settings.get("pos") == "top" else "\u0332")
         case "m":
-            return _matrix(each(row) for row in element if _name(row) == "mr")
+            return "; ".join(", ".join(each(row)) for row in element if _name(row) == "mr")
         case "eqArr":
             return "; ".join(each(element)).replace("&", "")  # which marks where the rows align
         case "phant" if settings.get("show") in ("0", "off", "false"):
@@ -115,7 +111,7 @@ def web_equation(element: Element) -> str:
         case "mtable":
             return "; ".join(parts)
         case "mtr" | "mlabeledtr":
-            return _matrix([parts])
+            return ", ".join(parts)
         case "mspace":
             return " "
         case "maction":

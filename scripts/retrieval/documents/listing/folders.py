@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from triptych.files.text import PathLike, format_suffix, some_of
-from triptych.retrieval.documents.file_kinds import ROW_SUFFIXES, is_generated, kind_of, script_language
+from triptych.retrieval.documents.file_kinds import GENERATED_NAME, ROW_SUFFIXES, kind_of, script_language
 from triptych.retrieval.documents.listing.globs import Globs
 from triptych.retrieval.documents.listing.ignoring import IgnoreRules
 from triptych.retrieval.documents.listing.secret_files import is_secret
@@ -62,16 +62,10 @@ def report_left_out(left_out: Iterable[LeftOut]) -> None:
             failures.append(f"{file}: {reason}")
         else:
             skipped[reason].append(file)
-    if skipped:
-        logger.info(
-            "Left out %s.", "; ".join(f"{some_of(names, NAMED_SKIPS)} ({why})" for why, names in skipped.items())
-        )
+    if groups := [f"{some_of(names, NAMED_SKIPS)} ({reason})" for reason, names in skipped.items()]:
+        logger.info("Left out %s.", "; ".join(groups))
     if failures:
         logger.warning("Could not read %s", some_of(failures, NAMED_FAILURES, " | "))
-
-
-def _dot_names(path: str) -> list[str]:
-    return [part for part in path.split("/") if part.startswith(".") and part != "."]
 
 
 class Listing:
@@ -89,7 +83,8 @@ class Listing:
         self._left_out: dict[str, LeftOut] = {}
         self._root = f"{self.folder.resolve().as_posix().rstrip('/')}/"
         self._include, self._exclude = Globs(chosen.include), Globs(chosen.exclude)
-        self._include_hidden = Globs(name for pattern in chosen.include for name in _dot_names(pattern))
+        parts = (part for pattern in chosen.include for part in pattern.split("/"))
+        self._include_hidden = Globs(part for part in parts if part.startswith(".") and part != ".")
         self._questions = os.stat(questions) if questions and os.path.exists(questions) else None
         self._matched: set[str] = set()
         self._links: dict[str, str] = {}  # the real path of each link to a file
@@ -161,7 +156,7 @@ class Listing:
             return SECRET
         if is_excluded:
             return EXCLUDED
-        if own_name.startswith(".") and not self._include_hidden.matches(name[name.rfind("/", 0, -1) + 1 :]):
+        if own_name.startswith(".") and not self._include_hidden.matching(name[name.rfind("/", 0, -1) + 1 :]):
             return "hidden"
         if is_folder:
             return "a link to a folder" if _is_link(entry) else None
@@ -170,7 +165,7 @@ class Listing:
         if own_name.startswith("~$") and format_suffix(own_name) in (".docx", ".xlsx", ".pptx"):
             return "Office's lock file"
         is_known = kind_of(own_name) or format_suffix(own_name) in ROW_SUFFIXES
-        if (is_known and not is_generated(own_name)) or self._include.endings(name):
+        if (is_known and not GENERATED_NAME.fullmatch(own_name)) or self._include.endings(name):
             return None
         return "generated; --include can name them" if is_known else None if script_language(entry) else UNKNOWN
 

@@ -35,9 +35,6 @@ class Globs:
         """The globs that match. `path` has forward slashes, and ends in one if it is a folder's."""
         return [pattern for pattern, matcher in zip(self.patterns, self._matchers) if matcher.match(path)]
 
-    def matches(self, path: str) -> bool:
-        return bool(self.matching(path))
-
     @cached_property
     def _last_parts(self) -> dict[str, "Globs"]:
         from bracex import expand

@@ -66,18 +66,16 @@ def _renumber(tokens: Sequence[Token], lines: list[str]) -> None:
 
 def markdown_content(lines: Sequence[str], skipped: int = 0) -> Content:
     """Each line keeps its number, and code stays as it is. The first `skipped` lines are not Markdown."""
-    body = list(lines[skipped:])
-    tokens = _PARSER.parse("".join(body))
+    tokens = _PARSER.parse("\n" * skipped + "".join(lines[skipped:]))
+    content = Content(body := list(lines))
     _renumber(tokens, body)
     code = [token.map for token in tokens if token.type in ("fence", "code_block") and token.map]
-    for (_, start), (end, _) in pairwise([[0, 0], *code, [len(body), 0]]):
+    for (_, start), (end, _) in pairwise([[0, skipped], *code, [len(body), 0]]):
         if (shown := shown_markdown(prose := "".join(body[start:end]))) != prose:
             body[start:end] = lines_of(shown)[: end - start]
-    content = Content([*lines[:skipped], *body])
-    content.headings = {skipped + index + 1: heading for index, heading in _headings(tokens, body)}
+    content.headings = {index + 1: heading for index, heading in _headings(tokens, body)}
     for first, end in (token.map for token in tokens if token.type == "table_open" and token.map):
-        head = body[first].strip("| \n")[:LONGEST_TABLE_HEAD]
-        content.table_heads |= dict.fromkeys(range(skipped + first + 2, skipped + end + 1), head)
+        content.table_heads |= dict.fromkeys(range(first + 2, end + 1), body[first].strip("| \n")[:LONGEST_TABLE_HEAD])
     return content
 
 
@@ -94,10 +92,8 @@ def _yaml_value(text: str) -> object:
 def _front_matter(lines: Sequence[str], path: Path) -> tuple[int, Metadata]:
     """How many lines it takes up, and its fields."""
     opening = lines[0].rstrip() if lines else ""
-    if opening not in FRONT_MATTER_ENDS:
-        return 0, {}
-    end = next((index for index in range(1, len(lines)) if lines[index].rstrip() in FRONT_MATTER_ENDS[opening]), None)
-    if end is None:
+    ends = FRONT_MATTER_ENDS.get(opening)
+    if not ends or not (end := next((index for index in range(1, len(lines)) if lines[index].rstrip() in ends), 0)):
         return 0, {}
     text = "".join(lines[1:end])
     # A document may also open with a rule, and have another further down. Then a blank line follows the first.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
-from triptych.errors import UserError
+from triptych.errors import UserError, checking
 from triptych.files.text import Json, read_json
 from triptych.retrieval.documents.content import Content, Origin, require_few_lines
 from triptych.retrieval.documents.markdown.markdown_files import markdown_content
@@ -85,7 +85,6 @@ def read(path: Path, encoding: str) -> Content:
     notebook = read_json(path)  # always UTF-8, whatever --encoding says of the text files beside it
     if isinstance(notebook, dict) and "worksheets" in notebook:
         raise UserError(f"{path} is in a format older than version 4; open it in Jupyter and save it again")
-    try:
+    layout = f"{path} is JSON, but not a notebook, whose cells each have a cell_type and a source"
+    with checking(layout, (KeyError, TypeError, AttributeError)):
         return _content(notebook, path)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is JSON, but not a notebook ({type(error).__name__}: {error})") from None

@@ -120,9 +120,8 @@ class Numbering:
         """The list's definition, the rule of each level, and the numbers that this list starts again from."""
         definition = self._lists[list_id].first("w:abstractNumId").value()
         if style := self._definitions[definition].first("w:numStyleLink").value():
-            definition = (
-                self._lists[self._styles.look(style, "w:pPr")["numId"].value()].first("w:abstractNumId").value()
-            )
+            linked = self._lists[self._styles.look(style, "w:pPr")["numId"].value()]
+            definition = linked.first("w:abstractNumId").value()
         rules = _by_id(self._definitions[definition].all("w:lvl")[:9], "w:ilvl")
         levels, starts = {int(level or 0): rule for level, rule in rules.items()}, {}
         for level, override in _by_id(self._lists[list_id].all("w:lvlOverride")[:9], "w:ilvl").items():

@@ -10,7 +10,7 @@ from typing import IO
 from lxml import etree
 
 from triptych.errors import UserError
-from triptych.files.open_xml import Archive, Link, open_office_file
+from triptych.files.open_xml import Archive, open_office_file
 from triptych.files.text import MEBIBYTE, PathLike, too_large
 from triptych.retrieval.documents.content import Content
 
@@ -114,7 +114,7 @@ class Package(Archive):
 
     def target(self, name: str, element: Node, reference: str = "r:id") -> str:
         """The part that an element of the part `name` refers to, or an empty name."""
-        return self.links(name).get(element.value(reference), Link("", "")).part
+        return self.links(name).get(element.value(reference), "")
 
 
 def read_package(path: Path, kind: str, read: Callable[[Package], Content]) -> Content:

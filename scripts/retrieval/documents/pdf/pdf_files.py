@@ -116,9 +116,8 @@ def _large_headings(page: Page, body_size: float) -> dict[int, str]:
 
 def _content(pages: Sequence[Page]) -> Content:
     characters_by_size: Counter[float] = Counter()
-    for page in pages:
-        for text, size in page.lines:
-            characters_by_size[size] += len(text) if size else 0
+    for text, size in (line for page in pages for line in page.lines):
+        characters_by_size[size] += len(text) if size else 0
     body_size = max(characters_by_size, key=characters_by_size.__getitem__, default=0)
     content, has_bookmarks = Content(), any(page.bookmarks for page in pages)
     for number, page in enumerate(pages, 1):

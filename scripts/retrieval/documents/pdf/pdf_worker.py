@@ -231,9 +231,8 @@ class _PageReader:
             elif runs and not runs[-1].text.endswith("\n"):  # what is left out still parts its neighbours
                 runs[-1].text += LINE_END if characters.endswith("\n") else " "
         body = sum(len(run.text.strip()) for run in (*runs, *values) if self._is_between_margins(run))
-        is_picture = sum(_overlap(box, self._box) for box in self._pictures) >= SCAN_SHARE * _overlap(
-            self._box, self._box
-        )
+        covered = sum(_overlap(box, self._box) for box in self._pictures)
+        is_picture = covered >= SCAN_SHARE * _overlap(self._box, self._box)
         is_scan = is_picture and body < FEWEST_CHARACTERS and not any(run.is_ocr for run in runs)
         lines = page_lines(runs, values) + comments
         return Page(lines, bookmarks, is_scan if runs else self._is_drawn_on, has_body=body > 0)

@@ -12,15 +12,9 @@ NONE = "none"  # as a flag's value, it says that no column has that role
 
 # Names in the form that `name_key` gives them. Where a file has several of one tuple's, the earliest is used.
 PLAIN_IDS = ("_id", "id")
-QUERY_IDS = ("qid", "query_id", "question_id", "queryid", "questionid", "q_id", "topic_id")
 DOCUMENT_IDS = (
     "doc_id", "document_id", "documentid", "passage_id", "passageid", "corpus_id", "chunk_id", "chunkid", "pid",
     "docno", "uid", "uuid", "guid",
-)  # fmt: skip
-GRADES = ("relevance", "grade", "rel")  # as in TREC's judgements, a whole number that is relevant above 0
-LABELS = (
-    "label", "labels", *GRADES, "relevant", "is_relevant", "is_positive", "is_selected", "is_duplicate", "is_match",
-    "match", "gold_label", "score", "scores", "relevance_score", "similarity", "similarity_score",
 )  # fmt: skip
 
 logger = logging.getLogger(__name__)
@@ -56,20 +50,18 @@ class ColumnRoles:
     def give(self, role: str, names: Sequence[str]) -> None:
         self.roles.setdefault(role, []).extend(names)
 
-    def give_named(self, role: str, wanted: str | Sequence[str] | None, flag: str) -> bool:
-        """Gives the role to the columns that a flag names. Returns whether that has settled the role."""
+    def give_named(self, role: str, wanted: str | Sequence[str] | None, flag: str) -> None:
+        """Gives the role to the columns that a flag names, which settles it."""
         asked = [wanted] if isinstance(wanted, str) else list(wanted or ())
         if asked == [NONE] and NONE not in self.names:
-            self.give(role, [])
-            return True
+            return self.give(role, [])
         for name in asked:
             if found := self.free([name, name_key(name)]):
                 self.give(role, found[:1])
             elif self.must_have_named:
                 raise UserError(f"{flag} names {name!r}, but {self.path} has only {some_of(self.unused())} for it")
-        return role in self.roles
 
-    def give_first(self, role: str, known: Sequence[str] | re.Pattern[str]) -> None:
+    def give_first(self, role: str, known: Sequence[str]) -> None:
         """Gives the role to the first column with a known name, unless the role is settled."""
         if role not in self.roles and (found := self.free(known)):
             self.give(role, found[:1])

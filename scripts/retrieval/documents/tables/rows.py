@@ -33,9 +33,8 @@ def _sample(rows: Iterator[tuple[int, Row | UserError]]) -> list[tuple[int, Row 
     sample, characters = [], 0
     for line, row in islice(rows, SAMPLE_ROWS):
         sample.append((line, row))
-        if isinstance(row, UserError):
-            continue
-        characters += sum(len(value) for value in row.values() if isinstance(value, str))
+        values = () if isinstance(row, UserError) else row.values()
+        characters += sum(len(value) for value in values if isinstance(value, str))
         if characters > SAMPLE_CHARACTERS:
             break
     return sample
@@ -99,18 +98,15 @@ def try_row_documents(
     good_rows = [row for _, row in sample if not isinstance(row, UserError)]
     layouts = Layouts(partial(_roles, named=named, sample=good_rows), must_have_named)
     for line, row in chain(sample, rows):
-        if isinstance(row, UserError):
-            yield line, row
-            continue
         where = place(path, line)
+        header = path if in_table else where  # which a fault in the columns is blamed on
         try:
-            document = _document(row, layouts.of(row, path if in_table else where), where, named)
+            outcome = row if isinstance(row, UserError) else _document(row, layouts.of(row, header), where, named)
         except UserError as error:
             if not layouts.known:  # not even the first row has a text
                 raise
-            yield line, error
-        else:
-            yield line, document
+            outcome = error
+        yield line, outcome
     has_ids = any(layout.one_for("id") for layout in layouts.known.values())
     layouts.report(path, "" if has_ids else "The ids are digests; --id-column can name a column of ids.")
 

@@ -66,11 +66,8 @@ def _comments_and_strings(language: str) -> re.Pattern[str]:
     forms += {"python": [r"'''(?s:.*?)(?:'''|\Z)"], "php": ["#.*"]}.get(language, [])
     forms += [r"'(?:\\.|[^'\n])'" if language == "rust" else r"'(?:[^'\\\n]|\\.)*+'?"]  # Rust has lifetimes: 'a
     forms += [r"`(?:[^`\\]|\\.)*+`?"] * (language in ("javascript", "typescript")) + ["`[^`]*+`?"] * (language == "go")
-    if language in _HASH_COMMENTS:
-        return re.compile("|".join([*forms, "#.*"]))
-    return re.compile(
-        "|".join([*forms, "--.*" if language in ("lua", "haskell") else "//.*", r"/\*(?s:.*?)(?:\*/|\Z)"])
-    )
+    comments = ["--.*" if language in ("lua", "haskell") else "//.*", r"/\*(?s:.*?)(?:\*/|\Z)"]
+    return re.compile("|".join(forms + (["#.*"] if language in _HASH_COMMENTS else comments)))
 
 
 def _blanked(found: re.Match[str]) -> str:

@@ -1,1 +1,0 @@
-"""Source code and plain text."""
