@@ -15,9 +15,14 @@ from transformers.activations import ACT2CLS
 from .processing_dpr import DPRError, Side
 
 FORMAT_VERSION = 2
-POOLER_TYPES = ("cls", "mean", "ffn_pooler")
 SIMILARITIES = ("dot", "cosine", "euclidean", "manhattan")
-TITLE_FORMATS = ("space", "separator")
+CHOICES = {
+    "pooler_type": ("cls", "mean", "ffn_pooler"),
+    "title_format": ("space", "separator"),
+    "similarity": SIMILARITIES,
+    "pooler_activation": tuple(ACT2CLS),
+}
+UNSET_BY_ZERO = ("projection_dim", "max_question_length", "max_passage_length")
 TOWER_FIELDS = ("encoder", "ctx_encoder")
 
 
@@ -110,21 +115,11 @@ class DPRConfig(PreTrainedConfig):
     def check(self) -> None:
         if self.format_version > FORMAT_VERSION:
             raise DPRError(f"format_version {self.format_version} is newer than this code reads; upgrade it")
-        for name, value, allowed in (
-            ("pooler_type", self.pooler_type, POOLER_TYPES),
-            ("title_format", self.title_format, TITLE_FORMATS),
-            ("similarity", self.similarity, SIMILARITIES),
-            ("pooler_activation", self.pooler_activation, tuple(ACT2CLS)),
-        ):
-            if value not in allowed:
+        for name, allowed in CHOICES.items():
+            if (value := getattr(self, name)) not in allowed:
                 raise DPRError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
-        for name, size in (
-            ("projection_dim", self.projection_dim or None),
-            ("truncate_dim", self.truncate_dim),
-            ("token_vector_size", self.token_vector_size),
-            ("max_question_length", self.max_question_length or None),
-            ("max_passage_length", self.max_passage_length or None),
-        ):
+        for name in ("truncate_dim", "token_vector_size", *UNSET_BY_ZERO):
+            size = (getattr(self, name) or None) if name in UNSET_BY_ZERO else getattr(self, name)
             if size is not None and not (isinstance(size, int) and size > 0):
                 raise DPRError(f"{name} must be a whole number above 0, not {size!r}")
         for name in ("softmax_temperature", "token_vector_weight"):
