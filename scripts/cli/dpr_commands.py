@@ -2,10 +2,8 @@
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from functools import partial
-from pkgutil import resolve_name
 
-from triptych.cli.flags import Commands, add_command, add_placement, call_with
-from triptych.cli.start_up import choose_progress_bars, importing, no_progress_bars
+from triptych.cli.flags import Commands, add_command, add_placement, run_function
 from triptych.cli.terminal import one_line, print_figures
 from triptych.options import PRESETS, ConfigOptions, FileOptions, RunOptions
 from triptych.retrieval.settings import RERANK_DEPTH, Adapting, Indexing, Mining, QueryColumns, Recipe, Sources
@@ -15,9 +13,9 @@ SUMMARY = "train the retriever, index documents and search them"
 
 def _run(function: str, arguments: Namespace, **given: object) -> None:
     """Calls a function of `triptych.retrieval`, and prints its figures. Under torchrun, the first process does that."""
-    from triptych.trainer.batch_order import rank
+    figures = run_function(f"retrieval.{function}", arguments, **given)
+    from triptych.trainer.batch_order import rank  # only now, so that a wrong flag does not wait for torch
 
-    figures = call_with(resolve_name(f"triptych.retrieval.{function}"), arguments, **given)
     as_json = getattr(arguments, "json", False)
     if "left_out" in figures and not as_json:  # the log has named those files
         figures["left_out"] = len(figures["left_out"])
@@ -34,17 +32,11 @@ def _adapt(arguments: Namespace) -> None:
 
 
 def _search(arguments: Namespace) -> None:
-    with importing():
-        from triptych.cli.dpr_search import search_index
-
-    choose_progress_bars() if arguments.rerank or arguments.model else no_progress_bars()
-    search_index(arguments)
+    run_function("cli.dpr_search:search_index", arguments, flags=arguments)
 
 
 def _import(arguments: Namespace) -> None:
-    from triptych.retrieval.importing import import_checkpoint
-
-    print(f"Wrote {one_line(call_with(import_checkpoint, arguments))}")
+    print(f"Wrote {one_line(run_function('retrieval.importing:import_checkpoint', arguments))}")
 
 
 def add_optional_argument(parser: ArgumentParser, name: str, description: str) -> None:

@@ -93,25 +93,26 @@ def _answer_standard_input(search: Search, encoding: str, as_json: bool) -> None
             print(flush=True)
 
 
-def search_index(arguments: Namespace) -> None:
-    if arguments.query is not None and arguments.queries is not None:
+def search_index(flags: Namespace) -> None:
+    choose_progress_bars() if flags.rerank or flags.model else no_progress_bars()
+    if flags.query is not None and flags.queries is not None:
         raise UserError("give either a QUERY or --queries FILE")
-    if arguments.query is not None and not arguments.query.strip():
+    if flags.query is not None and not flags.query.strip():
         raise UserError("the QUERY is empty")
-    files, where, questions = read_options(arguments, FileOptions), _read_where(arguments.where), {}
-    if arguments.queries is not None:
+    files, where, questions = read_options(flags, FileOptions), _read_where(flags.where), {}
+    if flags.queries is not None:
         from triptych.retrieval.questions.records import read_questions  # the readers of tables take long to import
 
-        named = Sources(query_column=arguments.query_column, query_id_column=arguments.query_id_column)
-        questions = {one.id: one.text for one in read_questions(arguments.queries, files, "nothing", named).questions}
-    with call_with(Index, arguments, folder=arguments.index) as index:
-        search = partial(call_with, index.search_all, arguments, where=where)
-        if arguments.query is not None:
-            _answer(search, arguments.query, arguments.json)
-        elif arguments.queries is not None:
-            _answer_file(search, questions, arguments.json)
+        named = Sources(query_column=flags.query_column, query_id_column=flags.query_id_column)
+        questions = {one.id: one.text for one in read_questions(flags.queries, files, "nothing", named).questions}
+    with call_with(Index, flags, folder=flags.index) as index:
+        search = partial(call_with, index.search_all, flags, where=where)
+        if flags.query is not None:
+            _answer(search, flags.query, flags.json)
+        elif flags.queries is not None:
+            _answer_file(search, questions, flags.json)
         else:
-            _answer_standard_input(search, files.encoding, arguments.json)
+            _answer_standard_input(search, files.encoding, flags.json)
 
 
 def _excerpt(passage: Passage, asked: set[str]) -> Iterator[str]:
@@ -142,15 +143,15 @@ def _print_places(question: str, hits: Sequence[tuple[str, Hit]]) -> None:
         print(*_excerpt(hit.passage, asked), sep="\n")
 
 
-def search_folders(arguments: Namespace) -> None:
+def search_folders(flags: Namespace) -> None:
     from triptych.retrieval.folder_search import forget, mending, merged, open_folder  # `dpr search` starts without it
 
-    question, folders = arguments.question, arguments.folders or []
-    if arguments.forget or (arguments.embed_all and (question is None or os.path.isdir(question))):
+    question, folders = flags.question, flags.folders or []
+    if flags.forget or (flags.embed_all and (question is None or os.path.isdir(question))):
         question, folders = None, [question or ".", *folders]  # the first word has gone to the first argument
     elif not (question or "").strip():
         raise UserError('give a question, as in `triptych search "how are keys rotated?" docs`')
-    if arguments.forget:
+    if flags.forget:
         if len(folders) > 1 and not os.path.isdir(folders[0]):
             raise UserError("--forget takes folders, and no question")
         for folder in folders:
@@ -158,13 +159,13 @@ def search_folders(arguments: Namespace) -> None:
         return
     folders = list(dict.fromkeys(folders)) or ["."]
     is_new = not all(index_of(Path(folder)).exists() for folder in folders)
-    may_download = is_new or arguments.model or arguments.multilingual or arguments.rerank
+    may_download = is_new or flags.model or flags.multilingual or flags.rerank
     choose_progress_bars() if may_download else no_progress_bars()
-    where, embedded = _read_where(arguments.where), {}
+    where, embedded = _read_where(flags.where), {}
 
     def ask(folder: str) -> list[Hit]:
-        with call_with(open_folder, arguments, folder=folder) as index:
-            hits = [] if question is None else call_with(index.search, arguments, where=where)
+        with call_with(open_folder, flags, folder=folder) as index:
+            hits = [] if question is None else call_with(index.search, flags, where=where)
             done, total = index.embedded()
         if done < total or question is None:
             advice = " Each search adds some, and --embed-all adds the rest." * (done < total)
@@ -172,8 +173,8 @@ def search_folders(arguments: Namespace) -> None:
         embedded[folder] = done / total if total else 1.0
         return hits
 
-    hits = merged({folder: mending(folder, partial(ask, folder)) for folder in folders}, arguments.k)
-    if question is not None and arguments.json:
+    hits = merged({folder: mending(folder, partial(ask, folder)) for folder in folders}, flags.k)
+    if question is not None and flags.json:
         ranked = zip(hits, listed([hit for _, hit in hits]))
         print_json([fields | {"folder": name, "embedded": embedded[name]} for (name, _), fields in ranked])
     elif question is not None:

@@ -3,17 +3,13 @@
 from argparse import BooleanOptionalAction, Namespace
 
 from triptych.cli.dpr_commands import add_filters, add_optional_argument, add_ranking
-from triptych.cli.flags import Commands, add_command, add_placement
-from triptych.cli.start_up import importing
+from triptych.cli.flags import Commands, add_command, add_placement, run_function
 from triptych.options import FileOptions
 from triptych.retrieval.settings import FolderFiles
 
 
 def _search(arguments: Namespace) -> None:
-    with importing():
-        from triptych.cli.dpr_search import search_folders
-
-    search_folders(arguments)
+    run_function("cli.dpr_search:search_folders", arguments, flags=arguments)
 
 
 def add_commands(commands: Commands) -> None:
