@@ -152,7 +152,7 @@ def adapt(
         # Token vectors are summed over what the encoder reads at once, so a passage gets just one vector here.
         collection = stack.enter_context(open_collection(dataset, index, replace(sources, truncate=True), files))
         judge = Judge(dataset, collection, trained=trained) if eval_data else None
-        passages = list(collection.passages())
+        passages = list(collection.store.passages())
         sample = sorted(random.Random(run.seed).sample(range(len(passages)), min(len(passages), MOST_PASSAGES)))
         made_up = made_up_questions([passages[place] for place in sample], adapting.questions, run.seed)
         encoder = load_encoder(model, Placement(run.device), index)
@@ -166,7 +166,7 @@ def adapt(
                 raise UserError(f"{corpus} was changed while it was being read; run this again")
             rows, vectors = store.live_vectors()
             # An index reads a long passage in windows. The model alone reads it as far as its limit, in one piece.
-            if len(long := np.flatnonzero(np.isin(rows, store.live_windows()[0]))):
+            if len(long := np.flatnonzero(np.isin(rows, store.windows()[0]))):
                 vectors[long] = encoder.embed([passages[place].for_model() for place in long], "passage")
             pooled = torch.from_numpy(vectors)
         whole = _texts(encoder, [passage.for_model() for passage in passages], "passage", pooled)

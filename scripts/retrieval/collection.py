@@ -10,7 +10,7 @@ from pathlib import Path
 from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.options import FileOptions
-from triptych.retrieval.documents.passages import Document, Passage
+from triptych.retrieval.documents.passages import Document
 from triptych.retrieval.index.encoders import Encoder
 from triptych.retrieval.index.staging import StoreWriter, writing
 from triptych.retrieval.index.store import Store, reading
@@ -29,9 +29,6 @@ class Collection:
     name: str  # for messages
     store: Store
     truncate: bool | None = None
-
-    def passages(self) -> Iterator[Passage]:
-        return self.store.passages()
 
     def engine(self, encoder: Encoder, keywords: bool = False) -> Index:
         """Embeds the passages, and lists their `keywords` if asked, unless they are an existing index's."""

@@ -94,7 +94,7 @@ class Judge:
         if self.seen:
             self.counts["trained_on"] = len(self.seen)
             logger.warning("The figures leave out %d questions, which the model is trained on.", len(self.seen))
-        self.places = locate_positives(dataset, collection.passages)
+        self.places = locate_positives(dataset, collection.store.passages)
         judged = {name for question in self.questions for name in question.positives}
         absent = sorted(judged - self.places.keys())
         self.can_rank = bool(self.places)
@@ -151,7 +151,7 @@ class Judge:
             if metrics and hybrid:
                 figures["keywords"] = self.judge(engine.results(texts, request._replace(only_keywords=True))).metrics
         if bm25 and metrics:
-            figures["bm25"] = self.judge(bm25_hits(list(self.collection.passages()), texts, request.k)).metrics
+            figures["bm25"] = self.judge(bm25_hits(list(self.collection.store.passages()), texts, request.k)).metrics
         return figures, run
 
     def measure_run_file(self, path: PathLike, files: FileOptions) -> Metrics:
@@ -161,7 +161,7 @@ class Judge:
             raise UserError(f"{path} has none of the questions' ids, such as {self.questions[0].id!r}")
         wanted = {name for scores in run.values() for written in scores for name in (written, decode_id(written))}
         known: dict[str, Passage] = {}
-        for passage in self.collection.passages():
+        for passage in self.collection.store.passages():
             for name in wanted & {passage.id, passage.ranked_id}:  # a row that was cut: its first passage stands for it
                 known.setdefault(name, passage)
         if not known:

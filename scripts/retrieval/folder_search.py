@@ -6,7 +6,6 @@ import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -135,23 +134,17 @@ def _model(given: PathLike | None, multilingual: bool | None, stored: IndexSetti
 
 
 def _refresh(
-    folder: Path,
-    model: PathLike | None,
-    multilingual: bool | None,
-    wanted: Placement,
-    chosen: FolderFiles,
-    files: FileOptions,
+    listing: Listing, model: PathLike | None, multilingual: bool | None, wanted: Placement, files: FileOptions
 ) -> tuple[Encoder, list[str]]:
     """Returns the index's encoder, and those of its files that a search must not find."""
-    index, here, indexing = index_of(folder), folder.resolve().as_posix(), Indexing(**asdict(chosen))
+    index, here = index_of(listing.folder), listing.folder.resolve().as_posix()
     stored, known = IndexSettings(), {}  # both stay empty until the first build has finished
     if is_index(index):
         with reading(index, may_be_unfinished=True) as store:
             stored, known = store.settings, store.files() if store.settings else {}
-    listing = Listing(folder, chosen)
     if not stored and not listing.files:
         report_left_out(listing.left_out)
-        raise UserError(f"{folder} has no file that can be read")
+        raise UserError(f"{listing.folder} has no file that can be read")
     name = _model(model, multilingual, stored)
     make_private(index)
     if not is_index(index):
@@ -164,14 +157,14 @@ def _refresh(
             stage_folder(writer, listing, how, files, is_routine=True)
             writer.publish(defers=True)
 
-    survey = Survey(listing, Naming(here, here), known, indexing, files, retry=False)
+    survey = Survey(listing, Naming(here, here), known, Indexing(), files)
     if stored.get("fingerprint") != encoder.facts.fingerprint:
         why = " again, with another model" if stored else ""
         logger.info("Indexing %d files in %s%s. Later searches read only what changes.", len(listing.files), here, why)
-        update(replace(indexing, overwrite=bool(stored)), math.inf)
+        update(Indexing(overwrite=bool(stored)), math.inf)
     elif survey.to_read or survey.gone or (name, INDEX_VERSION) != (stored["model"], stored["version"]):
         try:
-            update(indexing, PATIENCE_SECONDS)
+            update(Indexing(), PATIENCE_SECONDS)
         except Busy:
             logger.warning("Another command is updating the index, so files that have changed are not searched yet.")
             return encoder, [*survey.passed_over, *survey.gone, *survey.to_read]
@@ -216,7 +209,7 @@ def open_folder(
         raise UserError(f"{folder}{cause}")
 
     def opened() -> FolderIndex:
-        encoder, hidden = _refresh(folder, model, multilingual, wanted, chosen, files)
+        encoder, hidden = _refresh(Listing(folder, chosen), model, multilingual, wanted, files)
         index = FolderIndex(index_of(folder), encoder, device=device, rerank=rerank, rerank_depth=rerank_depth)
         index.hidden_files = tuple(hidden)
         if embed_all:

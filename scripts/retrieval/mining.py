@@ -43,7 +43,7 @@ def _written(passages: Iterable[Passage]) -> list[Text]:
 def _training_rows(
     dataset: Dataset, collection: Collection, encoder: Encoder, mining: Mining
 ) -> Iterator[dict[str, Sized]]:
-    questions, places = dataset.questions, locate_positives(dataset, collection.passages)
+    questions, places = dataset.questions, locate_positives(dataset, collection.store.passages)
     relevant = [{place for name in question.positives for place in places.get(name, [name])} for question in questions]
     ceilings = [math.inf] * len(questions)
     if mining.margin is not None:

@@ -1,12 +1,10 @@
 """Searches an index with the model that made it, and changes it from Python."""
 
 import logging
-import shutil
 import tempfile
 import threading
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -19,7 +17,6 @@ from triptych.retrieval.index.encoders import LONGEST_WINDOW, Encoder
 from triptych.retrieval.index.filters import Filter, Where
 from triptych.retrieval.index.graph_cache import GRAPHS, open_encoder
 from triptych.retrieval.index.keywords import TERMS
-from triptych.retrieval.index.kinds import copy_index
 from triptych.retrieval.index.ranking import Hit, Ranker, Request, best_of_each_document
 from triptych.retrieval.index.staging import try_to_relist
 from triptych.retrieval.index.store import Store, is_index, reading
@@ -50,7 +47,7 @@ def _reranker(name: PathLike | None, depth: int, device: str | None) -> "Reranke
     return Reranker(name, depth, device)
 
 
-class Index:
+class Index(AbstractContextManager["Index"]):
     """An index that `build_index` or `Index.create` wrote, opened for searching.
 
     Several threads may share one. Every search sees the folder as the last finished writer left it, even if it was
@@ -117,27 +114,6 @@ class Index:
                 embed_and_publish(store, encoder)
             index = cls(folder, encoder)
             index._reranker, index._on_close = reranker, stack.pop_all()
-        return index
-
-    @classmethod
-    def snapshot(
-        cls, folder: PathLike, *, precision: str | None = None, backend: str | None = None, device: str | None = None
-    ) -> Self:
-        """A private copy of the index as it is now, in the temporary directory. Nothing done to `folder` affects it."""
-        copy = Path(tempfile.mkdtemp(prefix="triptych-"))
-        try:
-            copy_index(Path(folder), copy)
-            index = cls(copy, precision=precision, backend=backend, device=device)
-        except BaseException as error:
-            shutil.rmtree(copy)
-            if isinstance(error, UserError):
-                raise UserError(str(error).replace(str(copy), str(folder))) from None
-            raise
-        index._on_close.callback(weakref.finalize(index, shutil.rmtree, copy, ignore_errors=True))
-        if checkpoint := index.encoder.checkpoint:
-            from triptych.hub.checkpoints import detach_from_files
-
-            detach_from_files(checkpoint.model)
         return index
 
     @contextmanager
@@ -275,9 +251,6 @@ class Index:
         with self._writer_lock, self._reader_lock:
             self._is_closed, self._ranker = True, None
             self._on_close.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -117,7 +117,7 @@ class RetrievalTrainer(ClockedTrainer):
         pairs = [Triple(text, min(places), (), places) for text, places in found.items() if places]
         pairs = random.Random(0).sample(pairs, min(len(pairs), EVAL_BATCHES * self.batch_size))
         wanted = {pair.positive for pair in pairs}
-        passages = {one.ranked_id: one for one in judge.collection.passages() if one.ranked_id in wanted}
+        passages = {one.ranked_id: one for one in judge.collection.store.passages() if one.ranked_id in wanted}
         count = math.ceil(len(pairs) / self.batch_size)
         self.eval_batches = [self._batch(pairs[first::count], passages) for first in range(count)]
 

@@ -17,10 +17,11 @@ from transformers import PreTrainedModel
 
 from triptych.errors import UserError
 from triptych.mimir import extra_precision
-from triptych.runtimes.nodes import ORT_DOMAIN, PORTABLE_LEVEL, Nodes
+from triptych.runtimes.nodes import PORTABLE_LEVEL, Nodes
 from triptych.runtimes.packed_encoder import FULL, SLIDING, Layout, PackedEncoder, Parts
 
 OPSET, IR_VERSION = 23, 11  # the first with RotaryEmbedding
+ORT_DOMAIN = "com.microsoft"  # of the operators that only ONNX Runtime has
 LARGEST_GRAPH = 2**31 - 2**26  # in bytes; protobuf's limit, less room for all but the linear layers' weights
 
 
@@ -67,26 +68,22 @@ BERT_FAMILY = {
 MODERNBERT = "modernbert"
 
 
-def design_of(encoder: PreTrainedModel) -> str:
-    """Its model type. MIMIR's encoder has MIMIR's config, so the class has to say."""
-    design, config = encoder.config_class.model_type, encoder.config
-    if design not in (*BERT_FAMILY, MODERNBERT) or getattr(config, "is_decoder", False):
-        raise UserError(f"--backend runs encoders of the types {', '.join(BERT_FAMILY)} and {MODERNBERT}, not {design}")
-    _activation(encoder)
-    return design
-
-
-def fits_a_graph(encoder: PreTrainedModel, is_int8: bool) -> bool:
-    weights = sum(layer.weight.numel() for layer in encoder.modules() if isinstance(layer, nn.Linear))
-    return weights * (1 if is_int8 else 4) < LARGEST_GRAPH
-
-
-def _activation(encoder: PreTrainedModel) -> Activation:
+def _activation_name(encoder: PreTrainedModel) -> str:
     field = {MODERNBERT: "hidden_activation", "distilbert": "activation"}.get(encoder.config_class.model_type)
-    name = getattr(encoder.config, field or "hidden_act")
-    if name not in ACTIVATIONS:
-        raise UserError(f"--backend knows the activations {', '.join(ACTIVATIONS)}, but this encoder has {name}")
-    return ACTIVATIONS[name]
+    return getattr(encoder.config, field or "hidden_act")
+
+
+def obstacle(encoder: PreTrainedModel, is_int8: bool) -> str | None:
+    """Why it cannot be converted, if it cannot."""
+    design = encoder.config_class.model_type  # MIMIR's encoder has MIMIR's config, so the class has to say
+    if design not in (*BERT_FAMILY, MODERNBERT) or getattr(encoder.config, "is_decoder", False):
+        return f"--backend runs encoders of the types {', '.join(BERT_FAMILY)} and {MODERNBERT}, not {design}"
+    if (name := _activation_name(encoder)) not in ACTIVATIONS:
+        return f"--backend knows the activations {', '.join(ACTIVATIONS)}, but this encoder has {name}"
+    weights = sum(layer.weight.numel() for layer in encoder.modules() if isinstance(layer, nn.Linear))
+    if weights * (1 if is_int8 else 4) >= LARGEST_GRAPH:
+        return "--backend takes an encoder whose layers are under 2 GB; with --precision int8 they are smaller"
+    return None
 
 
 class Rounding(NamedTuple):
@@ -100,7 +97,7 @@ class Rounding(NamedTuple):
 class _Writer(Nodes):
     def __init__(self, encoder: PreTrainedModel, rounding: Rounding) -> None:
         super().__init__()
-        self.encoder, self.rounding, self.activation = encoder, rounding, _activation(encoder)
+        self.encoder, self.rounding, self.activation = encoder, rounding, ACTIVATIONS[_activation_name(encoder)]
         self.width, self.heads = encoder.config.hidden_size, encoder.config.num_attention_heads
         self.inputs: dict[str, onnx.ValueInfoProto] = {}
 
@@ -116,9 +113,12 @@ class _Writer(Nodes):
         weight, bias = weight.float().cpu(), None if bias is None else bias.float().cpu()
         if self.rounding.is_int8 and layer.weight.numel() >= extra_precision.SMALLEST_WEIGHT:
             largest = PORTABLE_LEVEL if self.rounding.is_portable else None
-            if self.rounding.one_scale:
-                return self.one_scale_product(x, weight, bias, largest)
-            return self.int8_product(x, weight, bias, largest, floor)
+            if not self.rounding.one_scale:
+                return self.int8_product(x, weight, bias, largest, floor)
+            # One operator finds and applies one scale for all tokens. In a batch, each text would depend on the others.
+            levels, scales = extra_precision.round_weight(weight, largest)
+            operands = (levels.T.contiguous(), scales, np.zeros(len(weight), np.int8))
+            return self("DynamicQuantizeMatMul", x, *operands, *([] if bias is None else [bias]), domain=ORT_DOMAIN)
         y = self("MatMul", x, weight.T.contiguous())
         return y if bias is None else self("Add", y, bias)
 
@@ -150,10 +150,8 @@ class _Writer(Nodes):
         bias = self.given(f"{kind}.bias", TensorProto.FLOAT, None, bias_heads, None, None)
 
         def by_head(tokens: str, places: str, *axes: int) -> str:
-            grouped = self(
-                "Reshape", self("Gather", tokens, places), np.array([0, 0, self.heads, self.width // self.heads])
-            )
-            return self("Transpose", grouped, perm=axes)
+            shape = np.array([0, 0, self.heads, self.width // self.heads])
+            return self("Transpose", self("Reshape", self("Gather", tokens, places), shape), perm=axes)
 
         scores = self("MatMul", by_head(query, queries, 0, 2, 1, 3), by_head(key, keys, 0, 2, 3, 1))
         weights = self("Softmax", self("Add", scores, bias), axis=-1)
@@ -210,9 +208,8 @@ class _Writer(Nodes):
 
     def _rotate(self, x: str, rotation: Sequence[str]) -> str:
         one_row = self("Reshape", x, np.array([1, -1, self.width]))
-        return self(
-            "Reshape", self("RotaryEmbedding", one_row, *rotation, num_heads=self.heads), np.array([-1, self.width])
-        )
+        rotated = self("RotaryEmbedding", one_row, *rotation, num_heads=self.heads)
+        return self("Reshape", rotated, np.array([-1, self.width]))
 
 
 @torch.no_grad()
@@ -221,18 +218,16 @@ def encoder_parts(encoder: PreTrainedModel, rounding: Rounding, injection_layer:
 
     With an `injection_layer`, the input `added` is added to the states before that layer.
     """
-    if not fits_a_graph(encoder, rounding.is_int8):
-        raise UserError(
-            "--backend takes an encoder whose layers are under 2 GB; with --precision int8 they are smaller"
-        )
-    design, writer = design_of(encoder), _Writer(encoder, rounding)
+    if why := obstacle(encoder, rounding.is_int8):
+        raise UserError(why)
+    design, writer = encoder.config_class.model_type, _Writer(encoder, rounding)
     x = writer.given("embeddings", TensorProto.FLOAT, None, writer.width)
     x = writer.modernbert(x, injection_layer) if design == MODERNBERT else writer.bert(x, design)
     output = helper.make_tensor_value_info(x, TensorProto.FLOAT, [None, writer.width])
     graph = helper.make_graph(writer.nodes, design, list(writer.inputs.values()), [output], writer.constants)
     opsets = [helper.make_opsetid("", OPSET), *[helper.make_opsetid(ORT_DOMAIN, 1)] * rounding.one_scale]
     stored = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION).SerializeToString()
-    layout, tables = _layout_and_tables(encoder)
+    layout, tables = _layout_and_tables(encoder, design)
     return Parts(stored, layout._replace(has_injection=injection_layer is not None), tables, rounding.one_scale)
 
 
@@ -240,8 +235,8 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().float().cpu().numpy()
 
 
-def _layout_and_tables(encoder: PreTrainedModel) -> tuple[Layout, dict[str, np.ndarray]]:
-    design, tables = design_of(encoder), {"words": as_array(encoder.get_input_embeddings().weight)}
+def _layout_and_tables(encoder: PreTrainedModel, design: str) -> tuple[Layout, dict[str, np.ndarray]]:
+    tables = {"words": as_array(encoder.get_input_embeddings().weight)}
     if design == MODERNBERT:
         window = encoder.config.local_attention // 2
         return Layout({kind: window if kind == SLIDING else None for kind in encoder.config.layer_types}), tables

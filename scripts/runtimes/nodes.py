@@ -11,7 +11,6 @@ from torch import Tensor
 from triptych.mimir.extra_precision import round_weight
 
 Operand = str | np.ndarray | np.generic | Tensor  # a value's name in the graph, or a constant
-ORT_DOMAIN = "com.microsoft"  # of the operators that only ONNX Runtime has
 PORTABLE_LEVEL = 63  # a file may run anywhere, and on an x86 CPU without VNNI a larger weight could overflow
 LEAST_SIZE = np.float32(1e-12)  # so that a token of zeros is not divided by zero
 
@@ -53,15 +52,6 @@ class Nodes:
             whole_numbers = self("QuantizeLinear", self("Div", shifted, size), *levels)
             self._rounded[x, floor] = self("DequantizeLinear", whole_numbers, *levels), size
         return self._rounded[x, floor]
-
-    def one_scale_product(self, x: str, weight: Tensor, bias: Tensor | None, largest: int | None = None) -> str:
-        """An int8 linear layer with one scale for all its tokens, which ONNX Runtime finds and applies in one operator.
-
-        It is for one text at a time. In a batch, each text's result would depend on the others.
-        """
-        levels, scales = round_weight(weight, largest)
-        operands = (levels.T.contiguous(), scales, np.zeros(len(weight), np.int8))
-        return self("DynamicQuantizeMatMul", x, *operands, *([] if bias is None else [bias]), domain=ORT_DOMAIN)
 
     def int8_product(
         self, x: str, weight: Tensor, bias: Tensor | None, largest: int | None = None, floor: float | None = None

@@ -4,8 +4,10 @@ import asyncio
 import codecs
 import hmac
 import ipaddress
+import logging
 import time
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from pydantic_core import from_json
@@ -13,12 +15,15 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from triptych.server.refusals import Refusal, log_fault, only_text, overloaded
+from triptych.server.metrics import Metrics
+from triptych.server.refusals import Refusal, only_text, overloaded
 
 PROBES = ("/healthz", "/readyz")  # a load balancer has no key
 BODY_SECONDS = 30
 HELD_BODIES = 32  # the bodies in memory may together be as large as this many of the largest
 GONE = 499  # stands in the metrics for a client that left before its answer
+
+logger = logging.getLogger(__name__)
 
 
 def _names_loopback(url: str) -> bool:
@@ -39,17 +44,8 @@ def _unpacked(body: bytes, encoding: str, most: int) -> bytes:
 
 
 class Guard:
-    """`record` is told each request's path, status and seconds."""
-
-    def __init__(
-        self,
-        app: ASGIApp,
-        is_local: bool,
-        keys: Sequence[str],
-        most_bytes: int,
-        record: Callable[[str, int, float], None],
-    ) -> None:
-        self.app, self.is_local, self.most_bytes, self.record = app, is_local, most_bytes, record
+    def __init__(self, app: ASGIApp, is_local: bool, keys: Sequence[str], most_bytes: int, metrics: Metrics) -> None:
+        self.app, self.is_local, self.most_bytes, self.metrics = app, is_local, most_bytes, metrics
         self._keys = [key.encode() for key in keys]
         self._held_bytes = 0
 
@@ -106,11 +102,8 @@ class Guard:
         async def replay() -> Message:
             return {"type": "http.request", "body": body}
 
-        # With the body read, the only message left to receive is that the client has gone.
-        answering, leaving = (
-            asyncio.ensure_future(self.app(scope, replay, send)),
-            asyncio.ensure_future(request.receive()),
-        )
+        answering = asyncio.ensure_future(self.app(scope, replay, send))
+        leaving = asyncio.ensure_future(request.receive())  # the only message left is that the client has gone
         try:
             await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
             if answering.done():
@@ -138,8 +131,9 @@ class Guard:
             await refusal.response()(scope, receive, noting_status)
         except ClientDisconnect:
             pass
-        except Exception as error:  # the app has answered 500. uvicorn would log the error's message
-            log_fault(error)
+        except Exception as error:  # the app has answered 500. uvicorn would log the message, which may quote a request
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("A request failed with %s, which is a fault in Triptych:\n%s", type(error).__name__, frames)
         finally:
             self._held_bytes -= scope["body_bytes"]
-            self.record(scope["path"], status, time.perf_counter() - start)
+            self.metrics.record(scope["path"], status, time.perf_counter() - start)

@@ -26,7 +26,7 @@ from triptych.retrieval.folder_search import FolderIndex, mending, merged, open_
 from triptych.retrieval.searching import Index
 from triptych.server.schemas import DecisionType, Options
 from triptych.server.served import DEFAULT_NAME, folders_by_name
-from triptych.server.work import DECIDES, EMBEDS, SEARCHES, Deciding, Fields, OwnRequest, kind_of, own_answer
+from triptych.server.work import Deciding, Embedding, Fields, OwnRequest, Searching, kind_of, own_answer
 
 PROGRESS_SECONDS = 0.5
 
@@ -85,9 +85,9 @@ class Tools:
         self.models: dict[str, Path | None] = {}
         self.retriever: Path | None = None  # for the folders of documents
         for name, folder in folders_by_name(paths).items():
-            if (kind := kind_of(folder)) == DECIDES:
+            if (kind := kind_of(folder)) is Deciding:
                 self.models[name] = folder
-            elif kind != EMBEDS:
+            elif kind is not Embedding:
                 self.sources[name] = folder
             elif self.retriever:
                 raise UserError(f"{self.retriever} and {folder} are both DPR models; name the one to search with")
@@ -120,7 +120,7 @@ class Tools:
 
     def _using(self, name: str, work: Callable[[Index], ResultT], is_fresh: bool) -> ResultT:
         folder, placement = self.sources[name], self.placement._asdict()
-        is_index = kind_of(folder) == SEARCHES
+        is_index = kind_of(folder) is Searching
 
         def attempt() -> ResultT:
             # An Index follows its own updates. A folder's is brought up to date by opening it again.

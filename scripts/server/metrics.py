@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -14,12 +14,12 @@ class Metrics(Collector):
     """Counts requests as they end, and reads all else from the served folders when it is asked."""
 
     def __init__(self, served: Sequence[Served]) -> None:
-        self.served, self._registry = served, CollectorRegistry()
+        self.served, self.registry = served, CollectorRegistry()
         self.routes: Collection[str] = ()
-        self._requests = Counter("triptych_requests", "Requests.", ["route", "status"], registry=self._registry)
-        self._seconds = Histogram("triptych_request_seconds", "Time to answer.", ["route"], registry=self._registry)
-        ProcessCollector(registry=self._registry)
-        self._registry.register(self)
+        self._requests = Counter("triptych_requests", "Requests.", ["route", "status"], registry=self.registry)
+        self._seconds = Histogram("triptych_request_seconds", "Time to answer.", ["route"], registry=self.registry)
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
         labels = ["model"]
@@ -57,6 +57,3 @@ class Metrics(Collector):
         self._requests.labels(route, status).inc()
         if status == 200:  # refusals are quick, and would make an overloaded server look fast
             self._seconds.labels(route).observe(seconds)
-
-    def page(self) -> bytes:
-        return generate_latest(self._registry)

@@ -1,7 +1,5 @@
 """What the server refuses, and the form in which it says so."""
 
-import logging
-import traceback
 from collections.abc import Mapping, Sequence
 
 from pydantic_core import to_json
@@ -9,8 +7,6 @@ from starlette.responses import Response
 
 MOST_ROWS = 1024  # of requests, questions or texts in one body
 MOST_HITS = 1000
-
-logger = logging.getLogger(__name__)
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -43,9 +39,3 @@ def overloaded(seconds: int) -> Refusal:
 
 def only_text() -> Refusal:
     return Refusal(422, "these models read text, so images and other files cannot be sent", ["body", "assets"])
-
-
-def log_fault(error: BaseException) -> None:
-    """Leaves the error's message out, since it may quote a request."""
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    logger.error("A request failed with %s, which is a fault in Triptych:\n%s", type(error).__name__, frames)

@@ -7,31 +7,19 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Body, FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import SkipValidation
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 
 from triptych.errors import UserError
+from triptych.retrieval.index.encoders import Side
 from triptych.server import schemas
 from triptych.server.metrics import Metrics
 from triptych.server.refusals import MOST_ROWS, Refusal, json_response, only_text
 from triptych.server.served import Served, choose
 from triptych.server.systemone import Asked
-from triptych.server.work import (
-    DECIDES,
-    EMBEDS,
-    SEARCHES,
-    Decided,
-    Deciding,
-    Fields,
-    OwnRequest,
-    SearchRow,
-    Side,
-    TextRow,
-    own_answer,
-    questions_in,
-)
+from triptych.server.work import Decided, Deciding, Embedding, OwnRequest, Searching, TextRow, own_answer, questions_in
 
 SIDES: dict[str, Side] = {"question": "question", "query": "question", "passage": "passage", "document": "passage"}
 
@@ -51,7 +39,7 @@ async def system_one(body: schemas.SystemOneRequest, request: Request) -> Respon
     """Answers named questions about one state."""
     if body.assets:
         raise only_text()
-    model = choose(request.app.state.served, DECIDES, body.model)
+    model = choose(request.app.state.served, Deciding, body.model)
     asked = [Asked(body.state, name, question) for name, question in body.questions.items()]
     rows = [item for item in asked if not item.has_one_answer]
     results = await model.results(rows, request.scope["body_bytes"] * len(rows))  # each question reads the whole state
@@ -69,8 +57,8 @@ async def models(request: Request) -> Response:
         tasks = item.loaded.decider.tasks if isinstance(item.loaded, Deciding) else {}
         day = datetime.fromtimestamp(item.loaded_at, UTC).date().isoformat()
         cards.append(
-            {"name": item.name, "id": item.name, "object": "model", "description": item.kind, "owned_by": "triptych"}
-            | {"release_date": day, "created": int(item.loaded_at)}
+            {"name": item.name, "id": item.name, "object": "model", "description": item.kind.noun}
+            | {"owned_by": "triptych", "release_date": day, "created": int(item.loaded_at)}
             | {"tasks": {name: task["decision"] for name, task in tasks.items()}}
         )
     return json_response({"object": "list", "models": cards, "data": cards})
@@ -90,7 +78,7 @@ async def decide(
     given: list[object] = list(body) if isinstance(body, list) else [body]
     if len(given) > MOST_ROWS:
         raise Refusal(422, f"{len(given):,} requests are more than the limit of {MOST_ROWS:,}", ["body"])
-    chosen = choose(request.app.state.served, DECIDES, model)
+    chosen = choose(request.app.state.served, Deciding, model)
     size = request.scope["body_bytes"] * max(map(questions_in, given), default=1)
     results = await chosen.results([OwnRequest(item, task, evidence) for item in given], size)
     # Other routes name the model in the body. Here that key may be a table's column, so it cannot be taken for a name.
@@ -108,9 +96,8 @@ async def decide(
 @router.post("/v1/search", response_model=schemas.SearchResponse)
 async def search(body: schemas.SearchRequest, request: Request) -> Response:
     """Finds an index's best passages for a question."""
-    index = choose(request.app.state.served, SEARCHES, body.index)
-    row = SearchRow(body.question, body.model_dump(exclude={"index", "question"}))
-    (hits,) = await index.results([row], request.scope["body_bytes"])
+    index = choose(request.app.state.served, Searching, body.index)
+    (hits,) = await index.results([body], request.scope["body_bytes"])
     return json_response({"index": index.name, "hits": _or_refuse(hits)})
 
 
@@ -121,12 +108,11 @@ async def embeddings(body: schemas.EmbeddingRequest, request: Request) -> Respon
     sides = {SIDES[named] for named in (name and ending, body.input_type) if named in SIDES}
     if len(sides) > 1:
         raise Refusal(422, "the model's name and input_type name different sides", ["body", "input_type"])
-    model = choose(request.app.state.served, EMBEDS, name if name and ending in SIDES else body.model)
+    model = choose(request.app.state.served, Embedding, name if name and ending in SIDES else body.model)
     side = sides.pop() if sides else "passage"
-    results = await model.results(
-        [TextRow(text, side, body.truncate) for text in body.input], request.scope["body_bytes"]
-    )
-    data: list[Fields] = []
+    rows = [TextRow(text, side, body.truncate) for text in body.input]
+    results = await model.results(rows, request.scope["body_bytes"])
+    data = []
     for number, result in enumerate(results):
         vector = _or_refuse(result, "input", number).vector.astype("<f4")
         if body.dimensions not in (None, len(vector)):
@@ -156,7 +142,7 @@ async def readiness(request: Request) -> Response:
 @router.get("/metrics", response_class=PlainTextResponse)
 def metrics_page(request: Request) -> Response:
     """Counts, times and drift, in Prometheus' format."""
-    return Response(request.app.state.metrics.page(), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(request.app.state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _refuse(_: Request, error: Exception) -> Response:

@@ -17,10 +17,10 @@ from triptych.errors import UserError
 from triptych.files.text import PathLike
 from triptych.files.writing import stamp
 from triptych.options import Placement
-from triptych.retrieval.index.store import revision_of
+from triptych.retrieval.index.store import reading
 from triptych.server.batching import Batcher
 from triptych.server.refusals import Refusal
-from triptych.server.work import DECIDES, LOADERS, SEARCHES, Loaded, kind_of
+from triptych.server.work import Deciding, Loaded, Searching, kind_of
 
 POLL_SECONDS = 1.0
 RETRY_SECONDS = 60.0  # a load may have failed for a passing cause, such as a full disk
@@ -39,9 +39,9 @@ def _give_back_memory() -> None:
 class Served:
     """A `folder` of None stands for the default model of `triptych ask`."""
 
-    def __init__(self, name: str, folder: Path | None, kind: str, placement: Placement, most_waiting: int) -> None:
+    def __init__(self, name: str, folder: Path | None, kind: type[Loaded], placement: Placement, queue: int) -> None:
         self.name, self.folder, self.kind, self.placement = name, folder, kind, placement
-        self.batcher = Batcher(most_waiting)
+        self.batcher = Batcher(queue)
         self.loaded: Loaded | None = None
         self.loaded_at = 0.0
         self.is_stale = False  # whether the folder holds something newer that could not be loaded
@@ -59,7 +59,10 @@ class Served:
         """The path is part of it, because a deployment may point a link at another folder."""
         assert self.folder is not None
         try:
-            return self.folder.resolve(), revision_of(self.folder) if self.kind == SEARCHES else stamp(self.folder)
+            if self.kind is not Searching:
+                return self.folder.resolve(), stamp(self.folder)
+            with reading(self.folder) as store:
+                return self.folder.resolve(), store.settings["revision"]
         except Exception:  # it is damaged, or is just being replaced. Loading it will say which
             return None
 
@@ -69,9 +72,9 @@ class Served:
 
             self.folder = default_model()
         version = self._version_on_disk()
-        loaded = LOADERS[self.kind](self.folder, self.placement)
+        loaded = self.kind(self.folder, self.placement)
         # Files that changed meanwhile may have given half of one model and half of another. An index is read at once.
-        if self.kind != SEARCHES and self._version_on_disk() != version:
+        if self.kind is not Searching and self._version_on_disk() != version:
             return self.load()
         self.loaded, self._version, self.loaded_at, self.is_stale = loaded, version, time.time(), False
         self.batcher.use(loaded)
@@ -114,7 +117,7 @@ def folders_by_name(paths: Sequence[PathLike]) -> dict[str, Path]:
     return folders
 
 
-def served_folders(paths: Sequence[PathLike], placement: Placement, most_waiting: int) -> list[Served]:
+def served_folders(paths: Sequence[PathLike], placement: Placement, queue: int) -> list[Served]:
     """Checks the paths, and loads nothing yet."""
     served = []
     for name, folder in folders_by_name(paths).items():
@@ -122,17 +125,17 @@ def served_folders(paths: Sequence[PathLike], placement: Placement, most_waiting
             raise UserError(
                 f"{folder} is not a MIMIR model, a DPR model or an index; `triptych dpr index` makes an index"
             )
-        served.append(Served(name, folder, kind, placement, most_waiting))
-    return served or [Served(DEFAULT_NAME, None, DECIDES, placement, most_waiting)]
+        served.append(Served(name, folder, kind, placement, queue))
+    return served or [Served(DEFAULT_NAME, None, Deciding, placement, queue)]
 
 
-def choose(served: Sequence[Served], kind: str, name: str | None) -> Served:
+def choose(served: Sequence[Served], kind: type[Loaded], name: str | None) -> Served:
     """A name is only ever looked up in this list. The names that clients send by default mean the first of the kind."""
-    fitting = {item.name: item for item in served if item.kind == kind}
+    fitting = {item.name: item for item in served if item.kind is kind}
     if name in fitting:
         return fitting[name]
     is_default = not name or name == DEFAULT_NAME or name.startswith("jev") or name.endswith("-latest")
     if fitting and is_default and all(item.name != name for item in served):
         return next(iter(fitting.values()))
     known = f"it has {', '.join(fitting)}" if fitting else "start it with the folder of one"
-    raise Refusal(404, f"this server has no {kind}{f' called {name[:80]!r}' if name else ''}; {known}")
+    raise Refusal(404, f"this server has no {kind.noun}{f' called {name[:80]!r}' if name else ''}; {known}")

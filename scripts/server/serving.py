@@ -22,7 +22,6 @@ from triptych.server.metrics import Metrics
 from triptych.server.routes import build_app
 from triptych.server.served import served_folders
 from triptych.server.settings import KEYS_VARIABLE, SERVING_DEFAULTS, Serving
-from triptych.server.work import MODULES
 
 BACKLOG = 2048  # how many connections the system may hold until they are accepted
 
@@ -44,16 +43,14 @@ def _listen(host: str, port: int, has_keys: bool) -> socket.socket:
 
 
 def serve(
-    paths: Sequence[PathLike] = (),
-    serving: Serving = SERVING_DEFAULTS,
-    placement: Placement = OPEN_PLACEMENT,
+    paths: Sequence[PathLike] = (), serving: Serving = SERVING_DEFAULTS, placement: Placement = OPEN_PLACEMENT
 ) -> None:
     """Returns after SIGTERM or Ctrl-C, once every accepted request has its answer. Call it from the main thread."""
     keys = os.environ.get(KEYS_VARIABLE, "").replace(",", " ").split()
     served = served_folders(paths, placement, serving.queue)
     listener, metrics = _listen(serving.host, serving.port, bool(keys)), Metrics(served)
     host, port, *_ = listener.getsockname()
-    app = Guard(build_app(served, metrics), ip_address(host).is_loopback, keys, serving.max_body, metrics.record)
+    app = Guard(build_app(served, metrics), ip_address(host).is_loopback, keys, serving.max_body, metrics)
     config = uvicorn.Config(
         app,
         http=Connection,
@@ -86,12 +83,12 @@ def serve(
             listener.listen(BACKLOG)  # asyncio has just lowered it to the number that it accepts at once
         logger.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         for item in served:
-            import_module(MODULES[item.kind])
+            import_module(item.kind.module)
         gc.freeze()  # or each full collection would go through torch's objects, and hold up the probes for a second
         for item, watcher in zip(served, watchers):
             item.load()
             watcher.start()
-            logger.info("Serving the %s %s.", item.kind, item.name)
+            logger.info("Serving the %s %s.", item.kind.noun, item.name)
         signal.signal(signal.SIGINT, stop)
         while answering.is_alive():
             answering.join(0.2)  # on Windows, Ctrl-C cannot interrupt a wait

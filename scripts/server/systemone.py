@@ -84,10 +84,8 @@ class Asked:
         context = state if is_text else {"state": state}
         equal = [task for task in decider.tasks if self._equals(decider, task)]
         if not equal and not decider.reads_questions and isinstance(self.question, ChoiceQuestion):
-            bare = Asked(
-                state, self.name, ChoiceQuestion(type="choice", criteria=dict.fromkeys(self.question.criteria))
-            )
-            equal = [task for task in decider.tasks if bare._equals(decider, task)]
+            bare = ChoiceQuestion(type="choice", criteria=dict.fromkeys(self.question.criteria))
+            equal = [task for task in decider.tasks if Asked(state, self.name, bare)._equals(decider, task)]
             self.is_reworded = True
         task = self.name if self.name in equal else equal[0] if len(equal) == 1 else None
         if task is None:

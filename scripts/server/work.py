@@ -1,33 +1,32 @@
-"""What each kind of folder does with a batch of rows. It runs in that folder's own threads, several at once."""
+"""What each kind of folder does with a batch of rows. It runs in that folder's own threads, several at once.
 
+Once loaded, none needs its folder. Importing torch takes seconds, so a kind's `module` waits until it is served.
+"""
+
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from triptych.catalog import DPR, MIMIR
 from triptych.errors import UserError
 from triptych.files.text import Json
 from triptych.hub.repository import stated_model_type
-from triptych.options import Placement
+from triptych.options import TORCH, Placement
+from triptych.retrieval.index.encoders import SIDES, Side
+from triptych.retrieval.index.kinds import copy_index
+from triptych.retrieval.index.ranking import listed
 from triptych.retrieval.index.store import is_index
+from triptych.retrieval.searching import Index
 
 if TYPE_CHECKING:
     from triptych.decisions.decider import Decider
+    from triptych.server.schemas import SearchRequest
     from triptych.server.systemone import Asked
 
-DECIDES, EMBEDS, SEARCHES = "decision model", "retriever", "index"
-Side = Literal["question", "passage"]
 Fields = dict[str, Any]
-
-
-def kind_of(folder: Path) -> str | None:
-    """None for a folder that is neither one of our models nor an index."""
-    if is_index(folder):
-        return SEARCHES
-    try:
-        return {MIMIR.model_type: DECIDES, DPR.model_type: EMBEDS}.get(str(stated_model_type(folder)))
-    except (UserError, OSError):
-        return None
 
 
 class OwnRequest(NamedTuple):
@@ -65,6 +64,8 @@ def own_answer(request: object, outcome: Decided | UserError) -> Fields:
 
 
 class Deciding:
+    noun, module = "decision model", "triptych.decisions.decider"
+
     def __init__(self, folder: Path | None, placement: Placement) -> None:
         """None stands for the default model of `triptych ask`."""
         from triptych.decisions.decider import Decider
@@ -114,10 +115,21 @@ class Embedded(NamedTuple):
 
 
 class Embedding:
-    def __init__(self, folder: Path, placement: Placement) -> None:
-        from triptych.retrieval.index.models import served_encoder
+    """Callers store its vectors, and compare them with later ones from other machines. So it computes in float32, as
+    `model.encode_passages` does, unless something faster is `wanted`.
+    """
 
-        self.encoder = served_encoder(folder, placement)
+    noun, module = "retriever", "triptych.retrieval.index.models"
+
+    def __init__(self, folder: Path, wanted: Placement) -> None:
+        from triptych.hub import checkpoints
+        from triptych.retrieval.index.models import placed_encoder
+
+        checkpoint, is_open = checkpoints.load(DPR, folder), wanted.precision is None and wanted.backend is None
+        checkpoints.detach_from_files(checkpoint.model)
+        self.encoder = placed_encoder(checkpoint, Placement(wanted.device, "float32", TORCH) if is_open else wanted)
+        for side in SIDES:  # this finds damaged weights, and converts the towers if the backend needs that
+            self.encoder.embed("A trial.", side)
 
     def _tokens(self, row: TextRow) -> list[int]:
         (tokens,), cut = self.encoder.tokenize([row.text], row.side)
@@ -132,30 +144,40 @@ class Embedding:
         return [Embedded(vector, len(own)) for vector, own in zip(vectors, tokens)]
 
 
-class SearchRow(NamedTuple):
-    question: str
-    settings: Fields  # keywords of `Index.search_all`
-
-
 class Searching:
-    def __init__(self, folder: Path, placement: Placement) -> None:
-        from triptych.retrieval.searching import Index
+    """It reads a private copy of the index, which is deleted with it."""
 
-        self.index = Index.snapshot(folder, **placement._asdict())
+    noun, module = "index", "triptych.retrieval.searching"
+
+    def __init__(self, folder: Path, placement: Placement) -> None:
+        copy = tempfile.mkdtemp(prefix="triptych-")
+        weakref.finalize(self, shutil.rmtree, copy, ignore_errors=True)
+        try:
+            copy_index(folder, Path(copy))
+            self.index = Index(copy, **placement._asdict())
+        except UserError as error:
+            raise UserError(str(error).replace(copy, str(folder))) from None
+        if checkpoint := self.index.encoder.checkpoint:
+            from triptych.hub.checkpoints import detach_from_files
+
+            detach_from_files(checkpoint.model)
         self.index.search("A trial.")  # which reads the vectors
 
-    def __call__(self, rows: Sequence[SearchRow]) -> list[Json]:
-        from triptych.retrieval.index.ranking import listed
-
-        questions, settings = zip(*rows)
-        return list(map(listed, _in_groups(questions, settings, lambda some, own: self.index.search_all(some, **own))))
+    def __call__(self, rows: Sequence["SearchRequest"]) -> list[Json]:
+        asked = [row.question for row in rows]
+        settings = [row.model_dump(exclude={"index", "question"}) for row in rows]
+        return list(map(listed, _in_groups(asked, settings, lambda some, own: self.index.search_all(some, **own))))
 
 
 Loaded = Deciding | Embedding | Searching
-# Importing torch takes seconds, so each kind's code is imported only when a folder of that kind is served.
-MODULES = {
-    DECIDES: "triptych.decisions.decider",
-    EMBEDS: "triptych.retrieval.index.models",
-    SEARCHES: "triptych.retrieval.searching",
-}
-LOADERS: dict[str, type[Loaded]] = {DECIDES: Deciding, EMBEDS: Embedding, SEARCHES: Searching}
+
+
+def kind_of(folder: Path) -> type[Loaded] | None:
+    """None for a folder that is neither one of our models nor an index."""
+    if is_index(folder):
+        return Searching
+    kinds: dict[object, type[Loaded]] = {MIMIR.model_type: Deciding, DPR.model_type: Embedding}
+    try:
+        return kinds.get(str(stated_model_type(folder)))
+    except (UserError, OSError):
+        return None

@@ -11,7 +11,6 @@ import posixpath
 import time
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -91,21 +90,11 @@ def _stamp(status: os.stat_result, reading: int, now: int) -> str:
 
 
 class Survey:
-    """`to_read` and `stamps` go by paths within the folder, and all else by the index's names.
-
-    A file that could not be read is tried again only once it changes, unless `retry` is set.
-    """
+    """`to_read` and `stamps` go by paths within the folder, and all else by the index's names."""
 
     def __init__(
-        self,
-        listing: Listing,
-        naming: Naming,
-        known: Mapping[str, KnownFile],
-        indexing: Indexing,
-        files: FileOptions,
-        retry: bool = True,
+        self, listing: Listing, naming: Naming, known: Mapping[str, KnownFile], indexing: Indexing, files: FileOptions
     ) -> None:
-        self.listing, self.naming = listing, naming
         how = [READING_VERSION, indexing.how_files_are_read(), vars(files)]
         reading, now = zlib.crc32(json.dumps(how).encode()), time.time_ns()
         self.stamps = {name: _stamp(status, reading, now) for name, status in listing.files.items()}
@@ -114,7 +103,7 @@ class Survey:
         self.unchanged: list[str] = []
         for name, stamp in self.stamps.items():
             was = known.get(stored := naming.stored(name))
-            if indexing.overwrite or not stamp or was is None or was.stamp != stamp or (retry and was.failed):
+            if not stamp or was is None or was.stamp != stamp:
                 self.to_read.append(name)
                 continue
             self.unchanged.append(stored)
@@ -164,7 +153,8 @@ def stage_folder(
     store.new.update(naming.as_settings(store.folder))
     # Passages that were stored under another salt need new vectors, whether or not their files have changed.
     anew = indexing.overwrite or store.new["salt"] != store.settings.get("salt")
-    survey = Survey(listing, naming, known, replace(indexing, overwrite=anew), files, not is_routine)
+    again = [name for name, was in known.items() if was.stamp and (anew or (was.failed and not is_routine))]
+    survey = Survey(listing, naming, known | dict.fromkeys(again, KnownFile("")), indexing, files)
     reader = FolderReader(listing, files, indexing)
 
     def changed_documents() -> Iterator[Document]:

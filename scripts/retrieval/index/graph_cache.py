@@ -51,20 +51,20 @@ def _write_tower(parts: Parts, name: str, owner: str, is_int8: bool, folder: Pat
     """Where one tower serves both sides, they have the same `owner`, and share its tables."""
     assert isinstance(parts.graph, bytes)
     (folder / f"{name}.onnx").write_bytes(parts.graph)
+    tables = {table: f"{owner}.{table}.npy" for table in parts.tables}
     for table, values in parts.tables.items():
         is_halved = is_int8 and table == "words" and np.abs(values).max() < np.finfo(np.float16).max
-        np.save(folder / f"{owner}.{table}.npy", values.astype(np.float16) if is_halved else values)
-    tables = {table: f"{owner}.{table}.npy" for table in parts.tables}
+        np.save(folder / tables[table], values.astype(np.float16) if is_halved else values)
     return {"graph": f"{name}.onnx", "layout": parts.layout, "tables": tables, "singly": parts.singly}
 
 
 def save_graphs(encoder: Encoder, model: PathLike, folder: Path, sides: Sequence[Side]) -> None:
     """Does nothing for a model that has no graph, or where the folder cannot be written."""
-    from triptych.retrieval.index.models import is_convertible, tower_parts
+    from triptych.retrieval.index.models import obstacle_to_graphs, tower_parts
 
     assert encoder.checkpoint is not None
     network, precision = encoder.checkpoint.model, "int8" if encoder.placement.precision == "int8" else "float32"
-    if not is_convertible(network, precision):
+    if obstacle_to_graphs(network, precision):
         return
     try:
         with replacing_folder(folder, "search", overwrite=True) as draft:

@@ -40,7 +40,7 @@ def require_possible(kind: str, metric: str) -> None:
 def open_vectors(store: Store, metric: str) -> Vectors:
     """Reads the live passages' vectors into memory."""
     if store.settings["kind"] == "exact" or not store.settings["fitted_rows"]:  # an empty index has no lists
-        return ExactVectors(*store.live_vectors(), store.live_windows(), metric)
+        return ExactVectors(*store.live_vectors(), store.windows(), metric)
     require_possible(store.settings["kind"], metric)
     from triptych.retrieval.index.inverted_lists import InvertedLists
 

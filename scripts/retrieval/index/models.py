@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from functools import cache, partial
 from importlib.util import find_spec
 
@@ -19,9 +20,9 @@ from triptych.mimir.pipeline_tasks import weights_digest
 from triptych.options import OPEN_PLACEMENT, TORCH, Placement
 from triptych.retrieval.index.encoders import OPTIONAL_FIELDS, SIDES, Encoder, Facts, Fingerprint, Tower
 from triptych.retrieval.index.graph_towers import POOLER_ACTIVATIONS, GraphTower
-from triptych.retrieval.index.store import placement_of
+from triptych.retrieval.index.store import reading
 from triptych.retrieval.kind import DPR
-from triptych.runtimes.encoder_graphs import Rounding, as_array, design_of, encoder_parts, fits_a_graph
+from triptych.runtimes.encoder_graphs import Rounding, as_array, encoder_parts, obstacle
 from triptych.runtimes.packed_encoder import Parts
 
 VECTOR_FIELDS = (
@@ -43,19 +44,11 @@ def fingerprint(checkpoint: Checkpoint[DPRModel]) -> Fingerprint:
     }
 
 
-def _require_convertible(model: DPRModel) -> None:
-    for side in SIDES:
-        design_of(model.tower(side))
+def obstacle_to_graphs(model: DPRModel, precision: str | None) -> str | None:
+    """Why its towers cannot be converted, if they cannot."""
     if model.config.pooler_type == "ffn_pooler" and model.config.pooler_activation not in POOLER_ACTIVATIONS:
-        raise UserError(f"--backend knows a pooler with {', '.join(POOLER_ACTIVATIONS)}, and this model's has another")
-
-
-def is_convertible(model: DPRModel, precision: str | None) -> bool:
-    try:
-        _require_convertible(model)
-    except UserError:
-        return False
-    return all(fits_a_graph(model.tower(side), precision == "int8") for side in SIDES)
+        return f"--backend knows a pooler with {', '.join(POOLER_ACTIVATIONS)}, and this model's has another"
+    return next(filter(None, (obstacle(model.tower(side), precision == "int8") for side in SIDES)), None)
 
 
 def tower_parts(model: DPRModel, side: Side, backend: str, precision: str) -> Parts:
@@ -95,9 +88,8 @@ def _settled(model: DPRModel, wanted: Placement, made: Placement) -> Placement:
         if backend not in BACKEND_PRECISIONS:
             return backend == TORCH
         is_here = not names_accelerator and (backend == "onnx" or find_spec(backend) is not None)
-        return (
-            is_here and precision in (None, *BACKEND_PRECISIONS[backend]) and is_convertible(model, precision or "int8")
-        )
+        has_precision = precision in (None, *BACKEND_PRECISIONS[backend])
+        return is_here and has_precision and not obstacle_to_graphs(model, precision or "int8")
 
     fastest = [TORCH]
     if wanted.backend or precision == "int8" or find_device(wanted.device).type == "cpu":
@@ -111,27 +103,18 @@ def _settled(model: DPRModel, wanted: Placement, made: Placement) -> Placement:
 
 def placed_encoder(checkpoint: Checkpoint[DPRModel], wanted: Placement, index: PathLike | None = None) -> Encoder:
     """Moves the model, and sets its precision."""
-    placed = place_model(checkpoint.model, _settled(checkpoint.model, wanted, placement_of(index)))
+    made = OPEN_PLACEMENT
+    if index is not None:
+        with suppress(UserError), reading(index) as store:  # the caller opens it next, and reports what is wrong then
+            made = Placement(None, store.settings["precision"], store.settings["backend"])
+    placed = place_model(checkpoint.model, _settled(checkpoint.model, wanted, made))
     if placed.backend == TORCH:
         return as_encoder(checkpoint)
-    _require_convertible(checkpoint.model)
+    if why := obstacle_to_graphs(checkpoint.model, placed.precision):
+        raise UserError(why)
     is_open = wanted.backend is None and placed.precision in BACKEND_PRECISIONS["onnx"]
     return as_encoder(checkpoint, str(placed.backend), "onnx" if is_open else None)
 
 
 def load_encoder(name: PathLike, wanted: Placement = OPEN_PLACEMENT, index: PathLike | None = None) -> Encoder:
     return placed_encoder(checkpoints.load(DPR, name), wanted, index)
-
-
-def served_encoder(name: PathLike, wanted: Placement) -> Encoder:
-    """For a process that runs long, and embeds other people's texts. It needs its folder only while it loads.
-
-    Callers store its vectors, and compare them with later ones from other machines. So it computes in float32, as
-    `model.encode_passages` does, unless something faster is `wanted`.
-    """
-    checkpoint, is_open = checkpoints.load(DPR, name), wanted.precision is None and wanted.backend is None
-    checkpoints.detach_from_files(checkpoint.model)
-    encoder = placed_encoder(checkpoint, Placement(wanted.device, "float32", TORCH) if is_open else wanted)
-    for side in SIDES:  # this finds damaged weights, and converts the towers if the backend needs that
-        encoder.embed("A trial.", side)
-    return encoder

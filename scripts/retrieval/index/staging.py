@@ -247,9 +247,6 @@ class StoreWriter(Store):
         self.put_vectors(list(found), (np.frombuffer(vectors[key], "<f4").reshape(-1, size) for key in found.values()))
         return len(found)
 
-    def windows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._vectors("windows", f"row {IS_LISTED}", listed(rows.tolist()))
-
     def put_settings(self, settings: Mapping[str, object]) -> None:
         rows = [(name, json.dumps(value)) for name, value in {**settings, "revision": os.urandom(16).hex()}.items()]
         self.connection.executemany("REPLACE INTO settings VALUES (?, ?)", rows)

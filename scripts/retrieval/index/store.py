@@ -9,7 +9,7 @@ import re
 import sqlite3
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, cast
@@ -19,7 +19,6 @@ import numpy as np
 
 from triptych.errors import UserError
 from triptych.files.text import PathLike
-from triptych.options import OPEN_PLACEMENT, Placement
 from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.index.migration import as_of_today
 
@@ -181,9 +180,10 @@ class Store:
         """The live passages' rows, in rising order, and the vectors of their first windows."""
         return self._vectors("vectors", IS_LIVE)
 
-    def live_windows(self) -> tuple[np.ndarray, np.ndarray]:
-        """The same for all further windows. A row recurs for each."""
-        return self._vectors("windows", IS_LIVE)
+    def windows(self, rows: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The same for the further windows of `rows`, or of all live passages. A row recurs for each."""
+        chosen = (IS_LIVE,) if rows is None else (f"row {IS_LISTED}", listed(rows.tolist()))
+        return self._vectors("windows", *chosen)
 
 
 def is_index(folder: PathLike) -> bool:
@@ -212,17 +212,3 @@ def reading(folder: PathLike, hold_still: bool = True, may_be_unfinished: bool =
         if not store.settings and not may_be_unfinished:
             raise UserError(f"{folder} is unfinished; repeat the `triptych dpr index` command to continue it")
         yield store
-
-
-def placement_of(folder: PathLike | None) -> Placement:
-    """What made the index, if there is one. The caller is about to open it, and reports what is wrong with it then."""
-    if folder is not None:
-        with suppress(UserError), reading(folder) as store:
-            return Placement(None, store.settings["precision"], store.settings["backend"])
-    return OPEN_PLACEMENT
-
-
-def revision_of(folder: PathLike) -> str:
-    """It changes whenever a writer finishes."""
-    with reading(folder) as store:
-        return store.settings["revision"]
