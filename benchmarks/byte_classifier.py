@@ -31,7 +31,7 @@ from trl import SFTConfig, SFTTrainer
 
 from triptych.byte_lm import training
 from triptych.byte_lm.scoring import score
-from triptych.cli.allocator import keep_freed_memory
+from triptych.cli.start_up import keep_freed_memory
 from triptych.dpr.extra_precision import has_bfloat16
 from triptych.options import RunOptions
 from triptych.trainer.curves import read_history

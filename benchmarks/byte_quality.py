@@ -20,7 +20,7 @@ from triptych.byte_lm.scoring import score_file
 from triptych.byte_lm.settings import Recipe
 from triptych.byte_lm.training import ByteTrainer
 from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
-from triptych.cli.allocator import keep_freed_memory
+from triptych.cli.start_up import keep_freed_memory
 from triptych.options import RunOptions
 from triptych.trainer.workspace import Workspace
 

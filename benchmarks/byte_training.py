@@ -24,7 +24,7 @@ from transformers import Mamba2Config, Mamba2ForCausalLM
 from triptych.byte_lm.kind import BYTE_MAMBA
 from triptych.byte_lm.presets import SIZES, build
 from triptych.byte_lm.training import BATCH_SIZE, ByteTrainer, has_bfloat16, train
-from triptych.cli.allocator import keep_freed_memory
+from triptych.cli.start_up import keep_freed_memory
 from triptych.hub import checkpoints
 from triptych.options import RunOptions
 

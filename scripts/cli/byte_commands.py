@@ -6,9 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from triptych.byte_lm.settings import CorpusOptions, LineScoring, Recipe, Sampling
-from triptych.cli.allocator import keep_freed_memory
 from triptych.cli.flags import Commands, add_command, add_placement, read_options, read_placement, run_function
-from triptych.cli.start_up import importing
+from triptych.cli.start_up import importing, keep_freed_memory
 from triptych.cli.terminal import in_colour, print_figures, printable
 from triptych.errors import UserError
 from triptych.files.writing import check_report, write_text

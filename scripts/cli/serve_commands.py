@@ -3,8 +3,8 @@
 import logging
 from argparse import Namespace
 
-from triptych.cli.allocator import keep_few_kernels
 from triptych.cli.flags import Commands, add_command, add_placement, read_placement, run_function
+from triptych.cli.start_up import keep_few_kernels
 from triptych.server.settings import Serving
 
 

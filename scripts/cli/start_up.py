@@ -1,7 +1,9 @@
-"""Makes a command start and end sooner. That affects the whole process, so the library never does it."""
+"""What a command sets up for its whole process, and the library therefore never does: bars, imports and memory."""
 
+import ctypes
 import gc
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +11,9 @@ from contextlib import contextmanager
 from triptych.options import DOWNLOAD_BARS
 
 NO_BARS = "HF_HUB_DISABLE_PROGRESS_BARS"
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")  # oneDNN's own, and torch's in front of it
+KEPT_KERNELS = 16  # a batch has only a few shapes, which every layer repeats
 
 
 def choose_progress_bars(shows_uploads: bool = False) -> None:
@@ -44,3 +49,24 @@ def importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing freed memory back to the system.
+
+    Otherwise each training step has to fault its activations' pages in again, which is a fifth of a small step's time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_TRIM_THRESHOLD, 2**30)
+        mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that it allows
+
+
+def keep_few_kernels() -> None:
+    """Call this before torch computes anything.
+
+    oneDNN prepares a kernel for each shape of input, and keeps 1,024 of them. In a server nearly every batch has a new
+    shape, so they would fill and fragment a gigabyte.
+    """
+    for name in KERNEL_CACHES:
+        os.environ.setdefault(name, str(KEPT_KERNELS))

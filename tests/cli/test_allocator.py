@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from triptych.cli.allocator import KERNEL_CACHES
+from triptych.cli.start_up import KERNEL_CACHES
 from triptych.mimir.extra_precision import has_onednn
 
 # The command runs with a stand-in for the server, which multiplies in many shapes and then in the first one again.

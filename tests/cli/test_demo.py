@@ -2,7 +2,7 @@ import pytest
 
 from triptych.byte_lm import training as byte_training
 from triptych.check_round_trip import CheckReport
-from triptych.cli import demo, mimir_demo
+from triptych.cli import demo
 from triptych.decisions import presets as mimir_presets
 from triptych.decisions import training as mimir_training
 from triptych.retrieval import presets
@@ -15,7 +15,7 @@ def test_the_demo_builds_checks_and_runs_all_three(tiny_reading, cli, tmp_path, 
     for module in (presets, byte_training):
         monkeypatch.setattr(module, "build", lambda _, *rest, build=module.build, **more: build("tiny", *rest, **more))
     monkeypatch.setattr(mimir_training, "build", lambda *_, **__: mimir_presets.build("tiny", match_path=True))
-    monkeypatch.setattr(mimir_demo, "default_model", lambda: tiny_reading)
+    monkeypatch.setattr(demo, "default_model", lambda: tiny_reading)
     monkeypatch.setattr(demo, "topics", dict(list(demo.topics.items())[:2]))
     monkeypatch.setattr(demo, "check", lambda folder: checked.append(folder) or CheckReport(str(folder), None, 1, 1))
     status, out, err = cli("demo", "--minutes", 0.01, "--out", tmp_path)
