@@ -50,6 +50,8 @@ BATCH_SIZE = 16
 STRETCH_WINDOWS = 8
 STRETCHES_A_STATE = 16  # after so many stretches a row starts afresh from BOS, as a prompt does
 EVAL_ROWS, EVAL_ROW_BYTES = 12, 1024  # the sample of --eval that the curves are measured on
+SHOWN = {"bits_per_byte": "  bits/byte {:.3f}", "eval_bits_per_byte": " (eval {:.3f})"}
+SHOWN |= {"fine_pool": "  pools {:.1f}", "second_pool": "/{:.1f}", "third_pool": "/{:.1f}"}
 
 ROWS_FILE = "rows-{rank}.safetensors"  # in a checkpoint: the state of one process's rows
 # Migration: a sharded run of 0.1 saved no config. Only its `small` differs from today's preset of the same name.
@@ -84,7 +86,7 @@ def _eval_batch(ids: np.ndarray) -> Batch:
 
 
 class ByteTrainer(ClockedTrainer):
-    warmup = 0.03
+    warmup, shown = 0.03, SHOWN
 
     def __init__(
         self, model: ByteMambaForCausalLM, corpus: ByteCorpus, recipe: Recipe, run: RunOptions, workspace: Workspace

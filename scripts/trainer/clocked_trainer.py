@@ -5,7 +5,7 @@ import gc
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from triptych.mimir.extra_precision import has_bfloat16
 from triptych.options import RunOptions
 from triptych.trainer.batch_order import rank, world_size
 from triptych.trainer.clock import Clock
-from triptych.trainer.curves import EVAL, NOT_SHOWN, Point, points_of, write_history
+from triptych.trainer.curves import EVAL, Point, points_of, write_history
 from triptych.trainer.workspace import Workspace
 
 LOG_SECONDS = 15
@@ -51,15 +51,6 @@ def adamw(groups: Sequence[tuple[Iterable[nn.Parameter], float]], weight_decay: 
         split.append({"params": [p for p in trained if p.dim() > 1], "lr": rate, "weight_decay": weight_decay})
         split.append({"params": [p for p in trained if p.dim() <= 1], "lr": rate, "weight_decay": 0.0})
     return torch.optim.AdamW([group for group in split if group["params"]], fused=True)
-
-
-def _trains_on_cpu(name: str | None) -> bool:
-    device = find_device(name)
-    if device.index:
-        raise UserError(
-            f"Trainer takes the first GPU that it sees; in place of --device {name}, set CUDA_VISIBLE_DEVICES"
-        )
-    return device.type == "cpu"
 
 
 @atexit.register
@@ -123,27 +114,8 @@ class _Pacer(TrainerCallback):
         done = control.should_training_stop = clock.is_done
         control.should_log = done or is_measured or clock.elapsed - self.logged >= LOG_SECONDS
         control.should_save = not done and clock.elapsed - self.saved >= 60 * self.trainer.run.checkpoint_minutes
-
-    def on_save(self, *_: object, **__: object) -> None:
-        self.saved = self.clock.elapsed
-        with self.trainer.workspace.saving():
-            self.trainer.save_own_state(self.trainer.workspace.checkpoint(self.clock.step))
-        self.trainer.accelerator.wait_for_everyone()
-        if rank() == 0:
-            write_history(self.trainer.workspace.checkpoint(self.clock.step), points_of(self.trainer.state.log_history))
-            self.trainer.workspace.seal(self.clock.step, self.clock.elapsed)
-
-    def on_log(self, *_: object, logs: dict[str, float], **__: object) -> None:
-        clock = self.clock
-        self.logged = clock.elapsed
-        if "loss" not in logs:
-            return
-        if not math.isfinite(logs["loss"]):
-            raise UserError(f"the loss is no longer finite at step {clock.step}; try a lower --learning-rate")
-        left = divmod(round(clock.seconds_left), 60)
-        figures = "  ".join(f"{name.replace('_', ' ')} {logs[name]:.4g}" for name in logs if name not in NOT_SHOWN)
-        if rank() == 0:
-            logger.info("step %d  %3.0f%%  %s  %d:%02d left", clock.step, 100 * clock.progress, figures, *left)
+        self.logged = clock.elapsed if control.should_log else self.logged
+        self.saved = clock.elapsed if control.should_save else self.saved
 
 
 class ClockedTrainer(Trainer):
@@ -158,6 +130,8 @@ class ClockedTrainer(Trainer):
     warmup = 0.06  # share of the run over which the rate rises; it then falls in a line to zero
     unused_parameters = True  # whether some batches leave parameters without a gradient
     eval_batches: Sequence[Any] = ()
+    # The figures in a progress line, which has to fit a terminal, and their wording. The history keeps all of them.
+    shown: Mapping[str, str] = {"loss": "  loss {:.4g}", "eval_loss": " (eval {:.4g})"}
 
     def __init__(
         self,
@@ -171,7 +145,8 @@ class ClockedTrainer(Trainer):
         self.run, self.workspace, self.resumes_state = run, workspace, False
         self.unlogged: Point = {}  # the latest measurement, until it is in the log
         self.clock = Clock(steps or UNLIMITED_STEPS, 60 * (run.max_minutes or math.inf))
-        on_cpu = _trains_on_cpu(run.device)
+        if (device := find_device(run.device)).index:
+            raise UserError(f"Trainer takes the first GPU; in place of --device {run.device}, set CUDA_VISIBLE_DEVICES")
         if rank() == 0:
             workspace.open(identity)
         if run.gradient_checkpointing:
@@ -190,9 +165,9 @@ class ClockedTrainer(Trainer):
             report_to=list(run.report_to),
             run_name=workspace.name,
             seed=run.seed,
-            use_cpu=on_cpu,
+            use_cpu=device.type == "cpu",
             use_cache=getattr(model.config, "use_cache", False),  # Trainer writes this into the config
-            ddp_backend="gloo" if on_cpu and world_size() > 1 else None,
+            ddp_backend="gloo" if device.type == "cpu" and world_size() > 1 else None,
             ddp_find_unused_parameters=self.unused_parameters,
             ddp_broadcast_buffers=False,
             fsdp=fsdp or None,
@@ -226,10 +201,17 @@ class ClockedTrainer(Trainer):
         return {}
 
     def log(self, logs: Point, *args: object, **kwargs: object) -> None:
-        if "loss" in logs:
-            logs = logs | {"minutes": self.clock.elapsed / 60} | self.training_figures() | self.unlogged
-            self.unlogged = {}
-        super().log(logs, *args, **kwargs)
+        clock = self.clock
+        if "loss" not in logs:  # Trainer's own summary of the run
+            return super().log(logs, *args, **kwargs)
+        if not math.isfinite(logs["loss"]):
+            raise UserError(f"the loss is no longer finite at step {clock.step}; try a lower --learning-rate")
+        logs, self.unlogged = logs | {"minutes": clock.elapsed / 60} | self.training_figures() | self.unlogged, {}
+        if rank() == 0:
+            figures = "".join(wording.format(logs[name]) for name, wording in self.shown.items() if name in logs)
+            left = divmod(round(clock.seconds_left), 60)
+            logger.info("step %d  %3.0f%%%s  %d:%02d left", clock.step, 100 * clock.progress, figures, *left)
+        return super().log(logs, *args, **kwargs)
 
     def save_own_state(self, folder: Path) -> None:
         """Adds to a checkpoint what this process carries from step to step, besides weights and optimiser."""
@@ -251,10 +233,16 @@ class ClockedTrainer(Trainer):
             return model(**inputs).loss
 
     def _save_checkpoint(self, *args: object, **kwargs: object) -> None:
+        folder = self.workspace.checkpoint(self.clock.step)
         with self.workspace.saving():
             super()._save_checkpoint(*args, **kwargs)
+            self.save_own_state(folder)
             if self.is_fsdp_enabled and self.args.should_save:  # Trainer leaves the config out of a sharded checkpoint
-                self.model.config.to_json_file(self.workspace.checkpoint(self.state.global_step) / "config.json")
+                self.model.config.to_json_file(folder / "config.json")
+        self.accelerator.wait_for_everyone()
+        if rank() == 0:
+            write_history(folder, points_of(self.state.log_history))
+            self.workspace.seal(self.clock.step, self.clock.elapsed)
 
     def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
         try:

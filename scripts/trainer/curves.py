@@ -13,7 +13,7 @@ from triptych.hub.repository import HISTORY_FILES
 HISTORY, PICTURE = HISTORY_FILES
 HISTORY_VERSION = 1
 EVAL = "eval_"  # starts the name of a figure that was measured on a sample of --eval
-NOT_SHOWN = ("step", "epoch", "minutes", "learning_rate", "grad_norm")  # in the log's lines, or as curves
+NOT_DRAWN = ("step", "epoch", "minutes", "learning_rate", "grad_norm")
 
 Point = dict[str, float]
 
@@ -46,7 +46,7 @@ def plot(folders: Sequence[PathLike], out: PathLike, by: str = "step") -> None:
     histories = [read_history(folder) for folder in folders]
     found = dict.fromkeys(name.removeprefix(EVAL) for points in histories for point in points for name in point)
     # A byte model's loss also has the terms that teach it where to close, so its bits per byte stand in for that.
-    names = [name for name in found if name not in NOT_SHOWN and (name != "loss" or "bits_per_byte" not in found)]
+    names = [name for name in found if name not in NOT_DRAWN and (name != "loss" or "bits_per_byte" not in found)]
     figure = Figure(figsize=(4 * len(names), 3.2), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names):
         for number, (folder, points) in enumerate(zip(folders, histories)):

@@ -1,6 +1,7 @@
 """What a run measures on the way, and keeps."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import datasets
@@ -68,6 +69,9 @@ def test_a_byte_run_keeps_its_curves_across_a_resumption_and_its_checkpoint_scor
     assert "--report-to: nobody" in cli(*words, "--report-to", "nobody")[2]
     status, figures, errors = cli(*words, "--report-to", "tensorboard")
     assert status == 0 and list((tmp_path / "runs/out").glob("events*")), errors
+    progress = [line for line in errors.splitlines() if line.startswith("step ")]
+    assert re.fullmatch(r"step 4  100%  bits/byte [\d.]+ \(eval [\d.]+\)  pools [\d./]+  0:00 left", progress[-1])
+    assert max(map(len, progress)) <= 80
     points = curves.read_history(out)
     assert [point["step"] for point in points] == [1, 2, 3, 4]
     assert points[-1]["eval_bits_per_byte"] == pytest.approx(float(figures.split()[3]), abs=0.01)
