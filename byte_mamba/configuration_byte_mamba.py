@@ -118,7 +118,15 @@ class ByteMambaConfig(PreTrainedConfig):
     def greatest_width(self) -> int:
         return max([self.hidden_size, *self.used_level_sizes])
 
-    def _check_each_field(self) -> None:
+    @cached_property
+    def tokenizer_class(self) -> str:
+        """AutoTokenizer asks only if no tokenizer_config.json names one. Left alone, it makes up an empty tokenizer."""
+        require_filled(self.name_or_path)
+        return "TokenizersBackend"
+
+    def check(self) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(f"format_version {self.format_version} is newer than this code reads; upgrade it")
         for name, value in vars(self).items():
             if value is None and name in ("head_size", "level_sizes"):
                 continue
@@ -131,17 +139,6 @@ class ByteMambaConfig(PreTrainedConfig):
                 raise ValueError(f"{name} must list whole numbers from {_LEAST_IN_LIST[name]} up, not {value!r}")
             if name in _NUMBER_FIELDS and not _is_number(value):
                 raise ValueError(f"{name} must be a finite number, not {value!r}")
-
-    @cached_property
-    def tokenizer_class(self) -> str:
-        """AutoTokenizer asks only if no tokenizer_config.json names one. Left alone, it makes up an empty tokenizer."""
-        require_filled(self.name_or_path)
-        return "TokenizersBackend"
-
-    def check(self) -> None:
-        if self.format_version > FORMAT_VERSION:
-            raise ValueError(f"format_version {self.format_version} is newer than this code reads; upgrade it")
-        self._check_each_field()
         if self.levels_used > LEVELS:
             raise ValueError(f"levels_used must be at most {LEVELS}, not {self.levels_used}")
         if not self.levels_used and not self.byte_blocks:

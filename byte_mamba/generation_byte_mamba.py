@@ -49,11 +49,6 @@ class ByteMambaCache:
         self._read: Callable[..., State] | None = None
 
     @property
-    def rows(self) -> int:
-        """The size of its batch, or 0 before it has seen any input."""
-        return 0 if self.state is None else len(self.state.position)
-
-    @property
     def is_croppable(self) -> bool:
         return self.is_recording
 
@@ -192,11 +187,11 @@ class ByteGenerationMixin(GenerationMixin):
             if next_sequence_length < 1:
                 raise ValueError("to continue from a cache, pass the ids that it has seen and at least one more")
             inputs = inputs[:, -next_sequence_length:]
-        if cache is not None and cache.rows and is_first_iteration:
+        if cache is not None and cache.state is not None and is_first_iteration:
             if attention_mask is not None and not attention_mask[:, -inputs.shape[1] :].any(1).all():
                 raise ValueError("to continue from a cache, each row needs at least one new byte that is not padding")
-            if len(inputs) > cache.rows:  # `generate` has repeated each row, for beams or for several samples
-                cache.batch_repeat_interleave(len(inputs) // cache.rows)
+            if (repeats := len(inputs) // len(cache.state.position)) > 1:  # for beams, or for several samples
+                cache.batch_repeat_interleave(repeats)
         return {
             name: inputs,
             GENERATE_CACHE_KEYWORD: cache,

@@ -812,11 +812,6 @@ class Decoder(nn.Module):
         after = Memo(latest, previous.at(torch.cat([last_used, fine_at[:, -1:] + 1], dim=1)), memo.constants)
         return self.normalised(total, memo.constants), after
 
-    def _first_layer_by_byte(self, context: Tensor, readouts: Readouts) -> Tensor:
-        fine, *upper = readouts.by_byte()
-        previous_fine = torch.cat([readouts.used_fine[:, None], fine[:, :-1]], dim=1)
-        return self.up(self.norm(torch.cat([context, fine, previous_fine, *upper], dim=-1)))
-
     def hardness(self, entropy: Tensor, level: int) -> Tensor:
         """For `pooling_losses`. A pool is first read at the byte after it."""
         return entropy[:, 1:]
@@ -835,7 +830,9 @@ class Decoder(nn.Module):
         if isinstance(context, Share):
             first, memo = self._first_layer_by_shares(context, readouts, cast(Memo, state.memo), fine_at, last_used)
         else:
-            first, memo = self._first_layer_by_byte(context, readouts), None
+            fine, *upper = readouts.by_byte()
+            previous_fine = torch.cat([readouts.used_fine[:, None], fine[:, :-1]], dim=1)
+            first, memo = self.up(self.norm(torch.cat([context, fine, previous_fine, *upper], dim=-1))), None
         return self.second_layer(first), state._replace(used_fine=take_one(fine_table, last_used[:, 0]), memo=memo)
 
 
@@ -1052,9 +1049,6 @@ class Pass(NamedTuple):
     readouts: Readouts
     state: State
 
-    def hidden_states(self) -> list[Tensor]:
-        return [self.scored[0].items, *self.readouts.by_byte(), self.hidden]
-
     def closes_by_byte(self) -> Tensor:
         """B x T x levels."""
         counts = self.hidden.new_zeros(LEVELS, *self.hidden.shape[:2], dtype=torch.uint8)
@@ -1269,12 +1263,8 @@ class ByteMambaPreTrainedModel(PreTrainedModel):
         while True:
             done = self._pass(context, fine, state, control, given)
             control = torch.cat([state.control[:, None], nudges(self.controller, done.hidden, gain)], dim=1)
-            if one_pass_is_enough:
-                break
-            settled = self._first_change(done, state, control, settled)
-            if (settled == length).all():
-                break
-        return done._replace(state=done.state._replace(control=take_one(control, counts)))
+            if one_pass_is_enough or ((settled := self._first_change(done, state, control, settled)) == length).all():
+                return done._replace(state=done.state._replace(control=take_one(control, counts)))
 
     def _read(
         self, inputs: Tensor, packing: Packing, state: State, closes: Tensor | None = None, keep_hidden: bool = False
@@ -1290,7 +1280,7 @@ class ByteMambaPreTrainedModel(PreTrainedModel):
                 done = self._advance(inputs[:, piece], counts, state, None if given is None else given[:, piece])
             state = done.state
             results.append([done.hidden.to(self.dtype), done.closes_by_byte()])
-            results[-1] += done.hidden_states() if keep_hidden else []
+            results[-1] += [done.scored[0].items, *done.readouts.by_byte(), done.hidden] if keep_hidden else []
         # A single piece is not copied, so that its hidden states are the ones that gradients pass through.
         hidden, closes, *states = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1) for parts in zip(*results))
         return Reading(hidden, closes, states, done)

@@ -10,7 +10,7 @@ from running_server import running_server
 from support import ROOT
 
 from triptych.cli import build_parser, main
-from triptych.hub.cards import python_examples
+from triptych.hub.round_trip_probe import python_examples
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)

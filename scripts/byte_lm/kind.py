@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from triptych import byte_mamba
-from triptych.hub.kinds import ModelKind
+from triptych.hub.kinds import Checkpoint, ModelKind
 from triptych.options import BYTE_PRESETS
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from triptych.byte_mamba.modeling_byte_mamba import ByteMambaForCausalLM
-    from triptych.hub.checkpoints import Checkpoint
 
 
 class ByteMambaKind(ModelKind["ByteMambaForCausalLM"]):

@@ -108,9 +108,7 @@ class Muon(torch.optim.AdamW):
         return super().step(closure)
 
 
-def optimizer_for(
-    model: ByteMambaForCausalLM, rate: float | None = None, orthogonal: bool = True, dtype: torch.dtype = torch.float32
-) -> Muon:
+def optimizer_for(model: ByteMambaForCausalLM, rate: float | None, orthogonal: bool, dtype: torch.dtype) -> Muon:
     """Without `orthogonal`, it is AdamW for the matrices too. `dtype` is the type to orthogonalise in."""
     # These dicts serve as ordered sets. A checkpoint matches its optimiser state to the parameters by their order.
     layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv1d)]

@@ -51,20 +51,16 @@ def release_tokenizer() -> PreTrainedTokenizerBase:
     )
 
 
-def _flattened(sizes: dict[str, object]) -> dict[str, object]:
-    """The flat baseline of a design has the same number of blocks, but runs them all at every byte."""
-    blocks = ByteMambaConfig(**sizes).num_hidden_layers
-    return sizes | {"light_decoder": True, "controller_gain": 0.0, "byte_blocks": blocks, "decoder_layers": 0}
-
-
 def build(preset: str, encoder: str | None = None, /, **overrides: object) -> Checkpoint[ByteMambaForCausalLM]:
     """`release` is built in bfloat16, as published, and the others in float32. `overrides` are config fields."""
     if encoder is not None:
         raise UserError("the byte model has no encoder to start from; leave --encoder out")
     dtype = overrides.pop("dtype", torch.bfloat16 if preset == "release" else torch.float32)
     sizes = SIZES[preset]
-    if overrides.get("levels_used") == 0:
-        sizes = _flattened(sizes | {name: overrides[name] for name in overrides.keys() & {"blocks"}})
+    if overrides.get("levels_used") == 0:  # a design's flat baseline has as many blocks, and runs them at every byte
+        nested = ByteMambaConfig(**sizes | {name: overrides[name] for name in overrides.keys() & {"blocks"}})
+        flat = {"light_decoder": True, "controller_gain": 0.0, "decoder_layers": 0}
+        sizes = sizes | flat | {"byte_blocks": nested.num_hidden_layers}
     model = ByteMambaForCausalLM._from_config(ByteMambaConfig(**sizes | overrides), dtype=dtype)
     description = (
         "**These weights are untrained**: they are random, and write noise until `triptych byte-mamba train` has run."

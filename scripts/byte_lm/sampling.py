@@ -2,18 +2,12 @@
 
 import codecs
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
 import torch
 from torch import Tensor
-from transformers import (
-    LogitsProcessorList,
-    RepetitionPenaltyLogitsProcessor,
-    TemperatureLogitsWarper,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
+from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from triptych.byte_lm.corpus import BOS, EOS, byte_ids
 from triptych.byte_lm.reading import check_finite
@@ -26,31 +20,28 @@ PENALISED_BYTES = 64  # over a longer span, nearly every letter would count as a
 LARGEST_SCORE = 1e300  # an extreme penalty is cut off here, so that a difference of two scores is still finite
 
 
-class _Chooser:
-    """Picks the next id from its logits, as the settings say."""
+def _chooser(sampling: Sampling) -> Callable[[Tensor, Tensor], Tensor]:
+    """From the logits, 1 x vocabulary, and the ids that count as repeats, to the next id, 1 x 1."""
+    never = [special for special in range(BYTE_OFFSET) if special != EOS or sampling.ignore_eos]
+    penalise = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
+    kinds = TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+    values = float(sampling.temperature), sampling.top_k, sampling.top_p
+    warpers = [kind(value) for kind, value in zip(kinds, values) if value]
+    generator = torch.Generator()
+    generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
 
-    def __init__(self, sampling: Sampling) -> None:
-        self.is_greedy = not sampling.temperature
-        self.never = [special for special in range(BYTE_OFFSET) if special != EOS or sampling.ignore_eos]
-        self.penalty = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
-        steps = [
-            (TemperatureLogitsWarper, float(sampling.temperature)),
-            (TopKLogitsWarper, sampling.top_k),
-            (TopPLogitsWarper, sampling.top_p),
-        ]
-        self.reshape = LogitsProcessorList(step(value) for step, value in steps if value)
-        self.generator = torch.Generator()
-        self.generator.manual_seed(self.generator.seed() if sampling.seed is None else sampling.seed)
-
-    def __call__(self, logits: Tensor, recent: Tensor) -> Tensor:
-        """`logits` is 1 x vocabulary, and `recent` holds the ids that count as repeats. The result is 1 x 1."""
+    def choose(logits: Tensor, recent: Tensor) -> Tensor:
         # In float64 and with the best score at 0, no temperature, however small or large, can make a NaN.
-        scores = self.penalty(recent, logits.double()).clamp(-LARGEST_SCORE, LARGEST_SCORE)
-        scores[:, self.never] = -torch.inf
-        if self.is_greedy:
+        scores = penalise(recent, logits.double()).clamp(-LARGEST_SCORE, LARGEST_SCORE)
+        scores[:, never] = -torch.inf
+        if not sampling.temperature:
             return scores.argmax(-1, keepdim=True)
-        scores = self.reshape(recent, scores - scores.max())
-        return scores.softmax(-1).float().multinomial(1, generator=self.generator)
+        scores -= scores.max()
+        for warp in warpers:
+            scores = warp(recent, scores)
+        return scores.softmax(-1).float().multinomial(1, generator=generator)
+
+    return choose
 
 
 @torch.inference_mode()
@@ -58,7 +49,7 @@ def generate_bytes(
     model: ByteMambaForCausalLM, prompt: bytes, sampling: Sampling = SAMPLING_DEFAULTS
 ) -> Iterator[bytes]:
     """Yields the bytes that follow `prompt`, one at a time. The model runs on the device that it is on."""
-    choose, recent = _Chooser(sampling), torch.tensor([[BOS, *byte_ids(prompt).tolist()]])
+    choose, recent = _chooser(sampling), torch.tensor([[BOS, *byte_ids(prompt).tolist()]])
     output = model(recent.to(model.device), use_cache=True)
     logits, step = output.logits[0, -1], stepper(model, output.cache)
     for written in count(1):

@@ -12,9 +12,9 @@ import filecmp
 import inspect
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import accumulate, count
+from itertools import accumulate, count, repeat
 from typing import cast
 
 import torch
@@ -196,7 +196,7 @@ class _Level:
         return self.readout_norm(x)
 
 
-def _pool(levels: Sequence[_Level], item: Tensor, control: Sequence[float]) -> list[Tensor]:
+def _pool(levels: Sequence[_Level], item: Tensor, control: Iterable[float]) -> list[Tensor]:
     """The new readouts, from the fine level up to the last that closes."""
     readouts = []
     for level, nudge in zip(levels, control):
@@ -216,11 +216,10 @@ class LightStepper:
         self.layers = list(map(feedforward_step, decoder.layers))
         self.norm, self.readers = norm_step(decoder.norm), list(map(product_of, decoder.readers))
         self.narrowed = [reader(level.readout[0]) for reader, level in zip(self.readers, state.levels)]
-        self.no_control = [0.0] * len(self.levels)
 
     def __call__(self, byte: int) -> Tensor:
         x = self.context(byte)
-        for number, readout in enumerate(_pool(self.levels, x, self.no_control)):
+        for number, readout in enumerate(_pool(self.levels, x, repeat(0.0))):
             self.narrowed[number] = self.readers[number](readout)
         for vector in self.narrowed:
             x = x + vector

@@ -52,6 +52,10 @@ STRETCHES_A_STATE = 16  # after so many stretches a row starts afresh from BOS, 
 EVAL_ROWS, EVAL_ROW_BYTES = 12, 1024  # the sample of --eval that the curves are measured on
 SHOWN = {"bits_per_byte": "  bits/byte {:.3f}", "eval_bits_per_byte": " (eval {:.3f})"}
 SHOWN |= {"fine_pool": "  pools {:.1f}", "second_pool": "/{:.1f}", "third_pool": "/{:.1f}"}
+SUMMARY = (  # for the card. That is published, so it quotes none of the data
+    "This one was last trained on {}, so it continues and scores data of that kind. The first example below gives it "
+    "no prompt, to show what it has learned. A prompt should look like that data."
+)
 
 ROWS_FILE = "rows-{rank}.safetensors"  # in a checkpoint: the state of one process's rows
 # Migration: a sharded run of 0.1 saved no config. Only its `small` differs from today's preset of the same name.
@@ -181,15 +185,6 @@ def _test_ids(path: PathLike, trained: TrainedBytes, options: CorpusOptions) -> 
     return unseen, int(left_out)
 
 
-def _purpose(data: str) -> Purpose:
-    """None of the data is quoted, since a card is published."""
-    summary = (
-        f"This one was last trained on {data}, so it continues and scores data of that kind. The first example "
-        "below gives it no prompt, to show what it has learned. A prompt should look like that data."
-    )
-    return Purpose(f"Nested byte Mamba-2 for {data}", summary)
-
-
 def _measure(model: ByteMambaForCausalLM, name: str, ids: np.ndarray, left_out: int) -> Measurement[Score]:
     figures = score_blocks(model, (ids[start : start + BLOCK_BYTES] for start in range(0, len(ids), BLOCK_BYTES)))
     for_card = {"bytes": figures["bytes"], "bits_per_byte": figures["bits_per_byte"]}
@@ -243,5 +238,5 @@ def train(
         measure = None if test is None else partial(_measure, trained.model, *test)
         name = as_text(text.files[0].path.name) + (f" and {len(text.files) - 1} more" if len(text.files) > 1 else "")
         description = f"Trained on {text.bytes:,} bytes of {name}: {trainer.summary()}."
-        purpose = partial(_purpose, name)
-        return finish_run(workspace, BYTE_MAMBA, trained, description, measure, digests.save, purpose=purpose) or {}
+        purpose = Purpose(f"Nested byte Mamba-2 for {name}", SUMMARY.format(name))
+        return finish_run(workspace, BYTE_MAMBA, trained, description, measure, digests.save, lambda: purpose) or {}

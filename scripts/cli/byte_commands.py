@@ -52,10 +52,10 @@ def _score(arguments: Namespace) -> None:
         check_report(arguments.html, [file], arguments.overwrite)
     scores = run_function("byte_lm.lines:score_lines", arguments, source=file)
     from triptych.byte_lm.sources import name_of
-    from triptych.cli.byte_views import Page, show_lines
+    from triptych.cli.byte_views import show_lines
 
     title = f"{'The oddest' if settings.top else 'The'} lines of {name_of(file)}"
-    show_lines(scores, arguments.json, in_colour(), Page(arguments.html, title) if arguments.html else None)
+    show_lines(scores, arguments.json, in_colour(), arguments.html, title)
 
 
 def _pools(arguments: Namespace) -> None:

@@ -99,46 +99,28 @@ def _row(score: LineScore) -> str:
     return f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
 
 
-class Page:
-    def __init__(self, path: str, title: str) -> None:
-        self.path, self.title = path, title
-        self.rows: list[str] = []
-        self.bytes = self.left_out = 0
-
-    def add(self, score: LineScore) -> None:
-        if self.bytes < PAGE_BYTES and len(self.rows) < PAGE_LINES:
-            self.rows.append(_row(score))
-            self.bytes += len(score.data)
-            return
-        if not self.left_out:
-            logger.warning("The page is full after %d lines; use --top to fill it with the oddest.", len(self.rows))
-        self.left_out += 1
-
-    def write(self, stopped_early: bool = False) -> None:
-        summary = f"Lines shown: {len(self.rows):,}."
-        if self.left_out:
-            summary += f" Left out, since the page is full: {self.left_out:,}."
-        if stopped_early:
-            summary += " Scoring was stopped before the end of the input."
-        title = html.escape(printable(self.title))
-        write_text(self.path, _page("byte_lines.html", title=title, summary=summary, rows="\n".join(self.rows)))
+def _write_page(path: str, title: str, rows: list[str], lines: int, remark: str = "") -> None:
+    left_out = f" Left out, since the page is full: {lines - len(rows):,}." if lines > len(rows) else ""
+    title, summary = html.escape(printable(title)), f"Lines shown: {len(rows):,}.{left_out}{remark}"
+    write_text(path, _page("byte_lines.html", title=title, summary=summary, rows="\n".join(rows)))
 
 
-def show_lines(scores: Iterable[LineScore], as_json: bool, colour: bool, page: Page | None) -> None:
-    """Prints each score as it comes."""
+def show_lines(scores: Iterable[LineScore], as_json: bool, colour: bool, page: str | None, title: str) -> None:
+    """Prints each score as it comes, and at the end writes the file `page`."""
+    rows, size, lines = list[str](), 0, 0
     try:
-        for number, score in enumerate(scores):
-            if page:
-                page.add(score)
-            if as_json:
-                print_json(score.as_json())
-                continue
-            if number == 0:
+        for lines, score in enumerate(scores, 1):
+            if page and size < PAGE_BYTES and len(rows) < PAGE_LINES:
+                rows.append(_row(score))
+                size += len(score.data)
+            elif page and lines == len(rows) + 1:
+                logger.warning("The page is full after %d lines; use --top to fill it with the oddest.", len(rows))
+            if lines == 1 and not as_json:
                 print(HEADER)
-            print(line_for_terminal(score, colour), flush=True)
+            print_json(score.as_json()) if as_json else print(line_for_terminal(score, colour), flush=True)
     except (KeyboardInterrupt, BrokenPipeError):  # the usual ends of a stream that has none of its own
-        if page and page.rows:
-            page.write(stopped_early=True)
+        if page and rows:
+            _write_page(page, title, rows, lines, " Scoring was stopped before the end of the input.")
         raise
     if page:
-        page.write()
+        _write_page(page, title, rows, lines)

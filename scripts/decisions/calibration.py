@@ -76,13 +76,16 @@ def _code(folder: Path) -> dict[str, str]:
     return {path.name: path.read_text("utf-8") for path in code_files(folder, MIMIR.modeling_file)}
 
 
-def has_other_code(folder: Path) -> bool:
-    """Whether the folder's code is not today's. It may be an earlier release's, or the user may have edited it."""
-    return any(folder.glob("modeling_*.py")) and _code(folder) != _code(MIMIR.source)
-
-
-def _replace_code(folder: Path) -> None:
-    old, new = _code(folder), _code(MIMIR.source)
+def _renew_code(folder: Path, overwrite: bool) -> None:
+    """Code that is not today's may be an earlier release's, or the user may have edited it."""
+    if not any(folder.glob("modeling_*.py")) or (old := _code(folder)) == (new := _code(MIMIR.source)):
+        return None
+    if not overwrite:
+        return logger.warning(
+            "The code in %s is not today's. It is left as it is, since you may have edited it, and transformers' "
+            "`pipeline` goes on using it. Code from before 0.4.0 cannot guard a rare class, and where that is "
+            "needed it decides nothing. --overwrite replaces it.", folder,
+        )  # fmt: skip
     for name in sorted(new, key=old.__contains__):  # new files first, since the others import them
         write_text(folder / name, new[name])
     pipelines = json.loads(MimirConfig().to_json_string())["custom_pipelines"]
@@ -135,12 +138,5 @@ def calibrate(
             logger.warning("Note: %s.", refusal)
         store_calibrations(folder, tasks, fitted)
         refresh_card(folder, tasks, pipeline.conditions())
-        if (is_outdated := has_other_code(folder)) and overwrite:
-            _replace_code(folder)
-        elif is_outdated:
-            logger.warning(
-                "The code in %s is not today's. It is left as it is, since you may have edited it, and transformers' "
-                "`pipeline` goes on using it. Code from before 0.4.0 cannot guard a rare class, and where that is "
-                "needed it decides nothing. --overwrite replaces it.", folder,
-            )  # fmt: skip
+        _renew_code(folder, overwrite)
     return fitted

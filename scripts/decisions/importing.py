@@ -70,14 +70,12 @@ def import_release(release: PathLike, out: PathLike, *, variant: str | None = No
     release = Path(release)
     check_output(out, overwrite)
     stated = read_json(release / "config.json")
-    try:
+    with checking(f"{release} is not a mimir-decisions release, since it lacks an entry", KeyError):
         weights = _weights(release, stated["variants"], variant)
         tokenizer = _tokenizer(_inside(release, stated["tokenizer"]), stated["layout"]["special_tokens"])
         tensors = checkpoints.as_state_dict(checkpoints.read_tensors(weights), weights)
         fields = _head_sizes(tensors) | {name: stated["layout"][name] for name in LAYOUT_FIELDS}
         fields |= {f"max_{name}": stated["limits"][name] for name in ("options", "levels", "context_tokens")}
-    except KeyError as error:
-        raise UserError(f"{release} is not a mimir-decisions release: it lacks {error}") from None
     dropped = ("model_type", "architectures", "dtype", "torch_dtype")
     encoder = {name: value for name, value in read_json(release / "encoder_config.json").items() if name not in dropped}
     fields |= UNSTORED_SIZES

@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from triptych import mimir
-from triptych.hub.kinds import ModelKind
+from triptych.hub.kinds import Checkpoint, ModelKind
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from triptych.hub.checkpoints import Checkpoint
     from triptych.mimir.modeling_mimir import MimirModel
 
 

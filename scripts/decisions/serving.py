@@ -20,7 +20,6 @@ from triptych.decisions.data.review_files import without_nan
 from triptych.decisions.data.rows import BadRow, Row
 from triptych.decisions.data.table_columns import TableColumns
 from triptych.decisions.folder.cache import default_model, kept_on_disk
-from triptych.decisions.folder.readers import read_quickly
 from triptych.decisions.kind import MIMIR
 from triptych.decisions.measuring.drift import Drift
 from triptych.decisions.settings import Asking, Question
@@ -33,6 +32,7 @@ from triptych.hub.devices import place_model
 from triptych.hub.downloads import local_folder
 from triptych.hub.repository import stated_model_type
 from triptych.mimir.configuration_mimir import upgraded_tasks
+from triptych.mimir.extra_precision import has_bfloat16
 from triptych.mimir.modeling_mimir import MimirModel
 from triptych.mimir.pipeline_answers import Failure, Result
 from triptych.mimir.pipeline_mimir import REQUESTS_AT_ONCE, DecisionPipeline
@@ -107,8 +107,8 @@ def _load_model(name: PathLike, wanted: Placement, to_calibrate: bool) -> tuple[
         from triptych.decisions.folder.runtime import EncoderRuntime
 
         model.runtime = EncoderRuntime(model, str(placed.backend)).eval()
-    elif precision is None and not to_calibrate:
-        read_quickly(model)
+    elif precision is None and not to_calibrate and getattr(model.reader, "judge", None) and has_bfloat16(model.device):
+        model.set_precision("bfloat16")  # which halves a reader's time. One with no judge keeps its old answers
     return model, tokenizer
 
 

@@ -145,11 +145,8 @@ def _answered(
             out_of_scope=own.out_of_scope,
             row=cells,
         )
-        yield (
-            row,
-            suggestion,
-            (_mean_states(pipeline, row.record) if own.vector is None else own.vector).float().numpy(),
-        )
+        vector = _mean_states(pipeline, row.record) if own.vector is None else own.vector
+        yield row, suggestion, vector.float().numpy()
 
 
 def _as_table_row(given: Mapping[str, object], task: Task | None, from_table: bool) -> dict[str, object]:

@@ -62,8 +62,8 @@ class Provenance:
     earlier: tuple[str, ...] = ()  # the descriptions of what the weights went through before, the oldest first
     purpose: Purpose | None = None
 
-    def after_training(self, description: str) -> Self:
-        return replace(self, description=description, untrained=False, dataset=None, metrics={}, test_size=None)
+    def after_training(self, description: str, purpose: Purpose | None = None) -> Self:
+        return replace(self, description=description, untrained=False, purpose=purpose)
 
     def with_figures(self, dataset: str, figures: Mapping[str, object]) -> Self:
         floats = {name: float(value) for name, value in figures.items() if isinstance(value, float)}
@@ -174,10 +174,6 @@ def with_repo(card: str, repo: str) -> str:
     return _with_repo_line(_with_entry(_with_entry(card, "model-index", named), "base_model", others), repo)
 
 
-def python_examples(markdown: str) -> list[str]:
-    return re.findall(r"^```(?:python|py)[ \t]*\n(.*?)^```", markdown, re.MULTILINE | re.DOTALL)
-
-
 def _weights_section(provenance: Provenance, parts: Mapping[str, Part], licence: Licence) -> str:
     stages = [*provenance.earlier, provenance.description]
     paragraphs = ["\n".join(f"{n}. {stage}" for n, stage in enumerate(stages, 1)) if provenance.earlier else stages[0]]
@@ -193,12 +189,6 @@ def _weights_section(provenance: Provenance, parts: Mapping[str, Part], licence:
     elif provenance.purpose:
         paragraphs.append("These weights have not been measured on any test data.")
     return "\n" + "\n\n".join(paragraphs) + "\n\n"
-
-
-def _with_purpose(text: str, purpose: Purpose) -> str:
-    text = _TITLE.sub(lambda _: f"# {purpose.title}", text, count=1)
-    text = _USE_SECTION.sub(lambda stock: stock[0] if purpose.use is None else f"\n{purpose.use}\n\n", text)
-    return WEIGHTS_HEADING.sub(lambda _: f"{purpose.summary}\n\n", text)
 
 
 def render_card(source: Path, name: str, provenance: Provenance, parts: Mapping[str, Part] = {}) -> str:
@@ -227,6 +217,8 @@ def render_card(source: Path, name: str, provenance: Provenance, parts: Mapping[
         }
         metadata["model-index"] = [{"name": name, "results": [result]}]
     card.text = _WEIGHTS_SECTION.sub(lambda _: _weights_section(provenance, parts, licence), card.text)
-    if provenance.purpose:
-        card.text = _with_purpose(card.text, provenance.purpose)
+    if purpose := provenance.purpose:
+        text = _TITLE.sub(lambda _: f"# {purpose.title}", card.text, count=1)
+        text = _USE_SECTION.sub(lambda stock: stock[0] if purpose.use is None else f"\n{purpose.use}\n\n", text)
+        card.text = WEIGHTS_HEADING.sub(lambda _: f"{purpose.summary}\n\n", text)
     return _with_repo_line(card.content, name)

@@ -48,24 +48,22 @@ def trace(graph: Graph) -> "torch.onnx.ONNXProgram":
     return program
 
 
-def _is_near(result: np.ndarray, expected: np.ndarray, is_int8: bool) -> bool:
-    """False for NaN too."""
-    if is_int8:
-        return bool(np.linalg.norm(result - expected) <= INT8_TOLERANCE * max(1.0, float(np.linalg.norm(expected))))
-    return bool(np.abs(result - expected).max(initial=0) <= TOLERANCE * np.abs(expected).max(initial=1))
+def _peak(values: np.ndarray) -> float:
+    return float(np.abs(values).max(initial=0))
 
 
 @torch.no_grad()
 def largest_difference(graph: Graph, path: Path, is_int8: bool = False) -> float:
     """Between the file's outputs and the network's in float32. One past the tolerance is an error."""
     session, largest = onnx_runtime().InferenceSession(path, providers=["CPUExecutionProvider"]), 0.0
+    size, tolerance = (np.linalg.norm, INT8_TOLERANCE) if is_int8 else (_peak, TOLERANCE)
     for inputs in graph.others:
         results = session.run(list(graph.outputs), {name: tensor.numpy() for name, tensor in zip(graph.axes, inputs)})
         for name, result, expected in zip(graph.outputs, results, map(Tensor.numpy, graph.network(*inputs))):
             if is_int8 and name in graph.jumpy:
                 continue
-            difference = np.abs(result - expected).max(initial=0) if result.shape == expected.shape else np.inf
-            if result.shape != expected.shape or not _is_near(result, expected, is_int8):
-                raise UserError(f"{path.name} does not give the model's {name}: they differ by {difference:.2g}")
-            largest = max(largest, float(difference))
+            misfit = result - expected if result.shape == expected.shape else np.array([np.inf])
+            if not size(misfit) <= tolerance * max(1.0, float(size(expected))):  # NaN fails too
+                raise UserError(f"{path.name} does not give the model's {name}: they differ by {_peak(misfit):.2g}")
+            largest = max(largest, _peak(misfit))
     return largest

@@ -24,9 +24,8 @@ _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 
 def require_folder(folder: Path) -> None:
     if not folder.is_dir():
-        raise UserError(
-            f"{folder} is a file, but a model is a folder" if folder.exists() else f"{folder}: no such folder"
-        )
+        fault = " is a file, but a model is a folder" if folder.exists() else ": no such folder"
+        raise UserError(f"{folder}{fault}")
 
 
 def require_tokenizer(folder: Path, with_settings: bool = True) -> None:
@@ -59,10 +58,8 @@ def weight_files(folder: Path) -> list[Path]:
     else:
         raise UserError(f"{folder} has no model.safetensors; `triptych init` (scripts/initialising.py) fills it")
     for path in files:
-        try:
+        with checking(f"{path} is missing, cut short or damaged", (SafetensorError, OSError)):
             safe_open(path, "numpy")
-        except (SafetensorError, OSError) as error:
-            raise UserError(f"{path} is missing, cut short or damaged ({error})") from None
     return files
 
 

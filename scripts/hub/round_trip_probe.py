@@ -34,6 +34,7 @@ PIPELINE_ARGUMENTS: dict[str, dict[str, object]] = {
 }
 LOADED_FILES = ["*.json", "*.py", "*.txt", "*.model", "model*.safetensors", "README.md"]
 SAVED, OUTPUTS = Path("saved"), "outputs.safetensors"
+python_examples = re.compile(r"^```(?:python|py)[ \t]*\n(.*?)^```", re.MULTILINE | re.DOTALL).findall
 
 
 class Fault(Exception):
@@ -79,10 +80,8 @@ def compare_tensors(original: Path, saved: Path) -> int:
         raise Fault(f"the tensor {name} is {'lost' if name in before else 'added'} by loading and saving")
     for name in before:
         one, other = before[name].get_tensor(name), after[name].get_tensor(name)
-        if (one.shape, one.dtype) != (other.shape, other.dtype):
-            raise Fault(
-                f"the tensor {name} goes from {one.dtype} {list(one.shape)} to {other.dtype} {list(other.shape)}"
-            )
+        if (old := f"{one.dtype} {list(one.shape)}") != (new := f"{other.dtype} {list(other.shape)}"):
+            raise Fault(f"the tensor {name} goes from {old} to {new}")
         if not torch.equal(one.flatten().view(torch.uint8), other.flatten().view(torch.uint8)):
             raise Fault(f"the tensor {name} changes its bytes on loading and saving")
     return len(before)
@@ -90,8 +89,8 @@ def compare_tensors(original: Path, saved: Path) -> int:
 
 def run_card(folder: Path) -> int:
     """Returns the number of its Python examples."""
-    text, step = (folder / "README.md").read_text("utf-8-sig"), "its metadata"
-    examples = re.findall(r"^```(?:python|py)[ \t]*\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    text = (folder / "README.md").read_text("utf-8-sig")
+    examples, step = python_examples(text), "its metadata"
     try:
         tag = ModelCard(text, ignore_metadata_errors=True).data.get("pipeline_tag")
         if tag in PIPELINE_ARGUMENTS or tag in get_supported_tasks():  # the Hub's "Use this model" button shows this

@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 from triptych.errors import UserError
 from triptych.files.writing import replacing_folder, write_text
 from triptych.hub import checkpoints
-from triptych.hub.cards import Provenance, Purpose, render_card
+from triptych.hub.cards import Purpose, render_card
 from triptych.hub.checkpoints import Checkpoint, NotFiniteError
 from triptych.hub.kinds import ModelKind, ModelT
 from triptych.hub.licences import parts_of
@@ -38,8 +38,7 @@ def finish_run(
     description: str,
     measure: Callable[[], Measurement[FiguresT]] | None,
     add_files: Callable[[Path], None] | None = None,
-    *,
-    purpose: Callable[[], Purpose] | None = None,
+    purpose: Callable[[], Purpose | None] = lambda: None,
 ) -> FiguresT | None:
     """Returns the figures, if there is something to `measure`. Call it in the first process only.
 
@@ -51,13 +50,11 @@ def finish_run(
     if has_curves:
         description += f"\n\n![Curves from during the training; eval is a sample of the test data]({curves.PICTURE})"
 
-    def current() -> Provenance:
-        return replace(checkpoint.provenance.after_training(description), purpose=purpose() if purpose else None)
-
+    checkpoint = checkpoint._replace(provenance=checkpoint.provenance.after_training(description, purpose()))
     try:
         # The workspace has checked OUT, and has held its lock since.
         with replacing_folder(workspace.out, workspace.command, overwrite=True) as draft:
-            checkpoints.save(kind, checkpoint._replace(provenance=current()), draft, workspace.name)
+            checkpoints.save(kind, checkpoint, draft, workspace.name)
             if add_files is not None:
                 add_files(draft)
             if workspace.history:
@@ -72,8 +69,8 @@ def finish_run(
         return None
     try:
         measurement = measure()
-        provenance = current().with_figures(measurement.dataset, measurement.for_card)
-        parts = parts_of(vars(checkpoint.model.config))
+        provenance = checkpoint.provenance.with_figures(measurement.dataset, measurement.for_card)
+        provenance, parts = replace(provenance, purpose=purpose()), parts_of(vars(checkpoint.model.config))
         write_text(workspace.out / CARD, render_card(kind.source, workspace.name, provenance, parts))
     except BaseException:
         logger.warning("The trained model is saved in %s, but measuring it did not finish.", workspace.out)

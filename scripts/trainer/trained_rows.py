@@ -15,8 +15,8 @@ def read_trained_rows(folder: Path) -> set[str] | None:
     if not (folder / TRAINED_ROWS).is_file():
         return None
     stored = read_json(folder / TRAINED_ROWS)
-    if stored["version"] > TRAINED_ROWS_VERSION:
-        raise UserError(f"{folder / TRAINED_ROWS} is of a newer version than this code reads; upgrade it")
+    if not isinstance(stored, dict) or stored.get("version") != TRAINED_ROWS_VERSION or "digests" not in stored:
+        raise UserError(f"{folder / TRAINED_ROWS} is damaged, or of a newer version than this code reads")
     return set(stored["digests"])
 
 

@@ -69,7 +69,7 @@ def _step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
-class Workspace:
+class Workspace(ExitStack):
     """`OUT.unfinished`, where a run keeps its checkpoints until its result is saved in `OUT`.
 
     A whole run goes inside `with Workspace(...)`, which refuses a second run with the same `OUT`. `source` is the model
@@ -77,10 +77,11 @@ class Workspace:
     """
 
     def __init__(self, out: PathLike, command: str, run: RunOptions, source: PathLike | None = None) -> None:
+        super().__init__()
         self.out, self.command, self.overwrite = Path(out), command, run.overwrite
         target = Path(os.path.realpath(out))
         self.name, self.path = target.name, target.parent / f"{target.name}.unfinished"
-        self._run, self._source, self._lock = run, source, ExitStack()
+        self._run, self._source = run, source
         self._record, self._is_resumed = self._read_record(), False
         # Each writes into a checkpoint what loading or measuring it needs besides the weights, such as the tokenizer.
         self.checkpoint_files: list[Callable[[Path], object]] = []
@@ -96,11 +97,8 @@ class Workspace:
 
     def __enter__(self) -> Self:
         if rank() == 0:
-            self._lock.enter_context(only_writer(self.out))
+            self.enter_context(only_writer(self.out))
         return self
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.close()
 
     def _read_record(self) -> _Record:
         """The one place that knows the versions of run.json. A missing or damaged file gives an empty record."""

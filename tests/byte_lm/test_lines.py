@@ -284,7 +284,7 @@ def test_the_page_shades_by_surprise_and_says_what_it_lacks(tmp_path, monkeypatc
 
     monkeypatch.setattr(byte_views, "PAGE_LINES", 1)
     with pytest.raises(KeyboardInterrupt):
-        byte_views.show_lines(interrupted(), False, False, byte_views.Page(tmp_path / "page", "title"))
+        byte_views.show_lines(interrupted(), False, False, tmp_path / "page", "title")
     tags, text = parsed(tmp_path / "page")
     shades = [(found["class"], found["title"]) for tag, found in tags if tag == "span"]
     assert shades == [("s0", "0.2 bits"), ("s4", "4.0 bits"), ("s8", "20.0 bits"), ("s1", "1.0 bits")]

@@ -2,9 +2,10 @@
 
 import pytest
 from release.examples import MIMIR, unpack
+from support import ROOT
 from transformers import pipeline
 
-from triptych.decisions.calibration import has_other_code
+from triptych.decisions.calibration import _code
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +37,7 @@ def test_it_decides_nothing_until_it_is_calibrated_again(folder, cli):
     assert '"decided"' in out and "2065-03-15" in out and "independent" not in err
 
     assert cli(*calibrate, "--overwrite")[0] == 0
-    assert not has_other_code(folder) and not (folder / "packing.py").exists() and classifies(folder)
+    assert _code(folder) == _code(ROOT / "mimir") and not (folder / "packing.py").exists() and classifies(folder)
 
 
 def test_retraining_it_in_place_keeps_its_dates_and_serves_its_cards_tag(folder, cli):

@@ -8,7 +8,8 @@ from support import read_json
 from triptych.decisions.folder import task_card
 from triptych.decisions.kind import MIMIR
 from triptych.decisions.serving import load_pipeline
-from triptych.hub.cards import Provenance, python_examples, render_card, with_repo
+from triptych.hub.cards import Provenance, render_card, with_repo
+from triptych.hub.round_trip_probe import python_examples
 from triptych.mimir.pipeline_mimir import ZeroShotPipeline
 
 NASTY = "\n```\n```python\nraise SystemExit('\"\\\n<script>[a](http://a.example)\n## Weights\n" + task_card.END + "\n"

@@ -15,13 +15,13 @@ from triptych.hub.cards import (
     as_python,
     as_text,
     data_name,
-    python_examples,
     read_provenance,
     render_card,
     with_repo,
 )
+from triptych.hub.round_trip_probe import python_examples
 
-TRAINED = Provenance().after_training("Trained on rows.").with_figures("rows.csv", {"accuracy": 0.5, "rows": 3})
+TRAINED = Provenance("Trained on rows.").with_figures("rows.csv", {"accuracy": 0.5, "rows": 3})
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)

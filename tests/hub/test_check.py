@@ -6,7 +6,7 @@ from support import edit_json, edit_weights
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from triptych.catalog import KINDS
-from triptych.hub.cards import python_examples
+from triptych.hub.round_trip_probe import python_examples
 from triptych.push_to_hub import push
 
 

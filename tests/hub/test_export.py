@@ -1,3 +1,6 @@
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support import close, randomise
@@ -78,9 +81,13 @@ def test_int8_has_integer_weights_and_is_near(tiny, cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("noise", "is_near"), [(0.05, True), (0.5, False), (float("nan"), False)])
-def test_int8_may_be_a_little_off(noise, is_near):
-    expected = torch.eye(4).numpy()
-    assert onnx_graphs._is_near(expected + noise, expected, is_int8=True) == is_near
+def test_int8_may_be_a_little_off(noise, is_near, tmp_path, monkeypatch):
+    expected = torch.eye(4)
+    session = SimpleNamespace(run=lambda *_: [expected.numpy() + noise])
+    monkeypatch.setattr(onnx_graphs.onnx_runtime(), "InferenceSession", lambda *_, **__: session)
+    graph = onnx_graphs.Graph("model", lambda x: (x,), {"x": ()}, ["y"], [], [[expected]])
+    with nullcontext() if is_near else pytest.raises(ValueError, match="does not give the model's y"):
+        assert onnx_graphs.largest_difference(graph, tmp_path, is_int8=True) == pytest.approx(noise, rel=1e-4)
 
 
 def test_refusals(tiny, cli, tmp_path):

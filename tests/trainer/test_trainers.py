@@ -16,6 +16,7 @@ from triptych.catalog import KINDS
 from triptych.hub import checkpoints
 from triptych.hub.cards import read_card
 from triptych.options import RunOptions
+from triptych.trainer.curves import read_history
 from triptych.trainer.ending import Measurement, finish_run
 from triptych.trainer.workspace import CLOCK_FILE, Workspace
 
@@ -269,9 +270,9 @@ def test_training_refuses_a_device_that_is_not_there(command, cli):
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("auto", marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("model", MODELS)
-def test_mixed_precision_on_a_device_starts_from_the_loss_of_float32_on_the_cpu(model, device, command, cli):
+def test_mixed_precision_on_a_device_starts_from_the_loss_of_float32_on_the_cpu(model, device, command, cli, tmp_path):
     placements = {"mixed": ("--device", device, "--mixed-precision"), "plain": ("--device", "cpu")}
     runs = [cli(*command(model, out, "--max-steps", 1, *flags)) for out, flags in placements.items()]
     assert [status for status, _, _ in runs] == [0, 0], runs
-    mixed, plain = (float(err.partition("loss ")[2].split()[0]) for _, _, err in runs)
+    mixed, plain = (read_history(tmp_path / out)[0]["loss"] for out in placements)
     assert mixed == pytest.approx(plain, rel=0.02)

@@ -26,9 +26,8 @@ logger = logging.getLogger(__name__)
 
 def default_model() -> Path:
     """The folder of a new model with the default encoder and reader. It is built if it is missing or damaged."""
-    folder = (
-        cache_part("models") / f"ask-{key_of(CACHE_VERSION, FORMAT_VERSION, presets.ASKING_ENCODER, presets.READER)}"
-    )
+    key = key_of(CACHE_VERSION, FORMAT_VERSION, presets.ASKING_ENCODER, presets.READER)
+    folder = cache_part("models") / f"ask-{key}"
 
     def build(draft: Path) -> None:
         logger.info("Building the default model, once, in %s. It takes 2.1 GB.", folder)

@@ -14,7 +14,6 @@ from triptych.hub.checkpoints import load_tokenizer
 from triptych.hub.downloads import local_folder
 from triptych.hub.encoders import load_pretrained
 from triptych.hub.repository import stated_model_type
-from triptych.mimir.extra_precision import has_bfloat16
 from triptych.mimir.extra_reader import Judge, Reader
 from triptych.mimir.modeling_mimir import MimirModel
 
@@ -81,9 +80,3 @@ def add_reader(model: MimirModel, name: str) -> None:
     model.set_reader(reader)
     if model.precision == "float32":
         model.set_precision("float32")  # which has quicker kernels on some CPUs
-
-
-def read_quickly(model: MimirModel) -> None:
-    """bfloat16 halves a reader's time where the hardware has it. One with no judge keeps its old answers."""
-    if model.reader is not None and model.reader.judge is not None and has_bfloat16(model.device):
-        model.set_precision("bfloat16")

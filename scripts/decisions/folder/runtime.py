@@ -28,12 +28,8 @@ class EncoderRuntime(nn.Module):
 
     @staticmethod
     def _chunks(inputs: Inputs, typed_vectors: Tensor) -> list[Row]:
-        chunk, position, vectors = (
-            inputs.typed_chunk.numpy(),
-            inputs.typed_position.numpy(),
-            typed_vectors.float().numpy(),
-        )
-        with_values, rows = set(chunk.tolist()), []
+        chunk, position = inputs.typed_chunk.numpy(), inputs.typed_position.numpy()
+        vectors, with_values, rows = typed_vectors.float().numpy(), set(chunk.tolist()), []
         for number, (ids, mask) in enumerate(zip(inputs.chunk_ids.numpy(), inputs.chunk_mask.numpy())):
             added = (position[chunk == number], vectors[chunk == number]) if number in with_values else None
             rows.append(Row(ids[mask], added=added))

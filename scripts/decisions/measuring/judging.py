@@ -15,9 +15,7 @@ from triptych.mimir.processing_requests import Decision
 
 DEFAULT_TOLERANCE = 0.1  # of an estimate's range
 WRONG_MEANS = {
-    "choice": "any answer but the label",
-    "yes_no": "any answer but the label",
-    "verify": "any answer but the label",
+    **dict.fromkeys(("choice", "yes_no", "verify"), "any answer but the label"),
     "multi_choice": "any option too many or too few",
     "rank": "a first candidate that is not among the best",
     "rate": "any level but the label",
@@ -27,8 +25,8 @@ WRONG_MEANS = {
 Option = str | bool | None  # an option as answers spell it; None is "none applies"
 
 
-def default_tolerance(decision: Decision) -> float:
-    return DEFAULT_TOLERANCE * (decision.high - decision.low)
+def tolerance_of(decision: Decision, given: float | None) -> float:
+    return given or DEFAULT_TOLERANCE * (decision.high - decision.low)
 
 
 def as_number(value: object) -> float:
@@ -37,7 +35,7 @@ def as_number(value: object) -> float:
 
 def is_wrong(decision: Decision, answer: Answer, label: object, tolerance: float | None) -> bool:
     if decision.type == "estimate":
-        return abs(as_number(answer) - as_number(label)) > (tolerance or default_tolerance(decision))
+        return abs(as_number(answer) - as_number(label)) > tolerance_of(decision, tolerance)
     labels, answers = classes_of(decision, label, answer)
     return labels != answers
 

@@ -12,7 +12,7 @@ from triptych.decisions.data.labels import unknown_names
 from triptych.decisions.data.rows import Row, by_task
 from triptych.decisions.measuring import drift, guarantees
 from triptych.decisions.measuring.class_bounds import ClassBounds, describe_classes, has_classes
-from triptych.decisions.measuring.judging import WRONG_MEANS, as_number, default_tolerance, is_wrong, plausibility
+from triptych.decisions.measuring.judging import WRONG_MEANS, as_number, is_wrong, plausibility, tolerance_of
 from triptych.decisions.measuring.temperature import Temperature, fit_temperature, label_in_range
 from triptych.decisions.settings import Guarantee
 from triptych.errors import UserError
@@ -81,7 +81,7 @@ def calibrate_task(
     fit = np.flatnonzero(is_new & ~is_test & is_known)
     temperature, bias, _ = fit_temperature([sample[i] for i in fit], [scores[i] for i in fit]) if len(fit) else prior
     first = sample[0].record.decision
-    tolerance = (guarantee.tolerance or default_tolerance(first)) if first.type == "estimate" else None
+    tolerance = tolerance_of(first, guarantee.tolerance) if first.type == "estimate" else None
 
     judged, answers, chances = [], [], []
     for row, score in zip(sample, scores):
