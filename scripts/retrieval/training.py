@@ -33,6 +33,7 @@ from triptych.retrieval.index.models import as_encoder
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import add_pooler, build
 from triptych.retrieval.questions.datasets import Dataset, read_evaluation_set, read_training_set
+from triptych.retrieval.questions.records import Question
 from triptych.retrieval.saving import save_and_measure
 from triptych.retrieval.settings import RECIPE_DEFAULTS, SOURCE_DEFAULTS, Recipe, Sources
 from triptych.trainer.batch_order import planned_steps, rank, step_indices, world_size
@@ -50,6 +51,13 @@ EVAL_BATCHES = 3  # of the pairs in --eval, for the curve of their loss
 logger = logging.getLogger(__name__)
 
 
+def _negative_pool(question: Question, relevant: set[str], wanted: int) -> list[str]:
+    """The question's hard negatives. If they are too few, the random ones of a DPR file are added."""
+    hard = [name for name in question.grades if name not in relevant]
+    easy = [name for name in question.easy_negatives if name not in relevant]
+    return hard + easy[: max(0, wanted - len(hard))]
+
+
 def _triples(dataset: Dataset, negatives: int) -> list[Triple]:
     """One for each question and positive. The same text under two ids counts as one question, or as one passage."""
     first_id: dict[str, str] = {}
@@ -59,10 +67,8 @@ def _triples(dataset: Dataset, negatives: int) -> list[Triple]:
         relevant[question.text].update(same[name] for name in question.positives)
     triples = []
     for question in dataset.questions:
-        own, offered = relevant[question.text], (question.grades, question.easy_negatives)
-        hard, easy = ([same[name] for name in names if same[name] not in own] for names in offered)
-        pool = hard + easy[: max(0, negatives - len(hard))]  # a DPR file's random ones make up for too few hard ones
-        triples += [Triple(question.text, same[name], pool, own) for name in question.targets]
+        pool = [same[name] for name in _negative_pool(question, relevant[question.text], negatives)]
+        triples += [Triple(question.text, same[name], pool, relevant[question.text]) for name in question.targets]
     return triples
 
 

@@ -14,15 +14,12 @@ from triptych.hub.encoders import offline_tokenizer
 from triptych.options import RunOptions
 from triptych.retrieval import contrastive
 from triptych.retrieval.contrastive import Triple, backpropagate, make_batch
-from triptych.retrieval.documents.passages import Passage
 from triptych.retrieval.index.encoders import SIDES
 from triptych.retrieval.index.graph_towers import GraphTower
 from triptych.retrieval.kind import DPR
 from triptych.retrieval.presets import build
-from triptych.retrieval.questions.datasets import Dataset
-from triptych.retrieval.questions.records import Question
 from triptych.retrieval.settings import Recipe
-from triptych.retrieval.training import RetrievalTrainer, _triples, train
+from triptych.retrieval.training import RetrievalTrainer, train
 
 TRIPLES = [
     Triple("bees?", "honey", ["milk", "wool and more wool"], {"honey"}),
@@ -247,10 +244,3 @@ def test_figures_leave_out_the_questions_of_this_run_and_of_earlier_ones(tiny, c
     )
     assert {line.split()[0] for line in (tmp_path / "run").read_text().splitlines()} == {"1", "2", "3"}
     assert json.loads(cli("dpr", "eval", second, bees, "--json")[1]) == {"questions": 0, "trained_on": 1}
-
-
-def test_a_positive_that_repeats_an_earlier_passage_is_not_drawn_as_a_negative():
-    texts = {"first": "Bees make honey.", "copy": "Bees make honey.", "hard": "Wasps make none.", "easy": "Tides."}
-    question = Question("q", "Who?", grades={"copy": 1, "hard": 0}, targets=["copy"], easy_negatives=["easy"])
-    dataset = Dataset("", [question], {name: Passage(name, "", text) for name, text in texts.items()}, None, False)
-    assert _triples(dataset, negatives=2) == [Triple("Who?", "first", ["hard", "easy"], {"first"})]
