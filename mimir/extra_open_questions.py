@@ -146,18 +146,20 @@ LISTS_OPTIONS = (*UNORDERED, "rate")
 
 MOST_JUDGED, JUDGED_TOKENS = 3, 384
 CLEAR_LEAD = 4.5  # no judge could overturn it
-HOPELESS = -2.5  # below this logit, no judge could make a multi_choice's option apply
+HOPELESS = -2.5  # below this logit, a multi_choice's option applies too seldom to be worth judging
 # With a judge: how much the logits of T5 and similarity then count, how much its log odds do, and a bias for the
 # options that it judged. They were fitted on the dev rows of the tasks in Triptych's docs/measurements.md.
 JUDGED = {
-    "yes_no": (0.41, 0.25, 0.0), "multi_choice": (0.6, 0.25, 0.0), "verify": (0.66, 0.26, 1.7),
+    "yes_no": (0.41, 0.25, 0.0), "multi_choice": (0.35, 0.33, 0.3), "verify": (0.66, 0.26, 1.7),
     "rate": (0.3, 0.18, 0.0), "choice": (0.9, 0.24, 0.0), "rank": (0.9, 0.24, 0.0),
 }  # fmt: skip
 JUDGED_QUESTION = (0.6, 0.44, 1.3)  # for a question followed by "Yes.", of which it is less sure than of a statement
+JUDGED_SCALE = (0.28, 0.47, -0.96)  # for a rating with no neutral level. Its bias grows towards the ends
+NEUTRAL = re.compile(r"(?i)\b(?:neutral|neither|mixed)\b")
 JUDGED_SIMILARITY = 0.7  # beside a judge, similarity has less to add
 PARTLY_SEEN = 0.5  # scales the logits if the judge saw only a part of the context, since the rest may say otherwise
 # A catch-all's lead over the best other option, from its lead before judging and from the judge's highest log odds.
-CATCH_ALL_LEAD, CATCH_ALL_ODDS, CATCH_ALL_BIAS = 0.63, -0.22, 0.6
+CATCH_ALL_LEAD, CATCH_ALL_ODDS, CATCH_ALL_BIAS = 0.5, -0.24, 0.3
 
 
 class Reading(NamedTuple):
@@ -370,7 +372,8 @@ class OpenQuestions:
             if not request.catch_alls:  # without one, only a close race needs a judge
                 close = [index for index in chosen if logits[index] > logits.max() - CLEAR_LEAD]
                 chosen = close if len(close) > 1 else []
-        return {n: statement(decision.question, texts[n]) for n in chosen}
+        stands_alone = kind == "multi_choice" or bool(request.catch_alls)
+        return {n: statement(decision.question, texts[n], stands_alone) for n in chosen}
 
     def _premise(self, judge: Judge, request: _Request, statements: Mapping[int, str]) -> str:
         """What the judge is shown of the context. Its passes share one window, unless each has to stand alone."""
@@ -382,17 +385,22 @@ class OpenQuestions:
     @staticmethod
     def _weigh_in(request: _Request, odds: Mapping[int, float]) -> None:
         """Adds the judge's log odds of some options to the request's logits."""
-        kind, count = request.record.decision.type, len(request.read)
-        is_question = kind == "yes_no" and not affirmation(request.record.decision.question)
-        share, weight, bias = JUDGED_QUESTION if is_question else JUDGED[kind]
+        decision, count = request.record.decision, len(request.read)
+        kind, (share, weight, bias) = decision.type, JUDGED[decision.type]
         first, judged = JUDGED_SIMILARITY * request.similarity + request.read, torch.zeros(count)
-        if kind == "rate":  # each end speaks for its half, so a middle level wins where neither is entailed
-            judged[: count // 2], judged[count - count // 2 :] = odds[0], odds[count - 1]
-        elif kind not in ("yes_no", "verify"):
-            judged += UNREAD if kind == "multi_choice" else min(odds.values())
         judged[list(odds)] = torch.tensor(list(odds.values()))
-        logits = share * first + weight * request.legibility * judged
-        logits[list(odds)] += bias
+        biased = torch.isin(torch.arange(count), torch.tensor(list(odds))).float()
+        if kind == "yes_no" and not affirmation(decision.question):
+            share, weight, bias = JUDGED_QUESTION
+        elif kind == "rate" and NEUTRAL.search(" ".join(decision.texts)):
+            # Each end speaks for its half, so the neutral level wins where neither is entailed.
+            judged[: count // 2], judged[count - count // 2 :] = odds[0], odds[count - 1]
+        elif kind == "rate":  # on a scale such as urgency, texts seldom entail an end, but one is still the likelier
+            (share, weight, bias), places = JUDGED_SCALE, torch.linspace(-1, 1, count)
+            judged, biased = (odds[count - 1] - odds[0]) / 2 * places, places.square()
+        elif kind in UNORDERED:
+            judged[biased == 0] = UNREAD if kind == "multi_choice" else min(odds.values())
+        logits = share * first + weight * request.legibility * judged + bias * biased
         for index in request.catch_alls:
             lead = CATCH_ALL_LEAD * (first[index] - first[list(odds)].max()) + CATCH_ALL_ODDS * max(odds.values())
             logits[index] = logits[list(odds)].max() + lead + CATCH_ALL_BIAS

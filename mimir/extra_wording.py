@@ -120,13 +120,17 @@ def _sentence(subject: str, verb: str, rest: str) -> str:
     return " ".join(f"{subject[0].upper()}{subject[1:]} {verb} {rest}".split()) + "."
 
 
-def statement(question: str, option: str) -> str:
-    """What is true if the option is the answer. "What does the guest want?" and "tea" give "The guest wants tea."."""
+def statement(question: str, option: str, stands_alone: bool = False) -> str:
+    """What is true if the option is the answer. "What does the guest want?" and "tea" give "The guest wants tea.".
+
+    A question that cannot be turned round is followed by the option. That ranks options well, but no text entails it.
+    So where it matters whether an option fits at all, the option `stands_alone` as a topic.
+    """
     last = _last_sentence(question)[1]
     if option.endswith((".", "!")):
         return option
     if not (parts := _INVERTED.fullmatch(last)) or (parts["verb"] == "does" and not parts["rest"]):
-        return f"{last} {option}" if " " in last else f"This text is about {option}."
+        return f"{last} {option}" if " " in last and not stands_alone else f"This text is about {option}."
     asked, verb, subject, rest = parts.groups()
     if verb != "does" and subject.startswith("the ") and not rest.startswith(("about", "for", "to ")):
         subject, rest = f"{subject} {rest}", ""  # as in "What is the cause of it?"

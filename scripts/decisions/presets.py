@@ -59,7 +59,7 @@ def _new_model(fields: Mapping[str, object], tokenizer: PreTrainedTokenizerBase,
     line_feed = tokenizer.encode("\n", add_special_tokens=False) or [0]  # the processor refuses a lack of one
     match = dict.fromkeys(tables, 1) | {"line_feed": line_feed[0]} if tables else None
     with checking():
-        config = MimirConfig(**{"centred_estimates": bool(match)} | fields, match=match)
+        config = MimirConfig(**{"centred_estimates": bool(match), **fields}, match=match)
     return MimirModel(config)
 
 

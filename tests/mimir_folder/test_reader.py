@@ -234,7 +234,7 @@ def test_other_and_a_middle_level_win_where_the_judge_finds_nothing(judged, monk
     choice, rate = CHOICE | {"options": ["fig", "nut", "other"]}, {"type": "rate", "question": "So?"}
     for decision, neither in (
         (choice, "other"),
-        (rate | {"levels": ["fig", "both", "nut"]}, "both"),
+        (rate | {"levels": ["fig", "neither", "nut"]}, "neither"),
         (choice | {"type": "multi_choice"}, ["other"]),
     ):
         results = judged([{"context": text, "decision": decision} for text in ("a fig", "a nut", "rain")])
@@ -256,6 +256,25 @@ def test_the_judge_is_told_what_yes_would_mean_and_who_speaks(judged, monkeypatc
     monkeypatch.setattr(judged.model.reader.judge, "forward", lambda pairs: asked.extend(pairs) or torch.zeros(1))
     ask(judged, "a fig", question)
     assert asked == [pair]
+
+
+@pytest.mark.parametrize("decision", [{"options": ["fig", "other"]}, {"type": "multi_choice", "options": ["fig", "x"]}])
+def test_whether_an_option_fits_at_all_is_judged_without_the_question(judged, monkeypatch, decision):
+    said = []
+    monkeypatch.setattr(
+        judged.model.reader.judge, "forward", lambda pairs: said.extend(pairs) or torch.zeros(len(pairs))
+    )
+    monkeypatch.setattr(judged.model.reader, "forward", lambda prompts: [torch.zeros(len(p.answers)) for p in prompts])
+    judged({"context": "a fig", "decision": CHOICE | {"question": "Who Takes This?"} | decision})
+    assert ("a fig", "This text is about fig.") in said
+
+
+def test_a_scale_with_no_neutral_level_follows_the_likelier_end(judged, monkeypatch):
+    monkeypatch.setattr(judged.model.reader, "forward", lambda prompts: [torch.zeros(len(p.answers)) for p in prompts])
+    decision = {"type": "rate", "question": "How Bad is it?", "levels": ["low", "medium", "high"]}
+    for odds, level in (([-2.0, -9.0], "low"), ([-7.0, -7.0], "medium"), ([-9.0, -2.0], "high")):
+        monkeypatch.setattr(judged.model.reader.judge, "forward", lambda _, odds=odds: torch.tensor(odds))
+        assert judged({"context": "a fig", "decision": decision})["answer"] == level
 
 
 def test_an_answer_is_less_sure_if_the_judge_saw_only_part_of_the_context(judged, monkeypatch):

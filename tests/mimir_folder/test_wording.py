@@ -184,6 +184,7 @@ def test_a_question_becomes_a_statement():
     assert wording.statement("How does the guest feel about it?", "good") == "The guest feels good about it."
     assert wording.statement("What is the cause of it?", "rain") == "The cause of it is rain."
     assert wording.statement("Which team should handle this?", "sales") == "Which team should handle this? sales"
+    assert wording.statement("Which team takes this?", "sales", stands_alone=True) == "This text is about sales."
 
 
 @pytest.mark.parametrize(
