@@ -63,7 +63,7 @@ _CONTRACTIONS = {r"\b(c)an(?:'t|not)": r"\1an not", r"\b(w)on't": r"\1ill not", 
 _NEGATIONS = {
     "(?:false|untrue) that": "true that", "(?:not|never)(?! only| just)": "", "no longer": "still",
     r"no(?= \w+[^s\W]s\b)": "", r"no(?= one\b)": "any", "no(?= [aeio])": "an", "no(?! (?:more|less|fewer) than)": "a",
-    "nothing": "anything", "nobody": "anybody", "fails? to": "", "lack": "have",
+    "nothing": "anything", "nobody": "anybody", "fails? to": "", r"lack(?! of\b)": "have",
     "unrelated to": "related to", "(?:anything|something) (?:other than|but|except)": "", "free (?:of|from)": "with",
 }  # fmt: skip
 # After one of these, a negation is another clause's, as in "Do they say that it is not working?"

@@ -66,6 +66,7 @@ def test_a_negated_question_is_the_opposite_of_the_plain_one(negated, plain):
         "Is this about something missing or not working?",
         "Does the customer complain about not getting a refund?",
         "Does the review mention not paying?",
+        "Does the review mention a lack of support?",
         "Is this spam or not?",
         "Is this not a complaint but a question?",
         'Does it say "do not call"?',
