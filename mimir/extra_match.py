@@ -464,17 +464,22 @@ class MatchPath(nn.Module):
         The range cuts off a tail, and that would push a mean near one end inwards. Newton's method moves the peak
         outwards until the mean is the wanted one. That is kept a little way from the ends, so that some spread remains.
         """
-        bins, peak = self.config.histogram_bins, mean
+        bins = self.config.histogram_bins
         centres = (torch.arange(bins, device=mean.device).float() + 0.5) / bins
+
+        def around(peak: Tensor) -> Tensor:
+            return -0.5 * ((centres - peak) * scale).square()
+
+        if not self.config.centred_estimates:
+            return around(mean)
         margin = (0.5 / bins + 0.2 / scale).clamp(max=0.25)
-        if self.config.centred_estimates:
-            peak = mean = torch.minimum(torch.maximum(mean, margin), 1 - margin)
-            for _ in range(CENTRING_STEPS):
-                shares = (-0.5 * ((centres - peak) * scale).square()).softmax(1)
-                now = (shares * centres).sum(1, keepdim=True)
-                slope = (shares * ((centres - now) * scale).square()).sum(1, keepdim=True)
-                peak = peak + (mean - now) / slope.clamp(min=0.01)
-        return -0.5 * ((centres - peak) * scale).square()
+        peak = mean = torch.minimum(torch.maximum(mean, margin), 1 - margin)
+        for _ in range(CENTRING_STEPS):
+            shares = around(peak).softmax(1)
+            now = (shares * centres).sum(1, keepdim=True)
+            slope = (shares * ((centres - now) * scale).square()).sum(1, keepdim=True)
+            peak = peak + (mean - now) / slope.clamp(min=0.01)
+        return around(peak)
 
     def forward(self, encoded: Encoded, inputs: Inputs, tokens: Rows, options: Rows, found: Found) -> MatchScores:
         tasks, is_learned = found.tasks, found.tasks > 0

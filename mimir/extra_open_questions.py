@@ -13,17 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from .extra_match import EVIDENCE_SCALE, NONE_APPLIES, context_vectors, level_thresholds
-from .extra_reader import (
-    EMPTY_CONTEXT,
-    NAMES,
-    SIMILARITY_SCALE,
-    Judge,
-    Prompt,
-    Reader,
-    Weighing,
-    weighing_of,
-    worded,
-)
+from .extra_reader import EMPTY_CONTEXT, NAMES, SIMILARITY_SCALE, Judge, Prompt, Reader, Weighing, weighing_of, worded
 from .extra_wording import (
     Unanswerable,
     affirmation,

@@ -20,7 +20,7 @@ INTERRUPTED = 130  # the shell's status for a program that Ctrl-C ended
 # What these libraries raise is about the user's files, disk or network.
 OUTSIDE_LIBRARIES = ("huggingface_hub", "safetensors", "sqlite3", "yaml")
 NETWORK_LIBRARIES = ("httpx", "httpcore")
-JOBS = ("ask", "search", "logs")
+JOBS = {"ask": "ask_command", "search": "search_command", "logs": "logs_command"}
 MODEL_COMMANDS = {"mimir": "mimir_commands", "dpr": "dpr_commands", "byte-mamba": "byte_commands"}
 
 
@@ -28,10 +28,12 @@ def build_parser(command: str = "") -> argparse.ArgumentParser:
     """With one of the JOBS as `command`, it knows only that one. Loading all others would add a tenth of a second."""
     parser = argparse.ArgumentParser(prog="triptych", description="Build, train, check and publish three models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    modules = [*(f"{job}_command" for job in JOBS), "serve_commands", "repository_commands"]
-    for name in [f"{command}_command"] if command in JOBS else modules:
+    if command in JOBS:
+        import_module(f"triptych.cli.{JOBS[command]}").add_commands(commands)
+        return parser
+    for name in (*JOBS.values(), "serve_commands", "repository_commands"):
         import_module(f"triptych.cli.{name}").add_commands(commands)
-    for model, name in {} if command in JOBS else MODEL_COMMANDS.items():
+    for model, name in MODEL_COMMANDS.items():
         module = import_module(f"triptych.cli.{name}")
         group = commands.add_parser(model, help=module.SUMMARY, description=module.SUMMARY)
         module.add_commands(group.add_subparsers(required=True, metavar="COMMAND"))
